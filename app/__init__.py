@@ -1,0 +1,1 @@
+"""Berth. Every child process imports this file, so it imports nothing."""

@@ -1,0 +1,23 @@
+"""Make sure that torch can compute on the planned GPU. SB3 would fall to the CPU in silence."""
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from app.devices.plan import ProcessPlan
+from app.errors import RequestError
+
+
+def use_device(process: ProcessPlan) -> str:
+    """Set this process up as planned, and return the device to give SB3."""
+    assert process.threads is not None
+    torch.set_num_threads(process.threads)
+    threadpool_limits(process.threads, "blas")  # NumPy may have been loaded before the plan was made
+    if process.device != "cpu":
+        try:
+            (torch.ones(1, device=process.torch_device) + 1).item()
+        except (RuntimeError, AssertionError) as error:
+            raise RequestError(
+                f"torch {torch.__version__} cannot compute on {process.gpu}: {error}\nCheck that "
+                f"this torch fits the driver and the card, or set device.{process.role}=cpu."
+            ) from None
+    return process.torch_device

@@ -1,0 +1,54 @@
+"""Whether an algorithm and a policy fit an env's spaces."""
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from app.config.schema import Config
+from app.envs.arrays import Space
+from app.errors import RequestError
+
+_ANY = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_ACTIONS: dict[str, tuple[type, ...]] = {
+    "ppo": _ANY,
+    "a2c": _ANY,
+    "dqn": (spaces.Discrete,),
+    "sac": (spaces.Box,),
+    "td3": (spaces.Box,),
+    "ddpg": (spaces.Box,),
+}
+
+
+def choose_policy(config: Config, observations: Space) -> str:
+    has = f"{config.env.id} observes {observations}"
+    parts = observations.values() if isinstance(observations, spaces.Dict) else [observations]
+    if not all(isinstance(part, _ANY) for part in parts):
+        raise RequestError(
+            f"{has}, which SB3's policies cannot read. Flatten it with "
+            "env.wrappers=[gymnasium.wrappers.FlattenObservation]."
+        )
+    scaled = config.policy.normalize_images is False
+    image = is_image_space(observations, normalized_image=scaled)
+    fitting = "multi_input" if isinstance(observations, spaces.Dict) else "cnn" if image else "mlp"
+    asked = config.policy.name
+    if asked == "auto":
+        return fitting
+    own_extractor = config.policy.features_extractor_class is not None
+    if (asked == "multi_input") != (fitting == "multi_input") or (
+        asked == "cnn" and not image and not own_extractor
+    ):
+        raise RequestError(f"policy={asked} does not fit: {has}. Use policy={fitting}.")
+    return asked
+
+
+def check_actions(config: Config, actions: Space) -> None:
+    name, has = config.algo.name, f"{config.env.id} has the actions {actions}"
+    if not isinstance(actions, _ACTIONS[name]):
+        others = [other for other, kinds in _ACTIONS.items() if isinstance(actions, kinds)]
+        remedy = f"Use algo={' or '.join(others)}." if others else "Flatten them with a wrapper."
+        raise RequestError(f"algo={name} does not fit: {has}. {remedy}")
+    if not isinstance(actions, spaces.Box):
+        if getattr(config.algo, "use_sde", False):
+            raise RequestError(f"algo.use_sde needs continuous actions, but {has}. Leave it off.")
+    elif not np.isfinite([actions.low, actions.high]).all():
+        raise RequestError(f"SB3 needs bounded actions, but {has}. Give the space finite bounds.")

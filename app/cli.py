@@ -1,0 +1,50 @@
+"""Pick a command, and turn errors into exit codes."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+
+from app import terminal
+from app.errors import BerthError, RequestError, Stopped, suggest
+
+log = logging.getLogger(__name__)
+
+COMMANDS = ("plan",)
+
+
+def main() -> int:
+    terminal.show_logs()
+    # `python -m app` imports from the current folder, so the console script must too.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        if sys.platform == "win32":
+            raise RequestError("Berth does not run on Windows itself. Run it under WSL2.")
+        command, arguments = _split(sys.argv[1:])
+        importlib.import_module(f"app.commands.{command}").main(arguments)
+    except BerthError as error:
+        log.error("%s", error)
+        return error.exit_code
+    except Stopped as stop:
+        log.info("%s", stop)
+        return stop.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception:
+        log.exception("The run failed.")
+        return 1
+    return 0
+
+
+def _split(arguments: list[str]) -> tuple[str, list[str]]:
+    if not arguments or not arguments[0].isidentifier():
+        return "train", arguments
+    first, *rest = arguments
+    if first not in COMMANDS:
+        raise RequestError(
+            f"'{first}' is not a command.{suggest(first, COMMANDS)} The commands are "
+            f"{', '.join(COMMANDS)}; to train, give only key=value overrides. See --help."
+        )
+    return first, rest

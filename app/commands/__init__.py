@@ -1,0 +1,1 @@
+"""One file a command: compose, plan, and only then import torch."""

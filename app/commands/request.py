@@ -1,0 +1,16 @@
+"""Check a composed config as far as that can be done without torch or user code."""
+
+from omegaconf import DictConfig
+
+from app.config.compose import plain
+from app.config.rules import checked_config
+from app.config.schema import Config
+from app.envs.catalog import check_env_id
+from app.tracking.tracker import check_tracker
+
+
+def check_request(composed: DictConfig) -> Config:
+    config = checked_config(plain(composed))
+    check_env_id(config.env.id)
+    check_tracker(config.tracker)
+    return config

@@ -1,0 +1,1 @@
+"""From Hydra's overrides to one checked, frozen `Config`."""

@@ -1,0 +1,35 @@
+"""Find what a dotted name in the config stands for."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+from app.errors import RequestError, suggest
+
+
+def import_users_module(name: str, key: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise RequestError(
+                f"{key}: {name} imports {error.name}, which is not installed. Install it."
+            ) from None
+        nearby = (module.name for module in pkgutil.iter_modules(["."]))
+        raise RequestError(
+            f"{key}: there is no module {error.name}.{suggest(name, nearby)} "
+            "Modules are looked for in the current folder and among the installed packages."
+        ) from None
+
+
+def locate(name: str, key: str, home: str | None = None) -> Any:
+    """The object `module.name`. A bare name is looked for in the module `home`."""
+    module_name, _, last = name.replace(":", ".").rpartition(".")
+    if home and module_name in ("", home.rpartition(".")[2]):
+        module_name = home
+    if not module_name:
+        raise RequestError(f"{key}: {name} needs its module, as in my_module.{name}.")
+    module = import_users_module(module_name, key)
+    if not callable(getattr(module, last, None)):
+        raise RequestError(f"{key}: {module_name} has no class {last}.{suggest(last, dir(module))}")
+    return getattr(module, last)

@@ -1,0 +1,171 @@
+"""Typed fields: `Annotated[type, parser]`, and `read`, which fills a dataclass through them.
+
+A parser returns the clean value, or raises `ValueError` with what it expected.
+"""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+from app.errors import RequestError, suggest
+
+T = TypeVar("T")
+Parser = Callable[[Any], Any]
+
+
+def read(schema: type[T], values: object, prefix: str = "") -> T:
+    """Build the dataclass `schema` from plain `values`, naming the key of any that is wrong."""
+    if not isinstance(values, Mapping):
+        raise RequestError(f"{prefix.rstrip('.')} must be a group of keys, not {values!r}.")
+    fields = _fields(schema)
+    for key in values:
+        if key not in fields:
+            raise unknown_key(f"{prefix}{key}", list(fields))
+    clean = {}
+    for key, (parse, required) in fields.items():
+        if key not in values:
+            if required:
+                raise RequestError(f"{prefix}{key} has no value. Set it with ++{prefix}{key}=...")
+        elif isinstance(parse, type):
+            clean[key] = read(parse, values[key], f"{prefix}{key}.")
+        else:
+            try:
+                clean[key] = parse(values[key])
+            except ValueError as expected:
+                raise RequestError(f"{prefix}{key}={values[key]}: expected {expected}.") from None
+    return schema(**clean)
+
+
+def unknown_key(key: str, siblings: list[str]) -> RequestError:
+    parent, dot, last = key.rpartition(".")
+    hint = suggest(last, siblings).replace("mean ", f"mean {parent}{dot}")
+    return RequestError(
+        f"There is no key {key}.{hint} The keys{f' under {parent}' if parent else ''} are: "
+        f"{', '.join(siblings)}."
+    )
+
+
+@functools.cache
+def _fields(schema: Any) -> dict[str, tuple[Any, bool]]:
+    """Each field's parser (or nested dataclass), and whether it must be given."""
+    hints = get_type_hints(schema, include_extras=True)
+    return {
+        field.name: (
+            getattr(hints[field.name], "__metadata__", [hints[field.name]])[0],
+            field.default is dataclasses.MISSING,
+        )
+        for field in dataclasses.fields(schema)
+    }
+
+
+def _finite(value: object) -> float:
+    """`value` as a number, quoted or not. Anything else gives NaN, which is in no range."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return math.nan
+    try:
+        return float(value) if math.isfinite(float(value)) else math.nan
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Parser:
+    expected = "a number"
+    if high < math.inf:
+        expected += f" from {low:g} to {high:g}"
+    elif low > -math.inf:
+        expected += f" above {low:g}" if above else f" of {low:g} or more"
+
+    def parse(value: object) -> float:
+        result = _finite(value)
+        if not low <= result <= high or (above and result == low):
+            raise ValueError(expected)
+        return result
+
+    return parse
+
+
+def whole(low: int, high: int = 10**15) -> Parser:
+    def parse(value: object) -> int:
+        result = _finite(value)
+        if not (low <= result <= high and result.is_integer()):
+            stated = high < 10**15 or result > high
+            span = f"from {low:,} to {high:,}" if stated else f"of {low} or more"
+            raise ValueError(f"a whole number {span}")
+        return int(result)
+
+    return parse
+
+
+def one_of(*options: str) -> Parser:
+    def parse(value: object) -> object:
+        if value not in options:
+            raise ValueError(" or ".join(options))
+        return value
+
+    return parse
+
+
+def either(*parsers: Parser) -> Parser:
+    def parse(value: object) -> object:
+        expected = []
+        for parser in parsers:
+            try:
+                return parser(value)
+            except ValueError as error:
+                expected.append(str(error))
+        raise ValueError(", or ".join(expected))
+
+    return parse
+
+
+def optional(parser: Parser) -> Parser:
+    return lambda value: None if value is None else parser(value)
+
+
+def list_of(parser: Parser) -> Parser:
+    def parse(value: object) -> tuple[Any, ...]:
+        if not isinstance(value, list):
+            raise ValueError("a list in square brackets")
+        return tuple(map(parser, value))
+
+    return parse
+
+
+def flag(value: object) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError("true or false")
+    return str(value).lower() == "true"
+
+
+def text(value: object) -> str:
+    if value is None or isinstance(value, list | dict):
+        raise ValueError("text")
+    return str(value)
+
+
+def arguments(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise ValueError("named arguments, such as {name: value}")
+    return value
+
+
+def dotted_name(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[^\W\d]\w*([.:][^\W\d]\w*)*", value):
+        raise ValueError("a dotted name, such as my_module.MyClass")
+    return value
+
+
+Flag = Annotated[bool, flag]
+Text = Annotated[str, text]
+Count = Annotated[int, whole(1)]
+CountOrZero = Annotated[int, whole(0)]
+Fraction = Annotated[float, number(0, 1)]
+Positive = Annotated[float, number(0, above=True)]
+NonNegative = Annotated[float, number(0)]
+MaybeFlag = Annotated[bool | None, optional(flag)]
+MaybeText = Annotated[str | None, optional(text)]
+MaybeClass = Annotated[str | None, optional(dotted_name)]
+MaybeArguments = Annotated[dict[str, Any] | None, optional(arguments)]

@@ -1,0 +1,44 @@
+"""Rewrite overrides that are natural to type, but that Hydra would refuse or misread."""
+
+import re
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from app.config.device import parse_device
+from app.errors import RequestError
+
+GROUPS = ("device", "vecenv", "policy", "algo", "env", "preset", "tracker")
+
+# Free-form mappings: their keys cannot be listed beforehand, so they need no `+`.
+_OPEN = re.compile(r"(env\.(kwargs|normalize)|\w+\.(\w+_kwargs|action_noise|net_arch))(\.[\w.]+)?")
+# Hydra's grammar takes no accents and few symbols unless they are quoted.
+_PLAIN_TEXT = re.compile(r"[^\[{'\",]*[^\x00-\x7f][^,]*|[^\[{'\",(]*[~=#!&;<>^`][^,]*")
+
+
+def normalise(override: str) -> str:
+    key, equals, value = override.partition("=")
+    if not equals:
+        return override
+    if key in GROUPS:
+        return f"{key}={_group_option(key, value)}"
+    if _PLAIN_TEXT.fullmatch(value):
+        value = QuotedString(value, Quote.single).with_quotes()
+    return f"++{key}={value}" if _OPEN.fullmatch(key) else f"{key}={value}"
+
+
+def _group_option(group: str, value: str) -> str:
+    # Given a list, Hydra would keep its last entry without a word.
+    if value.startswith("["):
+        raise RequestError(
+            f"{group}={value}: a run has one {group}. "
+            f"To run each in turn, sweep: -m {group}={value.strip('[]')}"
+        )
+    # Hydra takes only text as a group's option.
+    if re.fullmatch(r"[-+]?[\d_.]+(e[-+]?\d+)?|true|false|null|inf|nan|", value, re.IGNORECASE):
+        if group != "device":
+            return f"'{value or ' '}'"
+        try:
+            return parse_device(value)
+        except ValueError as expected:
+            raise RequestError(f"device={value}: expected {expected}.") from None
+    return value

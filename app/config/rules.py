@@ -1,0 +1,72 @@
+"""Rules that span several keys."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from app.config.algos import ALGOS, Dqn, OffPolicy, OnPolicy, Ppo
+from app.config.fields import read
+from app.config.schema import Config
+from app.errors import RequestError
+
+
+def checked_config(values: dict[str, Any]) -> Config:
+    config = read(Config, values)
+    problems = [*_algo_problems(config), *_policy_problems(config), *_other_problems(config)]
+    if problems:
+        raise RequestError("\n".join(problems))
+    return config
+
+
+def _algo_problems(config: Config) -> Iterator[str]:
+    algo, n_envs = config.algo, config.vecenv.n_envs
+    if isinstance(algo, OnPolicy) and algo.normalize_advantage:
+        batch = min(algo.n_steps * n_envs, algo.batch_size if isinstance(algo, Ppo) else 2)
+        if batch < 2:
+            yield (
+                "Advantages cannot be normalised over one sample. Raise algo.batch_size or "
+                "algo.n_steps, or set algo.normalize_advantage=false."
+            )
+    if isinstance(algo, Ppo) and algo.clip_range_vf == 0:
+        yield "algo.clip_range_vf=0 would freeze the values. Use null for no clipping."
+    if isinstance(algo, Dqn) and algo.exploration_fraction == 0:
+        yield "algo.exploration_fraction must be above 0. Use 1e-9 to start at the final rate."
+    if isinstance(algo, OffPolicy):
+        if algo.train_freq[1] == "episode" and n_envs > 1:
+            yield "algo.train_freq in episodes needs vecenv.n_envs=1. Or give it in steps."
+        timeouts = (algo.replay_buffer_kwargs or {}).get("handle_timeout_termination", True)
+        if algo.optimize_memory_usage and timeouts:
+            yield (
+                "algo.optimize_memory_usage needs "
+                "algo.replay_buffer_kwargs.handle_timeout_termination=false."
+            )
+
+
+def _policy_problems(config: Config) -> Iterator[str]:
+    algo, policy = config.algo, config.policy
+    for key, value in vars(policy).items():
+        takers = [name for name, schema in ALGOS.items() if key in schema.policy_keys]
+        if value is not None and takers and algo.name not in takers:
+            yield f"policy.{key} is for {', '.join(takers)}, not {algo.name}. Leave it out."
+    if isinstance(policy.net_arch, dict):
+        critic = "vf" if isinstance(algo, OnPolicy) else "qf"
+        if isinstance(algo, Dqn):
+            yield "dqn has one network, so policy.net_arch is a list, such as [64,64]."
+        elif set(policy.net_arch) != {"pi", critic}:
+            yield f"For {algo.name}, policy.net_arch names exactly two networks: pi and {critic}."
+    if policy.squash_output and isinstance(algo, OnPolicy) and not algo.use_sde:
+        yield "policy.squash_output needs algo.use_sde=true."
+
+
+def _other_problems(config: Config) -> Iterator[str]:
+    vecenv, preset = config.vecenv, config.preset
+    if vecenv.workers is not None and vecenv.workers > vecenv.n_envs:
+        yield (
+            f"vecenv.workers={vecenv.workers} is more than vecenv.n_envs={vecenv.n_envs}. "
+            "Lower the first or raise the second."
+        )
+    if preset.env is not None and (preset.algo, preset.env) != (config.algo.name, config.env.id):
+        yield (
+            f"The preset for {preset.algo} on {preset.env} would be used for {config.algo.name} on "
+            f"{config.env.id}. Choose them as groups (algo={config.algo.name} env={config.env.id}; "
+            "in a file, `override /env: ...` in its defaults list), or set preset=none."
+        )

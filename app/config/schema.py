@@ -1,0 +1,167 @@
+"""The typed, frozen config that everything below the commands takes. Defaults are in conf/."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from app.config.algos import Algo, parse_algo
+from app.config.device import parse_device
+from app.config.fields import (
+    Count,
+    CountOrZero,
+    Flag,
+    MaybeArguments,
+    MaybeClass,
+    MaybeFlag,
+    MaybeText,
+    Positive,
+    Text,
+    arguments,
+    dotted_name,
+    either,
+    flag,
+    list_of,
+    number,
+    one_of,
+    optional,
+    read,
+    text,
+    whole,
+)
+
+MAX_ENVS = 4096
+MAX_WIDTH = 65_536
+
+MaybeDevice = Annotated[str | None, optional(parse_device)]
+
+
+def _count_or_auto(high: int) -> Any:
+    parse = either(whole(1, high), one_of("auto"))
+    return lambda value: None if value == "auto" else parse(value)
+
+
+@dataclass(frozen=True)
+class Devices:
+    spec: Annotated[str, parse_device]
+    learner: MaybeDevice
+    envs: MaybeDevice
+    eval: MaybeDevice
+    threads: Annotated[int | None, _count_or_auto(1024)]
+
+
+@dataclass(frozen=True)
+class VecEnvConfig:
+    name: Annotated[str, one_of("auto", "dummy", "subproc")]
+    n_envs: Annotated[int, whole(1, MAX_ENVS)]
+    workers: Annotated[int | None, _count_or_auto(MAX_ENVS)]
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """`VecNormalize`'s arguments. Without a `gamma`, it takes the algorithm's."""
+
+    norm_obs: Flag = True
+    norm_reward: Flag = True
+    clip_obs: Positive = 10.0
+    clip_reward: Positive = 10.0
+    gamma: Annotated[float | None, optional(number(0, 1))] = None
+    epsilon: Positive = 1e-8
+    norm_obs_keys: Annotated[tuple[str, ...] | None, optional(list_of(text))] = None
+
+
+def _normalize(value: object) -> Normalize | None:
+    if isinstance(value, dict):
+        return read(Normalize, value, "env.normalize.")
+    return Normalize() if flag(value) else None
+
+
+def _wrapper(value: object) -> tuple[str, dict[str, Any]]:
+    if isinstance(value, str):
+        return dotted_name(value), {}
+    if isinstance(value, dict) and "_target_" in value:
+        return dotted_name(value["_target_"]), {k: v for k, v in value.items() if k != "_target_"}
+    if isinstance(value, dict) and len(value) == 1:
+        [(name, named)] = value.items()
+        return dotted_name(name), arguments(named or {})
+    raise ValueError("dotted names, each alone or as {my_module.MyWrapper: {argument: value}}")
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    id: Text
+    kwargs: Annotated[dict[str, Any], arguments]
+    wrappers: Annotated[tuple[tuple[str, dict[str, Any]], ...], list_of(_wrapper)]
+    normalize: Annotated[Normalize | None, _normalize]
+    frame_stack: Annotated[int, whole(1, 1024)]
+
+
+def _net_arch(value: object) -> list[int] | dict[str, list[int]]:
+    layers = list_of(whole(1, MAX_WIDTH))
+    if isinstance(value, dict):
+        return {name: list(layers(widths)) for name, widths in value.items()}
+    if isinstance(value, list):
+        return list(layers(value))
+    raise ValueError("layer widths, such as [64,64] or {pi: [64], vf: [256]}")
+
+
+@dataclass(frozen=True)
+class PolicyConfig:
+    """SB3's `policy_kwargs`; None leaves one at SB3's default."""
+
+    name: Annotated[str, one_of("auto", "mlp", "cnn", "multi_input")]
+    net_arch: Annotated[list[int] | dict[str, list[int]] | None, optional(_net_arch)]
+    activation_fn: MaybeClass
+    features_extractor_class: MaybeClass
+    features_extractor_kwargs: MaybeArguments
+    share_features_extractor: MaybeFlag
+    normalize_images: MaybeFlag
+    optimizer_class: MaybeClass
+    optimizer_kwargs: MaybeArguments
+    ortho_init: MaybeFlag
+    log_std_init: Annotated[float | None, optional(number())]
+    full_std: MaybeFlag
+    use_expln: MaybeFlag
+    squash_output: MaybeFlag
+    clip_mean: Annotated[float | None, optional(number(0))]
+    n_critics: Annotated[int | None, optional(whole(1, 1024))]
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: CountOrZero
+    episodes: Annotated[int, whole(1, 100_000)]
+    max_steps: Count
+    deterministic: Flag
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`algo`, `env` and `source` are set by the tuned file that was found, if any."""
+
+    name: Text
+    algo: MaybeText = None
+    env: MaybeText = None
+    source: MaybeText = None
+
+
+@dataclass(frozen=True)
+class TrackerConfig:
+    name: Annotated[str, one_of("local", "tensorboard", "wandb")]
+    project: MaybeText = None
+    entity: MaybeText = None
+    group: MaybeText = None
+    tags: Annotated[tuple[str, ...], list_of(text)] = ()
+    mode: Annotated[str | None, optional(one_of("online", "offline", "disabled"))] = None
+
+
+@dataclass(frozen=True)
+class Config:
+    total_timesteps: Count
+    seed: Annotated[int, whole(0, 2**32 - 1)]
+    device: Devices
+    vecenv: VecEnvConfig
+    env: EnvConfig
+    algo: Annotated[Algo, parse_algo]
+    policy: PolicyConfig
+    eval: EvalConfig
+    preset: Preset
+    tracker: TrackerConfig

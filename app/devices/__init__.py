@@ -1,0 +1,1 @@
+"""What the node has, which process gets what, and the proof that it did."""

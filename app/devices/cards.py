@@ -1,0 +1,59 @@
+"""From a device as the user typed it to one GPU of the inventory."""
+
+from app.devices.gpu import Gpu
+from app.devices.inventory import Inventory
+from app.devices.mask import MASK, matching
+from app.errors import RequestError
+
+# Past this share of its memory, a card is taken to be another program's.
+BUSY = 0.5
+
+
+def named_card(key: str, device: str, inventory: Inventory) -> Gpu:
+    """The GPU that `cuda:N` or a UUID names. A sliced card stands for its first slice."""
+    if device.startswith("cuda:"):
+        number = int(device.removeprefix("cuda:"))
+        found = [inventory.allowed[number]] if number in inventory.allowed else []
+    else:
+        allowed = list(dict.fromkeys([*inventory.allowed.values(), *inventory.usable]))
+        found = matching(device, allowed) or matching(device[:4] + device[4:].lower(), allowed)
+    if len(found) > 1:
+        raise RequestError(f"{key}={device} fits {len(found)} GPUs. Give more of the UUID.")
+    if not found:
+        raise no_gpu(key, device, inventory)
+    gpu = inventory.pieces(found[0])[0]
+    if gpu.mode == "prohibited":
+        raise RequestError(
+            f"{key}={device}: {gpu} is in prohibited compute mode, so nothing can run on it. "
+            "Choose another GPU."
+        )
+    return gpu
+
+
+def emptiest_card(inventory: Inventory) -> Gpu | None:
+    # Tenths, so that a few MiB of noise do not change the choice.
+    return min(inventory.usable, key=lambda gpu: int(gpu.filled * 10), default=None)
+
+
+def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:
+    if not inventory.usable:
+        return RequestError(
+            f"{key}={device} asks for a GPU, but {why_no_gpu(inventory)}. Check nvidia-smi (a "
+            f"container needs --gpus all), or train on the CPU with {key}=cpu."
+        )
+    mask = inventory.environ.get(MASK)
+    within = "" if mask is None else f" Under {MASK}={mask}, cuda:N is that list's Nth entry."
+    choices = "".join(f"\n  {inventory.label(gpu)}  {gpu}" for gpu in inventory.usable)
+    return RequestError(
+        f"{key}={device}: this process is allowed no such GPU.{within} Choose from:{choices}"
+    )
+
+
+def why_no_gpu(inventory: Inventory) -> str:
+    if inventory.trouble:
+        return inventory.trouble
+    if not inventory.gpus:
+        return "the driver lists no GPU"
+    if not inventory.allowed:
+        return f"{MASK}='{inventory.environ.get(MASK)}' allows no GPU"
+    return "every allowed GPU is in prohibited compute mode"

@@ -1,0 +1,49 @@
+"""Questions for libcuda, through ctypes."""
+
+import ctypes
+import os
+
+_LIBRARY = "libcuda.so.1"
+
+
+def enumerate_cards() -> list[str]:
+    """CUDA's cards in its own order, as hex UUIDs. It starts CUDA: use a throwaway process."""
+    cuda = ctypes.CDLL(_LIBRARY)
+    cuda.cuInit(0)
+    return list(_devices(cuda) or {})
+
+
+def current_cards() -> dict[str, bool] | None:
+    """Each card that this process's CUDA sees, and whether it has opened its context there.
+
+    None if CUDA has not been started; asking does not start it.
+    """
+    try:
+        cuda = ctypes.CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    devices = _devices(cuda)
+    if devices is None:
+        return None
+    return {uuid: _has_context(cuda, device) for uuid, device in devices.items()}
+
+
+def _devices(cuda: ctypes.CDLL) -> dict[str, ctypes.c_int] | None:
+    count = ctypes.c_int()
+    if cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return None
+    # Only the second version tells a MIG slice from its card.
+    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
+    devices = {}
+    for ordinal in range(count.value):
+        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+        if not cuda.cuDeviceGet(ctypes.byref(device), ordinal) and not get_uuid(uuid, device):
+            devices[uuid.raw.hex()] = device
+    return devices
+
+
+def _has_context(cuda: ctypes.CDLL, device: ctypes.c_int) -> bool:
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    if get_state := getattr(cuda, "cuDevicePrimaryCtxGetState", None):
+        get_state(device, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)

@@ -1,0 +1,35 @@
+"""A card, or a MIG slice of one."""
+
+from dataclasses import dataclass
+
+MIB = 2**20
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    index: int  # nvidia-smi's number; for a slice, its card's
+    name: str
+    total_memory: int = 0  # bytes; 0 where the driver does not say
+    used_memory: int = 0
+    mode: str = "shared"  # or "exclusive", "prohibited"
+    parent: str | None = None  # for a slice, its card's UUID
+    alias: str | None = None  # for a slice, its older name: MIG-GPU-<uuid>/<gi>/<ci>
+
+    @property
+    def free_memory(self) -> int:
+        return self.total_memory - self.used_memory
+
+    @property
+    def filled(self) -> float:
+        return self.used_memory / self.total_memory if self.total_memory else 0.0
+
+    def __str__(self) -> str:
+        where = f"GPU {self.index}" if self.parent is None else f"a slice of GPU {self.index}"
+        return f"{where} ({self.name}, {self.uuid})"
+
+
+def bare(uuid: str) -> str:
+    """A UUID's hex digits, which is all that CUDA and EGL report of it."""
+    return uuid.removeprefix("MIG-").removeprefix("GPU-").replace("-", "").lower()

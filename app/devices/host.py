@@ -1,0 +1,78 @@
+"""The cores and memory that this process may really use, and what its software supports."""
+
+import contextlib
+import ctypes
+import importlib.util
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for folder in _cgroups(root, "cpu"):
+        quota = _numbers(folder / "cpu.max") or (
+            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2 and min(quota) > 0:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    limits = [int(psutil.virtual_memory().total)]
+    for folder in _cgroups(root, "memory"):
+        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def torch_has_cuda() -> bool:
+    """Read from torch's files, since importing it takes seconds and must wait for the mask."""
+    return bool(re.search(r"^cuda\b[^=\n]*= *['\"]", _source("torch", "version.py"), re.MULTILINE))
+
+
+def mujoco_counts_cuda_ids() -> bool:
+    """Whether this mujoco reads MUJOCO_EGL_DEVICE_ID as a CUDA id (4.2 does) or as EGL's index."""
+    return "EGL_CUDA_DEVICE_NV" in _source("mujoco", "egl/__init__.py")
+
+
+def has_library(name: str) -> bool:
+    """Only for throwaway processes: it loads the library."""
+    try:
+        ctypes.CDLL(name)
+    except OSError:
+        return False
+    return True
+
+
+def _source(package: str, file: str) -> str:
+    spec = importlib.util.find_spec(package)
+    return _text(Path(spec.origin).parent / file) if spec and spec.origin else ""
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders, v1 and v2, with their ancestors: a limit on any one binds."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (own, *own.parents))
+
+
+def _numbers(file: Path) -> list[int]:
+    with contextlib.suppress(ValueError):  # "max": no limit
+        return [int(word) for word in _text(file).split()]
+    return []
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,84 @@
+"""Everything about the node that a plan depends on, read once and without starting CUDA."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from app.devices import cuda, host, nvml, process
+from app.devices.egl import EglDevice
+from app.devices.gpu import Gpu, bare
+from app.devices.mask import MASK, apply_mask, has_integers
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: tuple[Gpu, ...]  # the node's cards and slices, allowed or not
+    allowed: Mapping[int, Gpu]  # what cuda:N means here
+    cores: int
+    memory: int
+    torch_cuda: bool
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the user set it
+    trouble: str | None = None  # why the GPUs could not be listed
+    egl: Mapping[str, EglDevice] = field(default_factory=dict)  # by UUID, for the cards in use
+    osmesa: bool = False
+    mujoco_counts_cuda_ids: bool = False
+
+    def pieces(self, gpu: Gpu) -> list[Gpu]:
+        """What a process can run on there: a sliced card's slices, else the GPU itself."""
+        return [piece for piece in self.gpus if piece.parent == gpu.uuid] or [gpu]
+
+    @property
+    def usable(self) -> list[Gpu]:
+        pieces = (piece for gpu in self.allowed.values() for piece in self.pieces(gpu))
+        return [piece for piece in dict.fromkeys(pieces) if piece.mode != "prohibited"]
+
+    def label(self, gpu: Gpu) -> str:
+        """What the user would type for it."""
+        for number, allowed in self.allowed.items():
+            if allowed.uuid == gpu.uuid:
+                return f"cuda:{number}"
+        return gpu.uuid
+
+
+def take_inventory() -> Inventory:
+    environ = process.inherited_environ()
+    gpus: tuple[Gpu, ...] = ()
+    allowed: dict[int, Gpu] = {}
+    trouble = None
+    try:
+        gpus = nvml.read_gpus()
+        allowed = _allowed(gpus, environ)
+    except nvml.NoDriver as error:
+        trouble = f"no NVIDIA driver answers ({error})"
+    return Inventory(
+        gpus=gpus,
+        allowed=allowed,
+        cores=host.usable_cores(),
+        memory=host.usable_memory(),
+        torch_cuda=host.torch_has_cuda(),
+        environ=environ,
+        trouble=trouble,
+        mujoco_counts_cuda_ids=host.mujoco_counts_cuda_ids(),
+    )
+
+
+def _allowed(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[int, Gpu]:
+    cards = [gpu for gpu in gpus if gpu.parent is None]
+    if MASK not in environ:
+        return {card.index: card for card in cards}
+    by_bus = environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or "SLURM_JOB_ID" in environ
+    alike = len({card.name for card in cards}) <= 1
+    if has_integers(environ[MASK]) and not by_bus and not alike:
+        cards = _in_cuda_order(gpus)
+    return dict(enumerate(apply_mask(environ[MASK], gpus, cards)))
+
+
+def _in_cuda_order(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """CUDA counts the fastest cards first, and only it knows which those are."""
+    by_uuid = {bare(gpu.uuid): gpu for gpu in gpus}
+    order = process.ask(cuda.enumerate_cards, variables={MASK: None})
+    if not order or not set(order) <= set(by_uuid):
+        raise nvml.NoDriver(
+            f"libcuda would not say what the numbers in {MASK} mean; write it with UUIDs, "
+            "or set CUDA_DEVICE_ORDER=PCI_BUS_ID"
+        )
+    return [by_uuid[uuid] for uuid in order]

@@ -1,0 +1,105 @@
+"""Ask NVML about the node's GPUs. It ignores the mask, and does not start CUDA."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pynvml
+
+from app.devices.gpu import Gpu
+
+_MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
+
+
+class NoDriver(Exception):
+    """NVML is absent, or cannot reach the driver."""
+
+
+@dataclass(frozen=True)
+class Context:
+    pid: int
+    gpu: Gpu
+    graphics: bool
+    memory: int | None = None
+
+
+def read_gpus() -> tuple[Gpu, ...]:
+    """Every card that can be reached, each followed by its slices."""
+    with _session():
+        return tuple(gpu for gpu, _ in _devices())
+
+
+def read_contexts() -> list[Context]:
+    """The processes that NVML lists on each card or slice; none if it cannot say."""
+    found = []
+    with contextlib.suppress(NoDriver), _session():
+        devices = list(_devices())
+        sliced = {gpu.parent for gpu, _ in devices}
+        for gpu, handle in devices:
+            if gpu.uuid in sliced:
+                continue
+            for query, graphics in (
+                (pynvml.nvmlDeviceGetComputeRunningProcesses, False),
+                (pynvml.nvmlDeviceGetMPSComputeRunningProcesses, False),
+                (pynvml.nvmlDeviceGetGraphicsRunningProcesses, True),
+            ):
+                listed = _ask(query, handle) or []
+                found += [Context(p.pid, gpu, graphics, p.usedGpuMemory) for p in listed]
+    return found
+
+
+@contextlib.contextmanager
+def _session() -> Iterator[None]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise NoDriver(str(error)) from None
+    try:
+        yield
+    finally:
+        _ask(pynvml.nvmlShutdown)
+
+
+def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+    """The answer, or None: old drivers, WSL2 and containers each lack some queries."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _devices() -> Iterator[tuple[Gpu, Any]]:
+    for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
+        handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+        card = _describe(handle, index)
+        if card is None:
+            continue
+        yield card, handle
+        if (_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            yield from _slices(card, handle)
+
+
+def _slices(card: Gpu, card_handle: Any) -> Iterator[tuple[Gpu, Any]]:
+    for position in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card_handle) or 0):
+        handle = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card_handle, position)
+        if piece := _describe(handle, card.index):
+            instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+            compute = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+            alias = None if instance is None else f"MIG-{card.uuid}/{instance}/{compute}"
+            yield replace(piece, parent=card.uuid, alias=alias), handle
+
+
+def _describe(handle: Any, index: int) -> Gpu | None:
+    uuid = None if handle is None else _ask(pynvml.nvmlDeviceGetUUID, handle)
+    if uuid is None:
+        return None
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return Gpu(
+        uuid=uuid,
+        index=index,
+        name=_ask(pynvml.nvmlDeviceGetName, handle) or "GPU",
+        total_memory=memory.total if memory else 0,
+        used_memory=memory.used if memory else 0,
+        mode=_MODES.get(_ask(pynvml.nvmlDeviceGetComputeMode, handle), "shared"),
+    )

@@ -1,0 +1,167 @@
+"""`make_plan`: the one, pure function that decides what each process of a job gets."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from app.config.schema import Config
+from app.config.suites import cpu_suite
+from app.devices.cards import BUSY
+from app.devices.inventory import Inventory
+from app.devices.plan import AT_START, Choice, Plan, ProcessPlan
+from app.devices.roles import SMALL, Role, Roles, assign_roles
+from app.devices.variables import users_threads, variables_for
+from app.devices.workload import gains_from_gpu, policy_in_advance, useful_threads
+from app.errors import RequestError
+
+# Evaluation runs its episodes side by side; envs of the known suites are cheap enough for this many.
+_CHEAP_EVAL_ENVS = 10
+
+
+def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -> Plan:
+    """`policy` is the kind that the env's spaces call for, once they are known.
+
+    It settles what was left for the start, and never changes a mask.
+    """
+    policy = policy or policy_in_advance(config)
+    roles = assign_roles(config, inventory)
+    vecenv = _choose_vecenv(config, inventory, roles)
+    subproc = vecenv.value == "subproc"
+    learner = _learner(config, inventory, roles, policy, holds_envs=not subproc)
+
+    def child(name: str, kind: str, role: Role, envs: range) -> ProcessPlan:
+        variables = variables_for(role.gpu, 1, inventory, config.env.id)
+        device = inventory.label(role.gpu) if role.gpu else "cpu"
+        threads = users_threads(inventory) or 1
+        return ProcessPlan(name, kind, device, role.gpu, threads, variables, envs, role.why)
+
+    n_envs = config.vecenv.n_envs
+    count = (config.vecenv.workers or min(n_envs, inventory.cores)) if subproc else 0
+    shares = [range(n_envs * i // count, n_envs * (i + 1) // count) for i in range(count)]
+    workers = [child(f"env worker {i}", "env", roles.envs, envs) for i, envs in enumerate(shares)]
+
+    eval_envs = _eval_envs(config)
+    eval_worker = evaluator = None
+    if roles.eval and _differs(roles.eval, roles):
+        evaluator = child("evaluator", "eval", roles.eval, range(eval_envs))
+    elif eval_envs and subproc:
+        eval_worker = child("eval worker", "eval", roles.envs, range(eval_envs))
+
+    choices = {"vecenv": vecenv, "policy": _policy(config, policy), "preset": _preset(config)}
+    plan = Plan(
+        learner=learner,
+        workers=tuple(workers),
+        eval_worker=eval_worker,
+        evaluator=evaluator,
+        eval_envs=eval_envs,
+        choices=choices,
+        warnings=(),
+        cores=inventory.cores,
+        memory=inventory.memory,
+    )
+    return replace(plan, warnings=tuple(_warnings(plan, roles)))
+
+
+def _choose_vecenv(config: Config, inventory: Inventory, roles: Roles) -> Choice:
+    learner, envs = roles.learner, roles.envs
+    two_cards = learner.gpu and envs.gpu and learner.gpu != envs.gpu
+    name = config.vecenv.name
+    if name == "dummy" and two_cards:
+        raise RequestError(
+            f"With vecenv=dummy the envs live in the learner's process, which cannot be on both "
+            f"{learner.gpu} and {envs.gpu}. Use vecenv=subproc, or one GPU for both."
+        )
+    if name != "auto":
+        return Choice(name, "as asked")
+    suite = cpu_suite(config.env)
+    if two_cards or (learner.gpu != envs.gpu and "cpu" in (learner.asked, envs.asked)):
+        return Choice("subproc", "auto: the learner and the envs are on different devices")
+    if config.vecenv.workers is not None:
+        return Choice("subproc", "auto: vecenv.workers is set")
+    if config.vecenv.n_envs == 1:
+        return Choice("dummy", "auto: there is one env")
+    if inventory.cores == 1:
+        return Choice("dummy", "auto: there is one core")
+    if suite and suite.quick:
+        return Choice("dummy", f"auto: {suite.name} envs step too quickly to gain from workers")
+    return Choice("subproc", f"auto: {config.vecenv.n_envs} envs can share {inventory.cores} cores")
+
+
+def _learner(
+    config: Config, inventory: Inventory, roles: Roles, policy: str | None, holds_envs: bool
+) -> ProcessPlan:
+    role = roles.learner
+    device, why = inventory.label(role.gpu) if role.gpu else "cpu", role.why
+    if role.gpu and role.asked == "auto":
+        gains = gains_from_gpu(config, policy)
+        if gains is None:
+            device, why = AT_START, "auto: the CPU for vectors, the GPU for images and dicts"
+        elif not gains:
+            device, why = "cpu", f"auto: {SMALL}"
+    threads = config.device.threads or users_threads(inventory)
+    if threads is None and device != AT_START:
+        threads = useful_threads(config, policy, inventory.cores) if device == "cpu" else 1
+    if not holds_envs:
+        variables = variables_for(role.gpu, threads or 1, inventory)
+        return ProcessPlan("learner", "learner", device, role.gpu, threads, variables, why=why)
+    gpu = role.gpu or roles.envs.gpu
+    if roles.envs.gpu and device == "cpu":
+        why += f"; its envs are on {inventory.label(roles.envs.gpu)} ({roles.envs.why})"
+    variables = variables_for(gpu, threads or 1, inventory, config.env.id)
+    envs = range(config.vecenv.n_envs)
+    return ProcessPlan("learner", "learner", device, gpu, threads, variables, envs, why)
+
+
+def _differs(evaluation: Role, roles: Roles) -> bool:
+    undecided = roles.learner.asked == "auto" and roles.learner.gpu is not None
+    return undecided or not evaluation.gpu == roles.learner.gpu == roles.envs.gpu
+
+
+def _eval_envs(config: Config) -> int:
+    if config.eval.every == 0:
+        return 0
+    most = _CHEAP_EVAL_ENVS if cpu_suite(config.env) else config.vecenv.n_envs
+    return min(config.eval.episodes, most)
+
+
+def _policy(config: Config, policy: str | None) -> Choice:
+    if config.policy.name != "auto":
+        return Choice(config.policy.name, "as asked")
+    return Choice(policy or AT_START, "auto: from the observation space")
+
+
+def _preset(config: Config) -> Choice:
+    preset, subject = config.preset, f"{config.algo.name} on {config.env.id}"
+    if preset.source:
+        return Choice(preset.name, f"for {subject}, from {preset.source}")
+    if preset.name == "tuned":
+        return Choice("none", f"nothing is tuned for {subject}, so SB3's defaults apply")
+    return Choice(preset.name, "as asked")
+
+
+def _warnings(plan: Plan, roles: Roles) -> Iterator[str]:
+    if not plan.workers and roles.envs.asked == "cpu" and plan.learner.gpu:
+        yield (
+            "With vecenv=dummy the envs live in the learner's process and see its GPU, although "
+            "they were put on the CPU. vecenv=subproc hides it from them."
+        )
+    for gpu in plan.gpus:
+        if gpu.mode == "exclusive":
+            sharers = sum(process.gpu == gpu for process in plan.processes)
+            yield (
+                f"{gpu} is in exclusive mode: only one process can hold a context on it, and "
+                f"{sharers} of this run will see it."
+            )
+        if gpu.filled > BUSY:
+            yield f"{gpu} is {gpu.filled:.0%} full already."
+
+
+def explain_exclusive(plan: Plan, failure: str) -> str:
+    """What to add to `failure` if an exclusive card may be its cause."""
+    exclusive = [gpu for gpu in plan.gpus if gpu.mode == "exclusive"]
+    if not exclusive or not any(w in failure.lower() for w in ("cuda", "context", "unavailable")):
+        return ""
+    return (
+        f"{exclusive[0]} is in exclusive mode, so a second process cannot open a context on it. "
+        "Keep the run in one process with vecenv=dummy, put a role on the CPU with "
+        "device.envs=cpu or device.learner=cpu, or choose another GPU."
+    )

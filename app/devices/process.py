@@ -1,0 +1,168 @@
+"""The one module that writes process environments and starts children.
+
+A child is a fresh interpreter, born with its variables and in a process group of its own. It
+holds one object, whose methods its parent calls; child.py is that side.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from app.devices.channel import Channel
+from app.devices.child import Failure
+from app.errors import BerthError
+
+T = TypeVar("T")
+Variables = Mapping[str, str | None]  # None removes a variable
+
+# The path is given, since the current folder may hold another module named `app`.
+_START = "import sys; sys.path[0] = sys.argv[1]; from app.devices.child import main; main()"
+_PACKAGE_ROOT = str(Path(__file__).parents[2])
+
+# The earlier values of the variables that were written into this process.
+_replaced: dict[str, str | None] = {}
+
+
+def adopt(variables: Mapping[str, str]) -> None:
+    """Give this process its planned variables. Call it before torch or user code is imported."""
+    for name, value in variables.items():
+        _replaced.setdefault(name, os.environ.get(name))
+        os.environ[name] = value
+
+
+def inherited_environ(variables: Variables | None = None) -> dict[str, str]:
+    """The environment as the user set it, so that one process's settings never reach another."""
+    merged = {**os.environ, **_replaced, **(variables or {})}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def ask(function: Callable[..., T], *arguments: object, variables: Variables) -> T | None:
+    """Call `function` in a throwaway process. None if it fails, crashes or hangs."""
+    child = Child("probe", variables, function, *arguments)
+    try:
+        child.result(timeout=60)
+        answer: T = child.call(None)
+    except (BerthError, Failure):
+        return None
+    finally:
+        child.kill()
+    return answer
+
+
+class ChildDied(BerthError):
+    pass
+
+
+class ChildHung(BerthError):
+    pass
+
+
+class Child:
+    """A process that holds `build(*arguments)`. Its first `result()` says that it was built."""
+
+    def __init__(
+        self,
+        name: str,
+        variables: Variables,
+        build: Callable[..., object],
+        *arguments: object,
+        fds: Sequence[int] = (),
+    ) -> None:
+        self.name = name
+        (their_read, our_write), (our_read, their_write) = os.pipe(), os.pipe()
+        their_lifeline, self._lifeline = os.pipe()
+        theirs = (their_read, their_write, their_lifeline)
+        self.channel = Channel(our_read, our_write)
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START, _PACKAGE_ROOT, *map(str, theirs), f"berth {name}"],
+            env=inherited_environ(variables),
+            stdin=subprocess.DEVNULL,
+            pass_fds=(*theirs, *fds),
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        self._killed = False
+        for fd in theirs:
+            os.close(fd)
+        with contextlib.suppress(BrokenPipeError):
+            self.channel.send(sys.path)
+            self.channel.send((build, arguments))
+
+    def request(self, method: str | None, *arguments: object) -> None:
+        """Start a call of the held object's method; None asks for the object itself."""
+        try:
+            self.channel.send((method, arguments))
+        except BrokenPipeError:
+            raise self._death() from None
+
+    def result(self, timeout: float | None = None) -> Any:
+        """What the oldest unanswered call returned. What it raised arrives as a `Failure`."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self.channel.ready(0.2):
+            # A process that it forked may hold the pipe open after its death.
+            if self._process.poll() is not None and not self.channel.ready(0):
+                raise self._death()
+            if deadline is not None and time.monotonic() > deadline:
+                raise ChildHung(f"The {self.name} did not answer within {timeout:g} s.")
+        try:
+            answer = self.channel.receive()
+        except EOFError:
+            raise self._death() from None
+        if isinstance(answer, Failure):
+            raise answer
+        return answer
+
+    def call(self, method: str | None, *arguments: object) -> Any:
+        self.request(method, *arguments)
+        return self.result()
+
+    def kill(self) -> None:
+        """End it, and whatever it started."""
+        if self._killed:
+            return
+        self._killed = True
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+        self.channel.close()
+        os.close(self._lifeline)
+
+    def wait(self, seconds: float) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode
+
+    def _death(self) -> ChildDied:
+        return ChildDied(f"The {self.name} (pid {self.pid}) {describe_exit(self.wait(5))}.")
+
+
+def close_all(children: Sequence[Child], seconds: float = 3.0) -> None:
+    """Have each child call its object's `close` and exit, and kill those that take too long."""
+    deadline = time.monotonic() + seconds
+    try:
+        for child in children:
+            if child.wait(0) is None:
+                with contextlib.suppress(ChildDied):
+                    child.request("close")
+        for child in children:
+            child.wait(max(0, deadline - time.monotonic()))
+    finally:
+        for child in children:
+            child.kill()
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with code {code}"
+    if -code == signal.SIGKILL:
+        return "was killed by SIGKILL, which usually means that the node ran out of memory"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, -code)} ({signal.strsignal(-code)})"

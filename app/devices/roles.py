@@ -1,0 +1,87 @@
+"""Which GPU each role of a job is shown. No env has been made yet, and none is needed."""
+
+from dataclasses import dataclass
+
+from app.config.device import names_a_card
+from app.config.schema import Config
+from app.config.suites import cpu_suite
+from app.devices.cards import emptiest_card, named_card, no_gpu, why_no_gpu
+from app.devices.gpu import Gpu
+from app.devices.inventory import Inventory
+from app.devices.workload import gains_from_gpu, policy_in_advance
+from app.errors import RequestError
+
+SMALL = "a small on-policy MLP is faster on the CPU"
+
+
+@dataclass(frozen=True)
+class Role:
+    key: str  # the config key that speaks for it
+    asked: str
+    gpu: Gpu | None
+    why: str
+
+
+@dataclass(frozen=True)
+class Roles:
+    learner: Role
+    envs: Role
+    eval: Role | None  # None: evaluation follows the other two
+
+
+def assign_roles(config: Config, inventory: Inventory) -> Roles:
+    devices = config.device
+    requests = {
+        "learner": ("device.learner", devices.learner),
+        "envs": ("device.envs", devices.envs),
+        "eval": ("device.eval", devices.eval),
+        "job": ("device", devices.spec),
+    }
+    named = {
+        role: named_card(key, asked, inventory)
+        for role, (key, asked) in requests.items()
+        if asked is not None and names_a_card(asked)
+    }
+    # `cuda` and `auto` mean one card for the whole job: the one that it names, if it names one.
+    card = named.get("job") or named.get("learner") or named.get("envs") or emptiest_card(inventory)
+
+    def assign(role: str) -> Role:
+        source = role if requests[role][1] is not None else "job"
+        key, asked = requests[source]
+        assert asked is not None
+        if asked == "auto":
+            choose = _auto_learner if role == "learner" else _auto_envs
+            gpu, why = choose(config, inventory, card)
+            return Role(key, asked, gpu, f"auto: {why}")
+        if asked == "cuda" and card is None:
+            raise no_gpu(key, asked, inventory)
+        gpu = card if asked == "cuda" else named.get(source)
+        if gpu is not None and role != "envs" and not inventory.torch_cuda:
+            raise RequestError(
+                f"{key}={asked} puts the {'learner' if role == 'learner' else 'evaluated policy'} "
+                f"on {gpu}, but this torch was built without CUDA. Install a CUDA build of torch, "
+                f"or set device.{role}=cpu to leave the GPU to the envs."
+            )
+        return Role(key, asked, gpu, f"{key}={asked}")
+
+    evaluates_apart = config.eval.every > 0 and devices.eval not in (None, "auto")
+    return Roles(assign("learner"), assign("envs"), assign("eval") if evaluates_apart else None)
+
+
+def _auto_learner(config: Config, inventory: Inventory, card: Gpu | None) -> tuple[Gpu | None, str]:
+    gains = gains_from_gpu(config, policy_in_advance(config))
+    if card is None:
+        return None, why_no_gpu(inventory)
+    if gains is False:
+        return None, SMALL
+    if not inventory.torch_cuda:
+        return None, "this torch was built without CUDA"
+    return card, "these networks train faster on a GPU"
+
+
+def _auto_envs(config: Config, inventory: Inventory, card: Gpu | None) -> tuple[Gpu | None, str]:
+    if suite := cpu_suite(config.env):
+        return None, f"{suite.name} envs run on the CPU"
+    if card is None:
+        return None, why_no_gpu(inventory)
+    return card, "this env might use a GPU"

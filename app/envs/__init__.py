@@ -1,0 +1,1 @@
+"""Making and stepping envs, in this process or in workers, without torch."""

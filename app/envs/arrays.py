@@ -1,0 +1,80 @@
+"""The arrays that envs write each step into: one row an env, in memory that may be shared."""
+
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import DTypeLike, NDArray
+
+from app.errors import RequestError
+
+Space = spaces.Space[Any]
+_ALIGNMENT = 64
+
+
+def anonymous_file() -> int:
+    """Shared memory with no name, so none is left behind, and no size limit from /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("berth-envs")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class StepArrays:
+    def __init__(self, space: Space, n_envs: int, fd: int | None = None) -> None:
+        """With `fd`, every process that passes the same three arguments sees the same arrays."""
+        size = 0
+
+        def measure(shape: tuple[int, ...], dtype: DTypeLike) -> None:
+            nonlocal size
+            size += n_envs * math.prod(shape) * np.dtype(dtype).itemsize
+            size += -size % _ALIGNMENT
+
+        def place(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+            array: NDArray[Any] = np.ndarray((n_envs, *shape), dtype, memory, size)
+            measure(shape, dtype)
+            return array
+
+        _lay_out(space, measure)
+        if fd is not None:
+            os.ftruncate(fd, size)
+        memory = bytearray(size) if fd is None else mmap.mmap(fd, size)
+        size = 0
+        self.observations, self.rewards, self.dones = _lay_out(space, place)
+
+
+def _lay_out(space: Space, make: Callable[[tuple[int, ...], DTypeLike], Any]) -> tuple[Any, ...]:
+    def nest(space: Space) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: nest(part) for key, part in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(map(nest, space))
+        if space.shape is None or space.dtype is None:
+            raise RequestError(
+                f"Observations of {space} have no fixed size. Turn them into arrays with a wrapper "
+                "in env.wrappers."
+            )
+        return make(space.shape, space.dtype)
+
+    return nest(space), make((), np.float32), make((), np.bool_)
+
+
+def write_row(arrays: Any, row: int, observation: Any) -> None:
+    if isinstance(arrays, np.ndarray):
+        arrays[row] = observation
+    else:
+        for key in arrays if isinstance(arrays, dict) else range(len(arrays)):
+            write_row(arrays[key], row, observation[key])
+
+
+def copy_of(arrays: Any) -> Any:
+    if isinstance(arrays, np.ndarray):
+        return arrays.copy()
+    if isinstance(arrays, dict):
+        return {key: copy_of(part) for key, part in arrays.items()}
+    return tuple(map(copy_of, arrays))

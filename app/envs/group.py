@@ -1,0 +1,125 @@
+"""Several envs in one process. Both vec-envs step through this class, so they cannot differ."""
+
+import copy
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from app.config.schema import EnvConfig
+from app.devices.observe import Sighting, observe
+from app.envs.arrays import Space, StepArrays, write_row
+from app.envs.make import Env, make_env
+from app.envs.seeds import Stream, derive_seed, seed_globals
+from app.errors import BerthError
+
+Info = dict[str, Any]
+# Each env's info, and by index the reset info of those that began a new episode.
+StepInfos = tuple[list[Info], dict[int, Info]]
+
+
+class EnvFailed(BerthError):
+    @classmethod
+    def during(cls, phase: str, index: int) -> "EnvFailed":
+        return cls(f"Env {index} failed {phase}:\n{traceback.format_exc().rstrip()}")
+
+
+class EnvGroup:
+    """Envs `indices` of a vec-env. Every method speaks of them by their index in the whole."""
+
+    def __init__(self, config: EnvConfig, indices: range, seed: int) -> None:
+        self._envs: dict[int, Env] = {}
+        self._meters = {}
+        for index in indices:
+            seed_globals(derive_seed(seed, Stream.GLOBALS, index))
+            try:
+                self._envs[index], self._meters[index] = make_env(config)
+            except BerthError:
+                raise
+            except Exception:
+                raise EnvFailed.during("while it was made", index) from None
+        # Again, since making an env may have imported torch.
+        seed_globals(derive_seed(seed, Stream.GLOBALS, indices.stop))
+
+    def spaces(self) -> list[tuple[Space, Space]]:
+        return [(env.observation_space, env.action_space) for env in self._envs.values()]
+
+    def attach(self, n_envs: int, fd: int | None) -> None:
+        self.arrays = StepArrays(self.spaces()[0][0], n_envs, fd)
+
+    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+        infos = {}
+        for index, named in arguments.items():
+            try:
+                observation, infos[index] = self._envs[index].reset(**named)
+                write_row(self.arrays.observations, index, observation)
+            except Exception:
+                raise EnvFailed.during("in reset", index) from None
+            self._meters[index].finished = None
+        return infos
+
+    def step(self, actions: Sequence[Any]) -> StepInfos:
+        arrays = self.arrays
+        infos, reset_infos = [], {}
+        for (index, env), action in zip(self._envs.items(), actions, strict=True):
+            try:
+                observation, reward, terminated, truncated, info = env.step(action)
+                # A copy, because an env may hand out the same dict, or array, again.
+                info = {**info, "TimeLimit.truncated": bool(truncated and not terminated)}
+                arrays.rewards[index] = reward
+                arrays.dones[index] = done = terminated or truncated
+                if done:
+                    info["terminal_observation"] = copy.deepcopy(observation)
+                    meter = self._meters[index]
+                    meter.finished = None
+                    observation, reset_infos[index] = env.reset()
+                    if meter.finished is not None:
+                        info["episode"] = meter.finished
+                write_row(arrays.observations, index, observation)
+            except Exception:
+                raise EnvFailed.during("in step", index) from None
+            infos.append(info)
+        return infos, reset_infos
+
+    def step_packed(self, data: bytes, dtype: str, shape: tuple[int, ...]) -> StepInfos:
+        """`step`, for an array sent as bytes, which is several times quicker than pickling it."""
+        actions: Any = np.ndarray(shape, dtype, bytearray(data))
+        return self.step(actions)
+
+    def apply(self, calls: Mapping[int, tuple[Any, ...]], function: Callable[..., Any]) -> Any:
+        return {index: function(self._envs[index], *rest) for index, rest in calls.items()}
+
+    def observe(self) -> Sighting:
+        return observe()
+
+    def close(self) -> None:
+        for env in self._envs.values():
+            env.close()
+
+
+# What `apply` is used with. They are here so that a worker unpickles them without importing SB3.
+
+
+def get_attr(env: Env, name: str) -> Any:
+    return env.get_wrapper_attr(name)
+
+
+def has_attr(env: Env, name: str) -> bool:
+    return env.has_wrapper_attr(name)
+
+
+def set_attr(env: Env, name: str, value: Any) -> None:
+    env.set_wrapper_attr(name, value)
+
+
+def call_method(env: Env, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    return env.get_wrapper_attr(name)(*arguments, **named)
+
+
+def is_wrapped(env: Any, module: str, name: str) -> bool:
+    while hasattr(env, "env"):
+        if any((base.__module__, base.__qualname__) == (module, name) for base in type(env).mro()):
+            return True
+        env = env.env
+    return False

@@ -1,0 +1,26 @@
+"""Seeds for envs. SB3's `seed + i` would give runs 1 and 2 all but one of their streams in common."""
+
+import random
+import sys
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    TRAINING = 0  # by env
+    EVALUATION = 1  # by episode
+    GLOBALS = 2  # by env
+
+
+def derive_seed(seed: int, stream: Stream, index: int) -> int:
+    """31 bits, which every simulator accepts."""
+    return int(np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(1)[0] >> 1)
+
+
+def seed_globals(seed: int) -> None:
+    """For envs that draw from the global generators rather than from their own `np_random`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

@@ -1,0 +1,48 @@
+"""Errors meant for users: each is shown as its message alone, and has an exit code."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class BerthError(Exception):
+    """The run failed, and the message says why."""
+
+    exit_code = 1
+
+
+class RequestError(BerthError):
+    """The request is wrong or cannot be met. The message names the cause and the remedy."""
+
+    exit_code = 2
+
+
+class Stopped(BaseException):
+    """A signal ended the work. Like `KeyboardInterrupt`, it passes through `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
+        self.exit_code = 128 + number
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.number).name}."
+
+
+def suggest(typed: str, known: Iterable[str]) -> str:
+    """The sentence " Did you mean X?" for the closest of `known`, or nothing."""
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(typed.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[close[0]]}?" if close else ""
+
+
+def missing_extra(subject: str, extra: str) -> RequestError:
+    return RequestError(
+        f"{subject} needs the {extra} extra. Install it with: pip install 'berth-rl[{extra}]'"
+    )
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, BerthError | Stopped):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

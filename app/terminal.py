@@ -1,0 +1,47 @@
+"""Output for people. Nothing here reads markup, so users' text stays text."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with the characters that would drive a terminal spelled out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def columns(rows: Iterable[Sequence[str]]) -> str:
+    """Aligned columns that are never cut or wrapped, so that they read the same in a log."""
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            text = printable(self.format(record))
+            if record.levelno >= logging.ERROR:
+                err.print(f"error: {text}", style="red")
+            elif record.levelno >= logging.WARNING:
+                err.print(f"warning: {text}", style="yellow")
+            else:
+                out.print(text)
+        except Exception:
+            self.handleError(record)
+
+
+_HANDLER = _Handler()
+
+
+def show_logs() -> None:
+    """Send log records to the terminal. Call it again after Hydra replaces the handlers."""
+    logging.getLogger().addHandler(_HANDLER)
+    logging.getLogger("app").setLevel(logging.INFO)

@@ -1,0 +1,25 @@
+"""TensorBoard's event files, in the run's `tensorboard/` folder."""
+
+import time
+from pathlib import Path
+
+from app.tracking.base import Row, Tracker
+
+
+class TensorBoard(Tracker):
+    def __init__(self, folder: Path) -> None:
+        from tensorboard.compat.proto import event_pb2  # an extra
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._event = event_pb2.Event
+        self._writer = EventFileWriter(str(folder / "tensorboard"), flush_secs=10)
+
+    def log(self, row: Row) -> None:
+        event = self._event(wall_time=time.time(), step=int(row["timesteps"]))
+        for name, value in row.items():
+            if name != "timesteps":
+                event.summary.value.add(tag=name, simple_value=value)
+        self._writer.add_event(event)
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()

@@ -1,0 +1,97 @@
+"""The trackers of a run, behind one object."""
+
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from app.config.schema import Config, TrackerConfig
+from app.devices.plan import Plan
+from app.errors import describe, missing_extra
+from app.tracking.base import Row, Tracker
+from app.tracking.console import console_tracker
+from app.tracking.files import MetricsFile
+from app.tracking.tensorboard import TensorBoard
+from app.tracking.wandb import WeightsAndBiases
+
+__all__ = ["Tracker", "check_tracker", "open_trackers"]
+
+log = logging.getLogger(__name__)
+
+
+def check_tracker(config: TrackerConfig) -> None:
+    if config.name == "tensorboard" and not importlib.util.find_spec("tensorboard"):
+        raise missing_extra("tracker=tensorboard", "tensorboard")
+
+
+@contextlib.contextmanager
+def open_trackers(
+    config: Config, values: dict[str, Any], plan: Plan, placement: dict[str, Any], folder: Path
+) -> Iterator[Tracker]:
+    trackers: list[Tracker] = [MetricsFile(folder)]
+    if config.tracker.name == "tensorboard":
+        trackers.append(_Optional("TensorBoard", lambda: TensorBoard(folder)))
+    elif config.tracker.name == "wandb":
+        described = {**values, "plan": placement}
+        trackers.append(
+            _Optional("W&B", lambda: WeightsAndBiases(config.tracker, described, plan.gpus, folder))
+        )
+    trackers.append(_Optional("The console", lambda: console_tracker(config.total_timesteps)))
+    failed = True
+    try:
+        yield _All(trackers)
+        failed = False
+    finally:
+        for tracker in reversed(trackers):
+            tracker.close(failed)
+
+
+class _All(Tracker):
+    def __init__(self, trackers: list[Tracker]) -> None:
+        self._trackers = trackers
+
+    def log(self, row: Row) -> None:
+        for tracker in self._trackers:
+            tracker.log(row)
+
+    def progress(self, timesteps: int) -> None:
+        for tracker in self._trackers:
+            tracker.progress(timesteps)
+
+
+class _Optional(Tracker):
+    """A tracker whose failure is reported once, and never stops training."""
+
+    def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
+        self._name, self._broken, self._tracker = name, False, Tracker()
+        with self._shield():
+            self._tracker = start()
+
+    def log(self, row: Row) -> None:
+        if not self._broken:
+            with self._shield():
+                self._tracker.log(row)
+
+    def progress(self, timesteps: int) -> None:
+        if not self._broken:
+            with self._shield():
+                self._tracker.progress(timesteps)
+
+    def close(self, failed: bool) -> None:
+        with self._shield():
+            self._tracker.close(failed)
+
+    @contextlib.contextmanager
+    def _shield(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._broken:
+                log.warning(
+                    "%s failed (%s). Training goes on, and metrics.jsonl has every figure.",
+                    self._name,
+                    describe(error),
+                )
+            self._broken = True

@@ -1,0 +1,88 @@
+"""A run from start to end, once its processes have their masks."""
+
+import contextlib
+import logging
+from dataclasses import replace
+from typing import Any
+
+from app.algorithms.build import build_model
+from app.algorithms.device import use_device
+from app.algorithms.fit import choose_policy
+from app.algorithms.saving import policy_files
+from app.config.schema import Config
+from app.devices.inventory import Inventory
+from app.devices.plan import Plan
+from app.devices.planner import make_plan
+from app.envs.pools import Pool
+from app.errors import RequestError, Stopped
+from app.evaluation.evaluator import Evaluator, LocalEvaluator, RemoteEvaluator
+from app.runs.folder import RunFolder
+from app.runs.signals import StopRequest
+from app.tracking.tracker import open_trackers
+from app.training.audit import audit, enforce
+from app.training.metrics import sb3_logger
+from app.training.supervisor import Supervisor
+from app.training.witness import Witness
+from app.vecenv.pooled import PooledVecEnv
+from app.vecenv.wrap import wrap
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    config: Config,
+    values: dict[str, Any],
+    inventory: Inventory,
+    folder: RunFolder,
+    stop: StopRequest,
+    pool: Pool,
+    eval_pool: Pool | None,
+) -> None:
+    """`values` is the config as the user would write it, for the trackers."""
+    with contextlib.ExitStack() as stack:
+        envs = wrap(PooledVecEnv(pool), config, training=True)
+        policy = choose_policy(config, envs.observation_space)
+        plan = _settle(config, inventory, policy)
+        log.info("%s\n", plan.table())
+        for warning in plan.warnings:
+            log.warning("%s", warning)
+
+        evaluator: Evaluator | None = None
+        if plan.evaluator is not None:
+            evaluator = RemoteEvaluator(config, plan.evaluator)
+            stack.callback(evaluator.close)
+            evaluator.wait_until_ready()
+        elif eval_pool is not None:
+            evaluator = LocalEvaluator(config, eval_pool)
+
+        model = build_model(config, envs, policy, plan.learner.torch_device)
+        enforce(audit(model))
+        sources = [pool.observe, *([evaluator.observe] if evaluator else [])]
+        witness = Witness(plan, inventory.gpus, folder, sources)
+        placement = witness.check()
+
+        tracker = stack.enter_context(open_trackers(config, values, plan, placement, folder.path))
+        model.set_logger(sb3_logger(tracker))
+        supervisor = Supervisor(config, folder, tracker, evaluator, witness, stop)
+        try:
+            with stop.deferred():
+                model.learn(config.total_timesteps, supervisor)
+        except Stopped:
+            folder.write_files(policy_files(model))
+            raise
+        finally:
+            folder.update(timesteps=model.num_timesteps)
+
+
+def _settle(config: Config, inventory: Inventory, policy: str) -> Plan:
+    """The plan with nothing left open, and this process set up for its part in it."""
+    plan = make_plan(config, inventory, policy)
+    try:
+        use_device(plan.learner)
+    except RequestError as error:
+        if (config.device.learner or config.device.spec) != "auto":
+            raise
+        log.warning("%s", error)
+        why = "auto: torch cannot compute on the GPU"
+        plan = replace(plan, learner=replace(plan.learner, device="cpu", why=why))
+    return plan

@@ -1,0 +1,1 @@
+"""The learner's side of the envs: SB3's VecEnv contract."""

@@ -1,0 +1,20 @@
+# SB3's defaults for PPO.
+name: ppo
+learning_rate: 0.0003 # or a schedule, such as lin_3e-4
+n_steps: 2048
+batch_size: 64
+n_epochs: 10
+gamma: 0.99
+gae_lambda: 0.95
+clip_range: 0.2
+clip_range_vf: null
+normalize_advantage: true
+ent_coef: 0.0
+vf_coef: 0.5
+max_grad_norm: 0.5
+use_sde: false
+sde_sample_freq: -1
+rollout_buffer_class: null
+rollout_buffer_kwargs: null
+target_kl: null
+stats_window_size: 100

@@ -1,0 +1,69 @@
+# Every key outside `algo` and `tracker`, with its default. Types and ranges: app/config/schema.py.
+# Later entries win, so a preset overrides SB3's defaults and whatever you choose overrides a preset.
+defaults:
+  - _self_
+  - algo: ppo
+  - preset: tuned
+  - optional preset@_global_: ${preset}/${algo}/${env}
+  - device: auto
+  - vecenv: auto
+  - policy: auto
+  - env: CartPole-v1
+  - tracker: local
+  - override hydra/help: berth
+  - override hydra/job_logging: berth
+
+total_timesteps: 100_000
+seed: 0
+
+device:
+  spec: auto
+  learner: null # null: follow `device`
+  envs: null
+  eval: null # null: the policy where the learner runs, the envs where the envs run
+  threads: auto # the learner's
+
+vecenv:
+  name: auto
+  n_envs: 1
+  workers: auto
+
+env:
+  id: ???
+  kwargs: {} # for gymnasium.make
+  wrappers: [] # dotted names, or {dotted.name: {argument: value}}
+  normalize: false # true, or VecNormalize's arguments
+  frame_stack: 1
+
+# SB3's policy_kwargs. null: SB3's default for this algorithm and policy.
+policy:
+  name: auto
+  net_arch: null
+  activation_fn: null
+  features_extractor_class: null
+  features_extractor_kwargs: null
+  share_features_extractor: null
+  normalize_images: null
+  optimizer_class: null
+  optimizer_kwargs: null
+  ortho_init: null
+  log_std_init: null
+  full_std: null
+  use_expln: null
+  squash_output: null
+  clip_mean: null
+  n_critics: null
+
+eval:
+  every: 25_000 # timesteps; 0: no evaluation at all
+  episodes: 10
+  max_steps: 27_000 # for one episode
+  deterministic: true
+
+hydra:
+  job:
+    name: train
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:}

@@ -1,0 +1,36 @@
+app_name: berth
+header: ""
+footer: ""
+template: |
+  Berth trains Stable-Baselines3 agents, with every process on the device that you ask for.
+
+  Usage
+    python -m app [overrides]                 train (`berth` is the same program)
+    python -m app plan [--json] [overrides]   check the request and print the device plan
+
+  Examples
+    python -m app                                      PPO solves CartPole
+    python -m app device=cuda:3 vecenv=subproc         learner and env workers on GPU 3
+    python -m app device=cuda:3 device.learner=cpu env=my_module:MyEnv-v0
+    python -m app algo=sac env=Pendulum-v1 total_timesteps=2e4 algo.learning_rate=lin_1e-3
+    python -m app policy.net_arch=[256,256] env.normalize=true tracker=wandb
+
+  Groups (the first option is the default)
+    device    auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid>, MIG-<uuid>
+    vecenv    auto, dummy, subproc
+    algo      ppo, a2c, dqn, sac, td3, ddpg
+    policy    auto, mlp, cnn, multi_input
+    env       CartPole-v1, or any Gymnasium id: ALE/Pong-v5, my_module:MyEnv-v0
+    preset    tuned, none
+    tracker   local, tensorboard, wandb
+
+  Keys
+    device.learner, device.envs, device.eval       a device for one role
+    vecenv.n_envs, vecenv.workers                  how many envs, in how many processes
+    algo.<name>, policy.<name>                     SB3's hyperparameters and policy_kwargs
+    env.kwargs, env.wrappers, env.normalize, env.frame_stack
+    eval.every, eval.episodes, eval.max_steps
+    total_timesteps, seed, hydra.run.dir
+
+  `--cfg job` prints every key with its value, and `--hydra-help` lists Hydra's own flags.
+  Exit codes: 0 finished, 1 failed, 2 the request cannot be met, 128+N stopped by signal N.

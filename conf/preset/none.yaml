@@ -1,0 +1,2 @@
+# SB3's defaults, on one env.
+name: none

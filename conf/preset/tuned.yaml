@@ -1,0 +1,2 @@
+# Selects tuned/<algo>/<env>.yaml, if there is one.
+name: tuned

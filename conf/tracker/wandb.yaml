@@ -1,0 +1,6 @@
+name: wandb
+project: berth
+entity: null
+group: null
+tags: []
+mode: null # online, offline or disabled; null: as WANDB_MODE says, else online
