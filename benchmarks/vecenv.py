@@ -6,15 +6,19 @@ import statistics
 import time
 from collections.abc import Callable
 
+import gymnasium as gym
 import numpy as np
 import psutil
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from app.config.dotted import locate
 from app.config.schema import Config
 from app.devices.gpu import MIB
 from app.devices.inventory import take_inventory
 from app.devices.planner import make_plan
-from app.envs.make import Env, make_env
+from app.envs.catalog import check_env_id
+from app.envs.make import Env
 from app.envs.pools import start_pool
 from app.terminal import columns
 from app.vecenv.pooled import PooledVecEnv
@@ -32,8 +36,13 @@ WORKLOADS = {
 }
 
 
-def one_env(config: Config) -> Env:
-    return make_env(config.env)[0]
+def stock_env(config: Config) -> Env:
+    """As SB3's `make_vec_env` makes each."""
+    check_env_id(config.env.id)
+    env: Env = Monitor(gym.make(config.env.id, **config.env.kwargs))
+    for name, arguments in config.env.wrappers:
+        env = locate(name, "env.wrappers")(env, **arguments)
+    return env
 
 
 def ours(config: Config, with_workers: bool) -> VecEnv:
@@ -55,14 +64,15 @@ def worker_memory(envs: VecEnv) -> str:
     if isinstance(envs, SubprocVecEnv):
         pids = [process.pid for process in envs.processes]
     else:
-        pids = [seen.pid for seen in getattr(envs, "pool", None).observe().values()]  # type: ignore[union-attr]
+        assert isinstance(envs, PooledVecEnv)
+        pids = [seen.pid for seen in envs.pool.observe().values()]
     used = [psutil.Process(pid).memory_full_info() for pid in pids]
     return f"{max(u.uss for u in used) / MIB:.0f} ({max(u.rss for u in used) / MIB:.0f})"
 
 
 def compare(name: str, seconds: float, rounds: int) -> list[list[str]]:
     config = config_for(*WORKLOADS[name], "vecenv=subproc", f"vecenv.n_envs={N_ENVS}")
-    factories: list[Callable[[], Env]] = [functools.partial(one_env, config)] * N_ENVS
+    factories: list[Callable[[], Env]] = [functools.partial(stock_env, config)] * N_ENVS
     makers: dict[str, Callable[[], VecEnv]] = {
         "SB3 SubprocVecEnv": lambda: SubprocVecEnv(factories),
         "SB3 DummyVecEnv": lambda: DummyVecEnv(factories),
@@ -90,8 +100,8 @@ def compare(name: str, seconds: float, rounds: int) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=1.0)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.5)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     rows = [["env", "vec-env", "steps/s", "ratio", "ready, s", "MiB a worker: own (resident)"]]
     for name in args.workloads:

@@ -11,7 +11,9 @@ def use_device(process: ProcessPlan) -> str:
     """Set this process up as planned, and return the device to give SB3."""
     assert process.threads is not None
     torch.set_num_threads(process.threads)
-    threadpool_limits(process.threads, "blas")  # NumPy may have been loaded before the plan was made
+    threadpool_limits(
+        process.threads, "blas"
+    )  # NumPy may have been loaded before the plan was made
     if process.device != "cpu":
         try:
             (torch.ones(1, device=process.torch_device) + 1).item()

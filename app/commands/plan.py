@@ -3,12 +3,13 @@
 import json
 import logging
 
+from hydra.types import RunMode
+
 from app.commands.request import check_request
 from app.config.compose import argument_parser, start_hydra
 from app.devices.inventory import take_inventory
 from app.devices.planner import make_plan
 from app.devices.resolve import with_rendering
-from hydra.types import RunMode
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypeVar, get_type_hints
+from collections.abc import Callable, Hashable, Mapping
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 from app.errors import RequestError, suggest
 
@@ -20,11 +20,11 @@ def read(schema: type[T], values: object, prefix: str = "") -> T:
     """Build the dataclass `schema` from plain `values`, naming the key of any that is wrong."""
     if not isinstance(values, Mapping):
         raise RequestError(f"{prefix.rstrip('.')} must be a group of keys, not {values!r}.")
-    fields = _fields(schema)
+    fields = _fields(cast(Hashable, schema))
     for key in values:
         if key not in fields:
             raise unknown_key(f"{prefix}{key}", list(fields))
-    clean = {}
+    clean: dict[str, Any] = {}
     for key, (parse, required) in fields.items():
         if key not in values:
             if required:

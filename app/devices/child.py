@@ -63,6 +63,7 @@ def _serve(channel: Channel) -> None:
         return
     channel.send(None)
     while True:
+        channel.ready(1)
         try:
             method, arguments = channel.receive()
         except EOFError:

@@ -6,15 +6,20 @@ import importlib.util
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 
+def affinity() -> tuple[int, ...]:
+    """The numbers of the cores that this process may run on, where the system has such a list."""
+    return tuple(sorted(os.sched_getaffinity(0))) if sys.platform == "linux" else ()
+
+
 def usable_cores(root: Path = Path("/")) -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores = len(affinity()) or os.cpu_count() or 1
     for folder in _cgroups(root, "cpu"):
         quota = _numbers(folder / "cpu.max") or (
             _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")

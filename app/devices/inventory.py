@@ -17,6 +17,7 @@ class Inventory:
     memory: int
     torch_cuda: bool
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the user set it
+    affinity: tuple[int, ...] = ()
     trouble: str | None = None  # why the GPUs could not be listed
     egl: Mapping[str, EglDevice] = field(default_factory=dict)  # by UUID, for the cards in use
     osmesa: bool = False
@@ -56,6 +57,7 @@ def take_inventory() -> Inventory:
         memory=host.usable_memory(),
         torch_cuda=host.torch_has_cuda(),
         environ=environ,
+        affinity=host.affinity(),
         trouble=trouble,
         mujoco_counts_cuda_ids=host.mujoco_counts_cuda_ids(),
     )

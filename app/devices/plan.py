@@ -22,6 +22,7 @@ class ProcessPlan:
     variables: Mapping[str, str]
     envs: range = range(0)
     why: str = ""
+    core: int | None = None  # the one core that it is held to, if any
 
     @property
     def torch_device(self) -> str:
@@ -93,6 +94,7 @@ def _planned(process: ProcessPlan) -> dict[str, Any]:
         "gpu": gpu and {"uuid": gpu.uuid, "index": gpu.index, "name": gpu.name},
         "mask": process.variables[MASK],
         "threads": process.threads,
+        "core": process.core,
         "envs": list(process.envs),
         "variables": dict(process.variables),
         "why": process.why,

@@ -13,7 +13,7 @@ from app.devices.variables import users_threads, variables_for
 from app.devices.workload import gains_from_gpu, policy_in_advance, useful_threads
 from app.errors import RequestError
 
-# Evaluation runs its episodes side by side; envs of the known suites are cheap enough for this many.
+# Evaluation plays its episodes side by side. The known suites are cheap enough for this many.
 _CHEAP_EVAL_ENVS = 10
 
 
@@ -38,6 +38,9 @@ def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -
     count = (config.vecenv.workers or min(n_envs, inventory.cores)) if subproc else 0
     shares = [range(n_envs * i // count, n_envs * (i + 1) // count) for i in range(count)]
     workers = [child(f"env worker {i}", "env", roles.envs, envs) for i, envs in enumerate(shares)]
+    if count == inventory.cores == len(inventory.affinity) and cpu_suite(config.env):
+        # With a worker for every core, the kernel would often wake two of them on the same one.
+        workers = [replace(w, core=c) for w, c in zip(workers, inventory.affinity, strict=True)]
 
     eval_envs = _eval_envs(config)
     eval_worker = evaluator = None

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from app.devices.channel import Channel
+from app.devices.channel import Channel, encode
 from app.devices.child import Failure
 from app.errors import BerthError
 
@@ -24,6 +24,11 @@ Variables = Mapping[str, str | None]  # None removes a variable
 # The path is given, since the current folder may hold another module named `app`.
 _START = "import sys; sys.path[0] = sys.argv[1]; from app.devices.child import main; main()"
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
+
+# A group rather than a session, which Linux would schedule as if it were another user's work.
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"preexec_fn": os.setpgrp}
+)
 
 # The earlier values of the variables that were written into this process.
 _replaced: dict[str, str | None] = {}
@@ -84,7 +89,7 @@ class Child:
             env=inherited_environ(variables),
             stdin=subprocess.DEVNULL,
             pass_fds=(*theirs, *fds),
-            start_new_session=True,
+            **_OWN_GROUP,
         )
         self.pid = self._process.pid
         self._killed = False
@@ -94,10 +99,20 @@ class Child:
             self.channel.send(sys.path)
             self.channel.send((build, arguments))
 
+    def hold_to_core(self, core: int) -> None:
+        """It also stops taking the core from its parent on waking, before the others are woken."""
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(self.pid, {core})
+            os.sched_setscheduler(self.pid, os.SCHED_BATCH, os.sched_param(0))
+
     def request(self, method: str | None, *arguments: object) -> None:
         """Start a call of the held object's method; None asks for the object itself."""
+        self.repeat(encode((method, arguments)))
+
+    def repeat(self, call: bytes) -> None:
+        """`request`, for a `(method, arguments)` that was encoded beforehand."""
         try:
-            self.channel.send((method, arguments))
+            self.channel.send_encoded(call)
         except BrokenPipeError:
             raise self._death() from None
 

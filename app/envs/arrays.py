@@ -15,6 +15,7 @@ from app.errors import RequestError
 
 Space = spaces.Space[Any]
 _ALIGNMENT = 64
+_ACTION_TYPES = (np.float32, np.float64, np.int64)
 
 
 def anonymous_file() -> int:
@@ -26,8 +27,8 @@ def anonymous_file() -> int:
 
 
 class StepArrays:
-    def __init__(self, space: Space, n_envs: int, fd: int | None = None) -> None:
-        """With `fd`, every process that passes the same three arguments sees the same arrays."""
+    def __init__(self, observations: Space, actions: Space, n_envs: int, fd: int | None) -> None:
+        """With `fd`, every process that passes the same arguments sees the same arrays."""
         size = 0
 
         def measure(shape: tuple[int, ...], dtype: DTypeLike) -> None:
@@ -40,15 +41,19 @@ class StepArrays:
             measure(shape, dtype)
             return array
 
-        _lay_out(space, measure)
+        _lay_out(observations, actions, measure)
         if fd is not None:
             os.ftruncate(fd, size)
         memory = bytearray(size) if fd is None else mmap.mmap(fd, size)
         size = 0
-        self.observations, self.rewards, self.dones = _lay_out(space, place)
+        self.observations, self.rewards, self.dones, room = _lay_out(observations, actions, place)
+        # Envs get actions in the type that the learner chose, which need not be the space's.
+        self.actions: dict[str, NDArray[Any]] = {
+            np.dtype(t).char: np.ndarray(room.shape, t, room) for t in _ACTION_TYPES
+        }
 
 
-def _lay_out(space: Space, make: Callable[[tuple[int, ...], DTypeLike], Any]) -> tuple[Any, ...]:
+def _lay_out(observations: Space, actions: Space, make: Callable[..., Any]) -> tuple[Any, ...]:
     def nest(space: Space) -> Any:
         if isinstance(space, spaces.Dict):
             return {key: nest(part) for key, part in space.items()}
@@ -61,7 +66,8 @@ def _lay_out(space: Space, make: Callable[[tuple[int, ...], DTypeLike], Any]) ->
             )
         return make(space.shape, space.dtype)
 
-    return nest(space), make((), np.float32), make((), np.bool_)
+    rewards, dones = make((), np.float32), make((), np.bool_)
+    return nest(observations), rewards, dones, make(actions.shape or (), np.float64)
 
 
 def write_row(arrays: Any, row: int, observation: Any) -> None:

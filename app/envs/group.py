@@ -1,8 +1,9 @@
 """Several envs in one process. Both vec-envs step through this class, so they cannot differ."""
 
 import copy
+import copyreg
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class EnvGroup:
     def __init__(self, config: EnvConfig, indices: range, seed: int) -> None:
         self._envs: dict[int, Env] = {}
         self._meters = {}
+        self._rows = slice(indices.start, indices.stop)
         for index in indices:
             seed_globals(derive_seed(seed, Stream.GLOBALS, index))
             try:
@@ -46,7 +48,10 @@ class EnvGroup:
         return [(env.observation_space, env.action_space) for env in self._envs.values()]
 
     def attach(self, n_envs: int, fd: int | None) -> None:
-        self.arrays = StepArrays(self.spaces()[0][0], n_envs, fd)
+        self.arrays = StepArrays(*self.spaces()[0], n_envs, fd)
+        if fd is not None:
+            # Infos are full of these, and NumPy's own way to pickle one takes a fifth of a step.
+            copyreg.pickle(np.float64, lambda value: (np.float64, (float(value),)))
 
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         infos = {}
@@ -59,16 +64,18 @@ class EnvGroup:
             self._meters[index].finished = None
         return infos
 
-    def step(self, actions: Sequence[Any]) -> StepInfos:
+    def step(self, actions: Any) -> StepInfos:
         arrays = self.arrays
-        infos, reset_infos = [], {}
-        for (index, env), action in zip(self._envs.items(), actions, strict=True):
+        observations, rewards, dones = arrays.observations, arrays.rewards, arrays.dones
+        infos: list[Info] = []
+        reset_infos = {}
+        for index, env in self._envs.items():
             try:
-                observation, reward, terminated, truncated, info = env.step(action)
+                observation, reward, terminated, truncated, info = env.step(actions[len(infos)])
                 # A copy, because an env may hand out the same dict, or array, again.
                 info = {**info, "TimeLimit.truncated": bool(truncated and not terminated)}
-                arrays.rewards[index] = reward
-                arrays.dones[index] = done = terminated or truncated
+                rewards[index] = reward
+                dones[index] = done = terminated or truncated
                 if done:
                     info["terminal_observation"] = copy.deepcopy(observation)
                     meter = self._meters[index]
@@ -76,16 +83,15 @@ class EnvGroup:
                     observation, reset_infos[index] = env.reset()
                     if meter.finished is not None:
                         info["episode"] = meter.finished
-                write_row(arrays.observations, index, observation)
+                write_row(observations, index, observation)
             except Exception:
                 raise EnvFailed.during("in step", index) from None
             infos.append(info)
         return infos, reset_infos
 
-    def step_packed(self, data: bytes, dtype: str, shape: tuple[int, ...]) -> StepInfos:
-        """`step`, for an array sent as bytes, which is several times quicker than pickling it."""
-        actions: Any = np.ndarray(shape, dtype, bytearray(data))
-        return self.step(actions)
+    def step_shared(self, dtype: str) -> StepInfos:
+        """`step`, with the actions that the learner has left in the shared arrays."""
+        return self.step(self.arrays.actions[dtype][self._rows].copy())
 
     def apply(self, calls: Mapping[int, tuple[Any, ...]], function: Callable[..., Any]) -> Any:
         return {index: function(self._envs[index], *rest) for index, rest in calls.items()}

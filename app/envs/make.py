@@ -51,15 +51,19 @@ def make_env(config: EnvConfig) -> tuple[Env, EpisodeMeter]:
     if module:
         import_users_module(module, f"env={config.id}")
     check_registered(name, config.id)
+    suite = suite_of(config.id)
+    # Gymnasium's own envs need no checking, and the checker slows each step.
+    checker: dict[str, Any] = {"disable_env_checker": True} if suite else {}
     try:
-        env = gym.make(name, **config.kwargs)
+        env = gym.make(name, **checker | config.kwargs)
     except gym.error.DependencyNotInstalled as error:
-        suite = suite_of(config.id)
         if suite and suite.extra and suite.module and suite.module.lower() in str(error).lower():
             raise missing_extra(f"env={config.id}", suite.extra) from None
         raise RequestError(f"env={config.id}: {error}") from None
     except TypeError as error:
-        about_ours = any(f"'{key}'" in str(error).partition(" was raised")[0] for key in config.kwargs)
+        about_ours = any(
+            f"'{key}'" in str(error).partition(" was raised")[0] for key in config.kwargs
+        )
         if not about_ours and "required" not in str(error):
             raise
         cause = str(error).partition(" was raised")[0]

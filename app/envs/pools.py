@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from app.config.schema import EnvConfig
+from app.devices.channel import encode
 from app.devices.child import Failure
 from app.devices.observe import Sighting
 from app.devices.plan import ProcessPlan
@@ -91,6 +92,8 @@ class WorkerPool(Pool):
                 group = (EnvGroup, config, plan.envs, seed)
                 worker = Child(plan.name, plan.variables, *group, fds=[self._memory])
                 self._workers[worker] = plan.envs
+                if plan.core is not None:
+                    worker.hold_to_core(plan.core)
         except BaseException:
             self.close()
             raise
@@ -98,18 +101,21 @@ class WorkerPool(Pool):
     def open(self) -> tuple[Space, Space]:
         self._gather(self._workers)
         spaces = _common([pair for pairs in self._call_all("spaces") for pair in pairs])
-        self.arrays = StepArrays(spaces[0], self.n_envs, self._memory)
+        self.arrays = StepArrays(*spaces, self.n_envs, self._memory)
+        self._step_calls = {t: encode(("step_shared", (t,))) for t in self.arrays.actions}
         self._call_all("attach", self.n_envs, self._memory)
         return spaces
 
     def begin_step(self, actions: Any) -> None:
-        packs = isinstance(actions, np.ndarray) and actions.dtype.kind in "biuf"
+        if isinstance(actions, np.ndarray):
+            shared = self.arrays.actions.get(actions.dtype.char)
+            if shared is not None and shared.shape == actions.shape:
+                shared[...] = actions
+                for worker in self._workers:
+                    worker.repeat(self._step_calls[actions.dtype.char])
+                return
         for worker, envs in self._workers.items():
-            share = actions[envs.start : envs.stop]
-            if packs:
-                worker.request("step_packed", share.tobytes(), share.dtype.str, share.shape)
-            else:
-                worker.request("step", share)
+            worker.request("step", actions[envs.start : envs.stop])
 
     def finish_step(self) -> StepInfos:
         infos, reset_infos = [], {}

@@ -1,4 +1,4 @@
-"""Seeds for envs. SB3's `seed + i` would give runs 1 and 2 all but one of their streams in common."""
+"""Seeds for envs. With SB3's `seed + i`, runs 1 and 2 would share all but one stream."""
 
 import random
 import sys

@@ -1,0 +1,137 @@
+import inspect
+import re
+
+import pytest
+import stable_baselines3 as sb3
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.config.algos import ALGOS, Linear, Noise
+from app.config.device import parse_device
+from app.config.fields import number, whole
+from app.errors import RequestError
+from tests.making import config
+
+
+@pytest.mark.parametrize("name", ALGOS)
+def test_every_hyperparameter_is_a_key_with_sb3s_default(name):
+    parameters = inspect.signature(getattr(sb3, name.upper())).parameters
+    set_elsewhere = "policy env policy_kwargs seed device verbose tensorboard_log _init_setup_model"
+    expected = {k: p.default for k, p in parameters.items() if k not in set_elsewhere.split()}
+    if "train_freq" in expected:
+        expected["train_freq"] = (expected["train_freq"], "step")
+    assert vars(config(f"algo={name}", "preset=none").algo) == {"name": name, **expected}
+
+
+@pytest.mark.parametrize(
+    ("override", "path", "expected"),
+    [
+        ("device=cuda:3", "device.spec", "cuda:3"),
+        ("device=3", "device.spec", "cuda:3"),
+        ("device.envs=2", "device.envs", "cuda:2"),
+        ("device=GPU-0a1b-22", "device.spec", "GPU-0a1b-22"),
+        ("device=MIG-GPU-0a1b/1/0", "device.spec", "MIG-GPU-0a1b/1/0"),
+        ("env=LunarLander-v3", "env.id", "LunarLander-v3"),
+        ("env=ALE/Pong-v5", "env.id", "ALE/Pong-v5"),
+        ("env=my.module:MyEnv-v0", "env.id", "my.module:MyEnv-v0"),
+        ("total_timesteps=1e6", "total_timesteps", 1_000_000),
+        ("total_timesteps=1_000_000", "total_timesteps", 1_000_000),
+        ("algo.learning_rate=lin_3e-4", "algo.learning_rate", Linear(3e-4)),
+        ("algo.learning_rate='3e-4'", "algo.learning_rate", 3e-4),
+        ("env.kwargs.g=9.8", "env.kwargs", {"g": 9.8}),
+        ("+env.kwargs.g=9.8", "env.kwargs", {"g": 9.8}),
+        ("env.kwargs={g: 9.8}", "env.kwargs", {"g": 9.8}),
+        ("env.kwargs.name=café au lait", "env.kwargs", {"name": "café au lait"}),
+        ("env.wrappers=[a.B,{c.D:{e:1}}]", "env.wrappers", (("a.B", {}), ("c.D", {"e": 1}))),
+        ("env.normalize.clip_obs=5", "env.normalize.clip_obs", 5),
+        ("policy.net_arch={pi:[8],vf:[9]}", "policy.net_arch", {"pi": [8], "vf": [9]}),
+    ],
+)
+def test_overrides_work_as_typed(override, path, expected):
+    value = config(override)
+    for name in path.split("."):
+        value = getattr(value, name)
+    assert value == expected
+
+
+def test_action_noise():
+    assert config("algo=td3", "algo.action_noise.std=0.3").algo.action_noise == Noise("normal", 0.3)
+
+
+def test_the_preset_is_only_for_its_algo_and_env_and_typed_values_win():
+    assert (config().algo.n_epochs, config().vecenv.n_envs) == (20, 8)
+    assert config("vecenv=subproc").vecenv.n_envs == 8
+    typed = config("algo.n_epochs=3", "vecenv.n_envs=2")
+    assert (typed.algo.n_epochs, typed.vecenv.n_envs, typed.algo.n_steps) == (3, 2, 32)
+    for other in ("preset=none", "env=my_envs:Shapes-v0"):
+        assert (config(other).algo.n_epochs, config(other).vecenv.n_envs) == (10, 1)
+
+
+def test_a_users_own_options_win_over_the_preset(tmp_path):
+    (tmp_path / "vecenv").mkdir()
+    (tmp_path / "vecenv/mine.yaml").write_text("name: dummy\nn_envs: 3\n")
+    assert config("-cd", str(tmp_path), "vecenv=mine").vecenv.n_envs == 3
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("device=gpu", "You may mean cuda"),
+        ("device=CUDA:03", "You may mean cuda:3"),
+        ("device=-1", "expected auto, cpu"),
+        ("device=", "expected auto, cpu"),
+        ("device=[cuda:0,cuda:1]", "-m device=cuda:0,cuda:1"),
+        ("device='cuda:0,1'", "one device"),
+        ("device.learner=[0,1]", "one device"),
+        ("algo=[ppo,sac]", "a run has one algo"),
+        ("algo=pp0", "Did you mean ppo?"),
+        ("algo=7", "Choose from a2c"),
+        ("env=cartpole", "Did you mean CartPole-v"),
+        ("algo.gama=0.9", "Did you mean algo.gamma?"),
+        ("+algo.gama=0.9", "Did you mean algo.gamma?"),
+        ("algo.tua=0.1 algo=sac", "Did you mean algo.tau?"),
+        ("total_timestep=5", "Did you mean total_timesteps?"),
+        ("algo.gamma=9.9", "algo.gamma=9.9: expected a number from 0 to 1"),
+        ("algo.gamma=nan", "from 0 to 1"),
+        ("algo.gamma=true", "from 0 to 1"),
+        ("algo.learning_rate=cos_0.001", "lin_3e-4"),
+        ("algo.n_steps=1.5", "a whole number"),
+        ("algo.batch_size=1", "normalised over one sample"),
+        ("seed=${nowhere}", "nowhere"),
+        ("seed=1,2", "--multirun"),
+        ("seed=(1", "Cannot read the override"),
+        ("vecenv.n_envs=10000000", "from 1 to 4,096"),
+        ("vecenv.workers=9", "more than vecenv.n_envs=8"),
+        ("policy.n_critics=3", "is for sac, td3, ddpg, not ppo"),
+        ("policy.net_arch={pi:[8],qf:[8]}", "pi and vf"),
+        ("policy.activation_fn='os.system(1)'", "a dotted name"),
+        ("env.wrappers=a.B", "a list"),
+        ("env.id=Pendulum-v1", "env=Pendulum-v1"),
+        ("~seed", "seed has no value"),
+    ],
+)
+def test_bad_input_names_its_cause(overrides, message):
+    with pytest.raises(RequestError, match=re.escape(message)):
+        config(*overrides.split())
+
+
+@given(st.text() | st.from_regex(r"(cuda:)?-?[0-9]{1,12}", fullmatch=True))
+def test_a_device_is_refused_or_has_one_spelling(text):
+    try:
+        device = parse_device(text)
+    except ValueError:
+        return
+    assert parse_device(device) == device
+    assert device in (text, f"cuda:{text}")
+
+
+@given(st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.lists(st.none()))
+def test_a_number_is_refused_or_in_range(value):
+    for parse, kind in ((whole(1, 100), int), (number(1, 100), float)):
+        try:
+            result = parse(value)
+        except ValueError:
+            continue
+        assert type(result) is kind
+        assert 1 <= result <= 100
+        assert result == float(value)

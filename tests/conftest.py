@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import simgpu
+from tests.running import Berth
+
+# Nothing may leave this machine, and nothing of the developer's set-up may reach a test.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ.pop("WANDB_API_KEY", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def driver_libraries(tmp_path_factory):
+    return simgpu.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def berth(tmp_path, driver_libraries):
+    """The command line, in a user's folder, on a node with no GPU until `berth.on_node()`."""
+    with Berth(tmp_path, driver_libraries) as runner:
+        yield runner
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_torch_thread():
+    import torch
+
+    torch.set_num_threads(1)

@@ -1,0 +1,49 @@
+"""Installed, and run from a folder outside the checkout. Dependencies come from this Python."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.running import ROOT, SHORT
+
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def install(tmp_path, source):
+    """A new environment's `bin` folder, with Berth in it from a wheel or a git URL."""
+    project, venv = tmp_path / "project", tmp_path / "venv"
+    skipped = shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, project, ignore=skipped)
+    if source == "wheel":
+        subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, project], check=True)
+        [target] = tmp_path.glob("berth_rl-*.whl")
+    else:
+        git = ["git", "-C", project, "-c", "user.name=Test", "-c", "user.email=test@localhost"]
+        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
+            subprocess.run([*git, *command], check=True)
+        target = f"git+file://{project}"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    # A plain path lends the packages without running their .pth files, the editable Berth's too.
+    [site] = venv.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    pip = [venv / "bin/python", *PIP[1:]]
+    subprocess.run([*pip, "install", *OFFLINE, "--ignore-installed", target], check=True)
+    shutil.rmtree(project)
+    return venv / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_trains_when_installed(berth, tmp_path, source):
+    programs = install(tmp_path, source)
+    env = {name: value for name, value in berth.env.items() if name != "PYTHONPATH"}
+    overrides = (*SHORT, "env=my_envs:Telltale-v0", "vecenv=subproc", "hydra.run.dir=run")
+    subprocess.run([programs / "berth", *overrides], cwd=berth.cwd, env=env, check=True)
+    assert berth.read("run.json")["status"] == "finished"
+    assert os.fspath(programs.parent) in (berth.out / ".hydra/hydra.yaml").read_text()
+    plan = subprocess.check_output([programs / "berth", "plan"], cwd=berth.cwd, env=env, text=True)
+    assert "RL Baselines3 Zoo" in plan

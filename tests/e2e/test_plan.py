@@ -1,0 +1,80 @@
+import pytest
+
+from tests.simgpu import card
+
+SIMULATOR = ("env=my_envs:Simulator-v0", "device.learner=cpu")
+
+
+def test_plan_imports_neither_torch_nor_user_code_and_writes_nothing(berth):
+    berth.on_node()
+    berth.with_cuda_torch()
+    (berth.cwd / "trap.py").write_text("raise SystemExit('user code was imported')")
+    before = set(berth.cwd.rglob("*"))
+    shown = berth("plan", "env=trap:Env-v0", "policy.activation_fn=trap.Fn").stdout
+    assert "learner  decided at start  GPU 0" in shown
+    assert set(berth.cwd.rglob("*")) == before
+    assert berth.node.contexts() == {}
+
+
+def test_json_is_alone_on_standard_output(berth):
+    berth.on_node(exclusive=[3])
+    berth.with_cuda_torch()
+    plan = berth.plan("device=cuda:3", "vecenv=subproc", "vecenv.workers=2")
+    assert [(p["role"], p["planned"]["mask"], p["observed"]) for p in plan["processes"]] == [
+        (role, card(3), None) for role in ("learner", "env", "env", "eval")
+    ]
+    assert "exclusive" in plan["warnings"][0]
+
+
+@pytest.mark.parametrize(("cuda_ids", "expected"), [({}, "3"), ({"SIMGPU_EGL_CUDA_IDS": "1"}, "0")])
+def test_the_rendering_device_is_found_by_uuid(berth, cuda_ids, expected):
+    berth.on_node()
+    berth.env |= cuda_ids
+    variables = berth.plan(*SIMULATOR, "device=1")["processes"][1]["planned"]["variables"]
+    assert (variables["EGL_DEVICE_ID"], variables["MUJOCO_EGL_DEVICE_ID"]) == ("3", expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("device=cuda:9", "no such GPU"),
+        ("device=cuda:259", "no such GPU"),
+        ("device=gpu", "You may mean cuda"),
+        ("device=cuda:3", "built without CUDA"),
+        ("env=CartPol-v1", "Did you mean CartPole-v1"),
+        ("env=LunarLander-v9", "Did you mean LunarLander-v3"),
+        ("plna", "Did you mean plan"),
+        ("hydra.run.dir=my_envs.py/run", "Cannot write to"),
+    ],
+)
+def test_bad_requests_exit_2_and_leave_no_folder(berth, arguments, message):
+    berth.on_node()
+    berth.with_cpu_torch()
+    assert message in berth(*arguments.split(), code=2).stderr
+    assert not (berth.cwd / "outputs").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "module", "extra"),
+    [
+        ("env=ALE/Pong-v5", "ale_py", "atari"),
+        ("env=Hopper-v5", "mujoco", "mujoco"),
+        ("tracker=tensorboard", "tensorboard", "tensorboard"),
+    ],
+)
+def test_a_missing_extra_names_its_install_command(berth, override, module, extra):
+    (berth.cwd / "sitecustomize.py").write_text(f"import sys; sys.modules['{module}'] = None")
+    berth.env["PYTHONPATH"] += f":{berth.cwd}"
+    assert f"pip install 'berth-rl[{extra}]'" in berth(override, code=2).stderr
+
+
+def test_users_text_cannot_drive_the_terminal(berth):
+    stderr = berth("algo.gamma='[red]\x1b[2J'", code=2).stderr
+    assert r"algo.gamma=[red]\x1b[2J" in stderr
+
+
+def test_hydras_own_flags(berth):
+    assert "Examples" in berth("--help").stdout
+    assert "spec: cuda:3" in berth("--cfg", "job", "device=3").stdout
+    berth.env["COMP_LINE"] = "berth algo.gam"
+    assert berth("-sc", "query=bash").stdout.split() == ["algo.gamma="]

@@ -1,0 +1,77 @@
+"""The placement checks of tests/e2e, on real cards."""
+
+import pytest
+
+from tests.running import SHORT, weights
+
+SIMULATOR = ("env=my_envs:Simulator-v0", "vecenv=subproc", "vecenv.workers=2")
+
+
+def contexts(berth):
+    return {p["name"]: p["observed"]["contexts"] for p in berth.read("plan.json")["processes"]}
+
+
+@pytest.mark.parametrize("form", ["label", "uuid", "inherited"])
+def test_sb3_2116_every_process_opens_its_context_on_the_card(berth, inventory, last, form):
+    if form == "inherited":
+        berth.env["CUDA_VISIBLE_DEVICES"] = last.uuid
+    device = {"label": inventory.label(last), "uuid": last.uuid, "inherited": "cuda:0"}[form]
+    berth.train(*SIMULATOR, f"device={device}")
+    assert list(contexts(berth).values()) == [[last.uuid]] * 4
+
+
+def test_a_learner_on_the_cpu_opens_none(berth, last):
+    berth.train(*SIMULATOR, f"device={last.uuid}", "device.learner=cpu")
+    assert list(contexts(berth).values()) == [[], *[[last.uuid]] * 3]
+
+
+def test_seeing_a_card_opens_no_context_on_it(berth, last):
+    berth.train("vecenv=subproc", "vecenv.workers=2", f"device={last.uuid}")
+    assert list(contexts(berth).values()) == [[last.uuid], [], [], []]
+
+
+def test_an_evaluator_on_the_card(berth, last):
+    berth.train("device=cpu", f"device.eval={last.uuid}")
+    assert contexts(berth) == {"learner": [], "evaluator": [last.uuid]}
+
+
+def test_an_env_that_escapes_its_mask_stops_the_run(berth, last):
+    stderr = berth.train(*SIMULATOR, "device=cpu", f"env.kwargs.mask={last.uuid}", code=1).stderr
+    assert "opened a CUDA context" in stderr
+
+
+def test_ray_50053_an_absent_card_is_an_error(berth, inventory):
+    assert (
+        "no such GPU" in berth(*SHORT, f"device=cuda:{max(inventory.allowed) + 1}", code=2).stderr
+    )
+
+
+def test_sb3_111_a_hidden_module_is_an_error(berth, last):
+    untidy = "policy.features_extractor_class=my_nets.Untidy"
+    assert "blocks[0]" in berth.train(untidy, f"device={last.uuid}", code=2).stderr
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "dqn", "sac", "td3", "ddpg"])
+def test_every_algorithm_trains_on_the_card(berth, last, algo):
+    env = "CartPole-v1" if algo == "dqn" else "Pendulum-v1"
+    short = ("total_timesteps=300", "preset=none", "hydra.run.dir=run")
+    berth(f"algo={algo}", f"env={env}", f"device={last.uuid}", *short)
+    assert contexts(berth)["learner"] == [last.uuid]
+    assert weights(berth.out)
+
+
+def test_mujoco_renders_on_the_card(berth, last):
+    overrides = ("env=InvertedPendulum-v5", f"device={last.uuid}", "vecenv=subproc")
+    if (
+        "EGL_DEVICE_ID"
+        not in berth.plan(*overrides, "env.kwargs.render_mode=rgb_array")["processes"][1][
+            "planned"
+        ]["variables"]
+    ):
+        pytest.skip("needs NVIDIA's EGL driver")
+    pixels = (
+        "env.kwargs={render_mode: rgb_array, width: 64, height: 64}",
+        "env.wrappers=[gymnasium.wrappers.AddRenderObservation]",
+    )
+    assert "seems to render on" not in berth.train(*overrides, *pixels).stderr
+    assert berth.read("plan.json")["processes"][1]["observed"]["graphics"] in ([], [last.uuid])

@@ -1,0 +1,132 @@
+"""Run Berth as a user does, and read what it leaves."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import psutil
+
+from tests.simgpu import Node
+
+ROOT = Path(__file__).parents[1]
+# A few updates and one short evaluation.
+SHORT = (
+    "total_timesteps=64",
+    "vecenv.n_envs=2",
+    "algo.n_steps=16",
+    "algo.batch_size=32",
+    "algo.n_epochs=2",
+    "eval.episodes=2",
+    "eval.max_steps=20",
+)
+_INHERITED = ("CUDA_", "SLURM_", "OMP_", "MKL_", "OPENBLAS_", "MUJOCO_", "JAX_", "XLA_", "BERTH_")
+
+
+class Berth:
+    def __init__(self, folder, libraries):
+        self.cwd, self._libraries, self._started = folder / "work", libraries, []
+        shutil.copytree(ROOT / "tests/user", self.cwd, ignore=shutil.ignore_patterns("__pycache__"))
+        self.out = self.cwd / "run"
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(_INHERITED)}
+        self.env |= {"PYTHONPATH": str(ROOT), "HOME": str(folder)}
+        self.on_node().lose_driver()
+
+    def on_node(self, **options):
+        self.node = Node(self.cwd.parent / "node", self._libraries, **options)
+        self.env |= self.node.env
+        return self.node
+
+    def with_cuda_torch(self):
+        """Make torch look like a CUDA build. Only for `plan`, which never imports it."""
+        self._fake_torch("cuda = '13.0'")
+
+    def with_cpu_torch(self):
+        self._fake_torch("cuda = None")
+
+    def _fake_torch(self, version):
+        (self.cwd / "torch").mkdir(exist_ok=True)
+        (self.cwd / "torch/__init__.py").write_text("raise SystemExit('torch was imported')")
+        (self.cwd / "torch/version.py").write_text(version)
+
+    def start(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        process = subprocess.Popen(
+            [sys.executable, "-m", "app", *map(str, arguments)],
+            cwd=self.cwd,
+            env=self.env,
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+        self._started.append(process)
+        return process
+
+    def __call__(self, *arguments, code=0):
+        return finish(self.start(*arguments), code)
+
+    def train(self, *overrides, code=0):
+        return self(*SHORT, f"hydra.run.dir={self.out}", *overrides, code=code)
+
+    def plan(self, *overrides):
+        return json.loads(self("plan", "--json", *overrides).stdout)
+
+    def read(self, name):
+        return json.loads((self.out / name).read_text())
+
+    def seen(self):
+        """What each process that held a `Telltale` env said of itself, by PID."""
+        return {int(f.stem[5:]): json.loads(f.read_text()) for f in self.cwd.glob("seen-*.json")}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            process.wait()
+
+
+def finish(process, code=0):
+    stdout, stderr = process.communicate(timeout=300)
+    assert process.returncode == code, f"{stdout}\n{stderr}"
+    if code == 2:
+        assert "Traceback" not in stderr
+    return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(folder):
+    import torch
+
+    with zipfile.ZipFile(folder / "model.zip") as archive:
+        state = torch.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu")
+    return {name: tensor.numpy().tobytes() for name, tensor in state.items()}
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def assert_all_end(pids):
+    assert pids
+    wait_until(lambda: not any(map(alive, pids)), 30)

@@ -1,0 +1,62 @@
+"""A multi-GPU node without GPUs: small C libraries stand in for NVIDIA's at the driver boundary.
+
+    python -m tests.simgpu --mixed -- python -m app plan device=cuda:3 device.learner=cpu
+
+It runs no kernels, so it proves where processes are placed, and nothing about CUDA itself.
+"""
+
+import os
+import subprocess
+import uuid
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+LIBRARIES = {"nvml.c": "libnvidia-ml.so.1", "cuda.c": "libcuda.so.1", "egl.c": "libEGL.so.1"}
+
+
+def card(index):
+    return _uuid("GPU", index)
+
+
+def mig_slice(index):
+    return _uuid("MIG", index)
+
+
+def _uuid(kind, index):
+    return f"{kind}-{uuid.uuid5(uuid.NAMESPACE_OID, f'{kind}{index}')}"
+
+
+def build(folder):
+    for source, name in LIBRARIES.items():
+        flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}"]
+        subprocess.run(["cc", *flags, "-o", folder / name, HERE / source], check=True)
+    return folder
+
+
+class Node:
+    """`mixed` makes card 0 slow, so that CUDA lists it last; `mig` slices the last card."""
+
+    def __init__(self, folder, libraries, gpus=4, mixed=False, busy=(), exclusive=(), mig=0):
+        self.folder = folder
+        rows = []
+        for index in range(gpus):
+            slow = mixed and index == 0
+            total, name = (16384, "Simulated T4") if slow else (81920, "Simulated A100")
+            used = total * 9 // 10 if index in busy else 0
+            mode = 3 if index in exclusive else 0
+            rows.append(f"{card(index)} {total} {used} {int(not slow)} {mode} -1 {name}\n")
+        rows += [f"{mig_slice(i)} 10240 0 1 0 {gpus - 1} Simulated MIG\n" for i in range(mig)]
+        (folder / "contexts").mkdir(parents=True, exist_ok=True)
+        (folder / "gpus").write_text("".join(rows))
+        search = os.pathsep.join(filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")]))
+        self.env = {"SIMGPU_DIR": str(folder), "LD_LIBRARY_PATH": search}
+
+    def contexts(self):
+        """The PIDs that have ever opened a context, by card."""
+        opened = {}
+        for file in (self.folder / "contexts").iterdir():
+            opened.setdefault(file.stem, set()).add(int(file.suffix[1:]))
+        return opened
+
+    def lose_driver(self):
+        (self.folder / "gpus").unlink()

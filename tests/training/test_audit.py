@@ -1,0 +1,66 @@
+"""On torch's `meta` device, whatever `.to()` does not reach stays on the CPU, as on a GPU."""
+
+import pytest
+import torch
+
+from app.algorithms.build import build_model
+from app.algorithms.fit import choose_policy
+from app.config.algos import ALGOS
+from app.errors import RequestError
+from app.training.audit import audit, audit_optimizers, enforce
+from tests.making import config, vec_env
+
+
+def model_on(device, *overrides):
+    settings = config(*overrides)
+    envs = vec_env(settings)
+    return build_model(settings, envs, choose_policy(settings, envs.observation_space), device)
+
+
+@pytest.mark.parametrize("observe", ["box", "image", "dict"])
+@pytest.mark.parametrize("algo", ALGOS)
+def test_every_stock_algorithm_and_policy_passes(algo, observe):
+    act = "discrete" if algo == "dqn" else "box64"
+    overrides = [
+        f"algo={algo}",
+        "env=my_envs:Shapes-v0",
+        f"env.kwargs={{observe:{observe},act:{act}}}",
+    ]
+    if algo not in ("ppo", "a2c"):
+        overrides.append("algo.buffer_size=10")
+    assert audit(model_on("meta", *overrides)) == []
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "sac"])
+def test_gsde_noise_passes(algo):
+    assert audit(model_on("meta", f"algo={algo}", "env=Pendulum-v1", "algo.use_sde=true")) == []
+
+
+def test_aliases_and_stateless_modules_pass():
+    assert audit(model_on("meta", "policy.features_extractor_class=my_nets.Tidy")) == []
+
+
+def test_sb3_111_modules_left_on_another_device_are_named():
+    findings = audit(model_on("meta", "policy.features_extractor_class=my_nets.Untidy"))
+    paths = ["blocks[0]", "offset", "tables['deep'][0]['mask']"]
+    assert [f.path for f in findings] == [f"policy.features_extractor.{path}" for path in paths]
+    with pytest.raises(RequestError, match=r"blocks\[0\] is a hidden Linear"):
+        enforce(findings)
+
+
+def test_on_the_cpu_they_only_warn(caplog):
+    enforce(audit(model_on("cpu", "policy.features_extractor_class=my_nets.Untidy")))
+    assert "not moved to the device, trained or saved" in caplog.text
+
+
+def test_a_parameter_moved_afterwards_is_named():
+    model = model_on("meta")
+    model.policy.value_net = torch.nn.Linear(64, 1)
+    assert [f.path for f in audit(model)] == ["policy.value_net.weight", "policy.value_net.bias"]
+
+
+def test_optimiser_state_is_checked_but_not_its_step_counter():
+    model = model_on("meta")
+    state = model.policy.optimizer.state[next(model.policy.parameters())]
+    state |= {"step": torch.tensor(1.0), "exp_avg": torch.zeros(3)}
+    assert [f.path for f in audit_optimizers(model)] == ["policy.optimizer's exp_avg"]

@@ -1,0 +1,27 @@
+"""Features extractors as a user would write them."""
+
+import torch
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+
+class Tidy(BaseFeaturesExtractor):
+    def __init__(self, space, features_dim=8):
+        super().__init__(space, features_dim)
+        self.layer = nn.Linear(space.shape[0], features_dim)
+        self.register_buffer("scale", torch.ones(1))
+        self.shortcuts = [self.layer, self.layer.weight, nn.ReLU()]  # aliases, and no state
+
+    def forward(self, observations):
+        return self.layer(observations) * self.scale
+
+
+class Untidy(Tidy):
+    def __init__(self, space):
+        super().__init__(space)
+        self.blocks = [nn.Linear(8, 8)]
+        self.offset = torch.zeros(8)
+        self.tables = {"deep": [{"mask": torch.ones(8)}]}
+
+    def forward(self, observations):
+        return self.blocks[0](super().forward(observations)) + self.offset
