@@ -87,7 +87,6 @@ class Algo:
     learning_rate: Schedule
     gamma: Fraction
     n_steps: Count
-    stats_window_size: Count
 
 
 @dataclass(frozen=True)
@@ -110,6 +109,7 @@ class OnPolicy(Algo):
     sde_sample_freq: CountOrAll
     rollout_buffer_class: MaybeClass
     rollout_buffer_kwargs: MaybeArguments
+    stats_window_size: Count
 
 
 @dataclass(frozen=True)
@@ -147,6 +147,7 @@ class Dqn(OffPolicy):
     exploration_initial_eps: Fraction
     exploration_final_eps: Fraction
     max_grad_norm: Positive
+    stats_window_size: Count
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,7 @@ class Td3(Ddpg):
     policy_delay: Count
     target_policy_noise: NonNegative
     target_noise_clip: NonNegative
+    stats_window_size: Count
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,7 @@ class Sac(OffPolicy):
     use_sde: Flag
     sde_sample_freq: CountOrAll
     use_sde_at_warmup: Flag
+    stats_window_size: Count
 
 
 ALGOS: dict[str, type[Algo]] = {

@@ -4,13 +4,12 @@ import os
 import pickle
 import select
 import struct
-import time
+from os import sched_yield
 from typing import Any
 
-_HEADER = struct.Struct("Q")
-# Waking a sleeping process can cost more than an env's step, so a reader stays awake this long,
-# giving way to any other process that wants the core.
-_SPIN_SECONDS = 0.0005
+_LENGTH = struct.Struct("Q")
+_HEADER, _unpack = _LENGTH.size, _LENGTH.unpack_from
+_SPINS = range(200)
 
 
 def encode(message: object) -> bytes:
@@ -20,7 +19,7 @@ def encode(message: object) -> bytes:
         import cloudpickle  # for lambdas and local classes; most workers never need it
 
         body = cloudpickle.dumps(message)
-    return _HEADER.pack(len(body)) + body
+    return _LENGTH.pack(len(body)) + body
 
 
 class Channel:
@@ -44,27 +43,31 @@ class Channel:
 
     def ready(self, seconds: float) -> bool:
         """Wait up to `seconds` for a message to begin."""
-        if self._pending or self._poll(0):
-            return True
-        if seconds <= 0:
-            return False
-        until = time.perf_counter() + _SPIN_SECONDS
-        while time.perf_counter() < until:
-            os.sched_yield()
-            if self._poll(0):
+        return bool(self._pending or self._poll(seconds * 1000))
+
+    def linger(self) -> bool:
+        """`ready`, for a message that is due very soon.
+
+        Waking a sleeping process can cost more than an env's step, so this stays awake for about
+        half a millisecond, giving way to any other process that wants the core.
+        """
+        poll = self._poll
+        for _ in _SPINS:
+            if poll(0):
                 return True
-        return bool(self._poll(seconds * 1000))
+            sched_yield()
+        return False
 
     def receive(self) -> Any:
         """The next message, or `EOFError` once the other end has gone."""
-        data = self._pending or os.read(self._read_fd, 4096)
-        if len(data) < _HEADER.size:
-            data = self._read_up_to(_HEADER.size, data)
-        end = _HEADER.size + _HEADER.unpack_from(data)[0]
+        data = self._pending or os.read(self._read_fd, 400)
+        if len(data) < _HEADER:
+            data = self._read_up_to(_HEADER, data)
+        end = _HEADER + _unpack(data)[0]
         if len(data) < end:
             data = self._read_up_to(end, data)
         self._pending = data[end:]
-        return pickle.loads(data[_HEADER.size : end])
+        return pickle.loads(data[_HEADER:end])
 
     def close(self) -> None:
         os.close(self._read_fd)

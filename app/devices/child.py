@@ -63,7 +63,8 @@ def _serve(channel: Channel) -> None:
         return
     channel.send(None)
     while True:
-        channel.ready(1)
+        os.sched_yield()  # the parent may be waiting for this core
+        channel.linger()
         try:
             method, arguments = channel.receive()
         except EOFError:

@@ -118,13 +118,8 @@ class Child:
 
     def result(self, timeout: float | None = None) -> Any:
         """What the oldest unanswered call returned. What it raised arrives as a `Failure`."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not self.channel.ready(0.2):
-            # A process that it forked may hold the pipe open after its death.
-            if self._process.poll() is not None and not self.channel.ready(0):
-                raise self._death()
-            if deadline is not None and time.monotonic() > deadline:
-                raise ChildHung(f"The {self.name} did not answer within {timeout:g} s.")
+        if not self.channel.linger():
+            self._wait_for_answer(timeout)
         try:
             answer = self.channel.receive()
         except EOFError:
@@ -152,6 +147,15 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         return self._process.returncode
+
+    def _wait_for_answer(self, timeout: float | None) -> None:
+        start = time.monotonic()
+        while not self.channel.ready(0.2):
+            # A process that it forked may hold the pipe open after its death.
+            if self._process.poll() is not None and not self.channel.ready(0):
+                raise self._death()
+            if timeout is not None and time.monotonic() - start > timeout:
+                raise ChildHung(f"The {self.name} did not answer within {timeout:g} s.")
 
     def _death(self) -> ChildDied:
         return ChildDied(f"The {self.name} (pid {self.pid}) {describe_exit(self.wait(5))}.")

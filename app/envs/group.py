@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from app.config.schema import EnvConfig
 from app.devices.observe import Sighting, observe
@@ -50,7 +51,8 @@ class EnvGroup:
     def attach(self, n_envs: int, fd: int | None) -> None:
         self.arrays = StepArrays(*self.spaces()[0], n_envs, fd)
         if fd is not None:
-            # Infos are full of these, and NumPy's own way to pickle one takes a fifth of a step.
+            # Infos are full of these, and NumPy's own ways to pickle them are slow.
+            copyreg.pickle(np.ndarray, _reduce_array)
             copyreg.pickle(np.float64, lambda value: (np.float64, (float(value),)))
 
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
@@ -67,6 +69,7 @@ class EnvGroup:
     def step(self, actions: Any) -> StepInfos:
         arrays = self.arrays
         observations, rewards, dones = arrays.observations, arrays.rewards, arrays.dones
+        flat = isinstance(observations, np.ndarray)
         infos: list[Info] = []
         reset_infos = {}
         for index, env in self._envs.items():
@@ -77,13 +80,18 @@ class EnvGroup:
                 rewards[index] = reward
                 dones[index] = done = terminated or truncated
                 if done:
-                    info["terminal_observation"] = copy.deepcopy(observation)
+                    info["terminal_observation"] = (
+                        copy.copy(observation) if flat else copy.deepcopy(observation)
+                    )
                     meter = self._meters[index]
                     meter.finished = None
                     observation, reset_infos[index] = env.reset()
                     if meter.finished is not None:
                         info["episode"] = meter.finished
-                write_row(observations, index, observation)
+                if flat:
+                    observations[index] = observation
+                else:
+                    write_row(observations, index, observation)
             except Exception:
                 raise EnvFailed.during("in step", index) from None
             infos.append(info)
@@ -102,6 +110,12 @@ class EnvGroup:
     def close(self) -> None:
         for env in self._envs.values():
             env.close()
+
+
+def _reduce_array(array: NDArray[Any]) -> Any:
+    if array.dtype.kind not in "biuf":
+        return array.__reduce__()
+    return np.ndarray, (array.shape, array.dtype.str, bytearray(array.tobytes()))
 
 
 # What `apply` is used with. They are here so that a worker unpickles them without importing SB3.

@@ -113,6 +113,7 @@ class WorkerPool(Pool):
                 shared[...] = actions
                 for worker in self._workers:
                     worker.repeat(self._step_calls[actions.dtype.char])
+                os.sched_yield()  # one of them may be waiting for this core
                 return
         for worker, envs in self._workers.items():
             worker.request("step", actions[envs.start : envs.stop])

@@ -1,8 +1,12 @@
 import json
 import socket
 
+import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from app.tracking.wandb import WeightsAndBiases
+from tests.making import cards, config
 from tests.running import metrics
 from tests.simgpu import card
 from tests.tracking.wandb_log import of_kind
@@ -30,9 +34,14 @@ def test_wandb_gets_the_config_the_plan_and_every_row(berth):
     assert [row["timesteps"] for row in rows] == [row["timesteps"] for row in metrics(berth.out)]
     assert "timesteps" in [metric.step_metric for metric in of_kind(berth.out, "metric")]
     assert of_kind(berth.out, "exit")[0].exit_code == 0
-    assert "'x_stats_gpu_device_ids': [2]" in "".join(
-        log.read_text() for log in berth.out.glob("wandb/offline-run-*/logs/debug.log")
-    )
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(cards()[2:3], [2]), ([], [-1])])
+def test_wandb_watches_only_this_runs_gpu(tmp_path, gpus, expected):
+    tracker = WeightsAndBiases(config("tracker=wandb").tracker, {}, gpus, tmp_path)
+    watched = wandb.run.settings.x_stats_gpu_device_ids
+    tracker.close(failed=False)
+    assert list(watched) == expected
 
 
 def online_at_a_dead_port(berth):

@@ -10,7 +10,7 @@ class Tidy(BaseFeaturesExtractor):
         super().__init__(space, features_dim)
         self.layer = nn.Linear(space.shape[0], features_dim)
         self.register_buffer("scale", torch.ones(1))
-        self.shortcuts = [self.layer, self.layer.weight, nn.ReLU()]  # aliases, and no state
+        self.shortcuts = [self.layer, nn.ReLU()]  # an alias, and no state
 
     def forward(self, observations):
         return self.layer(observations) * self.scale

@@ -23,12 +23,16 @@ def make(request):
         yield lambda *more: stack.enter_context(contextlib.closing(vec_env(config(*usual, *more))))
 
 
+def unordered(observations):
+    return dict(observations) if isinstance(observations, dict) else observations
+
+
 def comparable(step):
-    *arrays, infos = step
+    observations, rewards, dones, infos = step
     for info in infos:
         info.get("episode", {}).pop("t", None)
         info["TimeLimit.truncated"] = bool(info["TimeLimit.truncated"])
-    return (*arrays, tuple(infos))
+    return (unordered(observations), rewards, dones, tuple(infos))
 
 
 @pytest.mark.parametrize("space", [name for name in my_envs.SPACES if name != "text"])
@@ -36,7 +40,7 @@ def test_steps_match_sb3(make, space):
     ours = make(f"env.kwargs={{observe: {space}, act: {space}}}")
     stock = DummyVecEnv([lambda: Monitor(gym.make("Shapes-v0", observe=space, act=space))] * 3)
     stock._seeds = list(ours.seed(5))
-    assert data_equivalence(ours.reset(), stock.reset(), exact=True)
+    assert data_equivalence(ours.reset(), unordered(stock.reset()), exact=True)
     ours.action_space.seed(0)
     pairs = []
     for _ in range(30):
