@@ -11,7 +11,7 @@ from app.errors import BerthError, RequestError, Stopped, suggest
 
 log = logging.getLogger(__name__)
 
-COMMANDS = ("plan",)
+COMMANDS = ("plan", "status")
 
 
 def main() -> int:

@@ -17,11 +17,11 @@ class RequestError(BerthError):
     exit_code = 2
 
 
-class Stopped(BaseException):
-    """A signal ended the work. Like `KeyboardInterrupt`, it passes through `except Exception`."""
+class Stopped(SystemExit):
+    """A signal ended the work. It passes through `except Exception`."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(number)
+        super().__init__(128 + number)
         self.number = number
         self.exit_code = 128 + number
 

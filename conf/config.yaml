@@ -10,6 +10,7 @@ defaults:
   - policy: auto
   - env: CartPole-v1
   - tracker: local
+  - override hydra/launcher: gpu
   - override hydra/help: berth
   - override hydra/job_logging: berth
 

@@ -35,7 +35,11 @@ class Berth:
         shutil.copytree(ROOT / "tests/user", self.cwd, ignore=shutil.ignore_patterns("__pycache__"))
         self.out = self.cwd / "run"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_INHERITED)}
-        self.env |= {"PYTHONPATH": str(ROOT), "HOME": str(folder)}
+        self.env |= {
+            "PYTHONPATH": str(ROOT),
+            "HOME": str(folder),
+            "BERTH_LEASE_DIR": str(folder / "leases"),
+        }
         self.on_node().lose_driver()
 
     def on_node(self, **options):
@@ -55,10 +59,10 @@ class Berth:
         (self.cwd / "torch/__init__.py").write_text("raise SystemExit('torch was imported')")
         (self.cwd / "torch/version.py").write_text(version)
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, program=("-m", "app"), **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         process = subprocess.Popen(
-            [sys.executable, "-m", "app", *map(str, arguments)],
+            [sys.executable, *program, *map(str, arguments)],
             cwd=self.cwd,
             env=self.env,
             text=True,
@@ -77,12 +81,16 @@ class Berth:
     def plan(self, *overrides):
         return json.loads(self("plan", "--json", *overrides).stdout)
 
+    def status(self):
+        return json.loads(self("status", "--json", ".").stdout)
+
     def read(self, name):
         return json.loads((self.out / name).read_text())
 
     def seen(self):
         """What each process that held a `Telltale` env said of itself, by PID."""
-        return {int(f.stem[5:]): json.loads(f.read_text()) for f in self.cwd.glob("seen-*.json")}
+        files = self.cwd.glob("seen-*.json")
+        return {int(f.stem[5:]): json.loads(wait_until(f.read_text)) for f in files}
 
     def __enter__(self):
         return self
@@ -99,6 +107,16 @@ def finish(process, code=0):
     if code == 2:
         assert "Traceback" not in stderr
     return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+
+def read_until(process, text):
+    """The process's output, up to the line that has `text`."""
+    lines = []
+    for line in process.stdout:
+        lines.append(line)
+        if text in line:
+            return "".join(lines)
+    raise AssertionError(f"{text!r} never came: {lines} {process.stderr.read()}")
 
 
 def metrics(folder):

@@ -1,5 +1,6 @@
 """Check a composed config as far as that can be done without torch or user code."""
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from app.config.compose import plain
@@ -10,6 +11,7 @@ from app.tracking.tracker import check_tracker
 
 
 def check_request(composed: DictConfig) -> Config:
+    HydraConfig.instance().set_config(composed)  # for ${hydra:...}
     config = checked_config(plain(composed))
     check_env_id(config.env.id)
     check_tracker(config.tracker)

@@ -23,6 +23,7 @@ from app.config.fields import unknown_key
 from app.config.overrides import normalise
 from app.config.source import OpenOptions
 from app.errors import RequestError, suggest
+from hydra_plugins.berth_launcher import GpuLauncher
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -43,6 +44,7 @@ def start_hydra(args: argparse.Namespace) -> Hydra:
         "unique", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
     Plugins.instance().register(OpenOptions)
+    Plugins.instance().register(GpuLauncher)  # Hydra's scan can miss it in an editable install
     search_path = create_config_search_path(f"file://{CONF}")
     last = SearchPathQuery(provider="schema")
     if args.config_path is not None:

@@ -1,4 +1,6 @@
-"""From a device as the user typed it to one GPU of the inventory."""
+"""From a device as the user typed it to a GPU of the inventory, and how taken each one is."""
+
+from collections.abc import Sequence
 
 from app.devices.gpu import Gpu
 from app.devices.inventory import Inventory
@@ -9,8 +11,8 @@ from app.errors import RequestError
 BUSY = 0.5
 
 
-def named_card(key: str, device: str, inventory: Inventory) -> Gpu:
-    """The GPU that `cuda:N` or a UUID names. A sliced card stands for its first slice."""
+def named_gpus(key: str, device: str, inventory: Inventory) -> list[Gpu]:
+    """The GPU that `cuda:N` or a UUID names; for a sliced card, its slices."""
     if device.startswith("cuda:"):
         number = int(device.removeprefix("cuda:"))
         found = [inventory.allowed[number]] if number in inventory.allowed else []
@@ -21,18 +23,43 @@ def named_card(key: str, device: str, inventory: Inventory) -> Gpu:
         raise RequestError(f"{key}={device} fits {len(found)} GPUs. Give more of the UUID.")
     if not found:
         raise no_gpu(key, device, inventory)
-    gpu = inventory.pieces(found[0])[0]
+    gpu = found[0]
     if gpu.mode == "prohibited":
         raise RequestError(
             f"{key}={device}: {gpu} is in prohibited compute mode, so nothing can run on it. "
             "Choose another GPU."
         )
-    return gpu
+    return inventory.pieces(gpu)
+
+
+def is_filled(gpu: Gpu, inventory: Inventory) -> bool:
+    return any(now == gpu and now.filled > BUSY for now in inventory.gpus)
+
+
+def is_free(gpu: Gpu, inventory: Inventory) -> bool:
+    return not inventory.holders_of(gpu) and not is_filled(gpu, inventory)
 
 
 def emptiest_card(inventory: Inventory) -> Gpu | None:
-    # Tenths, so that a few MiB of noise do not change the choice.
-    return min(inventory.usable, key=lambda gpu: int(gpu.filled * 10), default=None)
+    """A free card if there is one, else one with room, else any."""
+
+    def load(gpu: Gpu) -> tuple[bool, int, int]:
+        # In tenths, so that a few MiB of noise do not change the choice.
+        return gpu.filled > BUSY, len(inventory.holders_of(gpu)), int(gpu.filled * 10)
+
+    return min(inventory.usable, key=load, default=None)
+
+
+def who_has(gpus: Sequence[Gpu], inventory: Inventory) -> str:
+    lines = []
+    for gpu in gpus:
+        state = "free"
+        if holders := inventory.holders_of(gpu):
+            state = f"held by {', '.join(map(str, holders))}"
+        elif is_filled(gpu, inventory):
+            state = "largely filled by another program (see nvidia-smi)"
+        lines.append(f"  {gpu}: {state}")
+    return "\n".join(lines)
 
 
 def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:

@@ -40,17 +40,17 @@ class Failure(Exception):
 
 def main() -> None:
     read_fd, write_fd, lifeline = fds = [int(fd) for fd in sys.argv[2:5]]
-    del sys.argv[1:]  # libraries that parse the command line must not trip over ours
     for fd in fds:
         os.set_inheritable(fd, False)
     _die_with_parent(lifeline)
-    # The parent decides when to stop. SIG_IGN would be inherited by what an env starts.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
     faulthandler.enable()
     channel = Channel(read_fd, write_fd)
     with contextlib.suppress(EOFError, BrokenPipeError):
-        sys.path[:] = channel.receive()
+        sys.path[:], sys.argv[:], shielded = channel.receive()
+        if shielded:
+            # The parent decides when to stop. SIG_IGN would be inherited by what an env starts.
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, lambda *_: None)
         _serve(channel)
 
 

@@ -1,6 +1,6 @@
 """A card, or a MIG slice of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MIB = 2**20
 GIB = 2**30
@@ -12,14 +12,10 @@ class Gpu:
     index: int  # nvidia-smi's number; for a slice, its card's
     name: str
     total_memory: int = 0  # bytes; 0 where the driver does not say
-    used_memory: int = 0
+    used_memory: int = field(default=0, compare=False)
     mode: str = "shared"  # or "exclusive", "prohibited"
     parent: str | None = None  # for a slice, its card's UUID
     alias: str | None = None  # for a slice, its older name: MIG-GPU-<uuid>/<gi>/<ci>
-
-    @property
-    def free_memory(self) -> int:
-        return self.total_memory - self.used_memory
 
     @property
     def filled(self) -> float:

@@ -1,12 +1,25 @@
 """Everything about the node that a plan depends on, read once and without starting CUDA."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from app.devices import cuda, host, nvml, process
 from app.devices.egl import EglDevice
 from app.devices.gpu import Gpu, bare
+from app.devices.leases import Holder, Holders, lease_key, read_holders
 from app.devices.mask import MASK, apply_mask, has_integers
+from app.errors import BerthError
+
+
+class DriverLost(BerthError):
+    pass
+
+
+@dataclass(frozen=True)
+class Grant:
+    """A launcher's word on which GPU `auto` and `cuda` mean for its job. It holds the leases."""
+
+    gpu: Gpu | None
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,8 @@ class Inventory:
     affinity: tuple[int, ...] = ()
     trouble: str | None = None  # why the GPUs could not be listed
     egl: Mapping[str, EglDevice] = field(default_factory=dict)  # by UUID, for the cards in use
+    holders: Holders = field(default_factory=dict)
+    grant: Grant | None = None
     osmesa: bool = False
     mujoco_counts_cuda_ids: bool = False
 
@@ -31,6 +46,9 @@ class Inventory:
     def usable(self) -> list[Gpu]:
         pieces = (piece for gpu in self.allowed.values() for piece in self.pieces(gpu))
         return [piece for piece in dict.fromkeys(pieces) if piece.mode != "prohibited"]
+
+    def holders_of(self, gpu: Gpu) -> list[Holder]:
+        return self.holders.get(lease_key(gpu), [])
 
     def label(self, gpu: Gpu) -> str:
         """What the user would type for it."""
@@ -59,8 +77,21 @@ def take_inventory() -> Inventory:
         environ=environ,
         affinity=host.affinity(),
         trouble=trouble,
+        holders=read_holders() if gpus else {},
         mujoco_counts_cuda_ids=host.mujoco_counts_cuda_ids(),
     )
+
+
+def refreshed(inventory: Inventory) -> Inventory:
+    """With the memory in use now, provided that every usable GPU is still there."""
+    try:
+        now = {gpu.uuid: gpu for gpu in nvml.read_gpus()}
+    except nvml.NoDriver as error:
+        raise DriverLost(f"The NVIDIA driver no longer answers ({error}).") from None
+    if lost := [gpu for gpu in inventory.usable if gpu.uuid not in now]:
+        raise DriverLost(f"The NVIDIA driver no longer lists {lost[0]}.")
+    allowed = {number: now.get(gpu.uuid, gpu) for number, gpu in inventory.allowed.items()}
+    return replace(inventory, gpus=tuple(now.values()), allowed=allowed)
 
 
 def _allowed(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[int, Gpu]:

@@ -45,6 +45,7 @@ class Plan:
     eval_envs: int
     choices: Mapping[str, Choice]
     warnings: tuple[str, ...]
+    waits: bool  # for a free GPU
     cores: int
     memory: int
 

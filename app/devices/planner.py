@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from app.config.schema import Config
 from app.config.suites import cpu_suite
-from app.devices.cards import BUSY
+from app.devices.cards import is_free, who_has
 from app.devices.inventory import Inventory
 from app.devices.plan import AT_START, Choice, Plan, ProcessPlan
 from app.devices.roles import SMALL, Role, Roles, assign_roles
@@ -58,10 +58,11 @@ def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -
         eval_envs=eval_envs,
         choices=choices,
         warnings=(),
+        waits=roles.waits,
         cores=inventory.cores,
         memory=inventory.memory,
     )
-    return replace(plan, warnings=tuple(_warnings(plan, roles)))
+    return replace(plan, warnings=tuple(_warnings(plan, roles, inventory)))
 
 
 def _choose_vecenv(config: Config, inventory: Inventory, roles: Roles) -> Choice:
@@ -141,7 +142,7 @@ def _preset(config: Config) -> Choice:
     return Choice(preset.name, "as asked")
 
 
-def _warnings(plan: Plan, roles: Roles) -> Iterator[str]:
+def _warnings(plan: Plan, roles: Roles, inventory: Inventory) -> Iterator[str]:
     if not plan.workers and roles.envs.asked == "cpu" and plan.learner.gpu:
         yield (
             "With vecenv=dummy the envs live in the learner's process and see its GPU, although "
@@ -154,8 +155,8 @@ def _warnings(plan: Plan, roles: Roles) -> Iterator[str]:
                 f"{gpu} is in exclusive mode: only one process can hold a context on it, and "
                 f"{sharers} of this run will see it."
             )
-        if gpu.filled > BUSY:
-            yield f"{gpu} is {gpu.filled:.0%} full already."
+        if not inventory.grant and not plan.waits and not is_free(gpu, inventory):
+            yield f"This run shares {who_has([gpu], inventory).strip()}."
 
 
 def explain_exclusive(plan: Plan, failure: str) -> str:

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from app.devices.channel import Channel, encode
 from app.devices.child import Failure
@@ -32,6 +32,7 @@ _OWN_GROUP: dict[str, Any] = (
 
 # The earlier values of the variables that were written into this process.
 _replaced: dict[str, str | None] = {}
+_kept_open: list[int] = []
 
 
 def adopt(variables: Mapping[str, str]) -> None:
@@ -39,6 +40,11 @@ def adopt(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         _replaced.setdefault(name, os.environ.get(name))
         os.environ[name] = value
+
+
+def keep_open(fds: Sequence[int]) -> None:
+    """Have every later child hold these too, so that a lease lasts until all have ended."""
+    _kept_open.extend(fds)
 
 
 def inherited_environ(variables: Variables | None = None) -> dict[str, str]:
@@ -78,7 +84,9 @@ class Child:
         build: Callable[..., object],
         *arguments: object,
         fds: Sequence[int] = (),
+        output: BinaryIO | None = None,
     ) -> None:
+        """With an `output` of its own it is a job, which answers signals. Others ignore them."""
         self.name = name
         (their_read, our_write), (our_read, their_write) = os.pipe(), os.pipe()
         their_lifeline, self._lifeline = os.pipe()
@@ -88,7 +96,9 @@ class Child:
             [sys.executable, "-c", _START, _PACKAGE_ROOT, *map(str, theirs), f"berth {name}"],
             env=inherited_environ(variables),
             stdin=subprocess.DEVNULL,
-            pass_fds=(*theirs, *fds),
+            stdout=output,
+            stderr=output,
+            pass_fds=(*theirs, *fds, *_kept_open),
             **_OWN_GROUP,
         )
         self.pid = self._process.pid
@@ -96,7 +106,7 @@ class Child:
         for fd in theirs:
             os.close(fd)
         with contextlib.suppress(BrokenPipeError):
-            self.channel.send(sys.path)
+            self.channel.send((sys.path, sys.argv, output is None))
             self.channel.send((build, arguments))
 
     def hold_to_core(self, core: int) -> None:
@@ -131,6 +141,9 @@ class Child:
     def call(self, method: str | None, *arguments: object) -> Any:
         self.request(method, *arguments)
         return self.result()
+
+    def terminate(self) -> None:
+        self._process.terminate()
 
     def kill(self) -> None:
         """End it, and whatever it started."""

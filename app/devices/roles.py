@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from app.config.device import names_a_card
 from app.config.schema import Config
 from app.config.suites import cpu_suite
-from app.devices.cards import emptiest_card, named_card, no_gpu, why_no_gpu
+from app.devices.cards import emptiest_card, is_filled, is_free, named_gpus, no_gpu, why_no_gpu
 from app.devices.gpu import Gpu
 from app.devices.inventory import Inventory
 from app.devices.workload import gains_from_gpu, policy_in_advance
@@ -27,6 +27,9 @@ class Roles:
     learner: Role
     envs: Role
     eval: Role | None  # None: evaluation follows the other two
+    named: tuple[Gpu, ...]  # the GPUs in use that the user named
+    takes_any: bool  # it also uses one that was chosen for it
+    waits: bool  # that one is not free, and the user asked for a free one
 
 
 def assign_roles(config: Config, inventory: Inventory) -> Roles:
@@ -38,12 +41,14 @@ def assign_roles(config: Config, inventory: Inventory) -> Roles:
         "job": ("device", devices.spec),
     }
     named = {
-        role: named_card(key, asked, inventory)
+        role: named_gpus(key, asked, inventory)[0]
         for role, (key, asked) in requests.items()
         if asked is not None and names_a_card(asked)
     }
     # `cuda` and `auto` mean one card for the whole job: the one that it names, if it names one.
-    card = named.get("job") or named.get("learner") or named.get("envs") or emptiest_card(inventory)
+    own = named.get("job") or named.get("learner") or named.get("envs")
+    card = own or (inventory.grant.gpu if inventory.grant else emptiest_card(inventory))
+    taken = bool(card and not own and not inventory.grant and not is_free(card, inventory))
 
     def assign(role: str) -> Role:
         source = role if requests[role][1] is not None else "job"
@@ -52,6 +57,10 @@ def assign_roles(config: Config, inventory: Inventory) -> Roles:
         if asked == "auto":
             choose = _auto_learner if role == "learner" else _auto_envs
             gpu, why = choose(config, inventory, card)
+            if gpu and taken and is_filled(gpu, inventory):
+                gpu, why = None, "every GPU is largely full"
+            elif gpu and taken:
+                why += "; no GPU is free, so it shares the emptiest"
             return Role(key, asked, gpu, f"auto: {why}")
         if asked == "cuda" and card is None:
             raise no_gpu(key, asked, inventory)
@@ -65,12 +74,18 @@ def assign_roles(config: Config, inventory: Inventory) -> Roles:
         return Role(key, asked, gpu, f"{key}={asked}")
 
     evaluates_apart = config.eval.every > 0 and devices.eval not in (None, "auto")
-    return Roles(assign("learner"), assign("envs"), assign("eval") if evaluates_apart else None)
+    learner, envs = assign("learner"), assign("envs")
+    evaluation = assign("eval") if evaluates_apart else None
+    placed = [(role.gpu, role.asked) for role in (learner, envs, evaluation) if role and role.gpu]
+    floating = [asked for _, asked in placed if not own and not names_a_card(asked)]
+    fixed = dict.fromkeys(gpu for gpu, asked in placed if own or names_a_card(asked))
+    waits = taken and "cuda" in floating
+    return Roles(learner, envs, evaluation, tuple(fixed), bool(floating), waits)
 
 
 def _auto_learner(config: Config, inventory: Inventory, card: Gpu | None) -> tuple[Gpu | None, str]:
     gains = gains_from_gpu(config, policy_in_advance(config))
-    if card is None:
+    if not inventory.usable:
         return None, why_no_gpu(inventory)
     if gains is False:
         return None, SMALL

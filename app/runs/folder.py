@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,23 +14,42 @@ from app.runs.record import RunRecord, now
 RECORD = "run.json"
 
 
-def check_unused(path: Path) -> None:
-    """Refuse a folder that holds a run, unless that run failed before it trained."""
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        record = json.loads((path / RECORD).read_bytes())
-        if record["status"] == "running" or record["timesteps"] > 0:
-            raise RequestError(
-                f"{path} holds a run already, and training never overwrites one. "
-                "Choose another folder with hydra.run.dir."
-            )
+def read_record(path: Path) -> dict[str, Any]:
+    """What the folder's run.json says; nothing if there is none to read."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        if not os.access(path, os.W_OK):
-            raise PermissionError(13, "Permission denied")
-    except OSError as error:
+        record = json.loads((path / RECORD).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def check_unused(path: Path) -> None:
+    """Refuse a folder that holds a run, unless that run ended before it trained."""
+    if read_record(path).get("timesteps") or (path / "model.zip").exists():
         raise RequestError(
-            f"Cannot write to {path}: {error.strerror}. Choose another folder with hydra.run.dir."
-        ) from None
+            f"{path} holds a run already, and training never overwrites one. "
+            "Choose another folder with hydra.run.dir."
+        )
+
+
+def record_death(path: Path, status: str, cause: str) -> None:
+    """For a run whose process ended before it could say so itself."""
+    record = read_record(path)
+    if record.get("status") == "running":
+        with contextlib.suppress(OSError):
+            RunFolder(path, RunRecord(**record)).update(
+                status=status, error=cause or None, ended=now()
+            )
+
+
+def progress_cells(record: Mapping[str, Any]) -> tuple[str, str]:
+    """How far a run has got and its latest return, for a table."""
+    done, total = record.get("timesteps"), record.get("total_timesteps")
+    scores = (record.get("eval_return"), record.get("train_return"))
+    score = next((f"{score:.6g}" for score in scores if isinstance(score, int | float)), "")
+    if isinstance(done, int) and isinstance(total, int) and total > 0:
+        return f"{min(done / total, 1):.0%} of {total:,}", score
+    return "", score
 
 
 class RunFolder:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import platform
+import secrets
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -37,10 +38,12 @@ def git_commit() -> str | None:
 @dataclass(frozen=True)
 class RunRecord:
     format: int = FORMAT
+    id: str = field(default_factory=lambda: secrets.token_hex(6))  # W&B's too
     status: str = "running"  # or "finished", "failed", "stopped"
     timesteps: int = 0
     total_timesteps: int = 0
     error: str | None = None
+    train_return: float | None = None  # the mean of recent training episodes
     eval_return: float | None = None  # the latest evaluation's mean
     best_return: float | None = None
     started: str = field(default_factory=now)

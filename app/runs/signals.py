@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 from collections.abc import Iterator
 
 from app.errors import Stopped
@@ -11,16 +12,21 @@ class StopRequest:
     """Inside `listening()` a signal raises at once; inside `deferred()`, at the next `check()`."""
 
     def __init__(self) -> None:
-        self._number: int | None = None
+        self.number: int | None = None
         self._deferred = False
 
     def check(self) -> None:
-        if self._number is not None:
-            raise Stopped(self._number)
+        if self.number is not None:
+            raise Stopped(self.number)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        before = {n: signal.signal(n, self._receive) for n in (signal.SIGINT, signal.SIGTERM)}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
+        before = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
         finally:
@@ -36,6 +42,8 @@ class StopRequest:
             self._deferred = False
 
     def _receive(self, number: int, _frame: object) -> None:
-        again, self._number = self._number is not None, number
-        if again or not self._deferred:
+        # Only Ctrl-C insists: a scheduler and a launcher may each send a SIGTERM.
+        insisting = self.number is not None and number == signal.SIGINT
+        first, self.number = self.number is None, number
+        if insisting or (first and not self._deferred):
             raise Stopped(number)

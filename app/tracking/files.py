@@ -1,12 +1,15 @@
-"""metrics.jsonl: one JSON object a line."""
+"""The files that are always written: metrics.jsonl, and the progress in run.json."""
 
 import json
 import math
+import time
 from pathlib import Path
 
+from app.runs.folder import RunFolder
 from app.tracking.base import Row, Tracker
 
 METRICS = "metrics.jsonl"
+_PROGRESS_SECONDS = 2.0
 
 
 class MetricsFile(Tracker):
@@ -20,3 +23,20 @@ class MetricsFile(Tracker):
 
     def close(self, failed: bool) -> None:
         self._file.close()
+
+
+class RunProgress(Tracker):
+    """Keeps run.json recent enough for `status` and for a sweep's table."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._return: float | None = None
+        self._written_at = 0.0
+
+    def log(self, row: Row) -> None:
+        self._return = row.get("rollout/ep_rew_mean", self._return)
+
+    def progress(self, timesteps: int) -> None:
+        if time.monotonic() - self._written_at >= _PROGRESS_SECONDS:
+            self._written_at = time.monotonic()
+            self._folder.update(timesteps=timesteps, train_return=self._return)

@@ -4,15 +4,15 @@ import contextlib
 import importlib.util
 import logging
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from app.config.schema import Config, TrackerConfig
 from app.devices.plan import Plan
 from app.errors import describe, missing_extra
+from app.runs.folder import RunFolder
 from app.tracking.base import Row, Tracker
 from app.tracking.console import console_tracker
-from app.tracking.files import MetricsFile
+from app.tracking.files import MetricsFile, RunProgress
 from app.tracking.tensorboard import TensorBoard
 from app.tracking.wandb import WeightsAndBiases
 
@@ -28,15 +28,16 @@ def check_tracker(config: TrackerConfig) -> None:
 
 @contextlib.contextmanager
 def open_trackers(
-    config: Config, values: dict[str, Any], plan: Plan, placement: dict[str, Any], folder: Path
+    config: Config, values: dict[str, Any], plan: Plan, placement: dict[str, Any], run: RunFolder
 ) -> Iterator[Tracker]:
-    trackers: list[Tracker] = [MetricsFile(folder)]
+    folder = run.path
+    trackers: list[Tracker] = [MetricsFile(folder), RunProgress(run)]
     if config.tracker.name == "tensorboard":
         trackers.append(_Optional("TensorBoard", lambda: TensorBoard(folder)))
     elif config.tracker.name == "wandb":
         described = {**values, "plan": placement}
         trackers.append(
-            _Optional("W&B", lambda: WeightsAndBiases(config.tracker, described, plan.gpus, folder))
+            _Optional("W&B", lambda: WeightsAndBiases(config.tracker, described, plan.gpus, run))
         )
     trackers.append(_Optional("The console", lambda: console_tracker(config.total_timesteps)))
     failed = True

@@ -3,11 +3,11 @@
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from app.config.schema import TrackerConfig
 from app.devices.gpu import Gpu
+from app.runs.folder import RunFolder
 from app.tracking.base import Row, Tracker
 
 log = logging.getLogger(__name__)
@@ -17,9 +17,11 @@ _CONNECT_SECONDS = 20.0
 
 class WeightsAndBiases(Tracker):
     def __init__(
-        self, config: TrackerConfig, described: dict[str, Any], gpus: Sequence[Gpu], folder: Path
+        self, config: TrackerConfig, described: dict[str, Any], gpus: Sequence[Gpu], run: RunFolder
     ) -> None:
         import wandb  # takes most of a second
+
+        folder = run.path
 
         def start(mode: Any) -> Any:
             settings = wandb.Settings(
@@ -34,7 +36,8 @@ class WeightsAndBiases(Tracker):
                 entity=config.entity,
                 group=config.group,
                 tags=config.tags or None,
-                name=folder.name,
+                id=run.record.id,
+                name=f"{config.group}/{folder.name}" if config.group else folder.name,
                 config=described,
                 dir=folder,
                 mode=mode,

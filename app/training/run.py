@@ -61,7 +61,7 @@ def train(
         witness = Witness(plan, inventory.gpus, folder, sources)
         placement = witness.check()
 
-        tracker = stack.enter_context(open_trackers(config, values, plan, placement, folder.path))
+        tracker = stack.enter_context(open_trackers(config, values, plan, placement, folder))
         model.set_logger(sb3_logger(tracker))
         supervisor = Supervisor(config, folder, tracker, evaluator, witness, stop)
         try:
@@ -80,7 +80,7 @@ def _settle(config: Config, inventory: Inventory, policy: str) -> Plan:
     try:
         use_device(plan.learner)
     except RequestError as error:
-        if (config.device.learner or config.device.spec) != "auto":
+        if (config.device.learner or config.device.spec) != "auto" or inventory.grant:
             raise
         log.warning("%s", error)
         why = "auto: torch cannot compute on the GPU"

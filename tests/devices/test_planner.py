@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from app.devices.egl import EglDevice
 from app.devices.gpu import GIB
+from app.devices.leases import Holder
 from app.devices.mask import MASK
 from app.devices.plan import AT_START
 from app.devices.planner import make_plan
@@ -174,3 +175,23 @@ def test_any_plan_keeps_the_promises(spec, roles, allowed, task, n_envs, cores, 
             assert not any(worker.gpu for worker in plan.workers)
         threads.add(plan.learner.threads)
     assert len(threads) <= 1
+
+
+def held(*indices):
+    return {card(index): [Holder("ada", 1, "node", "/runs/a")] for index in indices}
+
+
+def test_auto_takes_a_free_card_then_shares_the_emptiest_then_takes_the_cpu():
+    settings = config("algo=sac", "env=Pendulum-v1")
+    assert make_plan(settings, node(holders=held(0, 1, 3))).learner.device == "cuda:2"
+    gpus = [replace(gpu, used_memory=(30, 70, 10, 20)[gpu.index] * GIB) for gpu in cards()]
+    sharing = make_plan(settings, node(gpus, holders=held(0, 2, 3)))
+    assert (sharing.learner.device, sharing.waits) == ("cuda:2", False)
+    full = make_plan(settings, node(cards(used_memory=70 * GIB)))
+    assert (full.learner.device, full.learner.why) == ("cpu", "auto: every GPU is largely full")
+
+
+def test_only_a_request_for_any_free_gpu_waits():
+    taken = node(holders=held(0, 1, 2, 3))
+    assert make_plan(config("device=cuda"), taken).waits
+    assert not make_plan(config("device=cuda:1"), taken).waits

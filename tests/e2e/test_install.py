@@ -47,3 +47,25 @@ def test_it_trains_when_installed(berth, tmp_path, source):
     assert os.fspath(programs.parent) in (berth.out / ".hydra/hydra.yaml").read_text()
     plan = subprocess.check_output([programs / "berth", "plan"], cwd=berth.cwd, env=env, text=True)
     assert "RL Baselines3 Zoo" in plan
+
+
+TEN_LINES = """
+import ctypes, hydra
+
+@hydra.main(version_base=None)
+def main(config):
+    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda.cuInit(0)
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+main()
+"""
+
+
+def test_another_hydra_app_gets_a_gpu_for_each_job_from_the_wheel(berth, tmp_path):
+    programs, node = install(tmp_path, "wheel"), berth.on_node()
+    (berth.cwd / "app.py").write_text(TEN_LINES)  # the name of our own package
+    del berth.env["PYTHONPATH"]
+    command = [programs / "python", "app.py", "-m", "hydra/launcher=gpu", "+x=1,2,3,4"]
+    subprocess.run(command, cwd=berth.cwd, env=berth.env, check=True)
+    assert [len(pids) for pids in node.contexts().values()] == [1, 1, 1, 1]

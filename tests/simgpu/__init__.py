@@ -47,7 +47,8 @@ class Node:
             rows.append(f"{card(index)} {total} {used} {int(not slow)} {mode} -1 {name}\n")
         rows += [f"{mig_slice(i)} 10240 0 1 0 {gpus - 1} Simulated MIG\n" for i in range(mig)]
         (folder / "contexts").mkdir(parents=True, exist_ok=True)
-        (folder / "gpus").write_text("".join(rows))
+        (folder / "next").write_text("".join(rows))
+        (folder / "next").replace(folder / "gpus")
         search = os.pathsep.join(filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")]))
         self.env = {"SIMGPU_DIR": str(folder), "LD_LIBRARY_PATH": search}
 

@@ -5,6 +5,8 @@ import pytest
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from app.runs.folder import RunFolder
+from app.runs.record import RunRecord
 from app.tracking.wandb import WeightsAndBiases
 from tests.making import cards, config
 from tests.running import metrics
@@ -38,7 +40,9 @@ def test_wandb_gets_the_config_the_plan_and_every_row(berth):
 
 @pytest.mark.parametrize(("gpus", "expected"), [(cards()[2:3], [2]), ([], [-1])])
 def test_wandb_watches_only_this_runs_gpu(tmp_path, gpus, expected):
-    tracker = WeightsAndBiases(config("tracker=wandb").tracker, {}, gpus, tmp_path)
+    tracker = WeightsAndBiases(
+        config("tracker=wandb").tracker, {}, gpus, RunFolder(tmp_path, RunRecord())
+    )
     watched = wandb.run.settings.x_stats_gpu_device_ids
     tracker.close(failed=False)
     assert list(watched) == expected

@@ -6,7 +6,9 @@ template: |
 
   Usage
     python -m app [overrides]                 train (`berth` is the same program)
-    python -m app plan [--json] [overrides]   check the request and print the device plan
+    python -m app -m [overrides]              sweep, one GPU a job
+    python -m app plan [--json] [-m] [...]    check the request and print the device plan
+    python -m app status [--json] [DIR]       runs and sweeps, and who holds which GPU
 
   Examples
     python -m app                                      PPO solves CartPole
@@ -14,6 +16,7 @@ template: |
     python -m app device=cuda:3 device.learner=cpu env=my_module:MyEnv-v0
     python -m app algo=sac env=Pendulum-v1 total_timesteps=2e4 algo.learning_rate=lin_1e-3
     python -m app policy.net_arch=[256,256] env.normalize=true tracker=wandb
+    python -m app -m device=cuda seed=1,2,3,4 hydra.launcher.gpus=[1,3]
 
   Groups (the first option is the default)
     device    auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid>, MIG-<uuid>
@@ -31,6 +34,7 @@ template: |
     env.kwargs, env.wrappers, env.normalize, env.frame_stack
     eval.every, eval.episodes, eval.max_steps
     total_timesteps, seed, hydra.run.dir
+    hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast
 
   `--cfg job` prints every key with its value, and `--hydra-help` lists Hydra's own flags.
   Exit codes: 0 finished, 1 failed, 2 the request cannot be met, 128+N stopped by signal N.

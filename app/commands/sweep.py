@@ -1,0 +1,98 @@
+"""`-m`: training runs as the jobs of a sweep."""
+
+import argparse
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from hydra.types import RunMode, TaskFunction
+from omegaconf import DictConfig
+
+from app import terminal
+from app.commands import job
+from app.commands.request import check_request
+from app.config.compose import plain
+from app.config.rules import checked_config
+from app.devices.inventory import Grant, Inventory
+from app.devices.mask import MASK
+from app.devices.planner import make_plan
+from app.devices.process import Variables
+from app.devices.resolve import with_rendering
+from app.devices.roles import assign_roles
+from app.errors import RequestError
+from app.launch.work import Needs, Work
+from app.runs.folder import check_unused, record_death
+from app.runs.journal import JOURNAL
+from app.runs.lock import locked
+
+
+def main(hydra: Hydra, args: argparse.Namespace) -> None:
+    master = compose_master(hydra, args)
+    sweep = Path(master.hydra.sweep.dir)
+    if (sweep / JOURNAL).exists():
+        raise RequestError(f"{sweep} holds a sweep already. Choose another hydra.sweep.dir.")
+    try:
+        hydra.multirun(args.config_name, Training(), args.overrides, with_log_configuration=False)
+    except OSError as error:
+        raise RequestError(f"Cannot write the sweep: {error}. Check hydra.sweep.dir.") from None
+
+
+def compose_master(hydra: Hydra, args: argparse.Namespace) -> DictConfig:
+    master = hydra.compose_config(args.config_name, args.overrides, RunMode.MULTIRUN)
+    if not master.hydra.launcher._target_.startswith("hydra_plugins.berth_launcher."):
+        raise RequestError(
+            f"hydra/launcher={master.hydra.runtime.choices['hydra/launcher']} does not give each "
+            "job a fresh process, so jobs would share the first one's GPU. Use hydra/launcher=gpu."
+        )
+    return master
+
+
+class Training:
+    """The sweep's task, which tells the launcher what each job needs."""
+
+    def __init__(self) -> None:
+        self._folders: set[Path] = set()
+
+    def __call__(self, config: DictConfig) -> None:
+        raise TypeError("Each job runs the function that its `TrainingWork` prepares.")
+
+    def work_for(self, composed: DictConfig, inventory: Inventory, folder: Path) -> "TrainingWork":
+        check_request(composed)
+        check_unused(folder)
+        if folder in self._folders:
+            raise RequestError(f"{folder} is another job's too. Check hydra.sweep.subdir.")
+        self._folders.add(folder)
+        values = plain(composed)
+        if values["tracker"]["name"] == "wandb" and not values["tracker"].get("group"):
+            values["tracker"]["group"] = Path(composed.hydra.sweep.dir).absolute().name
+        return TrainingWork(values, inventory, folder)
+
+
+class TrainingWork(Work):
+    values: dict[str, Any]
+
+    def __init__(self, values: dict[str, Any], inventory: Inventory, folder: Path) -> None:
+        self.values, self._folder = values, folder
+        self.config = config = checked_config(values)
+        # Any card will do to see what the job would make of one.
+        trial = replace(inventory, grant=Grant(next(iter(inventory.usable), None)))
+        make_plan(config, trial)
+        roles = assign_roles(config, trial)
+        cores = max(config.device.threads or 1, config.vecenv.workers or 1)
+        self.needs = Needs(roles.named, roles.takes_any, cores)
+
+    def prepare(self, slot: Inventory) -> tuple[Variables, TaskFunction]:
+        mask = make_plan(self.config, slot).learner.variables[MASK]
+        return {MASK: mask}, functools.partial(_train, self.values, slot, self._folder)
+
+    def record_death(self, status: str, cause: str) -> None:
+        record_death(self._folder, status, cause)
+
+
+def _train(values: dict[str, Any], slot: Inventory, folder: Path, _: DictConfig) -> float | None:
+    terminal.show_logs()
+    config = checked_config(values)
+    with locked(folder):
+        return job.run(config, values, with_rendering(config, slot), folder)

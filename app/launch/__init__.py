@@ -1,0 +1,1 @@
+"""Sweeps: a queue of jobs, each in a fresh process on its own GPU."""

@@ -1,0 +1,101 @@
+"""Compose a sweep's jobs: each once, with progress shown, and only if there are not too many."""
+
+import itertools
+import math
+import pickle
+import time
+import zlib
+from pathlib import Path
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.types import TaskFunction
+from omegaconf import DictConfig, open_dict
+
+from app import terminal
+from app.devices.inventory import Inventory
+from app.errors import RequestError
+from app.launch.job import Job
+from app.launch.work import Work
+
+MAX_JOBS = 10_000
+_PROGRESS_SECONDS = 2.0
+
+
+def grid(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
+    """Each job's overrides under Hydra's basic sweeper; under any other, none."""
+    sweeper = master.hydra.sweeper
+    if not sweeper._target_.endswith(".BasicSweeper"):
+        return []
+    listed = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
+    try:
+        parsed = OverridesParser.create(loader).parse_overrides(
+            [*listed, *master.hydra.overrides.task]
+        )
+        last = {override.get_key_element(): override for override in parsed}
+        sizes = [
+            sum(1 for _ in itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+            for override in last.values()
+            if override.is_discrete_sweep()
+        ]
+        if not 0 < math.prod(sizes) <= MAX_JOBS:
+            raise RequestError(
+                f"A sweep has from 1 to {MAX_JOBS:,} jobs, and this one has "
+                f"{'more. Split it' if all(sizes) else 'none. Check its ranges'}."
+            )
+        return BasicSweeper.split_arguments(parsed, None)[0]
+    except HydraException as error:
+        raise RequestError(str(error)) from None
+
+
+def thaw(frozen: bytes) -> DictConfig:
+    config: DictConfig = pickle.loads(zlib.decompress(frozen))
+    return config
+
+
+class Composer:
+    def __init__(self, loader: ConfigLoader, master: DictConfig, task: TaskFunction) -> None:
+        self.grid = grid(loader, master)
+        self._master, self._task = master, task
+        self._load = loader.load_sweep_config
+        self._frozen: dict[tuple[str, ...], bytes] = {}
+        self._count, self._said_at = 0, time.monotonic()
+        # A sweeper composes every job to check it before it calls the launcher, in silence, and
+        # throws the configs away. Standing in for that call halves the wait and shows it.
+        loader.load_sweep_config = self._compose  # type: ignore[method-assign]
+
+    def job(self, number: int, overrides: list[str], inventory: Inventory) -> Job:
+        """Composed, checked and frozen."""
+        if tuple(overrides) not in self._frozen:
+            self._compose(self._master, overrides)
+        frozen = self._frozen.pop(tuple(overrides))
+        config = thaw(frozen)
+        with open_dict(config):
+            config.hydra.job.id = config.hydra.job.num = number
+        before = HydraConfig.instance().cfg
+        HydraConfig.instance().set_config(config)  # for ${hydra:...}
+        try:
+            folder = Path(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir)).absolute()
+            work_for = getattr(self._task, "work_for", None)
+            work = work_for(config, inventory, folder) if work_for else Work(self._task, inventory)
+        except RequestError as error:
+            raise RequestError(f"Job {number} ({' '.join(overrides)}): {error}") from None
+        finally:
+            HydraConfig.instance().cfg = before
+        self._show(f"Checked {number + 1:,}")
+        return Job(number, overrides, folder, frozen, work)
+
+    def _compose(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        config = self._load(master_config, sweep_overrides)
+        self._frozen[tuple(sweep_overrides)] = zlib.compress(pickle.dumps(config), 1)
+        self._count += 1
+        self._show(f"Composed {self._count:,}")
+        return config
+
+    def _show(self, done: str) -> None:
+        if time.monotonic() - self._said_at >= _PROGRESS_SECONDS:
+            self._said_at = time.monotonic()
+            terminal.err.print(f"{done}{f' of {len(self.grid):,}' if self.grid else ''} jobs")

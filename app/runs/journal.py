@@ -1,0 +1,34 @@
+"""sweep.jsonl: what happened to a sweep's jobs, one event a line.
+
+The first line is `{"format": 1}`. Each other line has a job's number, the time, and the fields of
+that job that changed then.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from app.runs.record import now
+
+JOURNAL = "sweep.jsonl"
+FORMAT = 1
+
+
+def append_event(sweep: Path, job: int, **changes: Any) -> None:
+    with (sweep / JOURNAL).open("a") as file:
+        if file.tell() == 0:
+            file.write(json.dumps({"format": FORMAT}) + "\n")
+        file.write(json.dumps({"job": job, "time": now(), **changes}, default=str) + "\n")
+
+
+def read_jobs(sweep: Path) -> list[dict[str, Any]]:
+    """Each job as its events leave it."""
+    jobs: dict[int, dict[str, Any]] = {}
+    with (sweep / JOURNAL).open("rb") as file:
+        for line in file:
+            # The header has no job, and a launcher that was killed may leave half a line.
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                event = json.loads(line)
+                jobs.setdefault(event["job"], {}).update(event)
+    return [jobs[number] for number in sorted(jobs)]

@@ -1,0 +1,45 @@
+"""`hydra/launcher=gpu`. Every Hydra program runs this file, so it imports nothing until used."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+
+ConfigStore.instance().store(
+    group="hydra/launcher",
+    name="gpu",
+    provider="berth",
+    node={
+        "_target_": "hydra_plugins.berth_launcher.GpuLauncher",
+        "_convert_": "all",
+        "gpus": None,
+        "jobs_per_gpu": 1,
+        "retries": 0,
+        "fail_fast": False,
+    },
+)
+
+
+class GpuLauncher(Launcher):
+    def __init__(self, **settings: Any) -> None:
+        # The program that uses us may well have an app.py of its own in front of ours.
+        sys.path.insert(0, str(Path(__file__).parents[2]))
+        try:
+            importlib.import_module("app")
+        finally:
+            del sys.path[0]
+        self._launcher = importlib.import_module("app.launch.launcher").LocalLauncher(settings)
+
+    def setup(self, **context: Any) -> None:
+        self._launcher.setup(**context)
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> Sequence[JobReturn]:
+        returns: list[JobReturn] = self._launcher.launch(job_overrides, initial_job_idx)
+        return returns
