@@ -44,7 +44,7 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
     first, *rest = arguments
     if first not in COMMANDS:
         raise RequestError(
-            f"'{first}' is not a command.{suggest(first, COMMANDS)} The commands are "
-            f"{', '.join(COMMANDS)}; to train, give only key=value overrides. See --help."
+            f"'{first}' is not a command.{suggest(first, COMMANDS)} To train, give only key=value "
+            f"overrides. The other commands are: {', '.join(COMMANDS)}. See --help."
         )
     return first, rest

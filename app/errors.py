@@ -1,7 +1,9 @@
 """Errors meant for users: each is shown as its message alone, and has an exit code."""
 
 import difflib
+import shlex
 import signal
+import sys
 from collections.abc import Iterable
 
 
@@ -38,7 +40,8 @@ def suggest(typed: str, known: Iterable[str]) -> str:
 
 def missing_extra(subject: str, extra: str) -> RequestError:
     return RequestError(
-        f"{subject} needs the {extra} extra. Install it with: pip install 'berth-rl[{extra}]'"
+        f"{subject} needs the {extra} extra. Install it with: "
+        f"{shlex.quote(sys.executable)} -m pip install 'berth-rl[{extra}]'"
     )
 
 

@@ -57,7 +57,7 @@ def first_job(folder: Path, jobs: int) -> None:
         memory = psutil.Process(launcher.pid).memory_info().rss / MIB
         launcher.terminate()
     print(
-        f"{jobs:,} jobs: the first starts after {seconds:.1f} s; the launcher holds {memory:.0f} MiB"
+        f"{jobs:,} jobs: the first starts in {seconds:.1f} s; the launcher holds {memory:.0f} MiB"
     )
 
 

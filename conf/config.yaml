@@ -1,10 +1,9 @@
 # Every key outside `algo` and `tracker`, with its default. Types and ranges: app/config/schema.py.
-# Later entries win, so a preset overrides SB3's defaults and whatever you choose overrides a preset.
+# Later entries win, and `algo` brings in the preset, so whatever you choose overrides it.
 defaults:
   - _self_
   - algo: ppo
   - preset: tuned
-  - optional preset@_global_: ${preset}/${algo}/${env}
   - device: auto
   - vecenv: auto
   - policy: auto

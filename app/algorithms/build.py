@@ -68,6 +68,8 @@ def _arguments(group: str, values: object, envs: VecEnv) -> dict[str, Any]:
             value = locate(value, f"{group}.{key}", _CLASS_HOMES[key])
             if not inspect.isclass(value):
                 raise RequestError(f"{group}.{key} must name a class, not {value}.")
+            if key == "activation_fn":
+                _check_activation(value)
         elif isinstance(value, Linear):
             value = LinearSchedule(value.start, 0.0, end_fraction=1.0)
         elif isinstance(value, Noise):
@@ -75,6 +77,16 @@ def _arguments(group: str, values: object, envs: VecEnv) -> dict[str, Any]:
             value = _NOISES[value.type](zeros, zeros + value.std)
         arguments[key] = copy.deepcopy(value)  # SB3 writes into the dicts that it is given
     return arguments
+
+
+def _check_activation(activation: type) -> None:
+    try:
+        inspect.signature(activation).bind()
+    except TypeError as error:
+        raise RequestError(
+            f"policy.activation_fn: {activation.__name__} cannot be made without arguments "
+            f"({error}). Name an activation, such as ReLU."
+        ) from None
 
 
 def _blame_arguments(error: TypeError, config: Config) -> None:

@@ -4,19 +4,12 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from app.config.algos import ALGOS
 from app.config.schema import Config
 from app.envs.arrays import Space
 from app.errors import RequestError
 
 _ANY = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_ACTIONS: dict[str, tuple[type, ...]] = {
-    "ppo": _ANY,
-    "a2c": _ANY,
-    "dqn": (spaces.Discrete,),
-    "sac": (spaces.Box,),
-    "td3": (spaces.Box,),
-    "ddpg": (spaces.Box,),
-}
 
 
 def choose_policy(config: Config, observations: Space) -> str:
@@ -43,10 +36,13 @@ def choose_policy(config: Config, observations: Space) -> str:
 
 def check_actions(config: Config, actions: Space) -> None:
     name, has = config.algo.name, f"{config.env.id} has the actions {actions}"
-    if not isinstance(actions, _ACTIONS[name]):
-        others = [other for other, kinds in _ACTIONS.items() if isinstance(actions, kinds)]
+    kinds = {base.__name__ for base in type(actions).mro()}
+    if kinds.isdisjoint(config.algo.actions):
+        others = [other for other, schema in ALGOS.items() if not kinds.isdisjoint(schema.actions)]
         remedy = f"Use algo={' or '.join(others)}." if others else "Flatten them with a wrapper."
         raise RequestError(f"algo={name} does not fit: {has}. {remedy}")
+    if np.any(getattr(actions, "start", 0)):
+        raise RequestError(f"SB3 counts actions from 0, but {has}. Shift them with a wrapper.")
     if not isinstance(actions, spaces.Box):
         if getattr(config.algo, "use_sde", False):
             raise RequestError(f"algo.use_sde needs continuous actions, but {has}. Leave it off.")

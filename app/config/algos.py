@@ -82,6 +82,8 @@ class Algo:
     policy_keys: ClassVar[tuple[str, ...]] = ()
     # The widest layer of its default networks.
     default_width: ClassVar[int] = 64
+    # The Gymnasium spaces that it can act in.
+    actions: ClassVar[tuple[str, ...]] = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 
     name: Text
     learning_rate: Schedule
@@ -142,6 +144,8 @@ class OffPolicy(Algo):
 
 @dataclass(frozen=True)
 class Dqn(OffPolicy):
+    actions = ("Discrete",)
+
     target_update_interval: Count
     exploration_fraction: Fraction
     exploration_initial_eps: Fraction
@@ -154,6 +158,7 @@ class Dqn(OffPolicy):
 class Ddpg(OffPolicy):
     policy_keys = ("share_features_extractor", "n_critics")
     default_width = 400
+    actions = ("Box",)
 
     action_noise: Annotated[Noise | None, optional(_noise)]
 
@@ -170,6 +175,7 @@ class Td3(Ddpg):
 class Sac(OffPolicy):
     policy_keys = (*Ddpg.policy_keys, "log_std_init", "use_expln", "clip_mean")
     default_width = 256
+    actions = ("Box",)
 
     action_noise: Annotated[Noise | None, optional(_noise)]
     ent_coef: Annotated[float | str, either(number(0), _learned)]

@@ -1,6 +1,7 @@
 """Hydra, set up for Berth. This is the one file that touches Hydra's internals for composing."""
 
 import argparse
+import functools
 import re
 import secrets
 from pathlib import Path
@@ -20,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from app.config.device import parse_device
 from app.config.fields import unknown_key
-from app.config.overrides import normalise
+from app.config.overrides import normalise, quoted
 from app.config.source import OpenOptions
 from app.errors import RequestError, suggest
 from hydra_plugins.berth_launcher import GpuLauncher
@@ -28,6 +29,7 @@ from hydra_plugins.berth_launcher import GpuLauncher
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_PRESET = "preset@_global_"
 
 
 def argument_parser() -> argparse.ArgumentParser:
@@ -88,10 +90,22 @@ class _Loader(ConfigLoaderImpl):
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
         overrides = list(map(normalise, overrides))
+        load = functools.partial(
+            super().load_configuration,
+            config_name,
+            run_mode=run_mode,
+            from_shell=from_shell,
+            validate_sweep_overrides=validate_sweep_overrides,
+        )
         try:
-            return super().load_configuration(
-                config_name, overrides, run_mode, from_shell, validate_sweep_overrides
-            )
+            config = load(overrides)
+            # A preset is found by the env's option, but a file or `env.id=` may name another env.
+            choices, env_id = config.hydra.runtime.choices, OmegaConf.select(config, "env.id")
+            if _PRESET in choices and env_id and choices.get("env") not in (None, env_id):
+                preset = f"{choices.preset}/{config.algo.name}/{env_id}"
+                config = load([*overrides, f"{_PRESET}={quoted(preset)}"])
+                config.hydra.overrides.task.pop()
+            return config
         except (HydraException, yaml.YAMLError, ValueError, TypeError, OSError) as error:
             raise self._explain(error, config_name, overrides) from None
 
@@ -102,6 +116,11 @@ class _Loader(ConfigLoaderImpl):
             return RequestError(
                 f"Cannot read the override {error.override}: {str(error).splitlines()[0]}. "
                 "Write key=value, and quote a value with unusual characters: \"key='a (b)'\"."
+            )
+        if several := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+            return RequestError(
+                f"{several[1]} has several values. To run each, sweep with --multirun (-m); if "
+                "they are one value, write it as a [list] or in quotes."
             )
         if refused := re.match(r"Could not override '([\w.]+)'\.\nTo append", str(error)):
             # Compose what came before it, to see which keys there are.
@@ -136,6 +155,8 @@ def _unknown_option(path: str, options: list[str]) -> RequestError:
 
         options = [*options, *gymnasium.registry]
         choices = "the Gymnasium ids, such as CartPole-v1 or my_module:MyEnv-v0"
+    hint = suggest(name.removesuffix("Policy"), options)
     return RequestError(
-        f"{group}={name}: there is no such option.{suggest(name, options)} Choose from {choices}."
+        f"{group}={name}: there is no such option.{hint} Choose from {choices}. "
+        "For a file of your own, add its config folder with -cd."
     )

@@ -1,25 +1,38 @@
 """Find what a dotted name in the config stands for."""
 
 import importlib
+import importlib.util
 import pkgutil
+import sys
 from typing import Any
 
 from app.errors import RequestError, suggest
+
+
+def check_findable(module: str, key: str) -> None:
+    """Refuse a module whose top level does not exist. This imports nothing."""
+    top = module.partition(".")[0]
+    if top not in sys.modules and not (top and importlib.util.find_spec(top)):
+        raise _no_module(top, key)
 
 
 def import_users_module(name: str, key: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise RequestError(
-                f"{key}: {name} imports {error.name}, which is not installed. Install it."
-            ) from None
-        nearby = (module.name for module in pkgutil.iter_modules(["."]))
+        if f"{name}.".startswith(f"{error.name}."):
+            raise _no_module(str(error.name), key) from None
         raise RequestError(
-            f"{key}: there is no module {error.name}.{suggest(name, nearby)} "
-            "Modules are looked for in the current folder and among the installed packages."
+            f"{key}: {name} imports {error.name}, which is not installed. Install it."
         ) from None
+
+
+def _no_module(name: str, key: str) -> RequestError:
+    nearby = (module.name for module in pkgutil.iter_modules(["."]))
+    return RequestError(
+        f"{key}: there is no module {name}.{suggest(name, nearby)} "
+        "Modules are looked for in the current folder and among the installed packages."
+    )
 
 
 def locate(name: str, key: str, home: str | None = None) -> Any:

@@ -15,6 +15,18 @@ from app.errors import RequestError, suggest
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
 
+# Names that people bring from SB3 and RL Zoo, and where they are here.
+_ELSEWHERE = {
+    "device": "device",
+    "learning_rate": "algo.learning_rate",
+    "lr": "algo.learning_rate",
+    "n_envs": "vecenv.n_envs",
+    "n_timesteps": "total_timesteps",
+    "net_arch": "policy.net_arch",
+    "policy_kwargs": "policy.<name>",
+    "seed": "seed",
+}
+
 
 def read(schema: type[T], values: object, prefix: str = "") -> T:
     """Build the dataclass `schema` from plain `values`, naming the key of any that is wrong."""
@@ -42,6 +54,10 @@ def read(schema: type[T], values: object, prefix: str = "") -> T:
 def unknown_key(key: str, siblings: list[str]) -> RequestError:
     parent, dot, last = key.rpartition(".")
     hint = suggest(last, siblings).replace("mean ", f"mean {parent}{dot}")
+    if (meant := _ELSEWHERE.get(last)) and meant != key:
+        hint = f" Did you mean {meant}?"
+    elif parent == "tracker" and siblings == ["name"]:
+        hint = " W&B's keys need tracker=wandb."
     return RequestError(
         f"There is no key {key}.{hint} The keys{f' under {parent}' if parent else ''} are: "
         f"{', '.join(siblings)}."

@@ -15,6 +15,10 @@ _OPEN = re.compile(r"(env\.(kwargs|normalize)|\w+\.(\w+_kwargs|action_noise|net_
 _PLAIN_TEXT = re.compile(r"[^\[{'\",]*[^\x00-\x7f][^,]*|[^\[{'\",(]*[~=#!&;<>^`][^,]*")
 
 
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
 def normalise(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals:
@@ -22,7 +26,7 @@ def normalise(override: str) -> str:
     if key in GROUPS:
         return f"{key}={_group_option(key, value)}"
     if _PLAIN_TEXT.fullmatch(value):
-        value = QuotedString(value, Quote.single).with_quotes()
+        value = quoted(value)
     return f"++{key}={value}" if _OPEN.fullmatch(key) else f"{key}={value}"
 
 
@@ -36,7 +40,7 @@ def _group_option(group: str, value: str) -> str:
     # Hydra takes only text as a group's option.
     if re.fullmatch(r"[-+]?[\d_.]+(e[-+]?\d+)?|true|false|null|inf|nan|", value, re.IGNORECASE):
         if group != "device":
-            return f"'{value or ' '}'"
+            return quoted(value or " ")
         try:
             return parse_device(value)
         except ValueError as expected:

@@ -6,6 +6,7 @@ from typing import Any
 from app.config.algos import ALGOS, Dqn, OffPolicy, OnPolicy, Ppo
 from app.config.fields import read
 from app.config.schema import Config
+from app.config.suites import known_actions
 from app.errors import RequestError
 
 
@@ -58,15 +59,16 @@ def _policy_problems(config: Config) -> Iterator[str]:
 
 
 def _other_problems(config: Config) -> Iterator[str]:
-    vecenv, preset = config.vecenv, config.preset
+    vecenv = config.vecenv
     if vecenv.workers is not None and vecenv.workers > vecenv.n_envs:
         yield (
             f"vecenv.workers={vecenv.workers} is more than vecenv.n_envs={vecenv.n_envs}. "
             "Lower the first or raise the second."
         )
-    if preset.env is not None and (preset.algo, preset.env) != (config.algo.name, config.env.id):
+    kind = known_actions(config.env)
+    if kind is not None and kind not in config.algo.actions:
+        others = [name for name, schema in ALGOS.items() if kind in schema.actions]
         yield (
-            f"The preset for {preset.algo} on {preset.env} would be used for {config.algo.name} on "
-            f"{config.env.id}. Choose them as groups (algo={config.algo.name} env={config.env.id}; "
-            "in a file, `override /env: ...` in its defaults list), or set preset=none."
+            f"algo={config.algo.name} does not fit: {config.env.id} has "
+            f"{kind} actions. Use algo={' or '.join(others)}."
         )

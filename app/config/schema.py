@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from app.config.algos import Algo, parse_algo
+from app.config.algos import Algo, OffPolicy, OnPolicy, parse_algo
 from app.config.device import parse_device
 from app.config.fields import (
     Count,
@@ -135,12 +135,8 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class Preset:
-    """`algo`, `env` and `source` are set by the tuned file that was found, if any."""
-
     name: Text
-    algo: MaybeText = None
-    env: MaybeText = None
-    source: MaybeText = None
+    source: MaybeText = None  # set by the tuned file that was found, if any
 
 
 @dataclass(frozen=True)
@@ -165,3 +161,13 @@ class Config:
     eval: EvalConfig
     preset: Preset
     tracker: TrackerConfig
+
+    @property
+    def rounded_timesteps(self) -> int:
+        """Where training really ends, since SB3 always finishes a rollout."""
+        rollout = self.vecenv.n_envs
+        if isinstance(self.algo, OnPolicy):
+            rollout *= self.algo.n_steps
+        elif isinstance(self.algo, OffPolicy) and self.algo.train_freq[1] == "step":
+            rollout *= self.algo.train_freq[0]
+        return -(-self.total_timesteps // rollout) * rollout

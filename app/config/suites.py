@@ -56,3 +56,12 @@ def known_policy(env: EnvConfig) -> str | None:
     if env.normalize is not None and suite.policy == "cnn":
         return None
     return suite.policy
+
+
+def known_actions(env: EnvConfig) -> str | None:
+    """The kind of its action space, where that is plain without making it."""
+    suite = suite_of(env.id)
+    if suite is None or env.wrappers or "continuous" in env.kwargs:
+        return None
+    box = suite.extra == "mujoco" or re.search("Continuous|Pendulum|Bipedal|CarRacing", env.id)
+    return "Box" if box else "Discrete"

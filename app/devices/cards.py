@@ -41,11 +41,12 @@ def is_free(gpu: Gpu, inventory: Inventory) -> bool:
 
 
 def emptiest_card(inventory: Inventory) -> Gpu | None:
-    """A free card if there is one, else one with room, else any."""
+    """A free card if there is one, else one with room, else any. Of equals, the largest."""
 
-    def load(gpu: Gpu) -> tuple[bool, int, int]:
+    def load(gpu: Gpu) -> tuple[int, ...]:
         # In tenths, so that a few MiB of noise do not change the choice.
-        return gpu.filled > BUSY, len(inventory.holders_of(gpu)), int(gpu.filled * 10)
+        tenths = int(gpu.filled * 10)
+        return gpu.filled > BUSY, len(inventory.holders_of(gpu)), tenths, -gpu.total_memory
 
     return min(inventory.usable, key=load, default=None)
 
@@ -64,9 +65,12 @@ def who_has(gpus: Sequence[Gpu], inventory: Inventory) -> str:
 
 def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:
     if not inventory.usable:
+        remedy = "Check nvidia-smi (a container needs --gpus all)"
+        if inventory.gpus and not inventory.trouble and not inventory.allowed:
+            remedy = f"Correct or unset {MASK} (under a scheduler, ask it for a GPU)"
         return RequestError(
-            f"{key}={device} asks for a GPU, but {why_no_gpu(inventory)}. Check nvidia-smi (a "
-            f"container needs --gpus all), or train on the CPU with {key}=cpu."
+            f"{key}={device} asks for a GPU, but {why_no_gpu(inventory)}. "
+            f"{remedy}, or train on the CPU with device=cpu."
         )
     mask = inventory.environ.get(MASK)
     within = "" if mask is None else f" Under {MASK}={mask}, cuda:N is that list's Nth entry."

@@ -66,10 +66,13 @@ def assign_roles(config: Config, inventory: Inventory) -> Roles:
             raise no_gpu(key, asked, inventory)
         gpu = card if asked == "cuda" else named.get(source)
         if gpu is not None and role != "envs" and not inventory.torch_cuda:
+            remedy = "set device.learner=cpu to leave the GPU to the envs"
+            if role == "eval":
+                remedy = "leave device.eval unset, or set device.eval=cpu"
             raise RequestError(
                 f"{key}={asked} puts the {'learner' if role == 'learner' else 'evaluated policy'} "
                 f"on {gpu}, but this torch was built without CUDA. Install a CUDA build of torch, "
-                f"or set device.{role}=cpu to leave the GPU to the envs."
+                f"or {remedy}."
             )
         return Role(key, asked, gpu, f"{key}={asked}")
 

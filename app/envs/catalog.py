@@ -6,6 +6,7 @@ import importlib.util
 import gymnasium as gym
 from gymnasium.envs.registration import parse_env_id
 
+from app.config.dotted import check_findable
 from app.config.suites import suite_of
 from app.errors import RequestError, missing_extra, suggest
 
@@ -13,6 +14,7 @@ from app.errors import RequestError, missing_extra, suggest
 def check_env_id(env_id: str) -> None:
     """Imports no user code, so an id of the form `module:Name` waits for the process it runs in."""
     if ":" in env_id:
+        check_findable(env_id.partition(":")[0], f"env={env_id}")
         return
     suite = suite_of(env_id)
     if suite and suite.module and suite.extra and not importlib.util.find_spec(suite.module):
@@ -33,6 +35,9 @@ def check_registered(name: str, typed: str) -> None:
     if versions and wanted[2] is None:
         return  # Gymnasium takes the latest
     hint = f" Did you mean {versions[-1]}?" if versions else suggest(name, gym.registry)
+    if module := typed.rpartition(":")[0]:
+        hint = hint.replace("mean ", f"mean {module}:")
+        raise RequestError(f"env={typed}: {module} registers no env of that name.{hint}")
     raise RequestError(
         f"env={typed}: Gymnasium has no env of that name.{hint} For an env of your own, name the "
         "module that registers it: env=my_module:MyEnv-v0."

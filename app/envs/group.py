@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.error import DependencyNotInstalled
 from numpy.typing import NDArray
 
 from app.config.schema import EnvConfig
@@ -14,7 +15,7 @@ from app.devices.observe import Sighting, observe
 from app.envs.arrays import Space, StepArrays, write_row
 from app.envs.make import Env, make_env
 from app.envs.seeds import Stream, derive_seed, seed_globals
-from app.errors import BerthError
+from app.errors import BerthError, RequestError
 
 Info = dict[str, Any]
 # Each env's info, and by index the reset info of those that began a new episode.
@@ -61,6 +62,8 @@ class EnvGroup:
             try:
                 observation, infos[index] = self._envs[index].reset(**named)
                 write_row(self.arrays.observations, index, observation)
+            except DependencyNotInstalled as error:  # a renderer's, which is loaded late
+                raise RequestError(str(error)) from None
             except Exception:
                 raise EnvFailed.during("in reset", index) from None
             self._meters[index].finished = None

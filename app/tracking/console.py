@@ -50,7 +50,7 @@ class _Lines(Tracker):
         self._show(timesteps, "  ".join(parts))
 
     def _show(self, timesteps: int, line: str) -> None:
-        if time.monotonic() - self._shown_at >= _LINE_SECONDS or timesteps >= self._total:
+        if time.monotonic() - self._shown_at >= _LINE_SECONDS or timesteps == self._total:
             self._shown_at = time.monotonic()
             log.info("%s", line)
 

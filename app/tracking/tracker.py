@@ -39,7 +39,7 @@ def open_trackers(
         trackers.append(
             _Optional("W&B", lambda: WeightsAndBiases(config.tracker, described, plan.gpus, run))
         )
-    trackers.append(_Optional("The console", lambda: console_tracker(config.total_timesteps)))
+    trackers.append(_Optional("The console", lambda: console_tracker(config.rounded_timesteps)))
     failed = True
     try:
         yield _All(trackers)

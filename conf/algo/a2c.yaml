@@ -1,4 +1,8 @@
-# SB3's defaults for A2C.
+# SB3's defaults, then the preset for the env, if there is one.
+defaults:
+  - _self_
+  - optional /preset@_global_: ${preset}/a2c/${env}
+
 name: a2c
 learning_rate: 0.0007 # or a schedule, such as lin_3e-4
 n_steps: 5

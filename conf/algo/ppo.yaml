@@ -1,4 +1,8 @@
-# SB3's defaults for PPO.
+# SB3's defaults, then the preset for the env, if there is one.
+defaults:
+  - _self_
+  - optional /preset@_global_: ${preset}/ppo/${env}
+
 name: ppo
 learning_rate: 0.0003 # or a schedule, such as lin_3e-4
 n_steps: 2048

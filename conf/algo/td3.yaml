@@ -1,4 +1,8 @@
-# SB3's defaults for TD3.
+# SB3's defaults, then the preset for the env, if there is one.
+defaults:
+  - _self_
+  - optional /preset@_global_: ${preset}/td3/${env}
+
 name: td3
 learning_rate: 0.001 # or a schedule, such as lin_3e-4
 buffer_size: 1_000_000

@@ -46,14 +46,15 @@ def test_auto_policy(observe, extractor):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("algo=sac", "Use algo=ppo or a2c or dqn"),
-        ("algo=dqn env=Pendulum-v1", "Use algo=ppo or a2c or sac"),
+        (f"algo=sac {SHAPES}", "Use algo=ppo or a2c or dqn"),
+        (f"algo=dqn {SHAPES} env.kwargs.act=box", "Use algo=ppo or a2c or sac"),
         ("algo.use_sde=true", "needs continuous actions"),
         ("policy=cnn", "Use policy=mlp"),
         (f"{SHAPES} env.kwargs.observe=dict policy=mlp", "Use policy=multi_input"),
         (f"{SHAPES} env.kwargs.observe=dict env.normalize=true", "norm_obs_keys"),
         ("env=FrozenLake-v1 env.frame_stack=2", "needs Box observations"),
         ("env=Blackjack-v1", "FlattenObservation"),
+        ("policy.activation_fn=Linear", "cannot be made without arguments"),
         ("policy.activation_fn=Relu", "Did you mean ReLU"),
         ("policy.optimizer_kwargs.speed=1", "Check policy.optimizer_kwargs"),
     ],

@@ -20,7 +20,7 @@ def test_every_hyperparameter_is_a_key_with_sb3s_default(name):
     expected = {k: p.default for k, p in parameters.items() if k not in set_elsewhere.split()}
     if "train_freq" in expected:
         expected["train_freq"] = (expected["train_freq"], "step")
-    assert vars(config(f"algo={name}", "preset=none").algo) == {"name": name, **expected}
+    assert vars(config(f"algo={name}", "env=my_envs:Shapes-v0").algo) == {"name": name, **expected}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,9 @@ def test_overrides_work_as_typed(override, path, expected):
 
 
 def test_action_noise():
-    assert config("algo=td3", "algo.action_noise.std=0.3").algo.action_noise == Noise("normal", 0.3)
+    assert config(
+        "algo=td3", "env=Pendulum-v1", "algo.action_noise.std=0.3"
+    ).algo.action_noise == Noise("normal", 0.3)
 
 
 def test_the_preset_is_only_for_its_algo_and_env_and_typed_values_win():
@@ -71,6 +73,16 @@ def test_a_users_own_options_win_over_the_preset(tmp_path):
     (tmp_path / "vecenv").mkdir()
     (tmp_path / "vecenv/mine.yaml").write_text("name: dummy\nn_envs: 3\n")
     assert config("-cd", str(tmp_path), "vecenv=mine").vecenv.n_envs == 3
+
+
+def test_the_preset_follows_the_algorithm_and_env_that_files_resolve_to(tmp_path):
+    files = {"algo": "defaults: [ppo]\ngamma: 0.999", "env": "id: CartPole-v1"}
+    for group, text in files.items():
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "mine.yaml").write_text(text)
+    algo = config("-cd", str(tmp_path), "algo=mine", "env=mine").algo
+    assert (algo.gamma, algo.n_steps) == (0.999, 32)
+    assert config("env.id=my_envs:Shapes-v0").algo.n_steps == 2048
 
 
 @pytest.mark.parametrize(
@@ -106,7 +118,10 @@ def test_a_users_own_options_win_over_the_preset(tmp_path):
         ("policy.net_arch={pi:[8],qf:[8]}", "pi and vf"),
         ("policy.activation_fn='os.system(1)'", "a dotted name"),
         ("env.wrappers=a.B", "a list"),
-        ("env.id=Pendulum-v1", "env=Pendulum-v1"),
+        ("algo=sac", "has Discrete actions. Use algo=ppo or a2c or dqn"),
+        ("n_envs=4", "Did you mean vecenv.n_envs?"),
+        ("policy=MlpPolicy", "Did you mean mlp?"),
+        ("tracker.project=x", "need tracker=wandb"),
         ("~seed", "seed has no value"),
     ],
 )

@@ -43,6 +43,7 @@ def test_the_rendering_device_is_found_by_uuid(berth, cuda_ids, expected):
         ("device=cuda:3", "built without CUDA"),
         ("env=CartPol-v1", "Did you mean CartPole-v1"),
         ("env=LunarLander-v9", "Did you mean LunarLander-v3"),
+        ("plan env=my_env:Shapes-v0", "Did you mean my_envs"),
         ("plna", "Did you mean plan"),
         ("hydra.run.dir=my_envs.py/run", "Cannot write to"),
     ],

@@ -115,7 +115,7 @@ def test_runs_started_together_get_folders_of_their_own(berth):
 
 
 def test_a_folder_that_holds_a_run_is_never_overwritten(berth):
-    assert "does not fit" in berth("algo=sac", "hydra.run.dir=run", code=2).stderr
+    assert "does not fit" in berth("policy=cnn", "hydra.run.dir=run", code=2).stderr
     berth.train()
     before = {file: file.read_bytes() for file in berth.out.rglob("*") if file.is_file()}
     assert "holds a run" in berth.train("seed=1", code=2).stderr

@@ -124,7 +124,7 @@ def test_an_exception_arrives_with_its_env_and_traceback(make):
     ("override", "message"),
     [
         ("env=my_env:Shapes-v0", "there is no module my_env"),
-        ("env=my_envs:Shape-v0", "Did you mean Shapes-v0"),
+        ("env=my_envs:Shape-v0", "Did you mean my_envs:Shapes-v0"),
         ("env.kwargs.colour=red", "'colour'.*env.kwargs"),
         ("env.kwargs.observe=text", "no fixed size"),
         ("env.wrappers=[my_envs.ScaleRewards]", "Did you mean ScaleReward"),

@@ -1,7 +1,5 @@
 # @package _global_
 preset:
-  algo: ppo
-  env: CartPole-v1
   source: RL Baselines3 Zoo
 total_timesteps: 100_000
 vecenv:
