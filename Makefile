@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Hydra finds the launcher plugin only in this kind of editable install.
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt \
+	--config-settings editable_mode=compat --editable
 
 .PHONY: run test test-gpu lint
 

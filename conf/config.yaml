@@ -8,6 +8,7 @@ defaults:
   - vecenv: auto
   - policy: auto
   - env: CartPole-v1
+  - engine: fast
   - tracker: local
   - override hydra/launcher: gpu
   - override hydra/help: berth
@@ -53,6 +54,11 @@ policy:
   squash_output: null
   clip_mean: null
   n_critics: null
+
+engine:
+  name: fast
+  backend: auto # tape (the CPU only), eager, or compile (torch.compile)
+  cuda_graphs: false
 
 eval:
   every: 25_000 # timesteps; 0: no evaluation at all

@@ -12,12 +12,27 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from app.algorithms.backends.program import Backend
+from app.algorithms.fast.a2c import FastA2C
+from app.algorithms.fast.base import FastAlgorithm
+from app.algorithms.fast.dqn import FastDQN
+from app.algorithms.fast.ppo import FastPPO
+from app.algorithms.fast.sac import FastSAC
+from app.algorithms.fast.td3 import FastDDPG, FastTD3
 from app.algorithms.fit import check_actions
 from app.config.algos import Linear, Noise
 from app.config.dotted import locate
 from app.config.schema import Config
 from app.errors import RequestError
 
+_FAST: dict[str, Any] = {
+    "ppo": FastPPO,
+    "a2c": FastA2C,
+    "dqn": FastDQN,
+    "sac": FastSAC,
+    "td3": FastTD3,
+    "ddpg": FastDDPG,
+}
 _POLICIES = {"mlp": "MlpPolicy", "cnn": "CnnPolicy", "multi_input": "MultiInputPolicy"}
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 # Keys that name a class, and where a bare name such as ReLU is looked for.
@@ -35,7 +50,10 @@ def algorithm_class(config: Config) -> type[BaseAlgorithm]:
     return found
 
 
-def build_model(config: Config, envs: VecEnv, policy: str, device: str) -> BaseAlgorithm:
+def build_model(
+    config: Config, envs: VecEnv, policy: str, device: str, backend: Backend | None = None
+) -> BaseAlgorithm:
+    """On the fast engine if a `backend` is given, else on stock SB3."""
     check_actions(config, envs.action_space)
     arguments = _arguments("algo", config.algo, envs)
     policy_kwargs = _arguments("policy", config.policy, envs)
@@ -43,7 +61,9 @@ def build_model(config: Config, envs: VecEnv, policy: str, device: str) -> BaseA
         # The plan has weighed this already, and says why.
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
         try:
-            model = algorithm_class(config)(
+            model: BaseAlgorithm = (
+                _FAST[config.algo.name] if backend else algorithm_class(config)
+            )(
                 _POLICIES[policy],
                 envs,
                 policy_kwargs=policy_kwargs,
@@ -56,6 +76,8 @@ def build_model(config: Config, envs: VecEnv, policy: str, device: str) -> BaseA
             raise
     if model.device.type != device.partition(":")[0]:
         raise RequestError(f"SB3 put the model on {model.device}, not {device}. Check nvidia-smi.")
+    if backend and isinstance(model, FastAlgorithm):
+        model.accelerate(backend)
     return model
 
 

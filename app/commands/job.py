@@ -39,12 +39,16 @@ def run(config: Config, values: dict[str, Any], inventory: Inventory, path: Path
             if plan.eval_envs and plan.evaluator is None:
                 eval_pool = start(plan.eval_envs, [plan.eval_worker] if plan.eval_worker else [])
 
-            from app.training.run import train
-
-            train(config, values, inventory, folder, stop, pool, eval_pool)
+            import_and_train(config, values, inventory, folder, stop, pool, eval_pool)
         except Exception as error:
             if explanation := explain_exclusive(plan, describe(error)):
                 log.error("%s", explanation)
             raise
     log.info("Finished %s steps. Saved %s", f"{folder.record.timesteps:,}", path / "model.zip")
     return folder.record.eval_return
+
+
+def import_and_train(*arguments: Any) -> None:
+    from app.training.run import train
+
+    train(*arguments)

@@ -7,7 +7,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from app.config.device import parse_device
 from app.errors import RequestError
 
-GROUPS = ("device", "vecenv", "policy", "algo", "env", "preset", "tracker")
+GROUPS = ("device", "vecenv", "policy", "algo", "env", "preset", "engine", "tracker")
 
 # Free-form mappings: their keys cannot be listed beforehand, so they need no `+`.
 _OPEN = re.compile(r"(env\.(kwargs|normalize)|\w+\.(\w+_kwargs|action_noise|net_arch))(\.[\w.]+)?")

@@ -126,6 +126,13 @@ class PolicyConfig:
 
 
 @dataclass(frozen=True)
+class EngineConfig:
+    name: Annotated[str, one_of("fast", "sb3")]
+    backend: Annotated[str, one_of("auto", "tape", "eager", "compile")]
+    cuda_graphs: Flag
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     every: CountOrZero
     episodes: Annotated[int, whole(1, 100_000)]
@@ -158,6 +165,7 @@ class Config:
     env: EnvConfig
     algo: Annotated[Algo, parse_algo]
     policy: PolicyConfig
+    engine: EngineConfig
     eval: EvalConfig
     preset: Preset
     tracker: TrackerConfig

@@ -6,6 +6,7 @@ from dataclasses import replace
 from app.config.schema import Config
 from app.config.suites import cpu_suite
 from app.devices.cards import is_free, who_has
+from app.devices.engine import choose_engine
 from app.devices.inventory import Inventory
 from app.devices.plan import AT_START, Choice, Plan, ProcessPlan
 from app.devices.roles import SMALL, Role, Roles, assign_roles
@@ -50,6 +51,8 @@ def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -
         eval_worker = child("eval worker", "eval", roles.envs, range(eval_envs))
 
     choices = {"vecenv": vecenv, "policy": _policy(config, policy), "preset": _preset(config)}
+    engine, backend = choose_engine(config, policy, learner.device)
+    choices |= {"engine": engine, **({"backend": backend} if backend else {})}
     plan = Plan(
         learner=learner,
         workers=tuple(workers),

@@ -15,7 +15,7 @@ def policy_in_advance(config: Config) -> str | None:
 
 
 def gains_from_gpu(config: Config, policy: str | None) -> bool | None:
-    if not isinstance(config.algo, OnPolicy) or _width(config) >= GPU_WIDTH:
+    if not isinstance(config.algo, OnPolicy) or widest_layer(config) >= GPU_WIDTH:
         return True
     return _beyond_mlp(config, policy)
 
@@ -25,7 +25,7 @@ def useful_threads(config: Config, policy: str | None, cores: int) -> int | None
     beyond_mlp = _beyond_mlp(config, policy)
     if beyond_mlp is None:
         return None
-    return min(cores, 8 if beyond_mlp else 4 if _width(config) >= THREADED_WIDTH else 1)
+    return min(cores, 8 if beyond_mlp else 4 if widest_layer(config) >= THREADED_WIDTH else 1)
 
 
 def _beyond_mlp(config: Config, policy: str | None) -> bool | None:
@@ -34,7 +34,7 @@ def _beyond_mlp(config: Config, policy: str | None) -> bool | None:
     return None if policy is None else policy != "mlp"
 
 
-def _width(config: Config) -> int:
+def widest_layer(config: Config) -> int:
     arch = config.policy.net_arch
     if arch is None:
         return config.algo.default_width

@@ -5,13 +5,17 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from stable_baselines3.common.vec_env import VecEnv
+
+from app.algorithms.backends.program import Backend
 from app.algorithms.build import build_model
+from app.algorithms.check import disagreement
 from app.algorithms.device import use_device
 from app.algorithms.fit import choose_policy
 from app.algorithms.saving import policy_files
 from app.config.schema import Config
 from app.devices.inventory import Inventory
-from app.devices.plan import Plan
+from app.devices.plan import Choice, Plan
 from app.devices.planner import make_plan
 from app.envs.pools import Pool
 from app.errors import RequestError, Stopped
@@ -42,7 +46,7 @@ def train(
     with contextlib.ExitStack() as stack:
         envs = wrap(PooledVecEnv(pool), config, training=True)
         policy = choose_policy(config, envs.observation_space)
-        plan = _settle(config, inventory, policy)
+        plan, backend = _prove_engine(config, _settle(config, inventory, policy), envs)
         log.info("%s\n", plan.table())
         for warning in plan.warnings:
             log.warning("%s", warning)
@@ -55,7 +59,7 @@ def train(
         elif eval_pool is not None:
             evaluator = LocalEvaluator(config, eval_pool)
 
-        model = build_model(config, envs, policy, plan.learner.torch_device)
+        model = build_model(config, envs, policy, plan.learner.torch_device, backend)
         enforce(audit(model))
         sources = [pool.observe, *([evaluator.observe] if evaluator else [])]
         witness = Witness(plan, inventory.gpus, folder, sources)
@@ -86,3 +90,26 @@ def _settle(config: Config, inventory: Inventory, policy: str) -> Plan:
         why = "auto: torch cannot compute on the GPU"
         plan = replace(plan, learner=replace(plan.learner, device="cpu", why=why))
     return plan
+
+
+def _prove_engine(config: Config, plan: Plan, envs: VecEnv) -> tuple[Plan, Backend | None]:
+    """The fast engine's back end, once it has matched SB3 wherever the tests cannot vouch for it."""
+    if plan.choices["engine"].value != "fast":
+        return plan, None
+    choices, device = dict(plan.choices), plan.learner.torch_device
+    backend = Backend(choices["backend"].value, config.engine.cuda_graphs and device != "cpu")
+    while device != "cpu" or backend.name == "compile":
+        problem = disagreement(config, envs, choices["policy"].value, device, backend)
+        if not problem:
+            break
+        if backend == Backend():
+            log.warning("The fast engine failed its check (%s), so stock SB3 trains.", problem)
+            del choices["backend"]
+            choices["engine"] = Choice("sb3", "the fast engine failed its check on this device")
+            return replace(plan, choices=choices), None
+        log.warning("The back end that was asked for failed its check (%s); trying eager.", problem)
+        backend, choices["backend"] = (
+            Backend(),
+            Choice("eager", "the one asked for failed its check"),
+        )
+    return replace(plan, choices=choices), backend

@@ -19,6 +19,8 @@ _CHECK_SECONDS = 15.0
 
 
 class Supervisor(BaseCallback):
+    reads_locals = False  # which spares the fast engine from gathering them at each step
+
     def __init__(
         self,
         config: Config,

@@ -25,3 +25,14 @@ class Untidy(Tidy):
 
     def forward(self, observations):
         return self.blocks[0](super().forward(observations)) + self.offset
+
+
+class Normed(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.frozen = nn.Linear(space.shape[0], 8).requires_grad_(False)
+        self.unused = nn.Linear(1, 1)
+        self.layers = nn.Sequential(nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8))
+
+    def forward(self, observations):
+        return self.layers(self.frozen(observations))

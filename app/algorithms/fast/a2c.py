@@ -1,0 +1,32 @@
+"""Advantage actor-critic."""
+
+from typing import Any
+
+import torch
+from stable_baselines3 import A2C
+from torch import Tensor
+
+from app.algorithms.backends.program import to_host
+from app.algorithms.fast.actor_critic import evaluate, standardised
+from app.algorithms.fast.on_policy import FastOnPolicy
+
+
+class FastA2C(FastOnPolicy, A2C):
+    def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
+        observations, actions, _, _, advantages, returns = batch
+        values, log_probs, entropy_loss = evaluate(self.policy, observations, actions)
+        if self.normalize_advantage:
+            advantages = standardised(advantages)
+        policy_loss = -(advantages * log_probs).mean()
+        value_loss = ((values - returns) ** 2).mean()
+        loss = self._total_loss(policy_loss, entropy_loss, value_loss)
+        return loss, torch.stack([policy_loss, value_loss, entropy_loss])
+
+    def train(self) -> None:
+        self._begin_training()
+        [batch] = self._minibatches(self._rollout(), self.n_steps * self.n_envs)
+        figures = self._differentiate(*batch)
+        self._step()
+        self._n_updates += 1
+        policy_loss, value_loss, entropy_loss = to_host(figures)
+        self._record(policy_loss=policy_loss, value_loss=value_loss, entropy_loss=entropy_loss)

@@ -1,0 +1,47 @@
+"""Deep Q-learning."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3 import DQN
+from torch import Tensor
+from torch.nn import functional
+
+from app.algorithms.backends.program import rows_to_host
+from app.algorithms.fast.off_policy import FastOffPolicy
+
+
+class FastDQN(FastOffPolicy, DQN):
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._optimizer = self._flatten(self.policy.optimizer)
+        self._compiled_loss = self.backend.compiled(self._loss)
+        self._update = self._program(self._minimise)
+
+    def _choose(self, observations: Any, *weights: Tensor) -> Tensor:
+        values: Tensor = self.q_net(observations)
+        return values.argmax(1)
+
+    def _explore(self, observations: Any) -> Any:
+        if np.random.rand() < self.exploration_rate:
+            return np.array([self.action_space.sample() for _ in range(self.n_envs)])
+        return super()._explore(observations)
+
+    def _loss(self, *batch: Any) -> Tensor:
+        observations, actions, rewards, next_observations, discounts = batch
+        with torch.no_grad():
+            best = self.q_net_target(next_observations).amax(1, keepdim=True)
+        values = self.q_net(observations).gather(1, actions.long())
+        return functional.smooth_l1_loss(values, rewards + discounts * best)
+
+    def _minimise(self, *batch: Any) -> Tensor:
+        loss = self._compiled_loss(*batch)
+        self._optimizer.minimise(loss, self.max_grad_norm)
+        return loss.detach()
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        self._begin_training()
+        losses = [self._update(*batch) for batch in self._batches(gradient_steps, batch_size)]
+        self._n_updates += gradient_steps
+        self._record(loss=rows_to_host(losses).mean())

@@ -1,0 +1,74 @@
+"""Proximal policy optimisation."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from torch import Tensor
+
+from app.algorithms.backends.program import rows_to_host, to_host
+from app.algorithms.fast.actor_critic import evaluate, standardised
+from app.algorithms.fast.on_policy import FastOnPolicy
+
+
+class FastPPO(FastOnPolicy, PPO):
+    clip_range: Any
+    clip_range_vf: Any
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        # Tensors, because schedules change them under a recorded function.
+        self._clips = torch.zeros(2, device=self.device)
+
+    def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
+        observations, actions, old_values, old_log_probs, advantages, returns = batch
+        clip, value_clip = self._clips.unbind()
+        values, log_probs, entropy_loss = evaluate(self.policy, observations, actions)
+        if self.normalize_advantage and len(advantages) > 1:
+            advantages = standardised(advantages)
+
+        log_ratio = log_probs - old_log_probs
+        ratio = log_ratio.exp()
+        # The smaller of the two objectives; the clipped one has no gradient.
+        plain, clipped = advantages * ratio, advantages * ratio.detach().clamp(1 - clip, 1 + clip)
+        policy_loss = -torch.where(plain <= clipped, plain, clipped).mean()
+
+        if self.clip_range_vf is not None:
+            values = old_values + (values - old_values).clamp(-value_clip, value_clip)
+        value_loss = ((values - returns) ** 2).mean()
+        loss = self._total_loss(policy_loss, entropy_loss, value_loss)
+
+        with torch.no_grad():
+            kl = (ratio - 1 - log_ratio).mean()
+            clip_fraction = ((ratio - 1).abs() > clip).float().mean()
+            figures = torch.stack([kl, loss, policy_loss, value_loss, entropy_loss, clip_fraction])
+        return loss, figures
+
+    def train(self) -> None:
+        self._begin_training()
+        clips = {"clip_range": self.clip_range(self._current_progress_remaining)}
+        if self.clip_range_vf is not None:
+            clips["clip_range_vf"] = self.clip_range_vf(self._current_progress_remaining)
+        self._clips[: len(clips)] = torch.tensor(list(clips.values()))
+
+        rollout, figures, too_far = self._rollout(), [], False
+        for _ in range(self.n_epochs):
+            last_epoch = len(figures)
+            self._n_updates += 1
+            for batch in self._minibatches(rollout, self.batch_size):
+                figures.append(self._differentiate(*batch))
+                # The one place that waits for the device, and only with a target.
+                too_far = (
+                    self.target_kl is not None and to_host(figures[-1])[0] > 1.5 * self.target_kl
+                )
+                if too_far:
+                    break
+                self._step()
+            if too_far:
+                break
+
+        kls, losses, *others = rows_to_host(figures).T
+        names = ("policy_gradient_loss", "value_loss", "entropy_loss", "clip_fraction")
+        means = dict(zip(names, map(np.mean, others), strict=True))
+        self._record(approx_kl=kls[last_epoch:].mean(), loss=losses[-1], **means, **clips)

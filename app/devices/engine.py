@@ -1,0 +1,74 @@
+"""Which engine trains a config, and on which back end. Decided from the config, so runs repeat."""
+
+from app.config.algos import A2c, Dqn, OnPolicy
+from app.config.schema import Config
+from app.devices.plan import AT_START, Choice
+from app.devices.workload import widest_layer
+from app.errors import RequestError
+
+_ADAM = {"betas", "eps", "weight_decay"}
+_RMSPROP = {"alpha", "eps", "weight_decay"}
+_TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"
+# The optimisers that the fast engine has, with the arguments of each that it honours.
+_OPTIMIZERS = {"Adam": _ADAM, "AdamW": _ADAM, "RMSprop": _RMSPROP, _TF_LIKE: _RMSPROP}
+# Activations with no parameters, state or randomness.
+_ACTIVATIONS = "ELU GELU Hardtanh Identity LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"
+# Past this many numbers in a layer's output, torch's overhead no longer matters.
+_TAPE_LIMIT = 2**20
+
+
+def choose_engine(config: Config, policy: str | None, device: str) -> tuple[Choice, Choice | None]:
+    """The engine, and the back end if that is `fast`."""
+    if config.engine.name == "sb3":
+        return Choice("sb3", "as asked"), None
+    if gap := _not_covered(config):
+        return Choice("sb3", f"the fast engine does not cover {gap}"), None
+    engine = Choice("fast", "SB3's algorithm and files, with less overhead")
+    if device == AT_START or policy is None:
+        return engine, Choice(AT_START, "it depends on the policy and the device")
+    asked, obstacle = config.engine.backend, _against_tape(config, policy, device)
+    if asked == "tape" and obstacle:
+        raise RequestError(f"engine.backend=tape cannot be used: {obstacle}. Leave it at auto.")
+    graphs = ", as CUDA graphs" if config.engine.cuda_graphs and device != "cpu" else ""
+    if asked != "auto":
+        return engine, Choice(asked, f"as asked{graphs}")
+    if obstacle:
+        return engine, Choice("eager", f"auto: {obstacle}{graphs}")
+    return engine, Choice("tape", "auto: small stock networks on the CPU replay a recording")
+
+
+def _not_covered(config: Config) -> str | None:
+    algo, policy = config.algo, config.policy
+    default = "RMSprop" if isinstance(algo, A2c) and algo.use_rms_prop else "Adam"
+    optimizer = _short(policy.optimizer_class or default, "optim")
+    if optimizer not in _OPTIMIZERS:
+        return f"the optimiser {optimizer}"
+    if unknown := set(policy.optimizer_kwargs or ()) - _OPTIMIZERS[optimizer]:
+        return f"{optimizer}'s {', '.join(sorted(unknown))}"
+    if isinstance(algo, OnPolicy) and algo.rollout_buffer_class:
+        return "a rollout buffer of your own"
+    if not isinstance(algo, OnPolicy | Dqn) and not _plain_activation(config):
+        return f"{policy.activation_fn} in batched critics"
+    return None
+
+
+def _against_tape(config: Config, policy: str, device: str) -> str | None:
+    algo = config.algo
+    batch = getattr(algo, "batch_size", algo.n_steps * config.vecenv.n_envs)
+    if device != "cpu":
+        return "the learner is on a GPU"
+    if config.policy.features_extractor_class or not _plain_activation(config):
+        return "your own modules may not do the same thing on every call"
+    if policy != "mlp":
+        return "only MLP policies are recorded"
+    if batch * widest_layer(config) > _TAPE_LIMIT:
+        return "batches this large gain nothing from a recording"
+    return None
+
+
+def _plain_activation(config: Config) -> bool:
+    return _short(config.policy.activation_fn or "ReLU", "nn") in _ACTIVATIONS.split()
+
+
+def _short(name: str, module: str) -> str:
+    return name.removeprefix("torch.").removeprefix(f"{module}.")
