@@ -1,9 +1,10 @@
 """Make sure that torch can compute on the planned GPU. SB3 would fall to the CPU in silence."""
 
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from app.devices.plan import ProcessPlan
+from app.devices.process import inherited_environ
 from app.errors import RequestError
 
 
@@ -11,9 +12,9 @@ def use_device(process: ProcessPlan) -> str:
     """Set this process up as planned, and return the device to give SB3."""
     assert process.threads is not None
     torch.set_num_threads(process.threads)
-    threadpool_limits(
-        process.threads, "blas"
-    )  # NumPy may have been loaded before the plan was made
+    if "OPENBLAS_NUM_THREADS" not in inherited_environ():
+        # NumPy's pool and torch's would stall each other, so torch's alone gets the threads.
+        ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)
     if process.device != "cpu":
         try:
             (torch.ones(1, device=process.torch_device) + 1).item()

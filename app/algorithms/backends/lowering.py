@@ -18,18 +18,29 @@ from app.algorithms.backends.tape import Operation
 Step = Callable[[], object]
 Array = NDArray[Any]
 
-# Past this many elements, one pass in torch beats several in NumPy.
-_LARGE = 8192
+# Operations on more numbers than this stay in torch, which spreads them over its threads. NumPy's
+# own pool is kept at one thread: two pools that take turns on the same cores stall each other.
+_LARGE = 32_768
+# From this many numbers, the passes over memory matter more than the calls.
+_MEDIUM = 2048
 
 
 def lower(operation: Operation) -> list[Step]:
     name = operation.op.overloadpacket.__name__.removesuffix("_")
     if name.startswith("empty"):
         return []
-    out = operation.result
+    if name == "_foreach_copy":
+        return [
+            step
+            for pair in zip(*map(_to_numpy, operation.args), strict=True)
+            for step in _copy(*pair)
+        ]
+    out, tensors = operation.result, operation.tensors()
     rule = _RULES.get(name)
-    plain = all(t.dtype in (torch.float32, torch.bool) for t in operation.tensors())
-    if rule and isinstance(out, Tensor) and (plain or name in _ANY_TYPE):
+    plain = name in _ANY_TYPE or all(t.dtype in (torch.float32, torch.bool) for t in tensors)
+    one_row = name == "addmm" and len(out) == 1  # too little work to share
+    small = name in _ANY_SIZE or one_row or all(t.numel() <= _LARGE for t in tensors)
+    if rule and plain and small and isinstance(out, Tensor):
         options = {k: v for k, v in operation.kwargs.items() if k not in _PLACEMENT}
         steps = rule(out.numpy(), *map(_to_numpy, operation.args), **options)
         if steps is not None:
@@ -38,7 +49,7 @@ def lower(operation: Operation) -> list[Step]:
 
 
 def _to_numpy(value: Any) -> Any:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(_to_numpy, value))
     return value.numpy() if isinstance(value, Tensor) else value
 
@@ -53,7 +64,8 @@ def _in_torch(operation: Operation) -> Step:
         variant = getattr(op.overloadpacket, overload)
         outs = [a.name for a in variant._schema.arguments if a.is_out]
         others = [(a.name, str(a.type)) for a in variant._schema.arguments if not a.is_out]
-        if outs and others == signature:
+        # Some losses use a scalar output as scratch space, and would resize it.
+        if outs and others == signature and all(result.ndim for result in results):
             return partial(variant._op, *args, **kwargs, **dict(zip(outs, results, strict=True)))
 
     def compute_and_copy() -> None:
@@ -123,8 +135,33 @@ def _clamp(out: Array, x: Array, low: Any = None, high: Any = None) -> list[Step
     return list(steps)
 
 
+def _tanh(out: Array, x: Array) -> list[Step]:
+    if out.size < _MEDIUM:
+        return [_call(np.tanh, x, out)]
+    # 2 sigmoid(2x) - 1 takes half the time of either library's tanh.
+    sigmoid = torch.from_numpy(out).sigmoid_
+    return [
+        _call(np.add, x, x, out),
+        sigmoid,
+        _call(np.add, out, out, out),
+        _call(np.subtract, out, 1, out),
+    ]
+
+
+def _relu(out: Array, x: Array) -> list[Step]:
+    if out.size <= _LARGE:
+        return _clamp(out, x, np.zeros_like(x))  # NumPy's vector code wants two arrays
+    return [partial(torch.clamp_min, torch.from_numpy(x), 0, out=torch.from_numpy(out))]
+
+
+def _norm(out: Array, x: Array, *options: Any) -> list[Step] | None:
+    if x.ndim != 1 or options:
+        return None
+    return [_call(np.dot, x[None], x, out.reshape(1)), _call(np.sqrt, out, out)]
+
+
 def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Step] | None:
-    if out.size > _LARGE:
+    if out.size > 4 * _MEDIUM:
         return None
     return [
         _call(np.square, y, out),
@@ -141,40 +178,37 @@ def _where(out: Array, condition: Array, a: Array, b: Array) -> list[Step]:
     return [*_copy(out, b), partial(np.copyto, out, a, "same_kind", condition)]
 
 
+_UFUNCS: dict[str, Any] = {
+    "abs": np.abs,
+    "add": np.add,
+    "div": np.divide,
+    "eq": np.equal,
+    "exp": np.exp,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "log": np.log,
+    "logical_and": np.logical_and,
+    "lt": np.less,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "reciprocal": np.reciprocal,
+    "sqrt": np.sqrt,
+    "sub": np.subtract,
+}
 _RULES: dict[str, Callable[..., list[Step] | None]] = {
-    **{
-        name: _elementwise(getattr(np, ufunc or name))
-        for name, _, ufunc in (
-            entry.partition(":")
-            for entry in [
-                "add",
-                "sub:subtract",
-                "mul:multiply",
-                "div:divide",
-                "neg:negative",
-                "abs",
-                "exp",
-                "log",
-                "sqrt",
-                "tanh",
-                "reciprocal",
-                "eq:equal",
-                "gt:greater",
-                "ge:greater_equal",
-                "lt:less",
-                "le:less_equal",
-                "logical_and",
-            ]
-        )
-    },
+    **{name: _elementwise(ufunc) for name, ufunc in _UFUNCS.items()},
+    "arange": lambda out, _: _copy(out, out.copy()),
     "rsub": lambda out, x, other, alpha=1: (
         [_call(np.subtract, other, x, out)] if alpha == 1 else None
     ),
     "minimum": lambda out, a, b: _clamp(out, a, None, b),
     "maximum": _clamp,
     "clamp": _clamp,
-    "relu": lambda out, x: None if out.size > _LARGE // 8 else _clamp(out, x, 0),
+    "relu": _relu,
     "pow": _power,
+    "tanh": _tanh,
+    "linalg_vector_norm": _norm,
     "tanh_backward": _tanh_backward,
     "mm": _product,
     "bmm": _product,
@@ -192,6 +226,7 @@ _RULES: dict[str, Callable[..., list[Step] | None]] = {
     "ones_like": lambda out, _: [partial(out.fill, 1)],
     "scalar_tensor": lambda out, value: [partial(out.fill, value)],
 }
-_ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "eq")
+_ANY_TYPE = ("arange", "argmax", "clone", "_to_copy", "copy", "eq")
+_ANY_SIZE = ("sum", "mean", "linalg_vector_norm", "tanh", "relu")
 # Options that the output's memory has settled already.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")

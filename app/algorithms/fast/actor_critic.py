@@ -47,4 +47,5 @@ def evaluate(policy: Any, observations: Any, actions: Tensor) -> tuple[Tensor, T
 
 
 def standardised(advantages: Tensor) -> Tensor:
-    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    centred = advantages - advantages.mean()
+    return centred / (((centred**2).sum() / (len(centred) - 1)).sqrt() + 1e-8)

@@ -34,14 +34,15 @@ class Critics:
             features = critic.extract_features(observations, critic.features_extractor)
         tensors = [tensor.detach() if for_actor else tensor for tensor in self._stacked]
         parameters = (tensor[:1] if first else tensor for tensor in tensors)
-        x = torch.cat([features, actions], 1).expand(1 if first else critic.n_critics, -1, -1)
+        # A column for each sample, so that the weights' gradients come out in the weights' layout.
+        x = torch.cat([features, actions], 1).T.expand(1 if first else critic.n_critics, -1, -1)
         for layer in critic.q_networks[0]:
             if isinstance(layer, nn.Linear):
                 weights, biases = next(parameters), next(parameters)
-                x = torch.baddbmm(biases.unsqueeze(1), x, weights.mT)
+                x = torch.baddbmm(biases.unsqueeze(2), weights, x)
             else:
                 x = layer(x)
-        return x
+        return x.mT
 
 
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:

@@ -24,8 +24,8 @@ class Categorical:
         return _side_by_side([race.argmax(1, keepdim=True) for race in races])
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        chosen = [p.gather(1, actions[:, i : i + 1].long()) for i, p in enumerate(self._log_probs)]
-        return chosen[0].squeeze(1) if len(chosen) == 1 else torch.cat(chosen, 1).sum(1)
+        chosen = [pick(p, actions[:, i : i + 1]) for i, p in enumerate(self._log_probs)]
+        return chosen[0] if len(chosen) == 1 else torch.stack(chosen).sum(0)
 
     def entropy(self) -> Tensor:
         log_probs = _side_by_side(self._log_probs)
@@ -110,6 +110,11 @@ def exploration_weights(stock: object) -> tuple[Tensor, ...]:
         return ()
     alone = len(stock.exploration_matrices) == 1
     return ((stock.exploration_mat if alone else stock.exploration_matrices).detach(),)
+
+
+def pick(rows: Tensor, columns: Tensor) -> Tensor:
+    """One entry of each row. A mask has a much cheaper gradient than `gather`."""
+    return (rows * (columns == torch.arange(rows.shape[1], device=rows.device)).float()).sum(1)
 
 
 def squash_correction(squashed: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from app.algorithms.backends.program import rows_to_host
+from app.algorithms.fast.distributions import pick
 from app.algorithms.fast.off_policy import FastOffPolicy
 
 
@@ -32,8 +33,10 @@ class FastDQN(FastOffPolicy, DQN):
         observations, actions, rewards, next_observations, discounts = batch
         with torch.no_grad():
             best = self.q_net_target(next_observations).amax(1, keepdim=True)
-        values = self.q_net(observations).gather(1, actions.long())
-        return functional.smooth_l1_loss(values, rewards + discounts * best)
+        values = pick(self.q_net(observations), actions)[:, None]
+        return functional.smooth_l1_loss(
+            values, rewards + discounts * best, reduction="none"
+        ).mean()
 
     def _minimise(self, *batch: Any) -> Tensor:
         loss = self._compiled_loss(*batch)

@@ -18,7 +18,7 @@ from app.algorithms.backends.program import Value, to_host
 from app.algorithms.fast import actor_critic
 from app.algorithms.fast.base import FastAlgorithm
 from app.algorithms.fast.distributions import exploration_weights
-from app.algorithms.fast.storage import each, fits_on, take
+from app.algorithms.fast.storage import as_rows, each, fits_on, take
 
 _COLUMNS = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 
@@ -113,14 +113,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
 
     def _rollout(self) -> list[Value]:
         """The buffer's columns with a row for each transition, on the learner's GPU if they fit."""
-        rows = self.n_steps * self.n_envs
-        columns = [
-            each(
-                lambda array: array.reshape(rows, *array.shape[2:]),
-                getattr(self.rollout_buffer, name),
-            )
-            for name in _COLUMNS
-        ]
+        columns = [as_rows(getattr(self.rollout_buffer, name)) for name in _COLUMNS]
         if fits_on(self.device, columns):
             return [each(partial(torch.as_tensor, device=self.device), c) for c in columns]
         return columns

@@ -20,6 +20,11 @@ def each(function: Callable[[Any], Any], column: Value) -> Value:
     return function(column)
 
 
+def as_rows(column: Value) -> Value:
+    """A view of SB3's (steps, envs, ...) arrays with a row for each transition."""
+    return each(lambda array: array.reshape(-1, *array.shape[2:]), column)
+
+
 def take(columns: Sequence[Value], rows: Any) -> list[Value]:
     if isinstance(rows, np.ndarray):
         return [each(lambda part: part.take(rows, 0), column) for column in columns]
@@ -46,36 +51,37 @@ class Replay:
 
     def __init__(self, buffer: Any, normalizer: VecNormalize | None, device: torch.device) -> None:
         self.buffer, self._normalizer, self._device = buffer, normalizer, device
+        self._host: list[Value] = []  # a plain buffer's columns, with a row for each transition
         self._mirror: list[torch.Tensor] = []
         self._mirrored_at: int | None = None
         if type(buffer) is ReplayBuffer and not (normalizer or buffer.optimize_memory_usage):
-            columns = [getattr(buffer, name) for name in self._COLUMNS]
-            if fits_on(device, columns):
+            self._host = [as_rows(getattr(buffer, name)) for name in self._COLUMNS]
+            if fits_on(device, self._host):
                 self._mirror = [
-                    torch.empty_like(torch.from_numpy(c), device=device) for c in columns
+                    torch.empty_like(torch.from_numpy(c), device=device) for c in self._host
                 ]
 
     def catch_up(self, timesteps: int) -> None:
         """Send the mirror what has been added since the last call."""
-        buffer, last, self._mirrored_at = self.buffer, self._mirrored_at, timesteps
+        last, self._mirrored_at = self._mirrored_at, timesteps
         if self._mirror:
-            added = buffer.size() if last is None else (timesteps - last) // buffer.n_envs
-            start = buffer.pos - min(added, buffer.size())
-            spans = [slice(max(start, 0), buffer.pos), *([slice(start, None)] * (start < 0))]
-            for name, mirror in zip(self._COLUMNS, self._mirror, strict=True):
+            end, filled = (n * self.buffer.n_envs for n in (self.buffer.pos, self.buffer.size()))
+            start = end - (filled if last is None else min(timesteps - last, filled))
+            spans = [slice(max(start, 0), end), *([slice(start, None)] * (start < 0))]
+            for host, mirror in zip(self._host, self._mirror, strict=True):
                 for span in spans:
-                    mirror[span] = torch.from_numpy(getattr(buffer, name)[span])
+                    mirror[span] = torch.from_numpy(host[span])
 
     def sample(self, size: int, gamma: float) -> list[Value]:
         """Observations, actions, rewards, next observations, and the discounts on their values."""
         buffer = self.buffer
-        if self._mirror:
-            steps = np.random.randint(0, buffer.size(), size)
-            envs = np.random.randint(0, buffer.n_envs, size)
-            rows = torch.as_tensor(steps * buffer.n_envs + envs, device=self._device)
-            now, actions, then, dones, rewards, timeouts = take(
-                [column.flatten(0, 1) for column in self._mirror], rows
-            )
+        if self._host:
+            rows: Any = np.random.randint(0, buffer.size(), size)
+            if buffer.n_envs > 1:
+                rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
+            if self._mirror:
+                rows = torch.as_tensor(rows, device=self._device)
+            now, actions, then, dones, rewards, timeouts = take(self._mirror or self._host, rows)
             discounts = gamma * (1 - dones * (1 - timeouts))
             return [now, actions, rewards[:, None], then, discounts[:, None]]
         if type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):

@@ -1,0 +1,60 @@
+"""Learning curves of the two engines over five seeds, drawn into docs/curves.png."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from matplotlib import pyplot
+
+from app.terminal import columns
+from app.tracking.files import METRICS
+
+SEEDS = 5
+ENGINES = ("sb3", "fast")
+# DQN's settings are RL Baselines3 Zoo's for CartPole, and so is SAC's learning rate.
+TASKS = {
+    "PPO, CartPole": "total_timesteps=40960 eval.every=4096",
+    "DQN, CartPole": (
+        "algo=dqn total_timesteps=40960 eval.every=4096 policy.net_arch=[256,256] "
+        "algo.learning_rate=2.3e-3 algo.batch_size=64 algo.buffer_size=1e5 "
+        "algo.learning_starts=1000 algo.target_update_interval=10 algo.train_freq=256 "
+        "algo.gradient_steps=128 algo.exploration_fraction=0.16 algo.exploration_final_eps=0.04"
+    ),
+    "SAC, Pendulum": (
+        "algo=sac env=Pendulum-v1 total_timesteps=5000 eval.every=500 algo.learning_rate=1e-3"
+    ),
+}
+
+
+def curve(folder: Path) -> dict[int, float]:
+    rows = map(json.loads, (folder / METRICS).read_text().splitlines())
+    return {row["timesteps"]: row["eval/mean_reward"] for row in rows if "eval/mean_reward" in row}
+
+
+def main() -> None:
+    figure, panels = pyplot.subplots(1, len(TASKS), figsize=(12, 3.2), layout="constrained")
+    table = [["mean return over the curve", *ENGINES]]
+    for panel, (title, overrides) in zip(panels, TASKS.items(), strict=True):
+        with tempfile.TemporaryDirectory() as sweep:
+            command = [sys.executable, "-m", "app", "-m", f"engine={','.join(ENGINES)}"]
+            command += [f"seed=range({SEEDS})", "device=cpu", f"hydra.sweep.dir={sweep}"]
+            subprocess.run([*command, *overrides.split()], check=True, stdout=subprocess.DEVNULL)
+            curves = [curve(Path(sweep, str(job))) for job in range(len(ENGINES) * SEEDS)]
+        steps = list(curves[0])
+        returns = np.array([list(c.values()) for c in curves]).reshape(len(ENGINES), SEEDS, -1)
+        for engine, runs in zip(ENGINES, returns, strict=True):
+            panel.plot(steps, runs.mean(0), "--" if engine == "fast" else "-", label=engine)
+            panel.fill_between(steps, runs.min(0), runs.max(0), alpha=0.2)
+        panel.set(title=title, xlabel="timesteps")
+        table.append([title, *(f"{m.mean():.0f} +/- {m.std(ddof=1):.0f}" for m in returns.mean(2))])
+    panels[0].set_ylabel("evaluation return")
+    panels[0].legend(title="engine")
+    figure.savefig(Path(__file__).parents[1] / "docs/curves.png", dpi=90)
+    print(columns(table))
+
+
+if __name__ == "__main__":
+    main()
