@@ -16,7 +16,7 @@ from app.commands import job
 def main() -> None:
     folder = Path(sys.argv.pop(1))
     marks: dict[int, float] = {}
-    models = []
+    models: list[Any] = []
 
     def mark(callback: Any) -> None:
         marks[callback.model.num_timesteps] = time.perf_counter()

@@ -22,8 +22,13 @@ _STEPS = 8
 _TOLERANCE = 0.03
 
 
+def needs_check(backend: Backend, device: str) -> bool:
+    """The tests vouch for the rest: it does not depend on a driver or a compiler."""
+    return device != "cpu" or backend.name == "compile"
+
+
 def disagreement(config: Config, envs: VecEnv, policy: str, device: str, backend: Backend) -> str:
-    """How updates on `backend` differ from SB3's on the same made-up batch; nothing if they agree."""
+    """How updates on `backend` differ from SB3's on a made-up batch; nothing if they agree."""
     if isinstance(config.algo, OnPolicy):
         changes: dict[str, Any] = {
             "n_steps": _STEPS,

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from app.algorithms.backends.program import Backend
 from app.algorithms.build import build_model
-from app.algorithms.check import disagreement
+from app.algorithms.check import disagreement, needs_check
 from app.algorithms.device import use_device
 from app.algorithms.fit import choose_policy
 from app.algorithms.saving import policy_files
@@ -93,12 +93,12 @@ def _settle(config: Config, inventory: Inventory, policy: str) -> Plan:
 
 
 def _prove_engine(config: Config, plan: Plan, envs: VecEnv) -> tuple[Plan, Backend | None]:
-    """The fast engine's back end, once it has matched SB3 wherever the tests cannot vouch for it."""
+    """The fast engine's back end, or None for stock SB3, with the plan to match."""
     if plan.choices["engine"].value != "fast":
         return plan, None
     choices, device = dict(plan.choices), plan.learner.torch_device
     backend = Backend(choices["backend"].value, config.engine.cuda_graphs and device != "cpu")
-    while device != "cpu" or backend.name == "compile":
+    while needs_check(backend, device):
         problem = disagreement(config, envs, choices["policy"].value, device, backend)
         if not problem:
             break

@@ -23,7 +23,7 @@ TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"
 SMALL = {
     "ppo": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2",
     "a2c": "algo.n_steps=8",
-    "dqn": "algo.train_freq=2 algo.gradient_steps=2 algo.target_update_interval=10 algo.learning_rate=1e-3",
+    "dqn": "algo.gradient_steps=2 algo.target_update_interval=10 algo.learning_rate=1e-3",
 }
 OFF_POLICY = "algo.learning_starts=16 algo.batch_size=8 algo.buffer_size=30 algo.train_freq=2"
 CASES = [
@@ -51,7 +51,8 @@ CASES = [
     "ppo discrete algo.batch_size=5 policy.activation_fn=GELU",
     "ppo box algo.clip_range=lin_0.02 algo.clip_range_vf=lin_0.01 algo.learning_rate=3e-3",
     "ppo box algo.target_kl=0.001 algo.learning_rate=3e-3 algo.n_epochs=6",
-    "ppo box64 algo.use_sde=true policy.squash_output=true algo.ent_coef=0.1 policy.log_std_init=-1",
+    "ppo box64 algo.use_sde=true policy.squash_output=true algo.ent_coef=0.1 "
+    "policy.log_std_init=-1",
     "ppo box64 algo.use_sde=true policy.use_expln=true policy.full_std=false vecenv.n_envs=1",
     "ppo box policy.optimizer_class=AdamW policy.optimizer_kwargs.weight_decay=0.5",
     "ppo box policy.optimizer_kwargs={weight_decay:0.1,betas:[0.5,0.9]}",
@@ -59,10 +60,13 @@ CASES = [
     f"a2c box policy.optimizer_class={TF_LIKE} policy.optimizer_kwargs.weight_decay=0.1",
     "dqn discrete env.normalize=true algo.learning_rate=lin_1e-3 algo.max_grad_norm=0.1",
     "dqn discrete algo.n_steps=3 algo.tau=0.5",
-    "dqn discrete algo.optimize_memory_usage=true algo.replay_buffer_kwargs.handle_timeout_termination=false",
-    "sac box algo.ent_coef=0.2 algo.gradient_steps=3 algo.target_update_interval=2 policy.n_critics=3",
+    "dqn discrete algo.optimize_memory_usage=true "
+    "algo.replay_buffer_kwargs.handle_timeout_termination=false",
+    "sac box algo.ent_coef=0.2 algo.gradient_steps=3 algo.target_update_interval=2 "
+    "policy.n_critics=3",
     "sac box64 algo.n_steps=2 algo.target_entropy=-5 algo.ent_coef=auto_0.1",
-    "td3 box64 algo.policy_delay=3 algo.gradient_steps=-1 algo.action_noise.type=ornstein_uhlenbeck",
+    "td3 box64 algo.policy_delay=3 algo.gradient_steps=-1 "
+    "algo.action_noise.type=ornstein_uhlenbeck",
 ]
 
 

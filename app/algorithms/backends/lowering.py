@@ -128,11 +128,13 @@ def _power(out: Array, x: Array, exponent: Any) -> list[Step] | None:
 
 
 def _clamp(out: Array, x: Array, low: Any = None, high: Any = None) -> list[Step]:
-    steps = []
+    steps: list[Step] = []
     for limit, function in ((low, np.maximum), (high, np.minimum)):
         if limit is not None:
-            steps.append(partial(_call(function, out if steps else x, limit), out=out))
-    return list(steps)
+            steps.append(
+                partial(function, out if steps else x, np.asarray(limit, out.dtype), out=out)
+            )
+    return steps
 
 
 def _tanh(out: Array, x: Array) -> list[Step]:

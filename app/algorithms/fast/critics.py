@@ -45,6 +45,11 @@ class Critics:
         return x.mT
 
 
+def squared_error(values: Tensor, targets: Tensor) -> Tensor:
+    """Each critic's mean squared error, added up."""
+    return (values - targets).square().sum() / len(targets)
+
+
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Move a target network towards its source, and copy the batch-norm statistics."""
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""SB3's action distributions as plain tensor maths. Each draws the random numbers that SB3's does."""
+"""SB3's action distributions as plain tensor maths, drawing the same random numbers."""
 
 import math
 from collections.abc import Sequence

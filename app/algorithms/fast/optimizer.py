@@ -85,7 +85,8 @@ class FlatOptimizer:
         state["step"] += 1
         if self._adam:
             decoupled = options.get("decoupled_weight_decay")
-            (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+            fused: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
+            fused(
                 *([x] for x in (self._weights, gradient, state["exp_avg"], state["exp_avg_sq"])),
                 [],
                 [state["step"][0]],

@@ -7,7 +7,7 @@ import torch
 from stable_baselines3 import PPO
 from torch import Tensor
 
-from app.algorithms.backends.program import rows_to_host, to_host
+from app.algorithms.backends.program import Value, rows_to_host, to_host
 from app.algorithms.fast.actor_critic import evaluate, standardised
 from app.algorithms.fast.on_policy import FastOnPolicy
 
@@ -52,7 +52,8 @@ class FastPPO(FastOnPolicy, PPO):
             clips["clip_range_vf"] = self.clip_range_vf(self._current_progress_remaining)
         self._clips[: len(clips)] = torch.tensor(list(clips.values()))
 
-        rollout, figures, too_far = self._rollout(), [], False
+        rollout, too_far = self._rollout(), False
+        figures: list[Value] = []
         for _ in range(self.n_epochs):
             last_epoch = len(figures)
             self._n_updates += 1

@@ -8,7 +8,7 @@ from stable_baselines3 import SAC
 from torch import Tensor
 
 from app.algorithms.backends.program import rows_to_host
-from app.algorithms.fast.critics import Critics, follow, layer_stacks
+from app.algorithms.fast.critics import Critics, follow, layer_stacks, squared_error
 from app.algorithms.fast.distributions import (
     Gaussian,
     StateDependent,
@@ -30,9 +30,8 @@ class FastSAC(FastOffPolicy, SAC):
         )
         self._critics = Critics(self.critic, self._critic_optimizer.stacked)
         self._targets = Critics(self.critic_target)
-        self._parts = [
-            *map(self.backend.compiled, (self._sample, self._critic_loss, self._actor_loss))
-        ]
+        parts: list[Any] = [self._sample, self._critic_loss, self._actor_loss]
+        self._parts = [self.backend.compiled(part) for part in parts]
         self._updates = [self._program(partial(self._update, flag)) for flag in (False, True)]
 
     def _sample(self, observations: Any, *weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +57,7 @@ class FastSAC(FastOffPolicy, SAC):
             next_actions, log_probs = self._sample(next_observations, *weights)
             next_values = self._targets(next_observations, next_actions).amin(0)
             targets = rewards + discounts * (next_values - temperature * log_probs)
-        return ((self._critics(observations, actions) - targets) ** 2).sum() * (0.5 / len(targets))
+        return 0.5 * squared_error(self._critics(observations, actions), targets)
 
     def _actor_loss(self, observations: Any, actions: Tensor, entropy_term: Tensor) -> Tensor:
         return (entropy_term - self._critics(observations, actions, for_actor=True).amin(0)).mean()

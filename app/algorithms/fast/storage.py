@@ -1,4 +1,4 @@
-"""Columns of transitions, each an array or a dict of arrays, on the host or on the learner's GPU."""
+"""Columns of transitions, each an array or a dict of arrays, on the host or on the GPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -8,7 +8,13 @@ from stable_baselines3 import DDPG, TD3
 from torch import Tensor
 
 from app.algorithms.backends.program import rows_to_host
-from app.algorithms.fast.critics import Critics, follow, layer_stacks, shared_parameters
+from app.algorithms.fast.critics import (
+    Critics,
+    follow,
+    layer_stacks,
+    shared_parameters,
+    squared_error,
+)
 from app.algorithms.fast.off_policy import FastOffPolicy
 
 
@@ -37,7 +43,7 @@ class FastTD3(FastOffPolicy, TD3):
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
             next_actions = (self.actor_target(next_observations) + noise).clamp(-1, 1)
             targets = rewards + discounts * self._targets(next_observations, next_actions).amin(0)
-        return ((self._critics(observations, actions) - targets) ** 2).sum() / len(targets)
+        return squared_error(self._critics(observations, actions), targets)
 
     def _actor_loss(self, *batch: Any) -> Tensor:
         return -self._critics(batch[0], self.actor(batch[0]), for_actor=True, first=True).mean()

@@ -25,6 +25,7 @@ template: |
     policy    auto, mlp, cnn, multi_input
     env       CartPole-v1, or any Gymnasium id: ALE/Pong-v5, my_module:MyEnv-v0
     preset    tuned, none
+    engine    fast, sb3
     tracker   local, tensorboard, wandb
 
   Keys
