@@ -7,15 +7,17 @@ import signal
 import sys
 
 from app import terminal
-from app.errors import BerthError, RequestError, Stopped, suggest
+from app.errors import BerthError, RequestError, Stopped, explaining_storage, suggest
+from app.runs.signals import handling, stop_now
 
 log = logging.getLogger(__name__)
 
-COMMANDS = ("plan", "status")
+COMMANDS = ("plan", "resume", "status")
 
 
 def main() -> int:
     terminal.show_logs()
+    logging.raiseExceptions = False  # a full disk is reported once, not for every line of the log
     # `python -m app` imports from the current folder, so the console script must too.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
@@ -23,7 +25,8 @@ def main() -> int:
         if sys.platform == "win32":
             raise RequestError("Berth does not run on Windows itself. Run it under WSL2.")
         command, arguments = _split(sys.argv[1:])
-        importlib.import_module(f"app.commands.{command}").main(arguments)
+        with handling(stop_now), explaining_storage():
+            importlib.import_module(f"app.commands.{command}").main(arguments)
     except BerthError as error:
         log.error("%s", error)
         return error.exit_code

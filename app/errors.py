@@ -1,10 +1,12 @@
 """Errors meant for users: each is shown as its message alone, and has an exit code."""
 
+import contextlib
 import difflib
+import errno
 import shlex
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class BerthError(Exception):
@@ -43,6 +45,19 @@ def missing_extra(subject: str, extra: str) -> RequestError:
         f"{subject} needs the {extra} extra. Install it with: "
         f"{shlex.quote(sys.executable)} -m pip install 'berth-rl[{extra}]'"
     )
+
+
+@contextlib.contextmanager
+def explaining_storage() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        raise BerthError(
+            f"Cannot write {error.filename or 'to the run folder'}: {error.strerror}. What was "
+            "saved before is intact. Make room or move the folder, then use `berth resume`."
+        ) from None
 
 
 def describe(error: BaseException) -> str:

@@ -18,7 +18,7 @@ def main() -> None:
     marks: dict[int, float] = {}
     models: list[Any] = []
 
-    def mark(callback: Any) -> None:
+    def mark(callback: Any) -> Any:
         marks[callback.model.num_timesteps] = time.perf_counter()
         models[:] = [callback.model]
 
@@ -26,7 +26,8 @@ def main() -> None:
         # Here rather than at the top, since torch must wait for the mask.
         from app.training import run, supervisor
 
-        supervisor.Supervisor._on_rollout_end = mark  # type: ignore[method-assign, assignment]
+        watched: Any = supervisor.Supervisor
+        watched.on_rollout_end = lambda callback: (mark(callback), callback._on_rollout_end())
         run.train(*arguments)
 
     job.import_and_train = train_with_clock

@@ -19,7 +19,7 @@ from app.devices.inventory import take_inventory
 from app.devices.planner import make_plan
 from app.envs.catalog import check_env_id
 from app.envs.make import Env
-from app.envs.pools import start_pool
+from app.envs.start import start_pool
 from app.terminal import columns
 from app.vecenv.pooled import PooledVecEnv
 from benchmarks.configs import config_for
@@ -47,7 +47,7 @@ def stock_env(config: Config) -> Env:
 
 def ours(config: Config, with_workers: bool) -> VecEnv:
     workers = make_plan(config, take_inventory()).workers if with_workers else ()
-    return PooledVecEnv(start_pool(config.env, N_ENVS, config.seed, workers))
+    return PooledVecEnv(start_pool(config, N_ENVS, workers))
 
 
 def steps_per_second(envs: VecEnv, seconds: float) -> float:

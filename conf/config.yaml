@@ -28,6 +28,8 @@ vecenv:
   name: auto
   n_envs: 1
   workers: auto
+  step_timeout: null # seconds; null: say where a stuck env is, and keep waiting
+  restarts: 0 # how many failed workers to replace
 
 env:
   id: ???
@@ -65,6 +67,13 @@ eval:
   episodes: 10
   max_steps: 27_000 # for one episode
   deterministic: true
+
+checkpoint:
+  every: auto # timesteps; auto: 100,000, or more if saving is slow; 0: no checkpoints at all
+  seconds: 60 # and this often, unless saving is slow
+  keep: 2
+  grace: 8 # seconds to save in after a signal; `docker stop` allows 10
+  replay_steps: 100_000 # the longest episode that a resume replays; 0 for real hardware
 
 hydra:
   job:

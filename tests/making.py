@@ -9,7 +9,7 @@ from app.config.rules import checked_config
 from app.devices.gpu import GIB, Gpu
 from app.devices.inventory import Inventory
 from app.devices.planner import make_plan
-from app.envs.pools import start_pool
+from app.envs.start import start_pool
 from app.vecenv.pooled import PooledVecEnv
 from tests.simgpu import card
 
@@ -34,4 +34,4 @@ def node(gpus=None, **changes):
 
 def vec_env(settings):
     workers = make_plan(settings, node([])).workers
-    return PooledVecEnv(start_pool(settings.env, settings.vecenv.n_envs, settings.seed, workers))
+    return PooledVecEnv(start_pool(settings, settings.vecenv.n_envs, workers))

@@ -123,6 +123,12 @@ def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def timeless(folder):
+    """The metrics, without those that depend on the clock."""
+    clocked = ("time/fps", "time/time_elapsed")
+    return [{k: v for k, v in row.items() if k not in clocked} for row in metrics(folder)]
+
+
 def weights(folder):
     import torch
 

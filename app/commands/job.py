@@ -2,48 +2,59 @@
 
 import contextlib
 import logging
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from app import terminal
 from app.config.schema import Config
-from app.devices import process
+from app.devices import blame, process
 from app.devices.inventory import Inventory
-from app.devices.planner import explain_exclusive, make_plan
-from app.envs.pools import Pool, start_pool
-from app.errors import describe
+from app.devices.plan import Plan
+from app.devices.planner import make_plan
+from app.envs.pool import Pool
+from app.envs.start import start_pool
+from app.errors import BerthError, Stopped, describe
+from app.runs.checkpoints import Checkpoints
 from app.runs.folder import RunFolder
-from app.runs.record import RunRecord
-from app.runs.signals import StopRequest
+from app.runs.signals import GracePeriod
 
 log = logging.getLogger(__name__)
 
 
 def run(config: Config, values: dict[str, Any], inventory: Inventory, path: Path) -> float | None:
-    """Train into the folder `path`, and return the final evaluation's mean return."""
+    """Train in the folder `path`, from its last checkpoint if it has one.
+
+    Returns the final evaluation's mean return.
+    """
+    log.info("Run folder: %s\n", path)
+    checkpoints = Checkpoints(path)
+    saved = checkpoints.latest()
+    checkpoints.write_config(values)
+    if saved and config.device.threads is None:
+        threads = saved["conditions"]["device.threads"]
+        config = replace(config, device=replace(config.device, threads=threads))
     plan = make_plan(config, inventory)
     process.adopt(plan.learner.variables)
-    folder = RunFolder(path, RunRecord(total_timesteps=config.total_timesteps))
-    stop = StopRequest()
-    log.info("Run folder: %s\n", path)
-    with stop.listening(), folder.running(), contextlib.ExitStack() as stack:
+    folder = RunFolder.open(path, config.total_timesteps)
 
-        def start(n_envs: int, workers: Any) -> Pool:
-            pool = start_pool(config.env, n_envs, config.seed, workers)
-            stack.callback(pool.close)
-            return pool
+    def last_words(stopped: Stopped) -> None:
+        folder.abandon()
+        terminal.out.show_cursor()
+        log.info("%s The last save is at %s steps.", stopped, f"{folder.record.timesteps:,}")
 
+    stop = GracePeriod(last_words)
+    with stop.watching(), folder.running(), contextlib.ExitStack() as pools, _blaming(plan):
         folder.write_json("plan.json", plan.as_json())
-        try:
-            pool = start(config.vecenv.n_envs, plan.workers)
-            eval_pool = None
-            if plan.eval_envs and plan.evaluator is None:
-                eval_pool = start(plan.eval_envs, [plan.eval_worker] if plan.eval_worker else [])
-
-            import_and_train(config, values, inventory, folder, stop, pool, eval_pool)
-        except Exception as error:
-            if explanation := explain_exclusive(plan, describe(error)):
-                log.error("%s", explanation)
-            raise
+        pool = pools.enter_context(start_pool(config, config.vecenv.n_envs, plan.workers))
+        eval_pool: Pool | None = None
+        if plan.eval_envs and plan.evaluator is None:
+            workers = [plan.eval_worker] if plan.eval_worker else []
+            eval_pool = pools.enter_context(
+                start_pool(config, plan.eval_envs, workers, training=False)
+            )
+        import_and_train(config, values, inventory, folder, stop, pool, eval_pool, saved)
     log.info("Finished %s steps. Saved %s", f"{folder.record.timesteps:,}", path / "model.zip")
     return folder.record.eval_return
 
@@ -52,3 +63,15 @@ def import_and_train(*arguments: Any) -> None:
     from app.training.run import train
 
     train(*arguments)
+
+
+@contextlib.contextmanager
+def _blaming(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (explanation := blame.explain(plan, describe(error))):
+            raise
+        log.debug("The failure that the next message explains", exc_info=True)
+        kind = type(error) if isinstance(error, BerthError) else BerthError
+        raise kind(f"{describe(error)}\n{explanation}") from error

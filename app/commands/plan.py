@@ -10,7 +10,6 @@ from hydra.types import RunMode
 
 from app.commands.request import check_request
 from app.config.compose import argument_parser, plain, start_hydra
-from app.config.fields import read
 from app.devices.cards import who_has
 from app.devices.inventory import take_inventory
 from app.devices.plan import FORMAT
@@ -53,11 +52,10 @@ def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
     # Not at the top: they would slow down the plan of a single run.
     from app.commands.sweep import Training, TrainingWork, compose_master
     from app.launch.compose import Composer
-    from app.launch.slots import Settings, Slots
+    from app.launch.slots import Slots, read_settings
 
     master, inventory = compose_master(hydra, args), take_inventory()
-    typed = {k: v for k, v in plain(master.hydra.launcher).items() if not k.startswith("_")}
-    settings = read(Settings, typed, "hydra.launcher.")
+    settings = read_settings(plain(master.hydra.launcher))
     composer = Composer(hydra.config_loader, master, Training())
     jobs = [composer.job(number, each, inventory) for number, each in enumerate(composer.grid)]
     slots = Slots(settings, inventory, [job.work.needs for job in jobs])

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,23 @@ from app.runs.folder import check_unused, record_death
 from app.runs.journal import JOURNAL
 from app.runs.lock import locked
 
+log = logging.getLogger(__name__)
+
 
 def main(hydra: Hydra, args: argparse.Namespace) -> None:
     master = compose_master(hydra, args)
     sweep = Path(master.hydra.sweep.dir)
     if (sweep / JOURNAL).exists():
-        raise RequestError(f"{sweep} holds a sweep already. Choose another hydra.sweep.dir.")
+        raise RequestError(
+            f"{sweep} holds a sweep already. Continue it with `berth resume`, "
+            "or choose another hydra.sweep.dir."
+        )
+    if master.hydra.sweeper.get("max_batch_size"):
+        log.warning(
+            "hydra.sweeper.max_batch_size is ignored: batches would leave GPUs idle, "
+            "and hide jobs from `resume`."
+        )
+        args.overrides.append("hydra.sweeper.max_batch_size=null")
     try:
         hydra.multirun(args.config_name, Training(), args.overrides, with_log_configuration=False)
     except OSError as error:

@@ -11,6 +11,7 @@ import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.plugins import Plugins
@@ -21,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from app.config.device import parse_device
 from app.config.fields import unknown_key
+from app.config.files import CheckedFiles
 from app.config.overrides import normalise, quoted
 from app.config.source import OpenOptions
 from app.errors import RequestError, suggest
@@ -46,6 +48,7 @@ def start_hydra(args: argparse.Namespace) -> Hydra:
         "unique", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
     Plugins.instance().register(OpenOptions)
+    SourcesRegistry.instance().types["file"] = CheckedFiles
     Plugins.instance().register(GpuLauncher)  # Hydra's scan can miss it in an editable install
     search_path = create_config_search_path(f"file://{CONF}")
     last = SearchPathQuery(provider="schema")

@@ -25,7 +25,8 @@ def normalise(override: str) -> str:
         return override
     if key in GROUPS:
         return f"{key}={_group_option(key, value)}"
-    if _PLAIN_TEXT.fullmatch(value):
+    is_path = key in ("hydra.run.dir", "hydra.sweep.dir") and not value.startswith(("'", '"'))
+    if is_path or _PLAIN_TEXT.fullmatch(value):
         value = quoted(value)
     return f"++{key}={value}" if _OPEN.fullmatch(key) else f"{key}={value}"
 

@@ -65,6 +65,9 @@ def _other_problems(config: Config) -> Iterator[str]:
             f"vecenv.workers={vecenv.workers} is more than vecenv.n_envs={vecenv.n_envs}. "
             "Lower the first or raise the second."
         )
+    for key in ("step_timeout", "restarts"):
+        if getattr(vecenv, key) and vecenv.name == "dummy":
+            yield f"vecenv.{key} needs workers, which can be killed. Use vecenv=subproc."
     kind = known_actions(config.env)
     if kind is not None and kind not in config.algo.actions:
         others = [name for name, schema in ALGOS.items() if kind in schema.actions]

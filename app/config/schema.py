@@ -34,8 +34,8 @@ MAX_WIDTH = 65_536
 MaybeDevice = Annotated[str | None, optional(parse_device)]
 
 
-def _count_or_auto(high: int) -> Any:
-    parse = either(whole(1, high), one_of("auto"))
+def _count_or_auto(high: int, low: int = 1) -> Any:
+    parse = either(whole(low, high), one_of("auto"))
     return lambda value: None if value == "auto" else parse(value)
 
 
@@ -53,6 +53,8 @@ class VecEnvConfig:
     name: Annotated[str, one_of("auto", "dummy", "subproc")]
     n_envs: Annotated[int, whole(1, MAX_ENVS)]
     workers: Annotated[int | None, _count_or_auto(MAX_ENVS)]
+    step_timeout: Annotated[float | None, optional(number(0, above=True))]
+    restarts: CountOrZero
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,17 @@ def _net_arch(value: object) -> list[int] | dict[str, list[int]]:
     raise ValueError("layer widths, such as [64,64] or {pi: [64], vf: [256]}")
 
 
+def _numeric_arguments(value: object) -> dict[str, Any]:
+    """Optimisers take no text, so a quoted number is a number."""
+
+    def unquoted(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(unquoted, part))
+        return either(number(), flag)(part) if isinstance(part, str) else part
+
+    return {key: unquoted(part) for key, part in arguments(value).items()}
+
+
 @dataclass(frozen=True)
 class PolicyConfig:
     """SB3's `policy_kwargs`; None leaves one at SB3's default."""
@@ -115,7 +128,7 @@ class PolicyConfig:
     share_features_extractor: MaybeFlag
     normalize_images: MaybeFlag
     optimizer_class: MaybeClass
-    optimizer_kwargs: MaybeArguments
+    optimizer_kwargs: Annotated[dict[str, Any] | None, optional(_numeric_arguments)]
     ortho_init: MaybeFlag
     log_std_init: Annotated[float | None, optional(number())]
     full_std: MaybeFlag
@@ -141,6 +154,15 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class CheckpointConfig:
+    every: Annotated[int | None, _count_or_auto(10**15, low=0)]
+    seconds: Positive
+    keep: Count
+    grace: Annotated[float, number(0, 86_400)]
+    replay_steps: CountOrZero
+
+
+@dataclass(frozen=True)
 class Preset:
     name: Text
     source: MaybeText = None  # set by the tuned file that was found, if any
@@ -149,7 +171,7 @@ class Preset:
 @dataclass(frozen=True)
 class TrackerConfig:
     name: Annotated[str, one_of("local", "tensorboard", "wandb")]
-    project: MaybeText = None
+    project: MaybeText = "berth"
     entity: MaybeText = None
     group: MaybeText = None
     tags: Annotated[tuple[str, ...], list_of(text)] = ()
@@ -167,6 +189,7 @@ class Config:
     policy: PolicyConfig
     engine: EngineConfig
     eval: EvalConfig
+    checkpoint: CheckpointConfig
     preset: Preset
     tracker: TrackerConfig
 

@@ -12,6 +12,8 @@ import traceback
 
 from app.devices.channel import Channel
 
+STACK_SIGNAL = signal.SIGUSR1
+
 
 class Failure(Exception):
     """An exception in another process, with the traceback that it had there."""
@@ -39,11 +41,12 @@ class Failure(Exception):
 
 
 def main() -> None:
-    read_fd, write_fd, lifeline = fds = [int(fd) for fd in sys.argv[2:5]]
+    read_fd, write_fd, lifeline, stacks = fds = [int(fd) for fd in sys.argv[2:6]]
     for fd in fds:
         os.set_inheritable(fd, False)
     _die_with_parent(lifeline)
     faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, stacks)
     channel = Channel(read_fd, write_fd)
     with contextlib.suppress(EOFError, BrokenPipeError):
         sys.path[:], sys.argv[:], shielded = channel.receive()

@@ -20,6 +20,7 @@ class Grant:
     """A launcher's word on which GPU `auto` and `cuda` mean for its job. It holds the leases."""
 
     gpu: Gpu | None
+    jobs: int = 1  # how many share the node's cores and memory
 
 
 @dataclass(frozen=True)

@@ -82,8 +82,9 @@ def _choose_vecenv(config: Config, inventory: Inventory, roles: Roles) -> Choice
     suite = cpu_suite(config.env)
     if two_cards or (learner.gpu != envs.gpu and "cpu" in (learner.asked, envs.asked)):
         return Choice("subproc", "auto: the learner and the envs are on different devices")
-    if config.vecenv.workers is not None:
-        return Choice("subproc", "auto: vecenv.workers is set")
+    for key in ("workers", "step_timeout", "restarts"):
+        if getattr(config.vecenv, key):
+            return Choice("subproc", f"auto: vecenv.{key} is set")
     if config.vecenv.n_envs == 1:
         return Choice("dummy", "auto: there is one env")
     if inventory.cores == 1:
@@ -160,15 +161,3 @@ def _warnings(plan: Plan, roles: Roles, inventory: Inventory) -> Iterator[str]:
             )
         if not inventory.grant and not plan.waits and not is_free(gpu, inventory):
             yield f"This run shares {who_has([gpu], inventory).strip()}."
-
-
-def explain_exclusive(plan: Plan, failure: str) -> str:
-    """What to add to `failure` if an exclusive card may be its cause."""
-    exclusive = [gpu for gpu in plan.gpus if gpu.mode == "exclusive"]
-    if not exclusive or not any(w in failure.lower() for w in ("cuda", "context", "unavailable")):
-        return ""
-    return (
-        f"{exclusive[0]} is in exclusive mode, so a second process cannot open a context on it. "
-        "Keep the run in one process with vecenv=dummy, put a role on the CPU with "
-        "device.envs=cpu or device.learner=cpu, or choose another GPU."
-    )

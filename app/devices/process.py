@@ -5,18 +5,25 @@ holds one object, whose methods its parent calls; child.py is that side.
 """
 
 import contextlib
+import logging
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from app.devices.channel import Channel, encode
-from app.devices.child import Failure
+from app.devices.child import STACK_SIGNAL, Failure
 from app.errors import BerthError
+
+log = logging.getLogger(__name__)
+
+# How many seconds a silent process gets before the user is shown where it is.
+PATIENCE = float(os.environ.get("BERTH_PATIENCE", 60))
 
 T = TypeVar("T")
 Variables = Mapping[str, str | None]  # None removes a variable
@@ -66,12 +73,8 @@ def ask(function: Callable[..., T], *arguments: object, variables: Variables) ->
     return answer
 
 
-class ChildDied(BerthError):
-    pass
-
-
-class ChildHung(BerthError):
-    pass
+class ChildLost(BerthError):
+    """It died, or did not answer in time."""
 
 
 class Child:
@@ -90,7 +93,8 @@ class Child:
         self.name = name
         (their_read, our_write), (our_read, their_write) = os.pipe(), os.pipe()
         their_lifeline, self._lifeline = os.pipe()
-        theirs = (their_read, their_write, their_lifeline)
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `kill`)
+        theirs = (their_read, their_write, their_lifeline, os.dup(self._stacks.fileno()))
         self.channel = Channel(our_read, our_write)
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, _PACKAGE_ROOT, *map(str, theirs), f"berth {name}"],
@@ -121,10 +125,10 @@ class Child:
 
     def repeat(self, call: bytes) -> None:
         """`request`, for a `(method, arguments)` that was encoded beforehand."""
-        try:
+        try:  # noqa: SIM105 (`suppress` is slow for the path of every step)
             self.channel.send_encoded(call)
         except BrokenPipeError:
-            raise self._death() from None
+            pass  # `result` will say how it died
 
     def result(self, timeout: float | None = None) -> Any:
         """What the oldest unanswered call returned. What it raised arrives as a `Failure`."""
@@ -154,7 +158,16 @@ class Child:
             os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
         self.channel.close()
+        self._stacks.close()
         os.close(self._lifeline)
+
+    def stack(self) -> str:
+        """Where it is now. This works inside native code too."""
+        start = self._stacks.seek(0, os.SEEK_END)
+        self._process.send_signal(STACK_SIGNAL)
+        time.sleep(0.2)
+        dump = os.pread(self._stacks.fileno(), 2**16, start).decode(errors="replace")
+        return dump.rstrip() or "(it did not say)"
 
     def wait(self, seconds: float) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -162,28 +175,45 @@ class Child:
         return self._process.returncode
 
     def _wait_for_answer(self, timeout: float | None) -> None:
-        start = time.monotonic()
-        while not self.channel.ready(0.2):
+        start, told = time.monotonic(), False
+        while not self.channel.ready(0.1):
             # A process that it forked may hold the pipe open after its death.
             if self._process.poll() is not None and not self.channel.ready(0):
                 raise self._death()
-            if timeout is not None and time.monotonic() - start > timeout:
-                raise ChildHung(f"The {self.name} did not answer within {timeout:g} s.")
+            waited = time.monotonic() - start
+            if timeout is not None and waited > timeout:
+                stack = self.stack()
+                self.kill()
+                raise ChildLost(f"The {self.name} did not answer in {timeout:g} s, at:\n{stack}")
+            if timeout is None and waited > PATIENCE and not told:
+                told = True
+                log.warning(
+                    "Still waiting for the %s after %g s. To give up on a stuck env, set "
+                    "vecenv.step_timeout. It is at:\n%s",
+                    self.name,
+                    PATIENCE,
+                    self.stack(),
+                )
 
-    def _death(self) -> ChildDied:
-        return ChildDied(f"The {self.name} (pid {self.pid}) {describe_exit(self.wait(5))}.")
+    def _death(self) -> ChildLost:
+        return ChildLost(f"The {self.name} (pid {self.pid}) {describe_exit(self.wait(5))}.")
 
 
-def close_all(children: Sequence[Child], seconds: float = 3.0) -> None:
+def close_all(children: Sequence[Child], seconds: float = 5.0) -> None:
     """Have each child call its object's `close` and exit, and kill those that take too long."""
     deadline = time.monotonic() + seconds
     try:
-        for child in children:
-            if child.wait(0) is None:
-                with contextlib.suppress(ChildDied):
-                    child.request("close")
-        for child in children:
-            child.wait(max(0, deadline - time.monotonic()))
+        living = [child for child in children if child.wait(0) is None]
+        for child in living:
+            child.request("close")
+        for child in living:
+            code = child.wait(max(0, deadline - time.monotonic()))
+            if code:
+                log.warning("The %s %s as it closed.", child.name, describe_exit(code))
+            elif code is None and seconds:
+                log.warning(
+                    "The %s did not close, and is killed at:\n%s", child.name, child.stack()
+                )
     finally:
         for child in children:
             child.kill()

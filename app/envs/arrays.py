@@ -46,7 +46,9 @@ class StepArrays:
             os.ftruncate(fd, size)
         memory = bytearray(size) if fd is None else mmap.mmap(fd, size)
         size = 0
-        self.observations, self.rewards, self.dones, room = _lay_out(observations, actions, place)
+        self.observations, self.rewards, self.dones, self.at_work, room = _lay_out(
+            observations, actions, place
+        )
         # Envs get actions in the type that the learner chose, which need not be the space's.
         self.actions: dict[str, NDArray[Any]] = {
             np.dtype(t).char: np.ndarray(room.shape, t, room) for t in _ACTION_TYPES
@@ -67,20 +69,14 @@ def _lay_out(observations: Space, actions: Space, make: Callable[..., Any]) -> t
         return make(space.shape, space.dtype)
 
     rewards, dones = make((), np.float32), make((), np.bool_)
-    return nest(observations), rewards, dones, make(actions.shape or (), np.float64)
+    # In a group's first row, the env that it is busy with: all that a crash leaves to go by.
+    at_work = make((), np.int32)
+    return nest(observations), rewards, dones, at_work, make(actions.shape or (), np.float64)
 
 
-def write_row(arrays: Any, row: int, observation: Any) -> None:
+def copy_of(arrays: Any, rows: Any = ...) -> Any:
     if isinstance(arrays, np.ndarray):
-        arrays[row] = observation
-    else:
-        for key in arrays if isinstance(arrays, dict) else range(len(arrays)):
-            write_row(arrays[key], row, observation[key])
-
-
-def copy_of(arrays: Any) -> Any:
-    if isinstance(arrays, np.ndarray):
-        return arrays.copy()
+        return arrays[rows].copy()
     if isinstance(arrays, dict):
-        return {key: copy_of(part) for key, part in arrays.items()}
-    return tuple(map(copy_of, arrays))
+        return {key: copy_of(part, rows) for key, part in arrays.items()}
+    return tuple(copy_of(part, rows) for part in arrays)

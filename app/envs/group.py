@@ -1,9 +1,12 @@
 """Several envs in one process. Both vec-envs step through this class, so they cannot differ."""
 
-import copy
+import contextlib
 import copyreg
+import logging
 import traceback
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +15,16 @@ from numpy.typing import NDArray
 
 from app.config.schema import EnvConfig
 from app.devices.observe import Sighting, observe
-from app.envs.arrays import Space, StepArrays, write_row
-from app.envs.make import Env, make_env
+from app.envs.arrays import Space, StepArrays
+from app.envs.make import Env, EpisodeMeter, make_env
 from app.envs.seeds import Stream, derive_seed, seed_globals
+from app.envs.trail import Trail
+from app.envs.values import BadValue, check_finite, leaves, write_row
 from app.errors import BerthError, RequestError
+
+log = logging.getLogger(__name__)
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 Info = dict[str, Any]
 # Each env's info, and by index the reset info of those that began a new episode.
@@ -23,34 +32,44 @@ StepInfos = tuple[list[Info], dict[int, Info]]
 
 
 class EnvFailed(BerthError):
-    @classmethod
-    def during(cls, phase: str, index: int) -> "EnvFailed":
-        return cls(f"Env {index} failed {phase}:\n{traceback.format_exc().rstrip()}")
+    pass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    env: EnvConfig
+    seed: int
+    replay_steps: int = 0
 
 
 class EnvGroup:
     """Envs `indices` of a vec-env. Every method speaks of them by their index in the whole."""
 
-    def __init__(self, config: EnvConfig, indices: range, seed: int) -> None:
+    def __init__(self, recipe: Recipe, indices: range) -> None:
         self._envs: dict[int, Env] = {}
-        self._meters = {}
+        self._meters: dict[int, EpisodeMeter] = {}
         self._rows = slice(indices.start, indices.stop)
         for index in indices:
-            seed_globals(derive_seed(seed, Stream.GLOBALS, index))
+            seed_globals(derive_seed(recipe.seed, Stream.GLOBALS, index))
             try:
-                self._envs[index], self._meters[index] = make_env(config)
-            except BerthError:
-                raise
-            except Exception:
-                raise EnvFailed.during("while it was made", index) from None
+                self._envs[index], self._meters[index] = make_env(recipe.env)
+            except Exception as error:
+                raise self._failure(error, index, "while it was made") from None
+        self._trails = {i: Trail(env, recipe.replay_steps) for i, env in self._envs.items()}
         # Again, since making an env may have imported torch.
-        seed_globals(derive_seed(seed, Stream.GLOBALS, indices.stop))
+        seed_globals(derive_seed(recipe.seed, Stream.GLOBALS, indices.stop))
 
     def spaces(self) -> list[tuple[Space, Space]]:
         return [(env.observation_space, env.action_space) for env in self._envs.values()]
 
     def attach(self, n_envs: int, fd: int | None) -> None:
-        self.arrays = StepArrays(*self.spaces()[0], n_envs, fd)
+        self.arrays = arrays = StepArrays(*self.spaces()[0], n_envs, fd)
+        self._at_work = memoryview(arrays.at_work[self._rows])  # quicker to write than an array
+        # A product with zeros is NaN if any factor is not finite, and is the quickest way to tell.
+        floats = [
+            a[self._rows].reshape(-1) for a in leaves(arrays.observations) if a.dtype.kind == "f"
+        ]
+        self._probes = [(array.dot, np.zeros_like(array)) for array in floats]
         if fd is not None:
             # Infos are full of these, and NumPy's own ways to pickle them are slow.
             copyreg.pickle(np.ndarray, _reduce_array)
@@ -59,45 +78,51 @@ class EnvGroup:
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         infos = {}
         for index, named in arguments.items():
+            self._at_work[0] = index
             try:
-                observation, infos[index] = self._envs[index].reset(**named)
-                write_row(self.arrays.observations, index, observation)
-            except DependencyNotInstalled as error:  # a renderer's, which is loaded late
-                raise RequestError(str(error)) from None
-            except Exception:
-                raise EnvFailed.during("in reset", index) from None
+                observation, infos[index] = self._trails[index].reset(**named)
+                self._write_checked(index, observation)
+            except Exception as error:
+                raise self._failure(error, index, "in reset") from None
             self._meters[index].finished = None
         return infos
 
     def step(self, actions: Any) -> StepInfos:
-        arrays = self.arrays
+        arrays, at_work = self.arrays, self._at_work
         observations, rewards, dones = arrays.observations, arrays.rewards, arrays.dones
-        flat = isinstance(observations, np.ndarray)
+        flat = type(observations) is np.ndarray
+        form = (observations.shape[1:], observations.dtype) if flat else None
+        pristine = actions.copy()  # an env may change its action in place
         infos: list[Info] = []
         reset_infos = {}
-        for index, env in self._envs.items():
-            try:
+        try:
+            for index, env in self._envs.items():
+                at_work[0], trail = index, self._trails[index]
+                if len(trail.actions) < trail.limit:
+                    trail.actions.append(pristine[len(infos)])
                 observation, reward, terminated, truncated, info = env.step(actions[len(infos)])
-                # A copy, because an env may hand out the same dict, or array, again.
+                # A copy, because an env may hand out the same dict again.
                 info = {**info, "TimeLimit.truncated": bool(truncated and not terminated)}
+                if not -_LARGEST <= reward <= _LARGEST:  # type: ignore[operator]
+                    raise BadValue(f"a reward of {'NaN' if reward != reward else reward}")
                 rewards[index] = reward
                 dones[index] = done = terminated or truncated
                 if done:
-                    info["terminal_observation"] = (
-                        copy.copy(observation) if flat else copy.deepcopy(observation)
-                    )
-                    meter = self._meters[index]
-                    meter.finished = None
-                    observation, reset_infos[index] = env.reset()
-                    if meter.finished is not None:
-                        info["episode"] = meter.finished
-                if flat:
+                    observation, reset_infos[index] = self._end_episode(index, observation, info)
+                if (
+                    type(observation) is np.ndarray
+                    and (observation.shape, observation.dtype) == form
+                ):
                     observations[index] = observation
                 else:
                     write_row(observations, index, observation)
-            except Exception:
-                raise EnvFailed.during("in step", index) from None
-            infos.append(info)
+                infos.append(info)
+            for dot, zeros in self._probes:
+                if dot(zeros):
+                    for index in self._envs:
+                        check_finite(observations, index, "an observation")
+        except Exception as error:
+            raise self._failure(error, index, "in step") from None
         return infos, reset_infos
 
     def step_shared(self, dtype: str) -> StepInfos:
@@ -110,9 +135,60 @@ class EnvGroup:
     def observe(self) -> Sighting:
         return observe()
 
+    def save(self, indices: Mapping[int, None]) -> dict[int, Any]:
+        return {i: (t := self._trails[i].save()) and {**t, "end": self._end(i)} for i in indices}
+
+    def replay(self, saved: Mapping[int, Any]) -> dict[int, bool]:
+        """Whether each env, led through its saved episode, arrived where it had been."""
+        arrived = dict.fromkeys(saved, False)
+        for index, trail in saved.items():
+            self._at_work[0] = index
+            # An env that fails here has gone another way, and will be reset.
+            with contextlib.suppress(Exception):
+                if (observation := self._trails[index].replay(trail)) is not None:
+                    write_row(self.arrays.observations, index, observation)
+                    arrived[index] = all(map(np.array_equal, self._end(index), trail["end"]))
+            self._meters[index].finished = None
+        return arrived
+
     def close(self) -> None:
-        for env in self._envs.values():
-            env.close()
+        """One env that fails to close neither spoils a finished run nor keeps the others open."""
+        for index, env in self._envs.items():
+            try:
+                env.close()
+            except Exception as error:
+                log.warning("%s", self._failure(error, index, "in close"))
+
+    def _end(self, index: int) -> list[Any]:
+        """Where an env stands: its return so far, and its observation."""
+        observation = (array[index].copy() for array in leaves(self.arrays.observations))
+        return [self._meters[index].episode_so_far()["r"], *observation]
+
+    def _end_episode(self, index: int, last: Any, info: Info) -> tuple[Any, Info]:
+        self._write_checked(index, last)
+        # A copy, because the reset may write into the same array.
+        info["terminal_observation"] = last.copy() if type(last) is np.ndarray else deepcopy(last)
+        meter = self._meters[index]
+        meter.finished = None
+        first = self._trails[index].reset()
+        if meter.finished is not None:
+            info["episode"] = meter.finished
+        return first
+
+    def _write_checked(self, index: int, observation: Any) -> None:
+        write_row(self.arrays.observations, index, observation)
+        if any(dot(zeros) for dot, zeros in self._probes):
+            check_finite(self.arrays.observations, index, "an observation")
+
+    def _failure(self, error: Exception, index: int, phase: str) -> BerthError:
+        if isinstance(error, BerthError):
+            return error
+        if isinstance(error, DependencyNotInstalled):  # a renderer's, which is loaded late
+            return RequestError(str(error))
+        if isinstance(error, BadValue):
+            step = self._meters[index].episode_so_far()["l"]
+            return EnvFailed(f"Env {index} returned {error}, at step {step} of its episode.")
+        return EnvFailed(f"Env {index} failed {phase}:\n{traceback.format_exc().rstrip()}")
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:

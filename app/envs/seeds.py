@@ -11,6 +11,8 @@ class Stream(IntEnum):
     TRAINING = 0  # by env
     EVALUATION = 1  # by episode
     GLOBALS = 2  # by env
+    RESUME = 3  # by timestep
+    RESTART = 4  # by restart
 
 
 def derive_seed(seed: int, stream: Stream, index: int) -> int:

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from app.algorithms.randomness import separate_streams
 from app.config.schema import Config
-from app.envs.pools import Pool
+from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
 from app.vecenv.pooled import PooledVecEnv
 from app.vecenv.wrap import wrap

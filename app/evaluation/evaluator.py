@@ -15,7 +15,8 @@ from app.devices.child import Failure
 from app.devices.observe import Sighting, observe
 from app.devices.plan import ProcessPlan
 from app.devices.process import Child, close_all
-from app.envs.pools import LocalPool, Pool
+from app.envs.pool import Pool
+from app.envs.start import start_pool
 from app.errors import BerthError, RequestError
 from app.evaluation.episodes import Arena, Episode
 
@@ -60,7 +61,7 @@ class RemoteEvaluator:
         return {self._child.name: self._result()}
 
     def close(self) -> None:
-        close_all([self._child], 0 if self._busy else 3)
+        close_all([self._child], 0 if self._busy else 5)
 
     def _result(self) -> Any:
         try:
@@ -77,7 +78,7 @@ class _Judge:
     def __init__(self, config: Config, process: ProcessPlan) -> None:
         self._algorithm = algorithm_class(config)
         self._device = use_device(process)
-        pool = LocalPool(config.env, len(process.envs), config.seed)
+        pool = start_pool(config, len(process.envs), training=False)
         self._arena = Arena(config, pool)
         self.observe, self.close = observe, pool.close
 

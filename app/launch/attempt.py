@@ -9,7 +9,7 @@ import cloudpickle
 from hydra.core.utils import JobReturn, JobStatus
 
 from app.devices.child import Failure
-from app.devices.process import Child, ChildDied, describe_exit
+from app.devices.process import Child, ChildLost, describe_exit
 from app.errors import describe
 from app.launch.compose import thaw
 from app.launch.entry import Entry, Outcome
@@ -56,7 +56,7 @@ class Attempt:
     def poll(self) -> bool:
         """Whether the process, and all that it started, has ended."""
         ended = self._child.wait(0) is not None
-        with contextlib.suppress(ChildDied):
+        with contextlib.suppress(ChildLost):
             if self._outcome is None and self._child.channel.ready(0):
                 self._listen()
         if ended or time.monotonic() > self._deadline:

@@ -51,6 +51,10 @@ def grid(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
         raise RequestError(str(error)) from None
 
 
+def freeze(config: DictConfig) -> bytes:
+    return zlib.compress(pickle.dumps(config), 1)
+
+
 def thaw(frozen: bytes) -> DictConfig:
     config: DictConfig = pickle.loads(zlib.decompress(frozen))
     return config
@@ -90,7 +94,7 @@ class Composer:
 
     def _compose(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         config = self._load(master_config, sweep_overrides)
-        self._frozen[tuple(sweep_overrides)] = zlib.compress(pickle.dumps(config), 1)
+        self._frozen[tuple(sweep_overrides)] = freeze(config)
         self._count += 1
         self._show(f"Composed {self._count:,}")
         return config

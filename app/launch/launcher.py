@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from hydra._internal.callbacks import Callbacks
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from app.config.fields import read
 from app.devices.cards import why_no_gpu
 from app.devices.inventory import Inventory, take_inventory
 from app.errors import BerthError, RequestError
@@ -20,9 +20,9 @@ from app.launch.compose import Composer
 from app.launch.display import Display
 from app.launch.job import Job
 from app.launch.queue import Queue
-from app.launch.slots import Settings, Slots, gpu_pool
+from app.launch.slots import Settings, Slots, gpu_pool, read_settings
 from app.runs.lock import locked
-from app.runs.signals import StopRequest
+from app.runs.signals import StopRequest, handling
 
 
 # Hydra shows a CompactHydraException without a traceback, in other applications too.
@@ -50,11 +50,11 @@ class LocalLauncher:
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
-        self._settings = read(Settings, self._raw_settings, "hydra.launcher.")
+        self._settings = read_settings(self._raw_settings)
         self._inventory = take_inventory()
         gpu_pool(self._settings, self._inventory)
         self._sweep = Path(str(config.hydra.sweep.dir)).absolute()
-        self._hydra = cloudpickle.dumps((Singleton.get_state(), hydra_context.callbacks))
+        self._hydra = pickled_hydra(hydra_context.callbacks)
         self._composer = Composer(hydra_context.config_loader, config, task_function)
 
     @_refusals()
@@ -65,7 +65,15 @@ class LocalLauncher:
         ]
         with locked(self._sweep):
             run_jobs(jobs, self._settings, self._inventory, self._sweep, self._hydra)
-        return [job.result or _failure(job, jobs) for job in jobs]
+        return [
+            job.result
+            or JobReturn(job.overrides, status=JobStatus.FAILED, _return_value=failure(job, jobs))
+            for job in jobs
+        ]
+
+
+def pickled_hydra(callbacks: Callbacks | None = None) -> bytes:
+    return bytes(cloudpickle.dumps((Singleton.get_state(), callbacks or Callbacks())))
 
 
 def run_jobs(
@@ -76,13 +84,12 @@ def run_jobs(
     display.say(f"{len(jobs)} job(s) in {sweep}: {slots}")
     if not inventory.usable:
         display.say(f"No job gets a GPU: {why_no_gpu(inventory)}.")
-    with stop.listening(), stop.deferred(), display.showing():
+    with handling(stop.receive), display.showing():
         Queue(settings, slots, sweep, hydra, display).run(jobs, stop)
     stop.check()
 
 
-def _failure(job: Job, jobs: Sequence[Job]) -> JobReturn:
+def failure(job: Job, jobs: Sequence[Job]) -> JobFailed:
     unfinished = sum(other.status != "finished" for other in jobs)
     fate = f"failed; its log is {job.log}" if job.status == "failed" else f"was {job.status}"
-    error = JobFailed(f"{unfinished} of {len(jobs)} jobs did not finish. Job {job.number} {fate}")
-    return JobReturn(job.overrides, status=JobStatus.FAILED, _return_value=error)
+    return JobFailed(f"{unfinished} of {len(jobs)} jobs did not finish. Job {job.number} {fate}")

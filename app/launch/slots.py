@@ -1,13 +1,13 @@
 """How a node is divided among a sweep's jobs, and the leasing of those parts."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 from app.config.device import names_a_card, parse_device
-from app.config.fields import Flag, list_of, optional, whole
+from app.config.fields import Flag, list_of, optional, read, whole
 from app.devices.cards import is_filled, named_gpus, no_gpu, who_has
 from app.devices.gpu import Gpu
 from app.devices.inventory import Grant, Inventory, refreshed
@@ -33,6 +33,10 @@ class Settings:
     jobs_per_gpu: Annotated[int, whole(1, 1024)] = 1
     retries: Annotated[int, whole(0, 1000)] = 0
     fail_fast: Flag = False
+
+
+def read_settings(values: Mapping[str, object]) -> Settings:
+    return read(Settings, {k: v for k, v in values.items() if k[0] != "_"}, "hydra.launcher.")
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class Slots:
         """The node as a job sees it, with `gpu` for what it did not name."""
         return replace(
             self._inventory,
-            grant=Grant(gpu),
+            grant=Grant(gpu, self.count),
             holders={},
             cores=self.cores,
             memory=self._inventory.memory // self.count,

@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from app.errors import RequestError, Stopped, describe
-from app.runs.atomic import atomic_file
+from app.errors import RequestError, Stopped, describe, explaining_storage
+from app.runs.atomic import atomic_files
 from app.runs.record import RunRecord, now
 
 RECORD = "run.json"
+# Space that is held back, so that run.json can still say that the disk is full.
+_RESERVE = ".reserve"
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -25,10 +28,11 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def check_unused(path: Path) -> None:
     """Refuse a folder that holds a run, unless that run ended before it trained."""
-    if read_record(path).get("timesteps") or (path / "model.zip").exists():
+    trained = (path / "model.zip").exists() or any(path.glob("checkpoints/*.zip"))
+    if trained or read_record(path).get("timesteps"):
         raise RequestError(
             f"{path} holds a run already, and training never overwrites one. "
-            "Choose another folder with hydra.run.dir."
+            "Continue it with `berth resume`, or choose another folder with hydra.run.dir."
         )
 
 
@@ -55,18 +59,37 @@ def progress_cells(record: Mapping[str, Any]) -> tuple[str, str]:
 class RunFolder:
     def __init__(self, path: Path, record: RunRecord) -> None:
         self.path, self.record = path, record
+        self._writing = threading.RLock()
+
+    @classmethod
+    def open(cls, path: Path, total_timesteps: int) -> "RunFolder":
+        """With what lasts from the folder's earlier record, if it has trained before."""
+        earlier = read_record(path)
+        lasting = (
+            "id",
+            "started",
+            "command",
+            "timesteps",
+            "saved_timesteps",
+            "best_return",
+            "exact",
+        )
+        trained = earlier.get("timesteps") or earlier.get("saved_timesteps")
+        kept = {key: earlier[key] for key in lasting if trained and key in earlier}
+        return cls(path, RunRecord(total_timesteps=total_timesteps, **kept))
 
     def update(self, **changes: Any) -> None:
-        self.record = replace(self.record, **changes)
-        self.write_json(RECORD, asdict(self.record))
+        with self._writing:
+            self.record = replace(self.record, **changes)
+            self.write_json(RECORD, asdict(self.record))
 
     def write_json(self, name: str, document: object) -> None:
         self.write_files({name: json.dumps(document, indent=2).encode() + b"\n"})
 
-    def write_files(self, files: Mapping[str, bytes], subfolder: str = "") -> None:
+    def write_files(self, contents: Mapping[str, bytes], subfolder: str = "") -> None:
         (self.path / subfolder).mkdir(exist_ok=True)
-        for name, content in files.items():
-            with atomic_file(self.path / subfolder / name) as file:
+        with atomic_files(*(self.path / subfolder / name for name in contents)) as files:
+            for file, content in zip(files, contents.values(), strict=True):
                 file.write(content)
 
     @contextlib.contextmanager
@@ -74,11 +97,23 @@ class RunFolder:
         """Record how the work inside ends."""
         self.update(status="running")
         try:
-            yield
+            with explaining_storage():
+                (self.path / _RESERVE).write_bytes(bytes(2**16))
+                yield
         except Stopped:
-            self.update(status="stopped", ended=now())
+            self._end(status="stopped")
             raise
         except BaseException as error:
-            self.update(status="failed", error=describe(error), ended=now())
+            with contextlib.suppress(OSError):
+                self._end(status="failed", error=describe(error))
             raise
-        self.update(status="finished", ended=now())
+        self._end(status="finished")
+
+    def abandon(self) -> None:
+        """From another thread, just before the process ends without saving."""
+        self._writing.acquire(timeout=1)  # and never released
+        self._end(status="stopped", timesteps=self.record.saved_timesteps)
+
+    def _end(self, **changes: Any) -> None:
+        (self.path / _RESERVE).unlink(missing_ok=True)
+        self.update(ended=now(), **changes)

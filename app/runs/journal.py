@@ -6,6 +6,7 @@ that job that changed then.
 
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ FORMAT = 1
 
 
 def append_event(sweep: Path, job: int, **changes: Any) -> None:
-    with (sweep / JOURNAL).open("a") as file:
+    with (sweep / JOURNAL).open("a+") as file:
         if file.tell() == 0:
             file.write(json.dumps({"format": FORMAT}) + "\n")
+        elif os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":  # its last writer was killed
+            file.write("\n")
         file.write(json.dumps({"job": job, "time": now(), **changes}, default=str) + "\n")
 
 

@@ -42,6 +42,8 @@ class RunRecord:
     status: str = "running"  # or "finished", "failed", "stopped"
     timesteps: int = 0
     total_timesteps: int = 0
+    saved_timesteps: int = 0  # where model.zip and the last checkpoint stand
+    exact: bool = True  # False once a resume has not been
     error: str | None = None
     train_return: float | None = None  # the mean of recent training episodes
     eval_return: float | None = None  # the latest evaluation's mean

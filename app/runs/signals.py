@@ -1,49 +1,105 @@
-"""Turn SIGINT and SIGTERM into `Stopped`, at a moment when it is safe to stop."""
+"""What SIGINT, SIGTERM and SIGHUP do."""
 
 import contextlib
+import os
+import select
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 from app.errors import Stopped
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def handling(handler: Callable[[int], None]) -> Iterator[None]:
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                before[number] = signal.signal(number, lambda number, _: handler(number))
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def stop_now(number: int) -> None:
+    raise Stopped(number)
+
 
 class StopRequest:
-    """Inside `listening()` a signal raises at once; inside `deferred()`, at the next `check()`."""
+    """Remembers a signal, for work that stops at its next `check()`."""
 
     def __init__(self) -> None:
         self.number: int | None = None
-        self._deferred = False
 
     def check(self) -> None:
         if self.number is not None:
             raise Stopped(self.number)
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            numbers.append(signal.SIGHUP)
-        if threading.current_thread() is not threading.main_thread():
-            numbers = []
-        before = {number: signal.signal(number, self._receive) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-    @contextlib.contextmanager
-    def deferred(self) -> Iterator[None]:
-        self._deferred = True
-        try:
-            yield
-        finally:
-            self._deferred = False
-
-    def _receive(self, number: int, _frame: object) -> None:
+    def receive(self, number: int) -> None:
         # Only Ctrl-C insists: a scheduler and a launcher may each send a SIGTERM.
-        insisting = self.number is not None and number == signal.SIGINT
-        first, self.number = self.number is None, number
-        if insisting or (first and not self._deferred):
+        if self.number is not None and number == signal.SIGINT:
             raise Stopped(number)
+        self.number = self.number or number
+
+
+class GracePeriod(StopRequest):
+    """Gives the main thread `seconds` to stop by itself, and then ends the process.
+
+    A thread keeps the time, since the main one may be deep in a compiler or a stuck env. Every file
+    is written atomically, so the process may end at any moment.
+    """
+
+    def __init__(self, last_words: Callable[[Stopped], None]) -> None:
+        super().__init__()
+        self.seconds = 0.0  # until training begins, there is nothing to save
+        self._last_words = last_words
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        watcher = threading.Thread(target=self._watch, args=[reader], daemon=True)
+        watcher.start()
+        # A process that an env forks must not pass its own signals on to this one.
+        os.register_at_fork(after_in_child=_forget_handlers)
+        earlier = signal.set_wakeup_fd(writer)
+        try:
+            with handling(self.receive):
+                yield
+        finally:
+            signal.set_wakeup_fd(earlier)
+            os.write(writer, b"\0")
+            watcher.join()
+            os.close(reader)
+            os.close(writer)
+
+    def receive(self, number: int) -> None:
+        self.number = self.number or number
+
+    def _watch(self, reader: int) -> None:
+        first, deadline = 0, None
+        poll = select.poll()
+        poll.register(reader, select.POLLIN)
+        while poll.poll(deadline and max(0, deadline - time.monotonic()) * 1000):
+            [number] = os.read(reader, 1)
+            if number == 0:
+                return
+            if first and number == signal.SIGINT:
+                break
+            if not first and number in _SIGNALS:
+                first, deadline = number, time.monotonic() + self.seconds
+        try:
+            self._last_words(Stopped(first))
+        finally:
+            os._exit(128 + first)
+
+
+def _forget_handlers() -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,7 +1,9 @@
 """The files that are always written: metrics.jsonl, and the progress in run.json."""
 
+import contextlib
 import json
 import math
+import os
 import time
 from pathlib import Path
 
@@ -13,8 +15,10 @@ _PROGRESS_SECONDS = 2.0
 
 
 class MetricsFile(Tracker):
-    def __init__(self, folder: Path) -> None:
-        self._file = (folder / METRICS).open("w", buffering=1)
+    def __init__(self, folder: Path, keep: int) -> None:
+        """It goes on after the first `keep` bytes: later rows are about to be written again."""
+        self._file = (folder / METRICS).open("a", buffering=1)
+        self._file.truncate(min(keep, self._file.tell()))
 
     def log(self, row: Row) -> None:
         # JSON has no NaN, and SB3 does log it: the explained variance of a constant return, say.
@@ -22,7 +26,15 @@ class MetricsFile(Tracker):
         self._file.write(json.dumps(valid) + "\n")
 
     def close(self, failed: bool) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # a row that did not fit has been reported already
+            self._file.close()
+
+
+def sync_metrics(folder: Path) -> int:
+    """Make sure that the rows so far are on the disk, and return their size."""
+    with (folder / METRICS).open("ab") as file:
+        os.fsync(file.fileno())
+        return file.tell()
 
 
 class RunProgress(Tracker):

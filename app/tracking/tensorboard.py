@@ -7,12 +7,15 @@ from app.tracking.base import Row, Tracker
 
 
 class TensorBoard(Tracker):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, start: int) -> None:
         from tensorboard.compat.proto import event_pb2  # an extra
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._event = event_pb2.Event
         self._writer = EventFileWriter(str(folder / "tensorboard"), flush_secs=10)
+        # TensorBoard then drops what an earlier process logged past this step.
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._writer.add_event(self._event(step=start + 1, session_log=restart))
 
     def log(self, row: Row) -> None:
         event = self._event(wall_time=time.time(), step=int(row["timesteps"]))

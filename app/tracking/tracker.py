@@ -9,6 +9,7 @@ from typing import Any
 from app.config.schema import Config, TrackerConfig
 from app.devices.plan import Plan
 from app.errors import describe, missing_extra
+from app.runs.checkpoints import State
 from app.runs.folder import RunFolder
 from app.tracking.base import Row, Tracker
 from app.tracking.console import console_tracker
@@ -28,12 +29,21 @@ def check_tracker(config: TrackerConfig) -> None:
 
 @contextlib.contextmanager
 def open_trackers(
-    config: Config, values: dict[str, Any], plan: Plan, placement: dict[str, Any], run: RunFolder
+    config: Config,
+    values: dict[str, Any],
+    plan: Plan,
+    placement: dict[str, Any],
+    run: RunFolder,
+    saved: State | None,
 ) -> Iterator[Tracker]:
     folder = run.path
-    trackers: list[Tracker] = [MetricsFile(folder), RunProgress(run)]
+    start = saved["model"]["counters"]["num_timesteps"] if saved else 0
+    trackers: list[Tracker] = [
+        MetricsFile(folder, saved["metrics_size"] if saved else 0),
+        RunProgress(run),
+    ]
     if config.tracker.name == "tensorboard":
-        trackers.append(_Optional("TensorBoard", lambda: TensorBoard(folder)))
+        trackers.append(_Optional("TensorBoard", lambda: TensorBoard(folder, start)))
     elif config.tracker.name == "wandb":
         described = {**values, "plan": placement}
         trackers.append(

@@ -13,17 +13,22 @@ from app.algorithms.check import disagreement, needs_check
 from app.algorithms.device import use_device
 from app.algorithms.fit import choose_policy
 from app.algorithms.saving import policy_files
+from app.config.algos import OnPolicy
 from app.config.schema import Config
 from app.devices.inventory import Inventory
 from app.devices.plan import Choice, Plan
 from app.devices.planner import make_plan
-from app.envs.pools import Pool
-from app.errors import RequestError, Stopped
+from app.envs.group import EnvFailed
+from app.envs.pool import Pool
+from app.errors import BerthError, RequestError
 from app.evaluation.evaluator import Evaluator, LocalEvaluator, RemoteEvaluator
+from app.runs.checkpoints import State
 from app.runs.folder import RunFolder
-from app.runs.signals import StopRequest
+from app.runs.signals import GracePeriod
 from app.tracking.tracker import open_trackers
 from app.training.audit import audit, enforce
+from app.training.health import check_buffer_fits, check_weights
+from app.training.keeper import Keeper
 from app.training.metrics import sb3_logger
 from app.training.supervisor import Supervisor
 from app.training.witness import Witness
@@ -38,14 +43,16 @@ def train(
     values: dict[str, Any],
     inventory: Inventory,
     folder: RunFolder,
-    stop: StopRequest,
+    stop: GracePeriod,
     pool: Pool,
     eval_pool: Pool | None,
+    saved: State | None,
 ) -> None:
     """`values` is the config as the user would write it, for the trackers."""
     with contextlib.ExitStack() as stack:
         envs = wrap(PooledVecEnv(pool), config, training=True)
         policy = choose_policy(config, envs.observation_space)
+        check_buffer_fits(config, envs, inventory)
         plan, backend = _prove_engine(config, _settle(config, inventory, policy), envs)
         log.info("%s\n", plan.table())
         for warning in plan.warnings:
@@ -65,17 +72,30 @@ def train(
         witness = Witness(plan, inventory.gpus, folder, sources)
         placement = witness.check()
 
-        tracker = stack.enter_context(open_trackers(config, values, plan, placement, folder))
+        trackers = open_trackers(config, values, plan, placement, folder, saved)
+        tracker = stack.enter_context(trackers)
         model.set_logger(sb3_logger(tracker))
-        supervisor = Supervisor(config, folder, tracker, evaluator, witness, stop)
-        try:
-            with stop.deferred():
-                model.learn(config.total_timesteps, supervisor)
-        except Stopped:
-            folder.write_files(policy_files(model))
+        keeper = Keeper(config, plan, folder, pool)
+        supervisor = Supervisor(config, folder, tracker, evaluator, witness, keeper, stop, saved)
+        _learn(model, config, folder, supervisor)
+
+
+def _learn(model: Any, config: Config, folder: RunFolder, supervisor: Supervisor) -> None:
+    own_logging = {"log_interval": None} if isinstance(config.algo, OnPolicy) else {}
+    try:
+        model.learn(config.total_timesteps, supervisor, **own_logging)
+    except Exception as error:
+        reached = max(model.num_timesteps, folder.record.saved_timesteps)
+        folder.record = replace(folder.record, timesteps=reached)
+        if not isinstance(error, BerthError):
+            check_weights(model)  # torch trips over NaN in ways that hide the cause
+        if not isinstance(error, EnvFailed):
             raise
-        finally:
-            folder.update(timesteps=model.num_timesteps)
+        if model._n_updates and model.num_timesteps > folder.record.saved_timesteps:
+            with contextlib.suppress(BerthError):
+                check_weights(model)
+                folder.write_files(policy_files(model))
+        raise EnvFailed(f"At timestep {model.num_timesteps:,}: {error}") from None
 
 
 def _settle(config: Config, inventory: Inventory, policy: str) -> Plan:

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 
 from app.envs import group
 from app.envs.arrays import copy_of
-from app.envs.pools import Pool
+from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
 
 

@@ -43,6 +43,11 @@ CASES = [
         for algo in ("a2c", "sac", "td3")
         for shared in ("true", "false")
     ),
+    # Wide enough for the tape to share memory, and to leave the larger operations to torch.
+    "ppo box policy.net_arch=[200,200] vecenv.n_envs=24 algo.batch_size=192",
+    "dqn discrete policy.net_arch=[200,200] algo.batch_size=64",
+    "sac box policy.net_arch=[160,160] algo.batch_size=128",
+    "td3 box policy.net_arch=[160,160] algo.batch_size=128 algo.learning_rate=1e-4",
     "ppo multi_discrete algo.ent_coef=0.1",
     "ppo multi_binary algo.ent_coef=0.1",
     "ppo box algo.ent_coef=0.1 algo.normalize_advantage=false algo.max_grad_norm=100",

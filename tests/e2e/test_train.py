@@ -138,7 +138,7 @@ FAULTY = ("env=my_envs:Faulty-v0", "vecenv=subproc", "vecenv.workers=2", "env.kw
     ("fault", "messages"),
     [
         ("raise", ["Env 0 failed in step", "in strike", "the pole fell through the floor"]),
-        ("segfault", ["env worker 0", "SIGSEGV", "It held env 0"]),
+        ("segfault", ["env worker 0", "SIGSEGV", "While running env 0"]),
     ],
 )
 def test_a_failing_worker_is_named_and_nothing_is_left(berth, fault, messages):

@@ -50,28 +50,51 @@ class Telltale(CartPoleEnv):
 
 
 class Faulty(Telltale):
-    def __init__(self, fault, at=5, **rest):
+    """Strikes when it is made (`at=0`), at that step, or at "close"; with `once`, in one env."""
+
+    def __init__(self, fault, at=5, once=False, **rest):
         super().__init__(**rest)
-        self.fault, self.left = fault, at
+        self.fault, self.at, self.once, self.steps = fault, at, once, 0
         if at == 0:
             self.strike()
 
     def step(self, action):
-        self.left -= 1
-        if self.left == 0:
+        self.steps += 1
+        observation, reward, *rest = super().step(action)
+        if self.steps == self.at:
             self.strike()
-        return super().step(action)
+            reward = np.nan if self.fault == "nan_reward" else reward
+            spoilt = {"inf_observation": observation + np.inf, "shape": observation[:1]}
+            observation = spoilt.get(self.fault, observation)
+        return observation, reward, *rest
+
+    def close(self):
+        if self.at == "close":
+            self.strike()
 
     def strike(self):
+        if self.once:
+            try:
+                Path("struck").touch(exist_ok=False)
+            except FileExistsError:
+                return
         if self.fault == "raise":
             raise ZeroDivisionError("the pole fell through the floor")
         if self.fault == "busy":
             raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        if self.fault == "oom":
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         if self.fault == "segfault":
             os.kill(os.getpid(), signal.SIGSEGV)
+        if self.fault == "exit":
+            os._exit(9)
         if self.fault == "hang":
             Path("hanging").touch()
-            ctypes.PyDLL(None).sleep(300)  # native code that holds the GIL
+            while True:
+                ctypes.PyDLL(None).sleep(300)  # native code that holds the GIL
+        while self.fault == "wait" and not Path("go").exists():
+            Path("waiting").touch()
+            time.sleep(0.02)
 
 
 SPACES = {
@@ -123,11 +146,17 @@ class Endless(gym.Env):
 
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
 
+    def __init__(self, marker_at=None):
+        self.marker_at, self.steps = marker_at, 0
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         return np.random.rand(1).astype(np.float32), {}
 
     def step(self, action):
+        self.steps += 1
+        if self.steps == self.marker_at:
+            Path("far").touch()
         return np.random.rand(1).astype(np.float32), 1.0, False, False, {}
 
 

@@ -1,5 +1,8 @@
 """Features extractors as a user would write them."""
 
+import time
+from pathlib import Path
+
 import torch
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
@@ -36,3 +39,28 @@ class Normed(BaseFeaturesExtractor):
 
     def forward(self, observations):
         return self.layers(self.frozen(observations))
+
+
+class Rotting(Tidy):
+    """Its gradient turns to NaN after a while."""
+
+    calls = 0
+
+    def forward(self, observations):
+        Rotting.calls += self.training
+        return super().forward(observations) * (
+            float("nan") if Rotting.calls > 35 and self.training else 1
+        )
+
+
+class Slow(Tidy):
+    """Its third minibatch takes minutes."""
+
+    calls = 0
+
+    def forward(self, observations):
+        Slow.calls += self.training
+        if Slow.calls == 3:
+            Path("updating").touch()
+            time.sleep(300)
+        return super().forward(observations)

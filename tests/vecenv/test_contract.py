@@ -134,3 +134,15 @@ def test_an_exception_arrives_with_its_env_and_traceback(make):
 def test_bad_requests(make, override, message):
     with pytest.raises(RequestError, match=message):
         make(override)
+
+
+def test_a_replaced_workers_episodes_end_as_truncated():
+    settings = config("env=CartPole-v1", "vecenv.n_envs=4", "vecenv.workers=2", "vecenv.restarts=1")
+    with contextlib.closing(vec_env(settings)) as envs:
+        before = envs.reset()
+        after, rewards, dones, infos = envs.step(np.array([0, 0, 0, 7]))
+        assert (dones.tolist(), rewards.tolist()) == ([False, False, True, True], [1, 1, 0, 0])
+        assert infos[2]["TimeLimit.truncated"]
+        assert np.array_equal(infos[2]["terminal_observation"], before[2])
+        assert not np.array_equal(after[2], before[2])
+        assert not envs.step(np.zeros(4, int))[2].any()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from app.algorithms.backends.lowering import lower
+from app.algorithms.backends.memory import share_memory
 from app.algorithms.backends.tape import record
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,7 +77,9 @@ class Program:
 class _Tape:
     def __init__(self, call: Callable[[], Tensor], slots: Sequence[Tensor]) -> None:
         operations, result = record(call)
-        self._steps = [step for operation in operations for step in lower(operation)]
+        self._steps = [
+            step for operation in share_memory(operations, result) for step in lower(operation)
+        ]
         self._slots = [slot.numpy() for slot in slots]
         self._result = result.numpy()
 

@@ -23,7 +23,7 @@ class Operation:
     result: Any
 
     def tensors(self) -> list[Tensor]:
-        return _tensors((self.args, self.kwargs, self.result))
+        return tensors_in((self.args, self.kwargs, self.result))
 
 
 def record(function: Callable[[], Tensor]) -> tuple[list[Operation], Tensor]:
@@ -51,14 +51,14 @@ class _Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         result = op(*args, **kwargs)
         # A view shares its source's memory, so a replay has nothing to do for it.
-        sources = set(map(address, _tensors(args)))
+        sources = set(map(address, tensors_in(args)))
         if op._schema.is_mutable or not all(
-            address(tensor) in sources for tensor in _tensors(result)
+            address(tensor) in sources for tensor in tensors_in(result)
         ):
             kept = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
             self.operations.append(Operation(op, *kept))
         return result
 
 
-def _tensors(nested: object) -> list[Tensor]:
+def tensors_in(nested: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]

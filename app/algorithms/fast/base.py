@@ -55,7 +55,8 @@ class FastAlgorithm(BaseAlgorithm):
         return tensors + [t for flat in self._optimizers.values() for t in flat.vectors]
 
     def _begin_training(self) -> None:
-        self.policy.set_training_mode(True)
+        if self.backend.name != "tape":  # what is recorded has no modes
+            self.policy.set_training_mode(True)
         self._update_learning_rate(list(self._optimizers))
         for optimizer in self._optimizers.values():
             optimizer.follow_schedule()

@@ -8,6 +8,7 @@ template: |
     python -m app [overrides]                 train (`berth` is the same program)
     python -m app -m [overrides]              sweep, one GPU a job
     python -m app plan [--json] [-m] [...]    check the request and print the device plan
+    python -m app resume DIR [overrides]      continue a run, or what is unfinished in a sweep
     python -m app status [--json] [DIR]       runs and sweeps, and who holds which GPU
 
   Examples
@@ -34,6 +35,7 @@ template: |
     algo.<name>, policy.<name>                     SB3's hyperparameters and policy_kwargs
     env.kwargs, env.wrappers, env.normalize, env.frame_stack
     eval.every, eval.episodes, eval.max_steps
+    checkpoint.every, checkpoint.keep, vecenv.step_timeout, vecenv.restarts
     total_timesteps, seed, hydra.run.dir
     hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast
 

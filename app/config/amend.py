@@ -1,0 +1,82 @@
+"""Overrides for a stored config: where and how long it runs may change, but not the experiment."""
+
+import copy
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from app.config.device import names_a_card
+from app.config.overrides import GROUPS, normalise
+from app.config.rules import checked_config
+from app.errors import RequestError
+
+_FREE = (
+    "total_timesteps",
+    "device",
+    "vecenv.name",
+    "vecenv.workers",
+    "vecenv.step_timeout",
+    "vecenv.restarts",
+    "engine.backend",
+    "engine.cuda_graphs",
+    "eval.every",
+    "checkpoint",
+    "tracker",
+)
+_OPTION_KEYS = {"device": "spec", "env": "id"}
+
+
+def amended(stored: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+    changes = dict(map(_parse, overrides))
+    values = copy.deepcopy(stored)
+    if "device.spec" in changes:  # the roles move with it, except one that was kept off GPUs
+        for role in ("learner", "envs", "eval"):
+            if names_a_card(asked := str(values["device"][role])) or asked == "cuda":
+                values["device"][role] = None
+    for key, value in changes.items():
+        *parents, last = key.split(".")
+        node = values
+        for parent in parents:
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {}
+            node = node[parent]
+        node[last] = value
+
+    for key in changes:
+        free = any(f"{key}.".startswith(f"{allowed}.") for allowed in _FREE)
+        if not free and not _changes_nothing(stored, values, key):
+            raise RequestError(
+                f"{key} would change the experiment, so start a new run for it. "
+                f"A resume may change: {', '.join(_FREE).replace('vecenv.name', 'vecenv')}."
+            )
+    before, after = checked_config(stored), checked_config(values)
+    if after.total_timesteps < before.total_timesteps:
+        raise RequestError(
+            f"total_timesteps can only grow, and this run's is {before.total_timesteps:,}."
+        )
+    return values
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    try:
+        parsed = OverridesParser.create().parse_override(normalise(override))
+    except HydraException as error:
+        raise RequestError(f"Cannot read {override}: {str(error).splitlines()[0]}") from None
+    if parsed.is_sweep_override() or parsed.is_delete():
+        raise RequestError(f"A resume takes one value for a key, not {override}.")
+    key, value = parsed.key_or_group, parsed.value()
+    if key in GROUPS and not isinstance(value, dict):
+        key = f"{key}.{_OPTION_KEYS.get(key, 'name')}"
+    return key, value
+
+
+def _changes_nothing(stored: dict[str, Any], values: dict[str, Any], key: str) -> bool:
+    """So that the overrides which started a run can be given again."""
+    try:
+        configs: list[Any] = [checked_config(stored), checked_config(values)]
+    except RequestError:
+        return False
+    for name in key.split(".")[:2]:
+        configs = [getattr(config, name) for config in configs]
+    return bool(configs[0] == configs[1])

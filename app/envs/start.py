@@ -1,0 +1,20 @@
+"""Start a pool of envs: in worker processes if the plan has any, else in this one."""
+
+from collections.abc import Sequence
+
+from app.config.schema import Config
+from app.devices.plan import ProcessPlan
+from app.envs.group import Recipe
+from app.envs.local import LocalPool
+from app.envs.pool import Pool
+from app.envs.workers import WorkerPool
+
+
+def start_pool(
+    config: Config, n_envs: int, workers: Sequence[ProcessPlan] = (), *, training: bool = True
+) -> Pool:
+    kept = training and config.checkpoint.every != 0
+    recipe = Recipe(config.env, config.seed, config.checkpoint.replay_steps if kept else 0)
+    if workers:
+        return WorkerPool(recipe, workers, config.vecenv.step_timeout, config.vecenv.restarts)
+    return LocalPool(recipe, n_envs)

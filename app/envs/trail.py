@@ -1,0 +1,56 @@
+"""Bring a new env to where an old one stood, with nothing asked of the env.
+
+An env cannot be saved in general. But its episode follows from its random state at the last reset
+and the actions since, so those are kept and replayed.
+"""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from app.envs.make import Env
+
+
+class Trail:
+    def __init__(self, env: Env, limit: int) -> None:
+        """It follows an episode for `limit` steps."""
+        self._env, self.limit = env, limit
+        self._start: dict[str, Any] = {}
+        self.actions: list[Any] = []
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        if self.limit:
+            self._start = {"arguments": arguments, "random": self._random_state()}
+            self.actions = []
+        return self._env.reset(**arguments)
+
+    def save(self) -> dict[str, Any] | None:
+        """None if the episode has outrun the limit."""
+        if len(self.actions) >= self.limit:
+            return None
+        return {**self._start, "actions": np.array(self.actions), "now": self._random_state()}
+
+    def replay(self, saved: dict[str, Any]) -> Any:
+        """The observation that it ends on, or None if it goes another way."""
+        if saved["random"] is not None:
+            self._env.np_random.bit_generator.state = saved["random"]
+        observation, _ = self.reset(**saved["arguments"])
+        for action in saved["actions"]:
+            self.actions.append(action.copy())
+            observation, _, terminated, truncated, _ = self._env.step(action)
+            if terminated or truncated:
+                return None
+        return observation if _same(self._random_state(), saved["now"]) else None
+
+    def _random_state(self) -> Any:
+        # An env that has not been seeded makes up a generator when asked, which says nothing.
+        with contextlib.suppress(AttributeError):
+            return self._env.unwrapped._np_random.bit_generator.state  # type: ignore[union-attr]
+        return None
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    return bool(np.array_equal(a, b))

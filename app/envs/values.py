@@ -1,0 +1,53 @@
+"""Check what an env returns, on its way into the arrays."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class BadValue(Exception):
+    """The message goes on from "Env N returned"."""
+
+
+def write_row(arrays: Any, row: int, observation: Any, name: str = "an observation") -> None:
+    if not isinstance(arrays, np.ndarray):
+        for key in arrays if isinstance(arrays, dict) else range(len(arrays)):
+            try:
+                part = observation[key]
+            except (LookupError, TypeError):
+                raise BadValue(f"{name} with no part {key!r}, which its space has") from None
+            write_row(arrays[key], row, part, f"{name} whose part {key!r} is one")
+        return
+    shape, problem = arrays.shape[1:], None
+    try:
+        array = np.asarray(observation)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        problem = f"type {type(observation).__name__}"
+    # NumPy would repeat a smaller array to fill the row, and cut fractions off.
+    elif array.shape != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
+        problem = f"shape {array.shape}"
+    elif array.dtype.kind == "f" and arrays.dtype.kind != "f" and (array % 1).any():
+        problem = f"{array.dtype} with fractions"
+    if problem:
+        raise BadValue(f"{name} of {problem}, where its space has {arrays.dtype} of shape {shape}")
+    arrays[row] = array.reshape(shape)
+
+
+def leaves(arrays: Any) -> Iterator[NDArray[Any]]:
+    if isinstance(arrays, np.ndarray):
+        yield arrays
+    else:
+        for part in arrays.values() if isinstance(arrays, dict) else arrays:
+            yield from leaves(part)
+
+
+def check_finite(arrays: Any, row: int, name: str) -> None:
+    for array in leaves(arrays):
+        if array.dtype.kind == "f" and not np.isfinite(array[row]).all():
+            raise BadValue(
+                f"{name} with {'NaN' if np.isnan(array[row]).any() else 'infinity'} in it"
+            )

@@ -1,0 +1,149 @@
+"""Envs spread over worker processes."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from app.devices.channel import encode
+from app.devices.child import Failure
+from app.devices.observe import Sighting
+from app.devices.plan import ProcessPlan
+from app.devices.process import Child, ChildLost, close_all
+from app.envs.arrays import Space, StepArrays, anonymous_file, copy_of
+from app.envs.group import EnvFailed, EnvGroup, Recipe, StepInfos
+from app.envs.pool import Pool, common_spaces
+from app.envs.seeds import Stream, derive_seed
+from app.errors import BerthError
+
+log = logging.getLogger(__name__)
+
+
+class WorkerPool(Pool):
+    """It returns at once, so the workers start while the learner imports torch."""
+
+    def __init__(
+        self, recipe: Recipe, plans: Sequence[ProcessPlan], timeout: float | None, restarts: int
+    ) -> None:
+        self.n_envs = plans[-1].envs.stop
+        self._recipe, self._plans, self._restarts_left = recipe, plans, restarts
+        # Making an env, or replaying an episode, takes much longer than a step.
+        self._step_timeout, self._timeout = timeout, timeout and max(10 * timeout, 15)
+        self._memory = anonymous_file()
+        self._workers: list[Child] = []
+        try:
+            for plan in plans:
+                self._workers.append(self._start(plan))
+        except BaseException:
+            self.close()
+            raise
+
+    def open(self) -> tuple[Space, Space]:
+        self._gather(range(len(self._workers)))
+        spaces = common_spaces([pair for pairs in self._call_all("spaces") for pair in pairs])
+        self.arrays = StepArrays(*spaces, self.n_envs, self._memory)
+        self._step_calls = {t: encode(("step_shared", (t,))) for t in self.arrays.actions}
+        self._call_all("attach", self.n_envs, self._memory)
+        return spaces
+
+    def begin_step(self, actions: Any) -> None:
+        if self._restarts_left:  # a worker that fails may leave its rows half written
+            self._before = copy_of(self.arrays.observations)
+        if isinstance(actions, np.ndarray):
+            shared = self.arrays.actions.get(actions.dtype.char)
+            if shared is not None and shared.shape == actions.shape:
+                shared[...] = actions
+                for worker in self._workers:
+                    worker.repeat(self._step_calls[actions.dtype.char])
+                os.sched_yield()  # one of them may be waiting for this core
+                return
+        for worker, plan in zip(self._workers, self._plans, strict=True):
+            worker.request("step", actions[plan.envs.start : plan.envs.stop])
+
+    def finish_step(self) -> StepInfos:
+        infos, reset_infos = [], {}
+        for number in range(len(self._workers)):
+            try:
+                some, reset = self._result(number, self._step_timeout)
+            except EnvFailed as failure:
+                if not self._restarts_left:
+                    raise
+                some, reset = self._replace(number, failure)
+            infos += some
+            reset_infos.update(reset)
+        return infos, reset_infos
+
+    def each(self, method: str, by_env: Mapping[int, Any], *shared: Any) -> dict[int, Any]:
+        asked = []
+        for number, plan in enumerate(self._plans):
+            if share := {index: by_env[index] for index in plan.envs if index in by_env}:
+                self._workers[number].request(method, share, *shared)
+                asked.append(number)
+        return {index: value for some in self._gather(asked) for index, value in some.items()}
+
+    def observe(self) -> dict[str, Sighting]:
+        names = (worker.name for worker in self._workers)
+        return dict(zip(names, self._call_all("observe"), strict=True))
+
+    def close(self) -> None:
+        if self._memory >= 0:
+            os.close(self._memory)
+            self._memory = -1
+            close_all(self._workers)
+
+    def _start(self, plan: ProcessPlan) -> Child:
+        group = (EnvGroup, self._recipe, plan.envs)
+        worker = Child(plan.name, plan.variables, *group, fds=[self._memory])
+        if plan.core is not None:
+            worker.hold_to_core(plan.core)
+        return worker
+
+    def _replace(self, number: int, failure: EnvFailed) -> StepInfos:
+        """Start a new worker, and end the old one's episodes as if a time limit had."""
+        self._restarts_left -= 1
+        plan = self._plans[number]
+        log.warning(
+            "%s\nStarting a new %s (%d restarts left).", failure, plan.name, self._restarts_left
+        )
+        close_all([self._workers[number]])
+        worker = self._workers[number] = self._start(plan)
+        worker.request("attach", self.n_envs, self._memory)
+        self._gather([number, number])
+        seed = derive_seed(self._recipe.seed, Stream.RESTART, self._restarts_left)
+        seeds = {index: {"seed": derive_seed(seed, Stream.TRAINING, index)} for index in plan.envs}
+        reset_infos = self.each("reset", seeds)
+        self.arrays.rewards[plan.envs], self.arrays.dones[plan.envs] = 0, True
+        ends = [copy_of(self._before, index) for index in plan.envs]
+        infos = [{"TimeLimit.truncated": True, "terminal_observation": end} for end in ends]
+        return infos, reset_infos
+
+    def _call_all(self, method: str, *arguments: Any) -> list[Any]:
+        for worker in self._workers:
+            worker.request(method, *arguments)
+        return self._gather(range(len(self._workers)))
+
+    def _gather(self, numbers: Sequence[int]) -> list[Any]:
+        results, failures = [], []
+        for number in numbers:
+            try:
+                results.append(self._result(number, self._timeout))
+            except Failure as failure:
+                # The caller may carry on, as after a missing attribute: read the other answers.
+                failures.append(failure)
+        if failures:
+            raise failures[0].original() from failures[0]
+        return results
+
+    def _result(self, number: int, timeout: float | None) -> Any:
+        try:
+            return self._workers[number].result(timeout)
+        except ChildLost as loss:
+            raise EnvFailed(
+                f"While running {self.name_env(self._plans[number].envs)}: {loss}"
+            ) from None
+        except Failure as failure:
+            if isinstance(error := failure.original(), BerthError):
+                raise error from None
+            raise

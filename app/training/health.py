@@ -1,0 +1,58 @@
+"""Refuse a buffer that cannot fit, and notice when the numbers stop being numbers."""
+
+import math
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from app.config.algos import OffPolicy
+from app.config.schema import Config
+from app.devices.gpu import GIB
+from app.devices.inventory import Inventory
+from app.errors import BerthError, RequestError
+
+_LOSSES = ("loss", "policy_loss", "value_loss", "actor_loss", "critic_loss", "ent_coef_loss")
+
+
+def check_buffer_fits(config: Config, envs: VecEnv, inventory: Inventory) -> None:
+    def size(space: spaces.Space[object]) -> int:
+        if isinstance(space, spaces.Dict):
+            return sum(map(size, space.values()))
+        return math.prod(space.shape or ()) * np.dtype(space.dtype).itemsize
+
+    algo = config.algo
+    if isinstance(algo, OffPolicy):
+        key, rows, copies = "buffer_size", algo.buffer_size, 1 if algo.optimize_memory_usage else 2
+    else:
+        key, rows, copies = "n_steps", algo.n_steps * envs.num_envs, 1
+    needed = rows * (copies * size(envs.observation_space) + size(envs.action_space) + 12)
+    if needed > inventory.memory:
+        jobs = inventory.grant.jobs if inventory.grant else 1
+        share = f"each of the {jobs} jobs that run at once has" if jobs > 1 else "this run may use"
+        fitting = getattr(algo, key) * inventory.memory // needed // 2
+        raise RequestError(
+            f"algo.{key}={getattr(algo, key):,} needs {needed / GIB:,.1f} GiB of memory, and "
+            f"{share} {inventory.memory / GIB:,.1f} GiB. Lower it: {fitting:,} would take half."
+        )
+
+
+def check_losses(model: BaseAlgorithm) -> None:
+    logged = model.logger.name_to_value
+    for name in _LOSSES:
+        if not math.isfinite(value := logged.get(f"train/{name}", 0)):
+            raise _diverged(f"train/{name} became {value}", model)
+
+
+def check_weights(model: BaseAlgorithm) -> None:
+    for name, tensor in model.policy.named_parameters():
+        if not tensor.isfinite().all():
+            raise _diverged(f"{name} is no longer finite", model)
+
+
+def _diverged(what: str, model: BaseAlgorithm) -> BerthError:
+    return BerthError(
+        f"Training diverged: {what} at timestep {model.num_timesteps:,}. These weights were not "
+        "saved. Try a lower algo.learning_rate, or env.normalize=true."
+    )

@@ -1,0 +1,140 @@
+"""Everything that training carries from one update to the next, as plain values and arrays."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
+from torch.utils._pytree import tree_map_only
+
+from app.algorithms.randomness import get_streams, set_streams
+from app.runs.archive import Bulk
+from app.runs.checkpoints import State
+
+_COUNTERS = (
+    "num_timesteps",
+    "_n_updates",
+    "_episode_num",
+    "_n_calls",
+    "_current_progress_remaining",
+    "exploration_rate",
+)
+_OBSERVATIONS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+
+
+def capture(model: Any) -> State:
+    """Between updates only: the rollout buffer and gSDE's noise are made anew after each."""
+    tensors = {"parameters": model.get_parameters(), "variables": _variables(model)}
+    state = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu().numpy(), tensors)
+    buffer = getattr(model, "replay_buffer", None)
+    return {
+        **state,
+        "counters": {name: getattr(model, name) for name in _COUNTERS if hasattr(model, name)},
+        "observations": {name: getattr(model, name) for name in _OBSERVATIONS},
+        "wrappers": [
+            {name: getattr(owner, name) for name in names} for owner, names in _holders(model)
+        ],
+        "episodes": [list(model.ep_info_buffer), list(map(float, model.ep_success_buffer))],
+        "unlogged": {name: float(value) for name, value in model.logger.name_to_value.items()},
+        "nanoseconds": time.time_ns() - model.start_time,
+        "streams": get_streams(model.device),
+        "action_space": model.action_space.np_random.bit_generator.state,
+        "replay": buffer and {"pos": buffer.pos, "full": buffer.full, "arrays": _filled(buffer)},
+    }
+
+
+def restore(model: Any, state: State) -> None:
+    """Into a model whose `learn` has just set itself up."""
+    tensors = tree_map_only(np.ndarray, torch.from_numpy, [state["parameters"], state["variables"]])
+    model.set_parameters(tensors[0])
+    for name, variable in _variables(model).items():
+        variable.data.copy_(tensors[1][name])
+    vars(model).update(state["counters"])
+    for name, saved in state["observations"].items():
+        setattr(model, name, _like(getattr(model, name), saved))
+    for (owner, _), saved in zip(_holders(model), state["wrappers"], strict=True):
+        vars(owner).update(saved)
+    model.ep_info_buffer.extend(state["episodes"][0])
+    model.ep_success_buffer.extend(state["episodes"][1])
+    for name, value in state["unlogged"].items():
+        model.logger.record(name, int(value) if name == "train/n_updates" else value)
+    model.start_time = time.time_ns() - state["nanoseconds"]
+    if replay := state["replay"]:
+        buffer = model.replay_buffer
+        buffer.pos, buffer.full = replay["pos"], replay["full"]
+        for name, array in _arrays(buffer).items():
+            replay["arrays"][name].read_into(array)
+    model.action_space.np_random.bit_generator.state = state["action_space"]
+    set_streams(state["streams"], model.device)
+
+
+def start_fresh_episodes(model: Any, seed: int) -> None:
+    model.env.seed(seed)
+    model._last_obs = model.env.reset()
+    model._last_episode_starts = np.ones(model.n_envs, bool)
+    if normalizer := model.get_vec_normalize_env():
+        model._last_original_obs = normalizer.get_original_obs()
+    if model.action_noise is not None:
+        model.action_noise.reset()
+    buffer = getattr(model, "replay_buffer", None)
+    if getattr(buffer, "handle_timeout_termination", False):
+        # The old episodes were cut short, and an n-step return must not run on into the new ones.
+        cut = model.replay_buffer.dones[model.replay_buffer.pos - 1] == 0
+        for column in (model.replay_buffer.dones, model.replay_buffer.timeouts):
+            column[model.replay_buffer.pos - 1, cut] = 1
+
+
+def _variables(model: Any) -> dict[str, torch.Tensor]:
+    return {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
+
+
+def _holders(model: Any) -> Iterator[tuple[Any, tuple[str, ...]]]:
+    """The objects around the model that have state, each with the attributes that hold it."""
+    envs = model.env
+    while isinstance(envs, VecEnvWrapper):
+        if isinstance(envs, VecNormalize):
+            yield envs, ("returns", "old_obs", "old_reward")
+            moments = vars(envs).get("obs_rms", {})
+            for running in (
+                envs.ret_rms,
+                *(moments.values() if isinstance(moments, dict) else [moments]),
+            ):
+                yield running, ("mean", "var", "count")
+        elif isinstance(envs, VecFrameStack):
+            stacks = getattr(envs.stacked_obs, "sub_stacked_observations", {"": envs.stacked_obs})
+            yield from ((stack, ("stacked_obs",)) for stack in stacks.values())
+        envs = envs.venv
+    for noise in getattr(model.action_noise, "noises", [model.action_noise]):
+        if hasattr(noise, "noise_prev"):
+            yield noise, ("noise_prev",)
+
+
+def _arrays(buffer: Any) -> dict[str, Any]:
+    found = {}
+    for name, value in vars(buffer).items():
+        for key, array in value.items() if isinstance(value, dict) else [("", value)]:
+            if isinstance(array, np.ndarray) and array.ndim and not array.dtype.hasobject:
+                found[f"{name}/{key}"] = array
+    return found
+
+
+def _filled(buffer: Any) -> dict[str, Bulk]:
+    rows = buffer.size() + 1  # `optimize_memory_usage` keeps the next observation one row ahead
+    return {
+        name: Bulk(array[:rows] if len(array) == buffer.buffer_size else array)
+        for name, array in _arrays(buffer).items()
+    }
+
+
+def _like(current: Any, saved: Any) -> Any:
+    """`saved`, laid out in memory as `current` is: a convolution's last bits depend on that."""
+    if isinstance(saved, dict) and isinstance(current, dict):
+        return {key: _like(part, saved[key]) for key, part in current.items()}
+    if isinstance(saved, np.ndarray) and isinstance(current, np.ndarray):
+        laid_out = np.empty_like(current, dtype=saved.dtype)
+        laid_out[...] = saved
+        return laid_out
+    return saved
