@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from app.config.device import parse_device
 from app.config.fields import unknown_key
-from app.config.files import CheckedFiles
+from app.config.files import FileConfigSource
 from app.config.overrides import normalise, quoted
 from app.config.source import OpenOptions
 from app.errors import RequestError, suggest
@@ -48,7 +48,7 @@ def start_hydra(args: argparse.Namespace) -> Hydra:
         "unique", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
     Plugins.instance().register(OpenOptions)
-    SourcesRegistry.instance().types["file"] = CheckedFiles
+    SourcesRegistry.instance().types["file"] = FileConfigSource
     Plugins.instance().register(GpuLauncher)  # Hydra's scan can miss it in an editable install
     search_path = create_config_search_path(f"file://{CONF}")
     last = SearchPathQuery(provider="schema")

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.core_plugins import file_config_source
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -17,7 +17,9 @@ MAX_VALUES = 10_000  # with every alias expanded
 MAX_DEPTH = 32
 
 
-class CheckedFiles(FileConfigSource):
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra lets a source stand in for its own only under the same name."""
+
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         if not path.exists():
@@ -55,7 +57,8 @@ def _decode(path: Path) -> str:
 
 def _check_size(text: str, path: Path) -> None:
     """From the parser's events, so that nothing is built."""
-    count, sizes = 0, {}
+    count = 0
+    sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.AliasEvent):

@@ -1,6 +1,7 @@
 """Refuse a buffer that cannot fit, and notice when the numbers stop being numbers."""
 
 import math
+import re
 
 import numpy as np
 from gymnasium import spaces
@@ -49,6 +50,15 @@ def check_weights(model: BaseAlgorithm) -> None:
     for name, tensor in model.policy.named_parameters():
         if not tensor.isfinite().all():
             raise _diverged(f"{name} is no longer finite", model)
+
+
+def check_not_from_nan(error: Exception, model: BaseAlgorithm) -> None:
+    """torch trips over NaN in ways that hide the cause."""
+    check_weights(model)
+    if isinstance(error, ValueError) and re.search(
+        r"(?s)found invalid values.*\bnan\b", str(error)
+    ):
+        raise _diverged("the policy's output became NaN", model) from None
 
 
 def _diverged(what: str, model: BaseAlgorithm) -> BerthError:

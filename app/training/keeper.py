@@ -47,13 +47,13 @@ class Keeper:
             by_steps or waited >= self._config.checkpoint.seconds
         )
 
-    def save(self, model: BaseAlgorithm, evaluated_at: int) -> None:
+    def save(self, model: BaseAlgorithm, evaluated_at: int, *, rollout_begun: bool) -> None:
         """A checkpoint, and the policy as SB3's files."""
         start, steps, record = time.monotonic(), model.num_timesteps, self._folder.record
         check_weights(model)
         if self._config.checkpoint.every != 0:
             everything = {
-                "model": state.capture(model),
+                "model": state.capture(model, rollout_begun),
                 "envs": list(
                     self._pool.each("save", dict.fromkeys(range(self._pool.n_envs))).values()
                 ),

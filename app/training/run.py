@@ -27,7 +27,7 @@ from app.runs.folder import RunFolder
 from app.runs.signals import GracePeriod
 from app.tracking.tracker import open_trackers
 from app.training.audit import audit, enforce
-from app.training.health import check_buffer_fits, check_weights
+from app.training.health import check_buffer_fits, check_not_from_nan, check_weights
 from app.training.keeper import Keeper
 from app.training.metrics import sb3_logger
 from app.training.supervisor import Supervisor
@@ -88,7 +88,7 @@ def _learn(model: Any, config: Config, folder: RunFolder, supervisor: Supervisor
         reached = max(model.num_timesteps, folder.record.saved_timesteps)
         folder.record = replace(folder.record, timesteps=reached)
         if not isinstance(error, BerthError):
-            check_weights(model)  # torch trips over NaN in ways that hide the cause
+            check_not_from_nan(error, model)
         if not isinstance(error, EnvFailed):
             raise
         if model._n_updates and model.num_timesteps > folder.record.saved_timesteps:

@@ -22,12 +22,15 @@ _COUNTERS = (
     "_current_progress_remaining",
     "exploration_rate",
 )
+_SDE = ("exploration_mat", "exploration_matrices")
 _OBSERVATIONS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
 
 
-def capture(model: Any) -> State:
-    """Between updates only: the rollout buffer and gSDE's noise are made anew after each."""
-    tensors = {"parameters": model.get_parameters(), "variables": _variables(model)}
+def capture(model: Any, rollout_begun: bool) -> State:
+    """Between updates only, when the rollout buffer holds nothing that is still needed."""
+    tensors = {"parameters": model.get_parameters(), "variables": _variables(model), "sde": None}
+    if model.use_sde and rollout_begun:
+        tensors["sde"] = {name: getattr(_sde(model), name) for name in _SDE}
     state = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu().numpy(), tensors)
     buffer = getattr(model, "replay_buffer", None)
     return {
@@ -71,6 +74,14 @@ def restore(model: Any, state: State) -> None:
     set_streams(state["streams"], model.device)
 
 
+def restore_noise(model: Any, state: State) -> None:
+    """SB3 draws gSDE's noise before it announces a rollout, so that draw has to be undone."""
+    if state["sde"] is not None:
+        for name, matrix in state["sde"].items():
+            setattr(_sde(model), name, torch.as_tensor(matrix, device=model.device))
+        set_streams(state["streams"], model.device)
+
+
 def start_fresh_episodes(model: Any, seed: int) -> None:
     model.env.seed(seed)
     model._last_obs = model.env.reset()
@@ -85,6 +96,10 @@ def start_fresh_episodes(model: Any, seed: int) -> None:
         cut = model.replay_buffer.dones[model.replay_buffer.pos - 1] == 0
         for column in (model.replay_buffer.dones, model.replay_buffer.timeouts):
             column[model.replay_buffer.pos - 1, cut] = 1
+
+
+def _sde(model: Any) -> Any:
+    return getattr(model, "actor", model.policy).action_dist
 
 
 def _variables(model: Any) -> dict[str, torch.Tensor]:

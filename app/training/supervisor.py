@@ -19,6 +19,7 @@ from app.tracking.tracker import Tracker
 from app.training.audit import audit_optimizers, enforce
 from app.training.health import check_losses, check_weights
 from app.training.keeper import Keeper
+from app.training.state import restore_noise
 from app.training.witness import Witness
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,9 @@ class Supervisor(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         """The last update is complete here, and the next rollout has not begun."""
+        if self._saved is not None:
+            restore_noise(self.model, self._saved["model"])
+            self._saved = None
         check_losses(self.model)
         if not self._optimizers_audited and self.model._n_updates:
             self._optimizers_audited = True
@@ -82,7 +86,7 @@ class Supervisor(BaseCallback):
         if every and steps // every > self._evaluated_at // every:
             self._evaluate()
         if self._stop.number is not None or self._keeper.due(steps):
-            self._keeper.save(self.model, self._evaluated_at)
+            self._keeper.save(self.model, self._evaluated_at, rollout_begun=True)
             self._stop_if_asked(steps)
 
     def _on_training_end(self) -> None:
@@ -91,7 +95,7 @@ class Supervisor(BaseCallback):
             self.model.dump_logs()
         self._tracker.progress(self.model.num_timesteps)
         whole = self._evaluated_at == self.model.num_timesteps or self._evaluate()
-        self._keeper.save(self.model, self._evaluated_at)
+        self._keeper.save(self.model, self._evaluated_at, rollout_begun=False)
         if not whole:
             self._stop_if_asked(self.model.num_timesteps)
         self._witness.check()

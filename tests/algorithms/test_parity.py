@@ -64,6 +64,8 @@ CASES = [
     "a2c discrete algo.normalize_advantage=true algo.use_rms_prop=false algo.gae_lambda=0.8",
     f"a2c box policy.optimizer_class={TF_LIKE} policy.optimizer_kwargs.weight_decay=0.1",
     "dqn discrete env.normalize=true algo.learning_rate=lin_1e-3 algo.max_grad_norm=0.1",
+    "dqn discrete env.kwargs.observe=image env.normalize.norm_obs=false env.frame_stack=2",
+    "td3 box env.normalize=true env.frame_stack=2",
     "dqn discrete algo.n_steps=3 algo.tau=0.5",
     "dqn discrete algo.optimize_memory_usage=true "
     "algo.replay_buffer_kwargs.handle_timeout_termination=false",

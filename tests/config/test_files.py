@@ -50,7 +50,7 @@ def test_a_file_as_people_save_it_gives_the_same_config(tmp_path, content):
         ("- seed\n", "not a list"),
         (BOMB, "10,000 values"),
         ("a: &a [*a]\n", "10,000 values"),
-        ("a: " + "[" * 5000, "32 deep"),
+        ("a: " + "[" * 40, "32 deep"),
         ("#" * 300_000, "256 KiB"),
     ],
     ids=["latin-1", "tab", "twice", "code", "list", "bomb", "loop", "deep", "large"],

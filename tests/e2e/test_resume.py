@@ -69,9 +69,10 @@ def test_a_resumed_run_is_bit_identical(berth, algo, engine):
     [
         "env.kwargs.observe=image env.frame_stack=2 algo.n_steps=32 algo.batch_size=32",
         f"env.kwargs.observe=dict algo=dqn {OFF_POLICY}",
+        f"env.kwargs.act=box algo=sac algo.use_sde=true policy.net_arch=[16] {OFF_POLICY}",
     ],
 )
-def test_images_and_dicts_resume_exactly(berth, task):
+def test_images_dicts_and_gsde_resume_exactly(berth, task):
     usual = ("env=my_envs:Shapes-v0", "total_timesteps=288", "vecenv=dummy", "device=cpu")
     berth(*usual, *task.split(), *KEEP_ALL, "hydra.run.dir=run")
     copy = cut_short(berth.out, berth.cwd / "copy", 2)

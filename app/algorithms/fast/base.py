@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor
 
 from app.algorithms.backends.program import Backend, Program
@@ -35,6 +36,9 @@ class FastAlgorithm(BaseAlgorithm):
         self._programs: list[Program] = []
         self._optimizers: dict[torch.optim.Optimizer, FlatOptimizer] = {}
         self._constants: list[object] = []
+        for module in self.policy.modules():
+            if type(module) is NatureCNN and self.device.type == "cpu":
+                module.register_forward_pre_hook(_channels_last)
         self._prepare()
         self._unsaved = {"_unsaved", *vars(self)} - stock
 
@@ -73,3 +77,8 @@ class FastAlgorithm(BaseAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *self._unsaved]
+
+
+def _channels_last(_: object, inputs: tuple[Tensor]) -> Tensor:
+    """The CPU's convolutions are a third faster on images in this layout."""
+    return inputs[0].contiguous(memory_format=torch.channels_last)
