@@ -1,7 +1,9 @@
 """Output for people. Nothing here reads markup, so users' text stays text."""
 
+import io
 import logging
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -43,5 +45,7 @@ _HANDLER = _Handler()
 
 def show_logs() -> None:
     """Send log records to the terminal. Call it again after Hydra replaces the handlers."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for accents under an ASCII locale
     logging.getLogger().addHandler(_HANDLER)
     logging.getLogger("app").setLevel(logging.INFO)

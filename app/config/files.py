@@ -28,7 +28,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
         try:
             _check_size(text, path)
             config = OmegaConf.load(io.StringIO(text))
-            header = self._get_header_dict(text)
+            header = self._get_header_dict(text.removeprefix("---"))
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise RequestError(f"{path}, line {line}: {error.problem}.") from None

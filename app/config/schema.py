@@ -90,7 +90,7 @@ def _wrapper(value: object) -> tuple[str, dict[str, Any]]:
 @dataclass(frozen=True)
 class EnvConfig:
     id: Text
-    kwargs: Annotated[dict[str, Any], arguments]
+    kwargs: Annotated[dict[str, Any], lambda value: arguments({} if value is None else value)]
     wrappers: Annotated[tuple[tuple[str, dict[str, Any]], ...], list_of(_wrapper)]
     normalize: Annotated[Normalize | None, _normalize]
     frame_stack: Annotated[int, whole(1, 1024)]

@@ -12,7 +12,7 @@ _TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"
 # The optimisers that the fast engine has, with the arguments of each that it honours.
 _OPTIMIZERS = {"Adam": _ADAM, "AdamW": _ADAM, "RMSprop": _RMSPROP, _TF_LIKE: _RMSPROP}
 # Activations with no parameters, state or randomness.
-_ACTIVATIONS = "ELU GELU Hardtanh Identity LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"
+ACTIVATIONS = "ELU GELU Hardtanh Identity LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"
 # Past this many numbers in a layer's output, torch's overhead no longer matters.
 _TAPE_LIMIT = 2**20
 
@@ -67,7 +67,7 @@ def _against_tape(config: Config, policy: str, device: str) -> str | None:
 
 
 def _plain_activation(config: Config) -> bool:
-    return _short(config.policy.activation_fn or "ReLU", "nn") in _ACTIVATIONS.split()
+    return _short(config.policy.activation_fn or "ReLU", "nn") in ACTIVATIONS.split()
 
 
 def _short(name: str, module: str) -> str:

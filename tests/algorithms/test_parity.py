@@ -15,7 +15,7 @@ from app.algorithms.check import disagreement
 from app.algorithms.fast import storage
 from app.algorithms.fast.ppo import FastPPO
 from app.algorithms.fit import choose_policy
-from app.devices.engine import choose_engine
+from app.devices.engine import ACTIVATIONS, choose_engine
 from app.vecenv.wrap import wrap
 from tests.making import config, vec_env
 
@@ -48,6 +48,8 @@ CASES = [
     "dqn discrete policy.net_arch=[200,200] algo.batch_size=64",
     "sac box policy.net_arch=[160,160] algo.batch_size=128",
     "td3 box policy.net_arch=[160,160] algo.batch_size=128 algo.learning_rate=1e-4",
+    "ppo box policy.net_arch=[]",
+    "sac box64 policy.net_arch=[1] algo.batch_size=1 vecenv.n_envs=1",
     "ppo multi_discrete algo.ent_coef=0.1",
     "ppo multi_binary algo.ent_coef=0.1",
     "ppo box algo.ent_coef=0.1 algo.normalize_advantage=false algo.max_grad_norm=100",
@@ -142,6 +144,13 @@ def test_it_matches_sb3(case, monkeypatch):
     # What a GPU runs: eager torch, with the buffers held as tensors on the device.
     monkeypatch.setattr(storage, "device_memory", lambda _: 2**40)
     assert_alike(trained(case, Backend("eager")), stock)
+
+
+@pytest.mark.parametrize("case", ["ppo discrete", "td3 box64 algo.learning_rate=1e-4"])
+@pytest.mark.parametrize("activation", ACTIVATIONS.split())
+def test_every_activation_that_is_recorded_matches_sb3(case, activation):
+    case += f" policy.activation_fn={activation}"
+    assert_alike(trained(case, Backend("tape")), trained(case, None))
 
 
 @pytest.mark.parametrize("case", ["ppo discrete", "sac box64"])

@@ -30,9 +30,10 @@ def load(folder, content):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("0.0003", "3e-4").replace("1000000", "1_000_000"),
         CLEAN.replace("0.0003", '"3e-4"').replace("1000000", "'1e6'").replace("0.00001", '"1e-5"'),
+        "---\n" + CLEAN,
         CLEAN + "# größer, 更大\n",
     ],
-    ids=["crlf", "bom", "utf-16", "short numbers", "quoted numbers", "comments"],
+    ids=["crlf", "bom", "utf-16", "short numbers", "quoted numbers", "marker", "comments"],
 )
 def test_a_file_as_people_save_it_gives_the_same_config(tmp_path, content):
     loaded = load(tmp_path / "saved", content)

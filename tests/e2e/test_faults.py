@@ -139,6 +139,13 @@ def test_a_signal_falls_back_on_the_last_checkpoint(berth, marker, overrides, nu
     assert_all_end(berth.seen())
 
 
+def test_a_signal_while_saving(berth):
+    marker = "run/.model.zip.partial"
+    stop_when(berth, marker, signal.SIGTERM, "total_timesteps=1e9", "checkpoint.every=32")
+    assert saved_at(berth) == berth.read("run.json")["timesteps"]
+    assert weights(berth.out)
+
+
 def test_a_signal_while_compiling(berth):
     berth.env["TORCHINDUCTOR_CACHE_DIR"] = str(berth.cwd / "cache")
     stop_when(berth, "cache/fxgraph", signal.SIGTERM, "engine.backend=compile")

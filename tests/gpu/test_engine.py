@@ -27,3 +27,11 @@ def test_compiled_updates_pass_the_start_up_check(case, cuda_graphs):
 
 def test_a_run_on_the_card_keeps_the_fast_engine(berth, last):
     assert "failed its check" not in berth.train(f"device={last.uuid}").stderr
+
+
+def test_a_run_moves_between_the_card_and_the_cpu(berth, last):
+    task = ("algo=sac", "env=Pendulum-v1", "total_timesteps=150", "hydra.run.dir=run")
+    berth(*task, f"device={last.uuid}")
+    berth("resume", "run", "device=cpu", "total_timesteps=200")
+    berth("resume", "run", f"device={last.uuid}", "total_timesteps=250")
+    assert berth.read("run.json")["timesteps"] == 250

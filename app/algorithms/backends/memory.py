@@ -43,7 +43,7 @@ def share_memory(operations: Sequence[Operation], result: Tensor) -> list[Operat
             ):
                 continue
             first = operation.args[0] if operation.op in _IN_PLACE else None
-            if first is not None and address(first) in ending and _alike(first, made):
+            if first is not None and address(first) in ending and _layout(first) == _layout(made):
                 ending.remove(address(first))
                 homes[own] = homes[address(first)]
             else:
@@ -55,13 +55,5 @@ def share_memory(operations: Sequence[Operation], result: Tensor) -> list[Operat
     return shared
 
 
-def _alike(a: Tensor, b: Tensor) -> bool:
-    return (
-        len(
-            {
-                (t.shape, t.stride(), t.storage_offset(), t.untyped_storage().nbytes())
-                for t in (a, b)
-            }
-        )
-        == 1
-    )
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()

@@ -55,7 +55,7 @@ class Program:
         flat = _flatten(inputs)
         size = len(flat[0]) if flat else 0  # only the batch's size differs from call to call
         if size not in self._recordings:
-            fixed = [_tensors(value, self._device, copy=True) for value in inputs]
+            fixed = [_tensors(value, self._device) for value in inputs]
             with self._leaving_no_trace():
                 self._recordings[size] = self._kind(lambda: self._function(*fixed), _flatten(fixed))
         return self._recordings[size].replay(flat)
@@ -128,8 +128,9 @@ def rows_to_host(values: Sequence[Value]) -> NDArray[Any]:
     return np.array(values) if type(values[0]) is np.ndarray else to_host(torch.stack(list(values)))
 
 
-def _tensors(value: Value, device: torch.device, copy: bool = False) -> Any:
+def _tensors(value: Value, device: torch.device) -> Any:
     if isinstance(value, dict):
-        return {key: _tensors(part, device, copy) for key, part in value.items()}
-    tensor = torch.as_tensor(value, device=device)
-    return tensor.detach().clone(memory_format=torch.contiguous_format) if copy else tensor
+        return {key: _tensors(part, device) for key, part in value.items()}
+    # Always a copy in torch's own memory: a product's last bits can depend on how it is aligned.
+    tensor = torch.as_tensor(value).detach()
+    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
