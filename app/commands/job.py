@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -69,6 +70,13 @@ def import_and_train(*arguments: Any) -> None:
 def _blaming(plan: Plan) -> Iterator[None]:
     try:
         yield
+    except Stopped:
+        raise
+    except SystemExit as error:
+        where = traceback.format_tb(error.__traceback__)[-1].rstrip()
+        raise BerthError(
+            f"Training was cut short by sys.exit({error.code!r}) at:\n{where}"
+        ) from None
     except Exception as error:
         if not (explanation := blame.explain(plan, describe(error))):
             raise

@@ -10,7 +10,7 @@ from hydra.types import RunMode
 
 from app.commands.request import check_request
 from app.config.compose import argument_parser, plain, start_hydra
-from app.devices.cards import who_has
+from app.devices.cards import is_free, who_has
 from app.devices.inventory import take_inventory
 from app.devices.plan import FORMAT
 from app.devices.planner import make_plan
@@ -52,10 +52,11 @@ def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
     # Not at the top: they would slow down the plan of a single run.
     from app.commands.sweep import Training, TrainingWork, compose_master
     from app.launch.compose import Composer
-    from app.launch.slots import Slots, read_settings
+    from app.launch.slots import Slots, gpu_pool, read_settings
 
     master, inventory = compose_master(hydra, args), take_inventory()
     settings = read_settings(plain(master.hydra.launcher))
+    gpu_pool(settings, inventory)
     composer = Composer(hydra.config_loader, master, Training())
     jobs = [composer.job(number, each, inventory) for number, each in enumerate(composer.grid)]
     slots = Slots(settings, inventory, [job.work.needs for job in jobs])
@@ -80,3 +81,5 @@ def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
         print(json.dumps({**document, "jobs": described}, indent=2))
     else:
         log.info("%s\n\n%d job(s): %s", columns(rows), len(jobs), slots)
+    if taken := [gpu for gpu in slots.pool if not is_free(gpu, inventory)]:
+        log.warning("Not free at present:\n%s", who_has(taken, inventory))

@@ -2,9 +2,11 @@
 
 import argparse
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra._internal.hydra import Hydra
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -23,9 +25,11 @@ from app.launch.slots import read_settings
 from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
 from app.runs.journal import JOURNAL, read_jobs
-from app.runs.lock import locked
+from app.runs.lock import in_use, locked
 
 log = logging.getLogger(__name__)
+
+_FOR_LAUNCHER = re.compile(r"\+*hydra\.launcher\.")
 
 
 def main(arguments: list[str]) -> None:
@@ -51,21 +55,26 @@ def main(arguments: list[str]) -> None:
 def _single_run(hydra: Hydra, folder: Path, overrides: list[str]) -> None:
     values = _left_to_do(folder, None, overrides)
     if values is None:
-        log.info("%s has finished. To train further, give a larger total_timesteps.", folder)
+        steps = f"{read_record(folder)['timesteps']:,}"
+        log.info(
+            "%s has finished, at %s steps. To go on, give more total_timesteps.", folder, steps
+        )
         return
     master = hydra.compose_config("config", [], RunMode.RUN)
     run_composed(hydra, _composed(master, values, folder), values, folder, fresh=False)
 
 
 def _sweep(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
-    for_launcher = [o for o in overrides if o.startswith("hydra.launcher.")]
-    for_jobs = [o for o in overrides if o not in for_launcher]
+    for_launcher = [o.lstrip("+") for o in overrides if _FOR_LAUNCHER.match(o)]
+    for_jobs = [o for o in overrides if not _FOR_LAUNCHER.match(o)]
     master = hydra.compose_config("config", for_launcher, RunMode.RUN)
     typed = {override.partition("=")[0].rpartition(".")[2] for override in for_launcher}
     launcher = plain(master.hydra.launcher)
-    if (sweep / "multirun.yaml").exists():
+    try:
         earlier: Any = OmegaConf.load(sweep / "multirun.yaml")
         launcher |= {k: v for k, v in plain(earlier.hydra.launcher).items() if k not in typed}
+    except (OSError, ValueError, AttributeError, yaml.YAMLError):
+        log.warning("%s cannot be read, so the launcher has its defaults.", sweep / "multirun.yaml")
     settings, inventory, jobs = read_settings(launcher), take_inventory(), []
     for entry in read_jobs(sweep):
         folder = sweep / entry["folder"]
@@ -78,6 +87,9 @@ def _sweep(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
             composed.hydra.overrides.task = entry["overrides"]
             work = TrainingWork(values, inventory, folder)
             jobs.append(Job(entry["job"], entry["overrides"], folder, freeze(composed), work))
+    for job in jobs:  # now, or an interruption would lose the overrides of those still queued
+        if Checkpoints(job.folder).read_config() and job.work.values and not in_use(job.folder):
+            Checkpoints(job.folder).write_config(job.work.values)
     if not jobs:
         log.info("Every job of %s has finished.", sweep)
         return

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from app.devices.cards import who_has, why_no_gpu
 from app.devices.inventory import take_inventory
 from app.errors import RequestError
 from app.runs.folder import progress_cells
+from app.runs.journal import job_names
 from app.runs.survey import survey
 from app.terminal import columns
 
@@ -35,7 +37,10 @@ def main(arguments: list[str]) -> None:
     rows = [_row(run["folder"], run) for run in runs]
     for sweep in sweeps:
         rows.append((sweep["folder"], sweep["status"], f"{len(sweep['jobs'])} job(s)", "", ""))
-        rows += [_row(f"  {j['job']} {' '.join(j['overrides'] or ())}", j) for j in sweep["jobs"]]
+        names = job_names([job["overrides"] or () for job in sweep["jobs"]])
+        rows += [
+            _row(f"  {j['job']} {name}", j) for j, name in zip(sweep["jobs"], names, strict=True)
+        ]
     header = ("run", "state", "progress", "return", "error")
     log.info("%s\n", columns([header, *rows]) if rows else f"No runs under {top}.")
     log.info("%s", who_has(gpus, inventory) if gpus else f"No GPUs: {why_no_gpu(inventory)}.")
@@ -43,4 +48,4 @@ def main(arguments: list[str]) -> None:
 
 def _row(name: str, run: dict[str, Any]) -> tuple[str, str, str, str, str]:
     last_line = str(run["error"] or "").strip().rpartition("\n")[2]
-    return (name, str(run["status"]), *progress_cells(run), last_line[:100])
+    return (name, str(run["status"]), *progress_cells(run), textwrap.shorten(last_line, 100))

@@ -84,6 +84,7 @@ class Training:
 
 class TrainingWork(Work):
     values: dict[str, Any]
+    may_exit = False
 
     def __init__(self, values: dict[str, Any], inventory: Inventory, folder: Path) -> None:
         self.values, self._folder = values, folder

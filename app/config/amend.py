@@ -66,6 +66,8 @@ def _parse(override: str) -> tuple[str, Any]:
     if parsed.is_sweep_override() or parsed.is_delete():
         raise RequestError(f"A resume takes one value for a key, not {override}.")
     key, value = parsed.key_or_group, parsed.value()
+    if key.startswith(("hydra.", "hydra/")):
+        raise RequestError(f"Leave {key} out: a resume takes only a sweep's hydra.launcher keys.")
     if key in GROUPS and not isinstance(value, dict):
         key = f"{key}.{_OPTION_KEYS.get(key, 'name')}"
     return key, value

@@ -4,6 +4,7 @@ import argparse
 import functools
 import re
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from app.config.device import parse_device
 from app.config.fields import unknown_key
 from app.config.files import FileConfigSource
-from app.config.overrides import normalise, quoted
+from app.config.overrides import GROUPS, normalise, quoted
 from app.config.source import OpenOptions
 from app.errors import RequestError, suggest
 from hydra_plugins.berth_launcher import GpuLauncher
@@ -101,6 +102,8 @@ class _Loader(ConfigLoaderImpl):
             validate_sweep_overrides=validate_sweep_overrides,
         )
         try:
+            if run_mode == RunMode.MULTIRUN:
+                return _sweep_config(load, overrides)
             config = load(overrides)
             # A preset is found by the env's option, but a file or `env.id=` may name another env.
             choices, env_id = config.hydra.runtime.choices, OmegaConf.select(config, "env.id")
@@ -139,6 +142,17 @@ class _Loader(ConfigLoaderImpl):
                 node = node[part]
         cause = f"\n{error.__cause__}" if error.__cause__ else ""
         return RequestError(f"{error}{cause}".strip())
+
+
+def _sweep_config(load: Callable[[list[str]], DictConfig], overrides: list[str]) -> DictConfig:
+    """A swept group is at its default here, so its keys are only checked job by job."""
+    swept = tuple(f"{_key(o)}." for o in overrides if _key(o) in GROUPS and re.search("[,(]", o))
+    config = load([f"++{o}" if o.startswith(swept) else o for o in overrides])
+    config.hydra.overrides.task = [
+        o[2:] if o.startswith("++") and o not in overrides else o
+        for o in config.hydra.overrides.task
+    ]
+    return config
 
 
 def _key(override: str) -> str:

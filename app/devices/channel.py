@@ -30,9 +30,6 @@ class Channel:
         poll.register(read_fd, select.POLLIN)
         self._poll = poll.poll
 
-    def fileno(self) -> int:
-        return self._read_fd
-
     def send(self, message: object) -> None:
         self.send_encoded(encode(message))
 

@@ -23,6 +23,7 @@ import psutil
 
 from app.devices.gpu import Gpu
 from app.errors import RequestError
+from app.runs.lock import try_lock
 
 FOLDER_VARIABLE = "BERTH_LEASE_DIR"
 # Not TMPDIR, which is often private to a user or a job.
@@ -67,7 +68,7 @@ def read_holders(*, tidy: bool = False) -> Holders:
             try:
                 if not stat.S_ISREG(os.fstat(fd).st_mode):
                     continue
-                if not _try_lock(fd, fcntl.LOCK_SH):
+                if not try_lock(fd, fcntl.LOCK_SH):
                     holders.setdefault(path.name.partition(".")[0], []).append(_holder(fd))
                 elif tidy:
                     path.unlink()
@@ -89,7 +90,7 @@ def taking_turn() -> Iterator[Holders]:
     try:
         # A turn takes a millisecond. A process that was suspended in one must not stop the node.
         deadline = time.monotonic() + _TURN_SECONDS
-        while not _try_lock(fd, fcntl.LOCK_EX) and time.monotonic() < deadline:
+        while not try_lock(fd, fcntl.LOCK_EX) and time.monotonic() < deadline:
             time.sleep(0.002)
         yield read_holders(tidy=True)
     finally:
@@ -115,14 +116,6 @@ def _holder(fd: int) -> Holder:
         return Holder(user, int(said["pid"]), host, folder, max(1, int(said["sharers"])))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return Holder(f"user {os.fstat(fd).st_uid}", 0, "unknown", "unknown")
-
-
-def _try_lock(fd: int, kind: int) -> bool:
-    try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 class LeaseError(RequestError):

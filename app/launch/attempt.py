@@ -67,7 +67,7 @@ class Attempt:
     def conclude(self) -> bool:
         """Write how it went into the job. Returns whether another try might go better."""
         job, outcome, code = self.job, self._outcome, self._child.wait(0)
-        if outcome is None and code == 0:  # the task called sys.exit(0)
+        if outcome is None and code == 0 and job.work.may_exit:
             job.status, job.result = (
                 "finished",
                 JobReturn(job.overrides, status=JobStatus.COMPLETED),

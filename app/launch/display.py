@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from hydra.core.utils import filter_overrides
 from rich.live import Live
 from rich.text import Text
 
@@ -14,6 +13,7 @@ from app import terminal
 from app.devices.inventory import Inventory
 from app.launch.job import Job
 from app.runs.folder import progress_cells, read_record
+from app.runs.journal import job_names
 
 _REFRESH_SECONDS = 0.5
 _HEADER = ("job", "overrides", "GPU", "progress", "return", "state")
@@ -22,12 +22,7 @@ _HEADER = ("job", "overrides", "GPU", "progress", "return", "state")
 class Display:
     def __init__(self, jobs: Sequence[Job], inventory: Inventory) -> None:
         self._jobs, self._inventory = jobs, inventory
-        # Only what tells the jobs apart.
-        shared = set.intersection(*(set(job.overrides) for job in jobs)) if len(jobs) > 1 else set()
-        self._names = {
-            job: " ".join(o for o in filter_overrides(job.overrides) if o not in shared)
-            for job in jobs
-        }
+        self._names = dict(zip(jobs, job_names([job.overrides for job in jobs]), strict=True))
         self._live: Live | None = None
         self._refreshed_at = 0.0
         self._waiting_for: str | None = None

@@ -63,7 +63,7 @@ class Slots:
     def __init__(self, settings: Settings, inventory: Inventory, needs: Sequence[Needs]) -> None:
         self._inventory, self._sharers = inventory, settings.jobs_per_gpu
         self._recheck_at = 0.0
-        pool = gpu_pool(settings, inventory)
+        pool = gpu_pool(settings, inventory) if any(need.gpu for need in needs) else []
         named = {gpu for need in needs for gpu in need.named}
         if outside := named - set(pool):
             raise RequestError(f"A job asks for {outside.pop()}. Add it to hydra.launcher.gpus.")

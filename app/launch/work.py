@@ -32,6 +32,7 @@ class Work:
     """
 
     values: dict[str, Any] | None = None  # the job's config, for the journal
+    may_exit = True  # whether a process that just exits with code 0 has done its work
 
     def __init__(self, task: TaskFunction, inventory: Inventory) -> None:
         self._task = task

@@ -7,6 +7,7 @@ that job that changed then.
 import contextlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,15 @@ def append_event(sweep: Path, job: int, **changes: Any) -> None:
         elif os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":  # its last writer was killed
             file.write("\n")
         file.write(json.dumps({"job": job, "time": now(), **changes}, default=str) + "\n")
+
+
+def job_names(overrides: Sequence[Sequence[str]]) -> list[str]:
+    """For each job, the overrides that tell it from the others, as they were typed."""
+    shared = set.intersection(*map(set, overrides)) if len(overrides) > 1 else set()
+    own = (
+        [o for o in each if o not in shared and not o.startswith("hydra.")] for each in overrides
+    )
+    return [" ".join(o.removeprefix("++").replace("\\", "") for o in each) for each in own]
 
 
 def read_jobs(sweep: Path) -> list[dict[str, Any]]:

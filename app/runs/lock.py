@@ -24,7 +24,7 @@ def locked(folder: Path) -> Iterator[None]:
         ) from None
     try:
         for _ in range(20):  # `in_use` holds the lock for an instant
-            if _try_lock(fd, fcntl.LOCK_EX):
+            if try_lock(fd, fcntl.LOCK_EX):
                 break
             time.sleep(0.02)
         else:
@@ -37,12 +37,12 @@ def locked(folder: Path) -> Iterator[None]:
 def in_use(folder: Path) -> bool:
     try:
         with (folder / _LOCK).open("rb") as file:
-            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+            return not try_lock(file.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False
 
 
-def _try_lock(fd: int, kind: int) -> bool:
+def try_lock(fd: int, kind: int) -> bool:
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -9,6 +9,15 @@ from app.runs.journal import JOURNAL, read_jobs
 from app.runs.lock import in_use
 
 _SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return", "error")
+# A sweep with no launcher stands as the first of these that any of its jobs does.
+_OVERALL = {
+    "dead": "dead",
+    "queued": "dead",
+    "failed": "failed",
+    "stopped": "stopped",
+    "cancelled": "stopped",
+    "finished": "finished",
+}
 
 
 def survey(top: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -49,6 +58,5 @@ def _sweep(folder: Path) -> dict[str, Any]:
         facts = {key: job.get(key) for key in ("job", "overrides", "gpus")}
         jobs.append({**run, **facts, "status": status, "error": error})
     states = {job["status"] for job in jobs}
-    worst = (state for state in ("dead", "stopped", "failed") if state in states)
-    overall = "finished" if states == {"finished"} else next(worst, "dead")
+    overall = next((_OVERALL[state] for state in _OVERALL if state in states), "dead")
     return {"folder": str(folder), "status": "running" if alive else overall, "jobs": jobs}

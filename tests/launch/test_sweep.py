@@ -65,6 +65,40 @@ def test_a_crashed_job_is_recorded_and_the_sweep_exits_1(berth):
     assert "holds a sweep" in berth(*SWEEP, "seed=1", code=2).stderr
 
 
+def test_an_env_that_exits_with_code_0_has_not_finished_the_job(berth):
+    faults = ("env=my_envs:Faulty-v0", "vecenv=dummy", "env.kwargs.fault=quit,vanish")
+    stdout = berth(*SWEEP, *faults, code=1).stdout
+    assert all(cause in stdout for cause in ("sys.exit(0)", "exited with code 0", "2 failed"))
+
+
+def test_a_key_of_the_swept_algorithms_need_not_be_the_default_ones(berth):
+    task = ("-m", "algo=sac,td3", "env=Pendulum-v1")
+    assert len(berth.plan(*task, "algo.learning_starts=20")["jobs"]) == 2
+    assert "Did you mean algo.tau" in berth(*task, "algo.tua=0.1", code=2).stderr
+
+
+def test_a_sweep_stopped_while_it_waits_is_not_dead_and_can_move_to_the_cpu(berth):
+    node = berth.on_node(busy=[1])
+    task = ("device=cuda", "device.learner=cpu", "hydra.launcher.gpus=[1]", "seed=1,2")
+    assert "largely filled" in berth("plan", "-m", *task).stderr
+    process = berth.start(*SWEEP, *task)
+    read_until(process, "largely filled")
+    process.terminate()
+    finish(process, 143)
+    assert berth.status()["sweeps"][0]["status"] == "stopped"
+    node.lose_driver()
+    berth("resume", "run", "device=cpu")
+
+    # Overrides outlast a resume that is itself interrupted.
+    berth.on_node(busy=[1])
+    process = berth.start("resume", "run", "device=cuda", "total_timesteps=96")
+    read_until(process, "largely filled")
+    process.terminate()
+    finish(process, 143)
+    berth("resume", "run", "device=cpu")
+    assert [read_record(berth.out / name)["timesteps"] for name in "01"] == [96, 96]
+
+
 def test_ctrl_c_saves_every_running_job(berth):
     process = berth.start(*SWEEP, "total_timesteps=1e9", "seed=range(9)", "device.threads=64")
     wait_until(lambda: read_record(berth.out / "0").get("timesteps"))

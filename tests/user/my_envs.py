@@ -88,6 +88,10 @@ class Faulty(Telltale):
             os.kill(os.getpid(), signal.SIGSEGV)
         if self.fault == "exit":
             os._exit(9)
+        if self.fault == "quit":
+            sys.exit(0)
+        if self.fault == "vanish":
+            os._exit(0)
         if self.fault == "hang":
             Path("hanging").touch()
             while True:
