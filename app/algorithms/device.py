@@ -11,6 +11,7 @@ from app.errors import RequestError
 def use_device(process: ProcessPlan) -> str:
     """Set this process up as planned, and return the device to give SB3."""
     assert process.threads is not None
+    _leave_the_compiler_unloaded()
     torch.set_num_threads(process.threads)
     if "OPENBLAS_NUM_THREADS" not in inherited_environ():
         # NumPy's pool and torch's would stall each other, so torch's alone gets the threads.
@@ -24,3 +25,10 @@ def use_device(process: ProcessPlan) -> str:
                 f"this torch fits the driver and the card, or set device.{process.role}=cpu."
             ) from None
     return process.torch_device
+
+
+def _leave_the_compiler_unloaded() -> None:
+    """Making or saving an optimiser would import it, in seconds, only to tell it to keep out."""
+    for name in ("add_param_group", "state_dict", "load_state_dict"):
+        method = getattr(torch.optim.Optimizer, name)
+        setattr(torch.optim.Optimizer, name, getattr(method, "__wrapped__", method))

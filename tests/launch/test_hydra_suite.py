@@ -1,6 +1,7 @@
 """The launcher tests that ship with Hydra."""
 
 import pytest
+from hydra import version
 from hydra.test_utils import launcher_common_tests as suites
 
 from tests.running import ROOT
@@ -10,6 +11,12 @@ from tests.running import ROOT
 def off_the_real_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+@pytest.fixture(autouse=True)
+def hydras_own_version_base():
+    """The suite counts on it, and any test that has composed Berth's config has changed it."""
+    version.setbase("1.1")
 
 
 @pytest.mark.parametrize(("launcher_name", "overrides"), [("gpu", [])])
