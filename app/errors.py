@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import errno
+import importlib.util
 import shlex
 import signal
 import sys
@@ -45,6 +46,12 @@ def missing_extra(subject: str, extra: str) -> RequestError:
         f"{subject} needs the {extra} extra. Install it with: "
         f"{shlex.quote(sys.executable)} -m pip install 'berth-rl[{extra}]'"
     )
+
+
+def check_extra(subject: str, extra: str, *modules: str) -> None:
+    """The extra installs `modules`, or else one of its own name."""
+    if not all(map(importlib.util.find_spec, modules or [extra])):
+        raise missing_extra(subject, extra)
 
 
 @contextlib.contextmanager

@@ -14,18 +14,10 @@ from app.tracking.files import METRICS
 
 SEEDS = 5
 ENGINES = ("sb3", "fast")
-# DQN's settings are RL Baselines3 Zoo's for CartPole, and so is SAC's learning rate.
 TASKS = {
     "PPO, CartPole": "total_timesteps=40960 eval.every=4096",
-    "DQN, CartPole": (
-        "algo=dqn total_timesteps=40960 eval.every=4096 policy.net_arch=[256,256] "
-        "algo.learning_rate=2.3e-3 algo.batch_size=64 algo.buffer_size=1e5 "
-        "algo.learning_starts=1000 algo.target_update_interval=10 algo.train_freq=256 "
-        "algo.gradient_steps=128 algo.exploration_fraction=0.16 algo.exploration_final_eps=0.04"
-    ),
-    "SAC, Pendulum": (
-        "algo=sac env=Pendulum-v1 total_timesteps=5000 eval.every=500 algo.learning_rate=1e-3"
-    ),
+    "DQN, CartPole": "algo=dqn total_timesteps=40960 eval.every=4096",
+    "SAC, Pendulum": "algo=sac env=Pendulum-v1 total_timesteps=5000 eval.every=500",
 }
 
 

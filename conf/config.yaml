@@ -1,4 +1,4 @@
-# Every key outside `algo` and `tracker`, with its default. Types and ranges: app/config/schema.py.
+# The defaults, except for hyperparameters and trackers. Types and ranges: app/config/schema.py.
 # Later entries win, and `algo` brings in the preset, so whatever you choose overrides it.
 defaults:
   - _self_
@@ -10,12 +10,19 @@ defaults:
   - env: CartPole-v1
   - engine: fast
   - tracker: local
+  - experiment: null
   - override hydra/launcher: gpu
   - override hydra/help: berth
   - override hydra/job_logging: berth
 
 total_timesteps: 100_000
 seed: 0
+init_from: null # an SB3 model.zip, whose networks training starts from
+callbacks: [] # dotted names, or {dotted.name: {argument: value}}
+
+algo:
+  class: null # your own subclass of the algorithm, by dotted name
+  kwargs: null # its further arguments
 
 device:
   spec: auto
@@ -37,6 +44,8 @@ env:
   wrappers: [] # dotted names, or {dotted.name: {argument: value}}
   normalize: false # true, or VecNormalize's arguments
   frame_stack: 1
+  atari: auto # the standard preprocessing, for Atari games; false, or AtariWrapper's arguments
+  info_keys: [] # numbers in an episode's last info, to log
 
 # SB3's policy_kwargs. null: SB3's default for this algorithm and policy.
 policy:
@@ -56,6 +65,13 @@ policy:
   squash_output: null
   clip_mean: null
   n_critics: null
+  n_quantiles: null
+  lstm_hidden_size: null
+  n_lstm_layers: null
+  shared_lstm: null
+  enable_critic_lstm: null
+  class: null # your own policy class, by dotted name
+  kwargs: null # any other policy_kwargs
 
 engine:
   name: fast
@@ -67,6 +83,7 @@ eval:
   episodes: 10
   max_steps: 27_000 # for one episode
   deterministic: true
+  background: false # in a process of its own, while training goes on
 
 checkpoint:
   every: auto # timesteps; auto: 100,000, or more if saving is slow; 0: no checkpoints at all

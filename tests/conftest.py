@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests import simgpu
+from tests import making, simgpu
 from tests.running import Berth
 
 # Nothing may leave this machine, and nothing of the developer's set-up may reach a test.
@@ -31,3 +31,10 @@ def one_torch_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def closed_pools():
+    yield
+    while making.OPEN_POOLS:
+        making.OPEN_POOLS.pop().close()

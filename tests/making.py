@@ -4,14 +4,19 @@ import functools
 
 from hydra.types import RunMode
 
+from app.algorithms.build import build_model
+from app.algorithms.fit import choose_policy
 from app.config.compose import argument_parser, plain, start_hydra
 from app.config.rules import checked_config
 from app.devices.gpu import GIB, Gpu
 from app.devices.inventory import Inventory
 from app.devices.planner import make_plan
 from app.envs.start import start_pool
-from app.vecenv.pooled import PooledVecEnv
+from app.vecenv.masked import vec_env_over
+from app.vecenv.wrap import wrap
 from tests.simgpu import card
+
+OPEN_POOLS = []  # closed after each test
 
 
 @functools.cache
@@ -34,4 +39,11 @@ def node(gpus=None, **changes):
 
 def vec_env(settings):
     workers = make_plan(settings, node([])).workers
-    return PooledVecEnv(start_pool(settings, settings.vecenv.n_envs, workers))
+    OPEN_POOLS.append(start_pool(settings, settings.vecenv.n_envs, workers))
+    return vec_env_over(OPEN_POOLS[-1], settings)
+
+
+def build(*overrides):
+    settings = config(*overrides)
+    envs = wrap(vec_env(settings), settings, training=True)
+    return build_model(settings, envs, choose_policy(settings, envs.observation_space), "cpu")

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from app.runs.checkpoints import Checkpoints
+from app.runs.folder import read_record
 from tests.simgpu import Node
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +40,7 @@ class Berth:
         self.env |= {
             "PYTHONPATH": str(ROOT),
             "HOME": str(folder),
+            "OMP_WAIT_POLICY": "passive",  # threads that spin would starve the other tests
             "BERTH_LEASE_DIR": str(folder / "leases"),
         }
         self.on_node().lose_driver()
@@ -135,6 +138,16 @@ def weights(folder):
     with zipfile.ZipFile(folder / "model.zip") as archive:
         state = torch.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu")
     return {name: tensor.numpy().tobytes() for name, tensor in state.items()}
+
+
+def cut_short(source, target, checkpoints):
+    """A copy of a run, as if it had been killed some time after its first few checkpoints."""
+    shutil.copytree(source, target)
+    for later in Checkpoints(target).files()[:-checkpoints]:
+        later.unlink()
+    (target / "model.zip").unlink()
+    (target / "run.json").write_text(json.dumps({**read_record(target), "status": "running"}))
+    return target
 
 
 def wait_until(condition, seconds=120):

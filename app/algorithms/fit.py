@@ -3,6 +3,7 @@
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv
 
 from app.config.algos import ALGOS
 from app.config.schema import Config
@@ -10,23 +11,23 @@ from app.envs.arrays import Space
 from app.errors import RequestError
 
 _ANY = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_FLATTEN = "Flatten it with env.wrappers=[gymnasium.wrappers.FlattenObservation]."
 
 
 def choose_policy(config: Config, observations: Space) -> str:
     has = f"{config.env.id} observes {observations}"
     parts = observations.values() if isinstance(observations, spaces.Dict) else [observations]
     if not all(isinstance(part, _ANY) for part in parts):
-        raise RequestError(
-            f"{has}, which SB3's policies cannot read. Flatten it with "
-            "env.wrappers=[gymnasium.wrappers.FlattenObservation]."
-        )
+        raise RequestError(f"{has}, which SB3's policies cannot read. {_FLATTEN}")
     scaled = config.policy.normalize_images is False
     image = is_image_space(observations, normalized_image=scaled)
     fitting = "multi_input" if isinstance(observations, spaces.Dict) else "cnn" if image else "mlp"
     asked = config.policy.name
-    if asked == "auto":
-        return fitting
-    own_extractor = config.policy.features_extractor_class is not None
+    if asked in ("auto", "lstm"):
+        asked = fitting if fitting in config.algo.policies else "mlp"
+    if fitting == "multi_input" and fitting not in config.algo.policies:
+        raise RequestError(f"{has}, and {config.algo.name} has no policy for a dict. {_FLATTEN}")
+    own_extractor = config.policy.features_extractor_class or config.policy.class_
     if (asked == "multi_input") != (fitting == "multi_input") or (
         asked == "cnn" and not image and not own_extractor
     ):
@@ -48,3 +49,13 @@ def check_actions(config: Config, actions: Space) -> None:
             raise RequestError(f"algo.use_sde needs continuous actions, but {has}. Leave it off.")
     elif not np.isfinite([actions.low, actions.high]).all():
         raise RequestError(f"SB3 needs bounded actions, but {has}. Give the space finite bounds.")
+
+
+def check_goals(config: Config, envs: VecEnv) -> None:
+    parts = getattr(envs.observation_space, "spaces", ())
+    if not ({"achieved_goal", "desired_goal"} <= set(parts) and envs.has_attr("compute_reward")):
+        raise RequestError(
+            f"HER needs a goal env, which observes a dict with achieved_goal and desired_goal and "
+            f"has a compute_reward method. {config.env.id} is not one: leave "
+            "algo.replay_buffer_class out."
+        )

@@ -1,6 +1,7 @@
 """One training job: give each process its mask, and only then import torch."""
 
 import contextlib
+import gc
 import logging
 import traceback
 from collections.abc import Iterator
@@ -48,12 +49,14 @@ def run(config: Config, values: dict[str, Any], inventory: Inventory, path: Path
     stop = GracePeriod(last_words)
     with stop.watching(), folder.running(), contextlib.ExitStack() as pools, _blaming(plan):
         folder.write_json("plan.json", plan.as_json())
-        pool = pools.enter_context(start_pool(config, config.vecenv.n_envs, plan.workers))
+        pool = pools.enter_context(
+            start_pool(config, config.vecenv.n_envs, plan.workers, cores=plan.cores)
+        )
         eval_pool: Pool | None = None
         if plan.eval_envs and plan.evaluator is None:
             workers = [plan.eval_worker] if plan.eval_worker else []
             eval_pool = pools.enter_context(
-                start_pool(config, plan.eval_envs, workers, training=False)
+                start_pool(config, plan.eval_envs, workers, training=False, cores=plan.cores)
             )
         import_and_train(config, values, inventory, folder, stop, pool, eval_pool, saved)
     log.info("Finished %s steps. Saved %s", f"{folder.record.timesteps:,}", path / "model.zip")
@@ -61,8 +64,11 @@ def run(config: Config, values: dict[str, Any], inventory: Inventory, path: Path
 
 
 def import_and_train(*arguments: Any) -> None:
+    gc.disable()  # torch's million objects are here to stay: sweeping them takes a second
     from app.training.run import train
 
+    gc.freeze()
+    gc.enable()
     train(*arguments)
 
 

@@ -1,5 +1,6 @@
 """Check a composed config as far as that can be done without torch or user code."""
 
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -10,18 +11,36 @@ from app.config.dotted import check_findable
 from app.config.rules import checked_config
 from app.config.schema import Config
 from app.envs.catalog import check_env_id
-from app.tracking.tracker import check_tracker
+from app.errors import RequestError, check_extra
 
 
 def check_request(composed: DictConfig) -> Config:
     HydraConfig.instance().set_config(composed)  # for ${hydra:...}
-    return check_values(plain(composed))
+    config = check_values(plain(composed))
+    if config.init_from and not Path(config.init_from).expanduser().is_file():
+        raise RequestError(
+            f"init_from={config.init_from}: there is no such file. Give a model.zip."
+        )
+    return config
 
 
 def check_values(values: dict[str, Any]) -> Config:
     config = checked_config(values)
-    check_env_id(config.env.id)
-    for name, _ in config.env.wrappers:
-        check_findable(name.replace(":", "."), "env.wrappers")
-    check_tracker(config.tracker)
+    if config.algo.contrib:
+        check_extra(f"algo={config.algo.name}", "contrib", "sb3_contrib")
+    if config.vecenv.name == "envpool":
+        check_extra("vecenv=envpool", "envpool")
+    else:
+        check_env_id(config.env.id)
+    own: dict[str, list[str | None]] = {
+        "env.wrappers": [name for name, _ in config.env.wrappers],
+        "callbacks": [name for name, _ in config.callbacks],
+        "algo.class": [config.algo.class_],
+        "policy.class": [config.policy.class_],
+    }
+    for key, names in own.items():
+        for name in filter(None, names):
+            check_findable(name.replace(":", "."), key)
+    if config.tracker.name == "tensorboard":
+        check_extra("tracker=tensorboard", "tensorboard")
     return config

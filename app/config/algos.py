@@ -1,6 +1,6 @@
 """The types and ranges of SB3's hyperparameters. Their defaults are in conf/algo/."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
 from app.config.fields import (
@@ -10,6 +10,7 @@ from app.config.fields import (
     Fraction,
     MaybeArguments,
     MaybeClass,
+    MaybeCount,
     NonNegative,
     Positive,
     Text,
@@ -72,28 +73,49 @@ def _noise(value: object) -> Noise:
     return read(Noise, value, "algo.action_noise.")
 
 
+Names = tuple[str, ...]
 Schedule = Annotated[float | Linear, _schedule]
 CountOrAll = Annotated[int, whole(-1)]
 
 
 @dataclass(frozen=True)
 class Algo:
+    # Its class in SB3 or in sb3-contrib.
+    target: ClassVar[str]
     # The policy_kwargs that this algorithm's policies take beyond the common ones.
-    policy_keys: ClassVar[tuple[str, ...]] = ()
+    policy_keys: ClassVar[Names] = ()
     # The widest layer of its default networks.
     default_width: ClassVar[int] = 64
     # The Gymnasium spaces that it can act in.
-    actions: ClassVar[tuple[str, ...]] = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+    actions: ClassVar[Names] = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+    # The kinds of policy that it has.
+    policies: ClassVar[Names] = ("mlp", "cnn", "multi_input")
 
     name: Text
     learning_rate: Schedule
-    gamma: Fraction
-    n_steps: Count
+    class_: MaybeClass = field(default=None, kw_only=True)  # the user's own, in place of `target`
+    kwargs: MaybeArguments = field(default=None, kw_only=True)  # its further arguments
+
+    @property
+    def contrib(self) -> bool:
+        return self.target.startswith("sb3_contrib.")
+
+
+@dataclass(frozen=True)
+class Sde:
+    use_sde: Flag
+    sde_sample_freq: CountOrAll
+
+
+@dataclass(frozen=True)
+class RolloutBuffer:
+    rollout_buffer_class: MaybeClass
+    rollout_buffer_kwargs: MaybeArguments
 
 
 @dataclass(frozen=True)
 class OnPolicy(Algo):
-    policy_keys = (
+    policy_keys: ClassVar[Names] = (
         "share_features_extractor",
         "ortho_init",
         "log_std_init",
@@ -102,20 +124,30 @@ class OnPolicy(Algo):
         "squash_output",
     )
 
+    gamma: Fraction
+    n_steps: Count
     gae_lambda: Fraction
-    ent_coef: Annotated[float, number()]
-    vf_coef: NonNegative
-    max_grad_norm: Positive
     normalize_advantage: Flag
-    use_sde: Flag
-    sde_sample_freq: CountOrAll
-    rollout_buffer_class: MaybeClass
-    rollout_buffer_kwargs: MaybeArguments
     stats_window_size: Count
 
 
 @dataclass(frozen=True)
-class Ppo(OnPolicy):
+class ActorCritic(OnPolicy):
+    ent_coef: Annotated[float, number()]
+    vf_coef: NonNegative
+    max_grad_norm: Positive
+
+
+@dataclass(frozen=True)
+class A2c(ActorCritic, Sde, RolloutBuffer):
+    target = "stable_baselines3.A2C"
+
+    rms_prop_eps: Positive
+    use_rms_prop: Flag
+
+
+@dataclass(frozen=True)
+class Clipped(ActorCritic):
     batch_size: Count
     n_epochs: Count
     clip_range: Schedule
@@ -124,17 +156,49 @@ class Ppo(OnPolicy):
 
 
 @dataclass(frozen=True)
-class A2c(OnPolicy):
-    rms_prop_eps: Positive
-    use_rms_prop: Flag
+class Ppo(Clipped, Sde, RolloutBuffer):
+    target = "stable_baselines3.PPO"
+
+
+@dataclass(frozen=True)
+class PpoLstm(Clipped, Sde):
+    target = "sb3_contrib.RecurrentPPO"
+    policy_keys = (
+        *OnPolicy.policy_keys,
+        *("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm"),
+    )
+    default_width = 256
+    policies = (*Algo.policies, "lstm")
+
+
+@dataclass(frozen=True)
+class MaskablePpo(Clipped, RolloutBuffer):
+    target = "sb3_contrib.MaskablePPO"
+    policy_keys = ("share_features_extractor", "ortho_init")
+    actions = ("Discrete", "MultiDiscrete", "MultiBinary")
+
+
+@dataclass(frozen=True)
+class Trpo(OnPolicy, Sde, RolloutBuffer):
+    target = "sb3_contrib.TRPO"
+
+    batch_size: Count
+    cg_max_steps: Count
+    cg_damping: NonNegative
+    line_search_shrinking_factor: Fraction
+    line_search_max_iter: Count
+    n_critic_updates: Count
+    target_kl: Positive
+    sub_sampling_factor: Count
 
 
 @dataclass(frozen=True)
 class OffPolicy(Algo):
+    gamma: Fraction
+    n_steps: Count
     buffer_size: Count
     learning_starts: CountOrZero
     batch_size: Count
-    tau: Fraction
     train_freq: Annotated[tuple[int, str], _train_freq]
     gradient_steps: CountOrAll
     replay_buffer_class: MaybeClass
@@ -144,27 +208,46 @@ class OffPolicy(Algo):
 
 @dataclass(frozen=True)
 class Dqn(OffPolicy):
+    target = "stable_baselines3.DQN"
     actions = ("Discrete",)
 
+    tau: Fraction
     target_update_interval: Count
     exploration_fraction: Fraction
     exploration_initial_eps: Fraction
     exploration_final_eps: Fraction
-    max_grad_norm: Positive
+    max_grad_norm: Annotated[float | None, _positive]
     stats_window_size: Count
 
 
 @dataclass(frozen=True)
-class Ddpg(OffPolicy):
-    policy_keys = ("share_features_extractor", "n_critics")
-    default_width = 400
+class QrDqn(Dqn):
+    target = "sb3_contrib.QRDQN"
+    policy_keys = ("n_quantiles",)
+
+    max_grad_norm: Annotated[float | None, optional(_positive)]
+
+
+@dataclass(frozen=True)
+class Continuous(OffPolicy):
+    policy_keys: ClassVar[Names] = ("share_features_extractor", "n_critics")
     actions = ("Box",)
 
     action_noise: Annotated[Noise | None, optional(_noise)]
 
 
 @dataclass(frozen=True)
+class Ddpg(Continuous):
+    target = "stable_baselines3.DDPG"
+    default_width = 400
+
+    tau: Fraction
+
+
+@dataclass(frozen=True)
 class Td3(Ddpg):
+    target = "stable_baselines3.TD3"
+
     policy_delay: Count
     target_policy_noise: NonNegative
     target_noise_clip: NonNegative
@@ -172,18 +255,59 @@ class Td3(Ddpg):
 
 
 @dataclass(frozen=True)
-class Sac(OffPolicy):
-    policy_keys = (*Ddpg.policy_keys, "log_std_init", "use_expln", "clip_mean")
+class Soft(Continuous, Sde):
+    policy_keys: ClassVar[Names] = (
+        *Continuous.policy_keys,
+        "log_std_init",
+        "use_expln",
+        "clip_mean",
+    )
     default_width = 256
-    actions = ("Box",)
 
-    action_noise: Annotated[Noise | None, optional(_noise)]
     ent_coef: Annotated[float | str, either(number(0), _learned)]
-    target_update_interval: Count
     target_entropy: Annotated[float | str, either(number(), one_of("auto"))]
-    use_sde: Flag
-    sde_sample_freq: CountOrAll
     use_sde_at_warmup: Flag
+    stats_window_size: Count
+
+
+@dataclass(frozen=True)
+class Sac(Soft):
+    target = "stable_baselines3.SAC"
+
+    tau: Fraction
+    target_update_interval: Count
+
+
+@dataclass(frozen=True)
+class Tqc(Sac):
+    target = "sb3_contrib.TQC"
+    policy_keys = (*Soft.policy_keys, "n_quantiles")
+
+    top_quantiles_to_drop_per_net: CountOrZero
+
+
+@dataclass(frozen=True)
+class CrossQ(Soft):
+    target = "sb3_contrib.CrossQ"
+    default_width = 1024
+    policies = ("mlp",)
+
+    policy_delay: Count
+
+
+@dataclass(frozen=True)
+class Ars(Algo):
+    target = "sb3_contrib.ARS"
+    policy_keys = ("squash_output",)
+    actions = ("Box", "Discrete")
+    policies = ("mlp", "linear")
+
+    n_delta: Count
+    n_top: MaybeCount
+    delta_std: Schedule
+    zero_policy: Flag
+    alive_bonus_offset: Annotated[float, number()]
+    n_eval_episodes: Count
     stats_window_size: Count
 
 
@@ -194,6 +318,13 @@ ALGOS: dict[str, type[Algo]] = {
     "sac": Sac,
     "td3": Td3,
     "ddpg": Ddpg,
+    "tqc": Tqc,
+    "qrdqn": QrDqn,
+    "trpo": Trpo,
+    "crossq": CrossQ,
+    "ars": Ars,
+    "ppo_lstm": PpoLstm,
+    "maskable_ppo": MaskablePpo,
 }
 
 

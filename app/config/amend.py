@@ -7,6 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from app.config.device import names_a_card
+from app.config.fields import field_for
 from app.config.overrides import GROUPS, normalise
 from app.config.rules import checked_config
 from app.errors import RequestError
@@ -21,10 +22,10 @@ _FREE = (
     "engine.backend",
     "engine.cuda_graphs",
     "eval.every",
+    "eval.background",
     "checkpoint",
     "tracker",
 )
-_OPTION_KEYS = {"device": "spec", "env": "id"}
 
 
 def amended(stored: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
@@ -51,6 +52,11 @@ def amended(stored: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
                 f"A resume may change: {', '.join(_FREE).replace('vecenv.name', 'vecenv')}."
             )
     before, after = checked_config(stored), checked_config(values)
+    if after.vecenv.name != before.vecenv.name and (before.vecenv.batched or after.vecenv.batched):
+        raise RequestError(
+            f"vecenv={after.vecenv.name} would train on other envs than "
+            f"vecenv={before.vecenv.name} did, so start a new run for it."
+        )
     if after.total_timesteps < before.total_timesteps:
         raise RequestError(
             f"total_timesteps can only grow, and this run's is {before.total_timesteps:,}."
@@ -69,7 +75,7 @@ def _parse(override: str) -> tuple[str, Any]:
     if key.startswith(("hydra.", "hydra/")):
         raise RequestError(f"Leave {key} out: a resume takes only a sweep's hydra.launcher keys.")
     if key in GROUPS and not isinstance(value, dict):
-        key = f"{key}.{_OPTION_KEYS.get(key, 'name')}"
+        key = f"{key}.{GROUPS[key]}"
     return key, value
 
 
@@ -80,5 +86,5 @@ def _changes_nothing(stored: dict[str, Any], values: dict[str, Any], key: str) -
     except RequestError:
         return False
     for name in key.split(".")[:2]:
-        configs = [getattr(config, name) for config in configs]
+        configs = [getattr(config, field_for(name)) for config in configs]
     return bool(configs[0] == configs[1])

@@ -25,13 +25,11 @@ from app.config.device import parse_device
 from app.config.fields import unknown_key
 from app.config.files import FileConfigSource
 from app.config.overrides import GROUPS, normalise, quoted
+from app.config.presets import CONF, release_net_arch
 from app.config.source import OpenOptions
 from app.errors import RequestError, suggest
 from hydra_plugins.berth_launcher import GpuLauncher
 
-_PACKAGE = Path(__file__).parents[1]
-# Inside the package in a wheel, beside it in a checkout.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _PRESET = "preset@_global_"
 
 
@@ -111,6 +109,7 @@ class _Loader(ConfigLoaderImpl):
                 preset = f"{choices.preset}/{config.algo.name}/{env_id}"
                 config = load([*overrides, f"{_PRESET}={quoted(preset)}"])
                 config.hydra.overrides.task.pop()
+            release_net_arch(config)
             return config
         except (HydraException, yaml.YAMLError, ValueError, TypeError, OSError) as error:
             raise self._explain(error, config_name, overrides) from None
@@ -146,12 +145,17 @@ class _Loader(ConfigLoaderImpl):
 
 def _sweep_config(load: Callable[[list[str]], DictConfig], overrides: list[str]) -> DictConfig:
     """A swept group is at its default here, so its keys are only checked job by job."""
-    swept = tuple(f"{_key(o)}." for o in overrides if _key(o) in GROUPS and re.search("[,(]", o))
+    groups = {_key(o) for o in overrides if re.search("[,(]", o)} & {*GROUPS, "experiment"}
+    swept = tuple(f"{group}." for group in (GROUPS if "experiment" in groups else groups))
+    if groups:  # an RL Zoo file need not fit the default algorithm and env
+        overrides = [*overrides, f"{_PRESET}=null"]
     config = load([f"++{o}" if o.startswith(swept) else o for o in overrides])
     config.hydra.overrides.task = [
         o[2:] if o.startswith("++") and o not in overrides else o
         for o in config.hydra.overrides.task
+        if not o.startswith(_PRESET)
     ]
+    release_net_arch(config)
     return config
 
 
@@ -172,6 +176,8 @@ def _unknown_option(path: str, options: list[str]) -> RequestError:
 
         options = [*options, *gymnasium.registry]
         choices = "the Gymnasium ids, such as CartPole-v1 or my_module:MyEnv-v0"
+    if group == "experiment" and not options:
+        choices = "the files in conf/experiment/ (there are none here), or give a file's path"
     hint = suggest(name.removesuffix("Policy"), options)
     return RequestError(
         f"{group}={name}: there is no such option.{hint} Choose from {choices}. "

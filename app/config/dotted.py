@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import pkgutil
 import sys
 from typing import Any
@@ -38,6 +39,8 @@ def _no_module(name: str, key: str) -> RequestError:
 def locate(name: str, key: str, home: str | None = None) -> Any:
     """The object `module.name`. A bare name is looked for in the module `home`."""
     module_name, _, last = name.replace(":", ".").rpartition(".")
+    if home and module_name.startswith("th."):  # as RL Zoo has it
+        module_name = module_name.replace("th", "torch", 1)
     if home and module_name in ("", home.rpartition(".")[2]):
         module_name = home
     if not module_name:
@@ -46,3 +49,15 @@ def locate(name: str, key: str, home: str | None = None) -> Any:
     if not callable(getattr(module, last, None)):
         raise RequestError(f"{key}: {module_name} has no class {last}.{suggest(last, dir(module))}")
     return getattr(module, last)
+
+
+def construct(name: str, key: str, /, *given: Any, **named: Any) -> Any:
+    """Call what `name` stands for, once it is clear that it takes the user's `named` arguments."""
+    maker = locate(name, key)
+    signature = inspect.signature(maker)
+    try:
+        signature.bind(*given, **named)
+    except TypeError as error:
+        takes = ", ".join(list(signature.parameters)[len(given) :]) or "no arguments"
+        raise RequestError(f"{key}: {name}: {error}. It takes {takes}.") from None
+    return maker(*given, **named)

@@ -5,6 +5,7 @@ A parser returns the clean value, or raises `ValueError` with what it expected.
 
 import dataclasses
 import functools
+import keyword
 import math
 import re
 from collections.abc import Callable, Hashable, Mapping
@@ -48,7 +49,16 @@ def read(schema: type[T], values: object, prefix: str = "") -> T:
                 clean[key] = parse(values[key])
             except ValueError as expected:
                 raise RequestError(f"{prefix}{key}={values[key]}: expected {expected}.") from None
-    return schema(**clean)
+    return schema(**{field_for(key): value for key, value in clean.items()})
+
+
+def field_for(key: str) -> str:
+    return f"{key}_" if keyword.iskeyword(key) else key
+
+
+def field_names(schema: Any) -> list[str]:
+    """As they are written in a config."""
+    return list(_fields(schema))
 
 
 def unknown_key(key: str, siblings: list[str]) -> RequestError:
@@ -69,7 +79,7 @@ def _fields(schema: Any) -> dict[str, tuple[Any, bool]]:
     """Each field's parser (or nested dataclass), and whether it must be given."""
     hints = get_type_hints(schema, include_extras=True)
     return {
-        field.name: (
+        field.name.removesuffix("_"): (
             getattr(hints[field.name], "__metadata__", [hints[field.name]])[0],
             field.default is dataclasses.MISSING,
         )
@@ -174,6 +184,19 @@ def dotted_name(value: object) -> str:
     return value
 
 
+def call(value: object) -> tuple[str, dict[str, Any]]:
+    """A class's name, and the arguments to make it with."""
+    if isinstance(value, str):
+        return dotted_name(value), {}
+    if isinstance(value, dict) and "_target_" in value:
+        return dotted_name(value["_target_"]), {k: v for k, v in value.items() if k != "_target_"}
+    if isinstance(value, dict) and len(value) == 1:
+        [(name, named)] = value.items()
+        return dotted_name(name), arguments(named or {})
+    raise ValueError("dotted names, each alone or as {my_module.MyClass: {argument: value}}")
+
+
+Calls = Annotated[tuple[tuple[str, dict[str, Any]], ...], list_of(call)]
 Flag = Annotated[bool, flag]
 Text = Annotated[str, text]
 Count = Annotated[int, whole(1)]
@@ -182,6 +205,7 @@ Fraction = Annotated[float, number(0, 1)]
 Positive = Annotated[float, number(0, above=True)]
 NonNegative = Annotated[float, number(0)]
 MaybeFlag = Annotated[bool | None, optional(flag)]
+MaybeCount = Annotated[int | None, optional(whole(1))]
 MaybeText = Annotated[str | None, optional(text)]
 MaybeClass = Annotated[str | None, optional(dotted_name)]
 MaybeArguments = Annotated[dict[str, Any] | None, optional(arguments)]

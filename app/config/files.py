@@ -1,15 +1,19 @@
 """Read YAML files as people save them, and refuse those that would take for ever."""
 
 import codecs
+import contextlib
 import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 from hydra._internal.core_plugins import file_config_source
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from app.config.device import parse_device
+from app.config.overrides import ENV_ID, GROUPS, is_path
 from app.errors import RequestError
 
 MAX_BYTES = 256 * 1024
@@ -20,23 +24,61 @@ MAX_DEPTH = 32
 class FileConfigSource(file_config_source.FileConfigSource):
     """Hydra lets a source stand in for its own only under the same name."""
 
+    def is_config(self, config_path: str) -> bool:
+        group, _, option = config_path.partition("/")
+        # `OpenOptions` reads those, from the current folder.
+        by_path = group in ("preset", "experiment") and "/" in option and is_path(option)
+        return not by_path and super().is_config(config_path)
+
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         if not path.exists():
             raise ConfigLoadError(f"Config not found: {path}")
-        text = _decode(path)
-        try:
-            _check_size(text, path)
-            config = OmegaConf.load(io.StringIO(text))
-            header = self._get_header_dict(text.removeprefix("---"))
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise RequestError(f"{path}, line {line}: {error.problem}.") from None
-        except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
-            raise RequestError(f"{path}: {error}") from None
-        if not OmegaConf.is_dict(config):
-            raise RequestError(f"{path}, line 1: expected `key: value` lines, not a list.")
+        config, header = load_file(path, experiment=config_path.startswith("experiment/"))
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def load_file(path: Path, *, experiment: bool) -> tuple[DictConfig, dict[str, str | None]]:
+    """Its values and its header."""
+    with reading_yaml(path) as text:
+        config = OmegaConf.load(io.StringIO(text))
+        header = FileConfigSource._get_header_dict(text.removeprefix("---"))
+        if not isinstance(config, DictConfig):
+            raise RequestError(f"{path}, line 1: expected `key: value` lines, not a list.")
+        if experiment:
+            _lift_options(config)
+            header["package"] = header["package"] or "_global_"
+    return config, header
+
+
+@contextlib.contextmanager
+def reading_yaml(path: Path) -> Iterator[str]:
+    """The file's text. What goes wrong inside is reported with its path and line."""
+    try:
+        text = _decode(path)
+        _check_size(text, path)
+        yield text
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise RequestError(f"{path}, line {line}: {error.problem}.") from None
+    except (FileNotFoundError, IsADirectoryError):
+        raise RequestError(f"There is no file {path}. Check the path.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
+        raise RequestError(f"{path}: {error}") from None
+
+
+def _lift_options(experiment: DictConfig) -> None:
+    """Turn `algo: sac` or `env: {id: ...}` into a choice, which the command line can overrule."""
+    for group, key in GROUPS.items():
+        node = experiment.get(group)
+        owner, key = (node, key) if isinstance(node, DictConfig) else (experiment, group)
+        if not isinstance(option := owner.get(key), str | int):
+            continue
+        if group == "device":
+            option = parse_device(option)
+        if group != "env" or owner is experiment or ENV_ID.fullmatch(str(option)):
+            del owner[key]
+            experiment.setdefault("defaults", []).append({f"override /{group}": str(option)})
 
 
 def _decode(path: Path) -> str:

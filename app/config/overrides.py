@@ -7,10 +7,15 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from app.config.device import parse_device
 from app.errors import RequestError
 
-GROUPS = ("device", "vecenv", "policy", "algo", "env", "preset", "engine", "tracker")
+# Each group, and the key under it that holds its option.
+GROUPS = {"device": "spec", "env": "id"} | dict.fromkeys(
+    ("vecenv", "policy", "algo", "preset", "engine", "tracker"), "name"
+)
+# A plain lower-case word is not taken for one: it may be a file of the user's.
+ENV_ID = re.compile(r"(?=.*(:|[A-Z]|-v\d+$))[\w.:/-]+")
 
 # Free-form mappings: their keys cannot be listed beforehand, so they need no `+`.
-_OPEN = re.compile(r"(env\.(kwargs|normalize)|\w+\.(\w+_kwargs|action_noise|net_arch))(\.[\w.]+)?")
+_OPEN = re.compile(r"(env\.(atari|normalize)|\w+\.(\w*kwargs|action_noise|net_arch))(\.[\w.]+)?")
 # Hydra's grammar takes no accents and few symbols unless they are quoted.
 _PLAIN_TEXT = re.compile(r"[^\[{'\",]*[^\x00-\x7f][^,]*|[^\[{'\",(]*[~=#!&;<>^`][^,]*")
 
@@ -19,14 +24,21 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def is_path(option: str) -> bool:
+    return option.endswith((".yml", ".yaml"))
+
+
 def normalise(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals:
         return override
-    if key in GROUPS:
+    if key in ("preset", "experiment", "+experiment"):
+        paths = [quoted(o) if is_path(o) else o for o in value.split(",")]
+        key, value = key.removeprefix("+"), ",".join(paths)
+    if key in GROUPS or key == "experiment":
         return f"{key}={_group_option(key, value)}"
-    is_path = key in ("hydra.run.dir", "hydra.sweep.dir") and not value.startswith(("'", '"'))
-    if is_path or _PLAIN_TEXT.fullmatch(value):
+    is_folder = key in ("hydra.run.dir", "hydra.sweep.dir") and not value.startswith(("'", '"'))
+    if is_folder or _PLAIN_TEXT.fullmatch(value):
         value = quoted(value)
     return f"++{key}={value}" if _OPEN.fullmatch(key) else f"{key}={value}"
 

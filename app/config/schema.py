@@ -6,17 +6,18 @@ from typing import Annotated, Any
 from app.config.algos import Algo, OffPolicy, OnPolicy, parse_algo
 from app.config.device import parse_device
 from app.config.fields import (
+    Calls,
     Count,
     CountOrZero,
     Flag,
     MaybeArguments,
     MaybeClass,
+    MaybeCount,
     MaybeFlag,
     MaybeText,
     Positive,
     Text,
     arguments,
-    dotted_name,
     either,
     flag,
     list_of,
@@ -50,11 +51,16 @@ class Devices:
 
 @dataclass(frozen=True)
 class VecEnvConfig:
-    name: Annotated[str, one_of("auto", "dummy", "subproc")]
+    name: Annotated[str, one_of("auto", "dummy", "subproc", "native", "envpool")]
     n_envs: Annotated[int, whole(1, MAX_ENVS)]
     workers: Annotated[int | None, _count_or_auto(MAX_ENVS)]
     step_timeout: Annotated[float | None, optional(number(0, above=True))]
     restarts: CountOrZero
+
+    @property
+    def batched(self) -> bool:
+        """Whether one object steps all the envs."""
+        return self.name in ("native", "envpool")
 
 
 @dataclass(frozen=True)
@@ -76,24 +82,33 @@ def _normalize(value: object) -> Normalize | None:
     return Normalize() if flag(value) else None
 
 
-def _wrapper(value: object) -> tuple[str, dict[str, Any]]:
-    if isinstance(value, str):
-        return dotted_name(value), {}
-    if isinstance(value, dict) and "_target_" in value:
-        return dotted_name(value["_target_"]), {k: v for k, v in value.items() if k != "_target_"}
-    if isinstance(value, dict) and len(value) == 1:
-        [(name, named)] = value.items()
-        return dotted_name(name), arguments(named or {})
-    raise ValueError("dotted names, each alone or as {my_module.MyWrapper: {argument: value}}")
+@dataclass(frozen=True)
+class Atari:
+    """The standard preprocessing, under the names of SB3's `AtariWrapper`."""
+
+    noop_max: CountOrZero = 30
+    frame_skip: Count = 4
+    screen_size: Annotated[int, whole(1, 1024)] = 84
+    terminal_on_life_loss: Flag = True
+    clip_reward: Flag = True
+    action_repeat_probability: Annotated[float | None, optional(number(0, 1))] = None
+
+
+def _atari(value: object) -> Atari | None:
+    if isinstance(value, dict):
+        return read(Atari, value, "env.atari.")
+    return Atari() if flag(value) else None
 
 
 @dataclass(frozen=True)
 class EnvConfig:
     id: Text
     kwargs: Annotated[dict[str, Any], lambda value: arguments({} if value is None else value)]
-    wrappers: Annotated[tuple[tuple[str, dict[str, Any]], ...], list_of(_wrapper)]
+    wrappers: Calls
     normalize: Annotated[Normalize | None, _normalize]
     frame_stack: Annotated[int, whole(1, 1024)]
+    atari: Annotated[Atari | None, _atari] = None
+    info_keys: Annotated[tuple[str, ...], list_of(text)] = ()
 
 
 def _net_arch(value: object) -> list[int] | dict[str, list[int]]:
@@ -120,7 +135,7 @@ def _numeric_arguments(value: object) -> dict[str, Any]:
 class PolicyConfig:
     """SB3's `policy_kwargs`; None leaves one at SB3's default."""
 
-    name: Annotated[str, one_of("auto", "mlp", "cnn", "multi_input")]
+    name: Annotated[str, one_of("auto", "mlp", "cnn", "multi_input", "lstm", "linear")]
     net_arch: Annotated[list[int] | dict[str, list[int]] | None, optional(_net_arch)]
     activation_fn: MaybeClass
     features_extractor_class: MaybeClass
@@ -136,6 +151,13 @@ class PolicyConfig:
     squash_output: MaybeFlag
     clip_mean: Annotated[float | None, optional(number(0))]
     n_critics: Annotated[int | None, optional(whole(1, 1024))]
+    n_quantiles: MaybeCount = None
+    lstm_hidden_size: Annotated[int | None, optional(whole(1, MAX_WIDTH))] = None
+    n_lstm_layers: MaybeCount = None
+    shared_lstm: MaybeFlag = None
+    enable_critic_lstm: MaybeFlag = None
+    class_: MaybeClass = None
+    kwargs: MaybeArguments = None  # any others
 
 
 @dataclass(frozen=True)
@@ -151,6 +173,7 @@ class EvalConfig:
     episodes: Annotated[int, whole(1, 100_000)]
     max_steps: Count
     deterministic: Flag
+    background: Flag = False
 
 
 @dataclass(frozen=True)
@@ -192,6 +215,8 @@ class Config:
     checkpoint: CheckpointConfig
     preset: Preset
     tracker: TrackerConfig
+    callbacks: Calls = ()
+    init_from: MaybeText = None
 
     @property
     def rounded_timesteps(self) -> int:

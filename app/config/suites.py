@@ -38,6 +38,15 @@ def suite_of(env_id: str) -> Suite | None:
     return next((s for s in SUITES if re.fullmatch(rf"({s.ids})(-v\d+)?", env_id)), None)
 
 
+def is_atari(env_id: str) -> bool:
+    suite = suite_of(env_id)
+    return suite is not None and suite.extra == "atari"
+
+
+def unversioned(env_id: str) -> str:
+    return re.sub(r"-v\d+$", "", env_id)
+
+
 def cpu_suite(env: EnvConfig) -> Suite | None:
     """The env's suite, unless the user's own code or rendering might bring in a GPU."""
     if any(not name.startswith("gymnasium.wrappers.") for name, _ in env.wrappers):
@@ -53,7 +62,7 @@ def known_policy(env: EnvConfig) -> str | None:
     suite = suite_of(env.id)
     if suite is None or env.wrappers or "obs_type" in env.kwargs:
         return None
-    if env.normalize is not None and suite.policy == "cnn":
+    if env.normalize is not None and env.normalize.norm_obs and suite.policy == "cnn":
         return None
     return suite.policy
 

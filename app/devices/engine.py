@@ -1,6 +1,9 @@
 """Which engine trains a config, and on which back end. Decided from the config, so runs repeat."""
 
-from app.config.algos import A2c, Dqn, OnPolicy
+import re
+from typing import Any
+
+from app.config.algos import A2c, Dqn, OnPolicy, RolloutBuffer
 from app.config.schema import Config
 from app.devices.plan import AT_START, Choice
 from app.devices.workload import widest_layer
@@ -8,9 +11,8 @@ from app.errors import RequestError
 
 _ADAM = {"betas", "eps", "weight_decay"}
 _RMSPROP = {"alpha", "eps", "weight_decay"}
-_TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"
 # The optimisers that the fast engine has, with the arguments of each that it honours.
-_OPTIMIZERS = {"Adam": _ADAM, "AdamW": _ADAM, "RMSprop": _RMSPROP, _TF_LIKE: _RMSPROP}
+_OPTIMIZERS = {"Adam": _ADAM, "AdamW": _ADAM, "RMSprop": _RMSPROP, "RMSpropTFLike": _RMSPROP}
 # Activations with no parameters, state or randomness.
 ACTIVATIONS = "ELU GELU Hardtanh Identity LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"
 # Past this many numbers in a layer's output, torch's overhead no longer matters.
@@ -39,13 +41,19 @@ def choose_engine(config: Config, policy: str | None, device: str) -> tuple[Choi
 
 def _not_covered(config: Config) -> str | None:
     algo, policy = config.algo, config.policy
+    if algo.contrib:
+        return algo.name
+    if algo.class_ or policy.class_:
+        return f"{'an algorithm' if algo.class_ else 'a policy'} class of your own"
+    if policy.kwargs:
+        return "policy.kwargs"
     default = "RMSprop" if isinstance(algo, A2c) and algo.use_rms_prop else "Adam"
     optimizer = _short(policy.optimizer_class or default, "optim")
     if optimizer not in _OPTIMIZERS:
         return f"the optimiser {optimizer}"
     if unknown := set(policy.optimizer_kwargs or ()) - _OPTIMIZERS[optimizer]:
         return f"{optimizer}'s {', '.join(sorted(unknown))}"
-    if isinstance(algo, OnPolicy) and algo.rollout_buffer_class:
+    if isinstance(algo, RolloutBuffer) and algo.rollout_buffer_class:
         return "a rollout buffer of your own"
     if not isinstance(algo, OnPolicy | Dqn) and not _plain_activation(config):
         return f"{policy.activation_fn} in batched critics"
@@ -53,7 +61,7 @@ def _not_covered(config: Config) -> str | None:
 
 
 def _against_tape(config: Config, policy: str, device: str) -> str | None:
-    algo = config.algo
+    algo: Any = config.algo
     batch = getattr(algo, "batch_size", algo.n_steps * config.vecenv.n_envs)
     if device != "cpu":
         return "the learner is on a GPU"
@@ -71,4 +79,4 @@ def _plain_activation(config: Config) -> bool:
 
 
 def _short(name: str, module: str) -> str:
-    return name.removeprefix("torch.").removeprefix(f"{module}.")
+    return re.sub(rf"^((torch\.|th\.)?{module}|stable_baselines3\.[\w.]+)\.", "", str(name))

@@ -26,7 +26,8 @@ def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -
     policy = policy or policy_in_advance(config)
     roles = assign_roles(config, inventory)
     vecenv = _choose_vecenv(config, inventory, roles)
-    subproc = vecenv.value == "subproc"
+    batched = config.vecenv.batched
+    subproc = vecenv.value == "subproc" or bool(batched and _reason_for_workers(config, roles))
     learner = _learner(config, inventory, roles, policy, holds_envs=not subproc)
 
     def child(name: str, kind: str, role: Role, envs: range) -> ProcessPlan:
@@ -37,6 +38,7 @@ def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -
 
     n_envs = config.vecenv.n_envs
     count = (config.vecenv.workers or min(n_envs, inventory.cores)) if subproc else 0
+    count = min(count, 1) if batched else count
     shares = [range(n_envs * i // count, n_envs * (i + 1) // count) for i in range(count)]
     workers = [child(f"env worker {i}", "env", roles.envs, envs) for i, envs in enumerate(shares)]
     if count == inventory.cores == len(inventory.affinity) and cpu_suite(config.env):
@@ -47,6 +49,9 @@ def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -
     eval_worker = evaluator = None
     if roles.eval and _differs(roles.eval, roles):
         evaluator = child("evaluator", "eval", roles.eval, range(eval_envs))
+    elif eval_envs and config.eval.background:
+        evaluator = child("evaluator", "eval", _beside(roles), range(eval_envs))
+        evaluator = replace(evaluator, device=learner.device)
     elif eval_envs and subproc:
         eval_worker = child("eval worker", "eval", roles.envs, range(eval_envs))
 
@@ -77,14 +82,12 @@ def _choose_vecenv(config: Config, inventory: Inventory, roles: Roles) -> Choice
             f"With vecenv=dummy the envs live in the learner's process, which cannot be on both "
             f"{learner.gpu} and {envs.gpu}. Use vecenv=subproc, or one GPU for both."
         )
+    reason, suite = _reason_for_workers(config, roles), cpu_suite(config.env)
     if name != "auto":
-        return Choice(name, "as asked")
-    suite = cpu_suite(config.env)
-    if two_cards or (learner.gpu != envs.gpu and "cpu" in (learner.asked, envs.asked)):
-        return Choice("subproc", "auto: the learner and the envs are on different devices")
-    for key in ("workers", "step_timeout", "restarts"):
-        if getattr(config.vecenv, key):
-            return Choice("subproc", f"auto: vecenv.{key} is set")
+        apart = f"; in a process of its own, since {reason}"
+        return Choice(name, f"as asked{apart if reason and config.vecenv.batched else ''}")
+    if reason:
+        return Choice("subproc", f"auto: {reason}")
     if config.vecenv.n_envs == 1:
         return Choice("dummy", "auto: there is one env")
     if inventory.cores == 1:
@@ -92,6 +95,26 @@ def _choose_vecenv(config: Config, inventory: Inventory, roles: Roles) -> Choice
     if suite and suite.quick:
         return Choice("dummy", f"auto: {suite.name} envs step too quickly to gain from workers")
     return Choice("subproc", f"auto: {config.vecenv.n_envs} envs can share {inventory.cores} cores")
+
+
+def _reason_for_workers(config: Config, roles: Roles) -> str | None:
+    learner, envs = roles.learner, roles.envs
+    two_cards = learner.gpu and envs.gpu
+    if learner.gpu != envs.gpu and (two_cards or "cpu" in (learner.asked, envs.asked)):
+        return "the learner and the envs are on different devices"
+    keys = ("step_timeout", "restarts", *(() if config.vecenv.batched else ["workers"]))
+    return next((f"vecenv.{key} is set" for key in keys if getattr(config.vecenv, key)), None)
+
+
+def _beside(roles: Roles) -> Role:
+    """What one process needs to see, to run the policy and the envs where training does."""
+    learner, envs = roles.learner, roles.envs
+    if learner.gpu and envs.gpu and learner.gpu != envs.gpu:
+        raise RequestError(
+            f"eval.background runs the policy and its envs in one process, which cannot be on "
+            f"both {learner.gpu} and {envs.gpu}. Give it a device with device.eval."
+        )
+    return replace(learner, gpu=learner.gpu or envs.gpu, why="eval.background=true")
 
 
 def _learner(
@@ -132,15 +155,19 @@ def _eval_envs(config: Config) -> int:
 
 
 def _policy(config: Config, policy: str | None) -> Choice:
+    if config.policy.name == "lstm":
+        return Choice("lstm", "as asked, with sb3-contrib's RecurrentPPO")
     if config.policy.name != "auto":
-        return Choice(config.policy.name, "as asked")
+        return Choice(config.policy.name, "as set")
     return Choice(policy or AT_START, "auto: from the observation space")
 
 
 def _preset(config: Config) -> Choice:
     preset, subject = config.preset, f"{config.algo.name} on {config.env.id}"
     if preset.source:
-        return Choice(preset.name, f"for {subject}, from {preset.source}")
+        return Choice(
+            "tuned" if preset.name == "tuned" else "file", f"for {subject}, from {preset.source}"
+        )
     if preset.name == "tuned":
         return Choice("none", f"nothing is tuned for {subject}, so SB3's defaults apply")
     return Choice(preset.name, "as asked")

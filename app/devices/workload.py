@@ -1,6 +1,6 @@
 """What a job's networks would gain from a GPU or from threads, judged from its config alone."""
 
-from app.config.algos import OnPolicy
+from app.config.algos import OffPolicy
 from app.config.schema import Config
 from app.config.suites import known_policy
 
@@ -11,11 +11,12 @@ GPU_WIDTH = 512
 
 def policy_in_advance(config: Config) -> str | None:
     """The kind of policy, or None while it waits for the env's spaces."""
-    return known_policy(config.env) if config.policy.name == "auto" else config.policy.name
+    asked = config.policy.name
+    return known_policy(config.env) if asked in ("auto", "lstm") else asked
 
 
 def gains_from_gpu(config: Config, policy: str | None) -> bool | None:
-    if not isinstance(config.algo, OnPolicy) or widest_layer(config) >= GPU_WIDTH:
+    if isinstance(config.algo, OffPolicy) or widest_layer(config) >= GPU_WIDTH:
         return True
     return _beyond_mlp(config, policy)
 
@@ -29,9 +30,13 @@ def useful_threads(config: Config, policy: str | None, cores: int) -> int | None
 
 
 def _beyond_mlp(config: Config, policy: str | None) -> bool | None:
-    if config.policy.features_extractor_class is not None:
+    if (
+        config.policy.features_extractor_class
+        or config.policy.class_
+        or config.algo.name == "ppo_lstm"
+    ):
         return True
-    return None if policy is None else policy != "mlp"
+    return None if policy is None else policy not in ("mlp", "linear")
 
 
 def widest_layer(config: Config) -> int:

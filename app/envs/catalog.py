@@ -8,7 +8,7 @@ from gymnasium.envs.registration import parse_env_id
 
 from app.config.dotted import check_findable
 from app.config.suites import suite_of
-from app.errors import RequestError, missing_extra, suggest
+from app.errors import RequestError, check_extra, suggest
 
 
 def check_env_id(env_id: str) -> None:
@@ -17,8 +17,8 @@ def check_env_id(env_id: str) -> None:
         check_findable(env_id.partition(":")[0], f"env={env_id}")
         return
     suite = suite_of(env_id)
-    if suite and suite.module and suite.extra and not importlib.util.find_spec(suite.module):
-        raise missing_extra(f"env={env_id}", suite.extra)
+    if suite and suite.module and suite.extra:
+        check_extra(f"env={env_id}", suite.extra, suite.module)
     check_registered(env_id, env_id)
 
 

@@ -6,17 +6,16 @@ import logging
 import traceback
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
 from numpy.typing import NDArray
 
-from app.config.schema import EnvConfig
 from app.devices.observe import Sighting, observe
 from app.envs.arrays import Space, StepArrays
 from app.envs.make import Env, EpisodeMeter, make_env
+from app.envs.recipe import Recipe
 from app.envs.seeds import Stream, derive_seed, seed_globals
 from app.envs.trail import Trail
 from app.envs.values import BadValue, check_finite, leaves, write_row
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _LARGEST = float(np.finfo(np.float32).max)
 
+INFO = "info/"
 Info = dict[str, Any]
 # Each env's info, and by index the reset info of those that began a new episode.
 StepInfos = tuple[list[Info], dict[int, Info]]
@@ -35,11 +35,13 @@ class EnvFailed(BerthError):
     pass
 
 
-@dataclass(frozen=True)
-class Recipe:
-    env: EnvConfig
-    seed: int
-    replay_steps: int = 0
+def episode_figures(info: Info, keys: tuple[str, ...]) -> dict[str, float]:
+    """The chosen numbers of an episode's last info, as they are kept beside its return."""
+    try:
+        return {f"{INFO}{key}": float(info[key]) for key in keys if key in info}
+    except (TypeError, ValueError):
+        found = {key: info[key] for key in keys if key in info}
+        raise RequestError(f"env.info_keys must name numbers, and the env gave {found}.") from None
 
 
 class EnvGroup:
@@ -48,11 +50,11 @@ class EnvGroup:
     def __init__(self, recipe: Recipe, indices: range) -> None:
         self._envs: dict[int, Env] = {}
         self._meters: dict[int, EpisodeMeter] = {}
-        self._rows = slice(indices.start, indices.stop)
+        self._recipe, self._rows = recipe, slice(indices.start, indices.stop)
         for index in indices:
             seed_globals(derive_seed(recipe.seed, Stream.GLOBALS, index))
             try:
-                self._envs[index], self._meters[index] = make_env(recipe.env)
+                self._envs[index], self._meters[index] = make_env(recipe.env, recipe.masks)
             except Exception as error:
                 raise self._failure(error, index, "while it was made") from None
         self._trails = {i: Trail(env, recipe.replay_steps) for i, env in self._envs.items()}
@@ -172,7 +174,7 @@ class EnvGroup:
         meter.finished = None
         first = self._trails[index].reset()
         if meter.finished is not None:
-            info["episode"] = meter.finished
+            info["episode"] = meter.finished | episode_figures(info, self._recipe.env.info_keys)
         return first
 
     def _write_checked(self, index: int, observation: Any) -> None:

@@ -8,8 +8,10 @@ import numpy as np
 
 from app.devices.observe import Sighting
 from app.envs.arrays import Space
-from app.envs.group import EnvGroup, Recipe, StepInfos
+from app.envs.batch import make_group
+from app.envs.group import StepInfos
 from app.envs.pool import Pool, common_spaces
+from app.envs.recipe import Recipe
 from app.envs.stall import StallWatch
 
 
@@ -19,7 +21,7 @@ class LocalPool(Pool):
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
         self._closed = False
         with self._watched():
-            self._group = EnvGroup(recipe, range(n_envs))
+            self._group = make_group(recipe, range(n_envs))
 
     def open(self) -> tuple[Space, Space]:
         spaces = common_spaces(self._group.spaces())

@@ -37,6 +37,19 @@ def write_row(arrays: Any, row: int, observation: Any, name: str = "an observati
     arrays[row] = array.reshape(shape)
 
 
+def write_all(arrays: Any, observations: Any) -> None:
+    """A vector env's observations, which are one row of the arrays seen as a batch of batches."""
+
+    def widened(part: Any) -> Any:
+        if isinstance(part, np.ndarray):
+            return part[None]
+        if isinstance(part, dict):
+            return {key: widened(each) for key, each in part.items()}
+        return tuple(map(widened, part))
+
+    write_row(widened(arrays), 0, observations, "a batch of observations")
+
+
 def leaves(arrays: Any) -> Iterator[NDArray[Any]]:
     if isinstance(arrays, np.ndarray):
         yield arrays

@@ -13,8 +13,10 @@ from app.devices.observe import Sighting
 from app.devices.plan import ProcessPlan
 from app.devices.process import Child, ChildLost, close_all
 from app.envs.arrays import Space, StepArrays, anonymous_file, copy_of
-from app.envs.group import EnvFailed, EnvGroup, Recipe, StepInfos
+from app.envs.batch import make_group
+from app.envs.group import EnvFailed, StepInfos
 from app.envs.pool import Pool, common_spaces
+from app.envs.recipe import Recipe
 from app.envs.seeds import Stream, derive_seed
 from app.errors import BerthError
 
@@ -94,7 +96,7 @@ class WorkerPool(Pool):
             close_all(self._workers)
 
     def _start(self, plan: ProcessPlan) -> Child:
-        group = (EnvGroup, self._recipe, plan.envs)
+        group = (make_group, self._recipe, plan.envs)
         worker = Child(plan.name, plan.variables, *group, fds=[self._memory])
         if plan.core is not None:
             worker.hold_to_core(plan.core)

@@ -1,18 +1,23 @@
 """Play whole episodes with a policy."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from app.algorithms.randomness import separate_streams
 from app.config.schema import Config
+from app.envs.group import INFO
+from app.envs.make import MASKS
 from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
-from app.vecenv.pooled import PooledVecEnv
+from app.vecenv.masked import MaskedVecEnv, vec_env_over
 from app.vecenv.wrap import wrap
 
 
@@ -22,6 +27,7 @@ class Episode:
     length: int
     capped: bool = False
     success: bool | None = None
+    figures: dict[str, float] = field(default_factory=dict)  # those that env.info_keys names
 
 
 def summarise(episodes: list[Episode]) -> dict[str, float]:
@@ -35,7 +41,15 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
     }
     if judged := [episode.success for episode in episodes if episode.success is not None]:
         metrics["eval/success_rate"] = fmean(judged)
-    return metrics
+    return metrics | mean_figures("eval", [episode.figures for episode in episodes])
+
+
+def mean_figures(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    found = defaultdict(list)
+    for name, value in itertools.chain.from_iterable(each.items() for each in episodes):
+        if name.startswith(INFO):
+            found[f"{section}/{name}"].append(value)
+    return {name: fmean(values) for name, values in found.items()}
 
 
 class Arena:
@@ -43,7 +57,7 @@ class Arena:
 
     def __init__(self, config: Config, pool: Pool) -> None:
         self._config = config
-        self._bare = PooledVecEnv(pool)
+        self._bare = vec_env_over(pool, config)
         self._envs = wrap(self._bare, config, training=False)
 
     def play(
@@ -72,14 +86,19 @@ class Arena:
         )
         observations: Any = self._envs.reset()
         done: dict[int, Episode] = {}
+        memory, starts = None, np.ones(width, bool)  # a recurrent policy's
+        how: dict[str, Any] = {"deterministic": config.eval.deterministic}
         for _ in range(config.eval.max_steps):
-            actions, _ = policy.predict(observations, deterministic=config.eval.deterministic)
-            observations, _, _, infos = self._envs.step(actions)
+            if isinstance(self._bare, MaskedVecEnv):
+                how[MASKS] = np.stack(self._bare.env_method(MASKS))
+            actions, memory = policy.predict(observations, memory, starts, **how)
+            observations, _, starts, infos = self._envs.step(actions)
             on_step()
             for i, info in enumerate(infos[: len(numbers)]):
                 if "terminal_observation" in info and "episode" in info and i not in done:
                     success = None if "is_success" not in info else bool(info["is_success"])
-                    done[i] = Episode(info["episode"]["r"], info["episode"]["l"], success=success)
+                    whole = info["episode"]
+                    done[i] = Episode(whole["r"], whole["l"], success=success, figures=whole)
             if len(done) == len(numbers):
                 break
         for i in set(range(len(numbers))) - set(done):

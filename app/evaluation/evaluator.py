@@ -1,7 +1,5 @@
 """Evaluation during training: in the learner's process, or in one on another device."""
 
-import io
-import pickle
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -9,7 +7,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from app.algorithms.build import algorithm_class
 from app.algorithms.device import use_device
-from app.algorithms.saving import MODEL, NORMALIZER, policy_files
+from app.algorithms.saving import load_policy
 from app.config.schema import Config
 from app.devices.child import Failure
 from app.devices.observe import Sighting, observe
@@ -22,7 +20,12 @@ from app.evaluation.episodes import Arena, Episode
 
 
 class Evaluator(Protocol):
-    def evaluate(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> list[Episode]:
+    def begin(self, model: BaseAlgorithm, files: dict[str, bytes]) -> None:
+        """`files` are the model's, as it is now."""
+
+    def ready(self) -> bool: ...
+
+    def result(self, on_step: Callable[[], None]) -> list[Episode]:
         """`on_step` is called often, and may raise to cut the evaluation short."""
 
     def observe(self) -> dict[str, Sighting]: ...
@@ -33,8 +36,14 @@ class LocalEvaluator:
         self._arena = Arena(config, pool)
         self.observe = pool.observe
 
-    def evaluate(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> list[Episode]:
-        return self._arena.play(model.policy, model.get_vec_normalize_env(), on_step)
+    def begin(self, model: BaseAlgorithm, files: dict[str, bytes]) -> None:
+        self._model = model
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self, on_step: Callable[[], None]) -> list[Episode]:
+        return self._arena.play(self._model.policy, self._model.get_vec_normalize_env(), on_step)
 
 
 class RemoteEvaluator:
@@ -45,10 +54,15 @@ class RemoteEvaluator:
     def wait_until_ready(self) -> None:
         self._result()
 
-    def evaluate(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> list[Episode]:
-        self._child.request("play", policy_files(model))
+    def begin(self, model: BaseAlgorithm, files: dict[str, bytes]) -> None:
+        self._child.request("play", files)
         self._busy = True
-        while not self._child.channel.ready(0.1) and self._child.wait(0) is None:
+
+    def ready(self, seconds: float = 0) -> bool:
+        return self._child.channel.ready(seconds) or self._child.wait(0) is not None
+
+    def result(self, on_step: Callable[[], None]) -> list[Episode]:
+        while not self.ready(0.1):
             on_step()
         self._busy = False
         episodes: list[Episode] = self._result()
@@ -83,7 +97,4 @@ class _Judge:
         self.observe, self.close = observe, pool.close
 
     def play(self, files: dict[str, bytes]) -> list[Episode]:
-        # Only the policy is used, so the replay buffer that loading makes can be tiny.
-        model = self._algorithm.load(io.BytesIO(files[MODEL]), device=self._device, buffer_size=1)
-        normalizer = pickle.loads(files[NORMALIZER]) if NORMALIZER in files else None
-        return self._arena.play(model.policy, normalizer)
+        return self._arena.play(*load_policy(self._algorithm, files, self._device))

@@ -1,14 +1,13 @@
 """The trackers of a run, behind one object."""
 
 import contextlib
-import importlib.util
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from app.config.schema import Config, TrackerConfig
+from app.config.schema import Config
 from app.devices.plan import Plan
-from app.errors import describe, missing_extra
+from app.errors import describe
 from app.runs.checkpoints import State
 from app.runs.folder import RunFolder
 from app.tracking.base import Row, Tracker
@@ -17,14 +16,9 @@ from app.tracking.files import MetricsFile, RunProgress
 from app.tracking.tensorboard import TensorBoard
 from app.tracking.wandb import WeightsAndBiases
 
-__all__ = ["Tracker", "check_tracker", "open_trackers"]
+__all__ = ["Tracker", "open_trackers"]
 
 log = logging.getLogger(__name__)
-
-
-def check_tracker(config: TrackerConfig) -> None:
-    if config.name == "tensorboard" and not importlib.util.find_spec("tensorboard"):
-        raise missing_extra("tracker=tensorboard", "tensorboard")
 
 
 @contextlib.contextmanager

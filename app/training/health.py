@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from app.config.algos import OffPolicy
+from app.config.algos import OffPolicy, OnPolicy
 from app.config.schema import Config
 from app.devices.gpu import GIB
 from app.devices.inventory import Inventory
@@ -26,8 +26,10 @@ def check_buffer_fits(config: Config, envs: VecEnv, inventory: Inventory) -> Non
     algo = config.algo
     if isinstance(algo, OffPolicy):
         key, rows, copies = "buffer_size", algo.buffer_size, 1 if algo.optimize_memory_usage else 2
-    else:
+    elif isinstance(algo, OnPolicy):
         key, rows, copies = "n_steps", algo.n_steps * envs.num_envs, 1
+    else:
+        return
     needed = rows * (copies * size(envs.observation_space) + size(envs.action_space) + 12)
     if needed > inventory.memory:
         jobs = inventory.grant.jobs if inventory.grant else 1

@@ -4,14 +4,17 @@ import logging
 import math
 import platform
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from app.algorithms.randomness import get_streams
 from app.algorithms.saving import policy_files
+from app.config.algos import Ars
 from app.config.schema import Config
-from app.config.suites import suite_of
+from app.config.suites import is_atari
 from app.devices.plan import Plan
 from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
@@ -35,6 +38,12 @@ class Keeper:
         self._store = Checkpoints(folder.path)
         self._conditions = _conditions(plan, folder)
         self._saved_steps, self._saved_at, self._cost = 0, time.monotonic(), 0.0
+        self._earlier: State = {}
+
+    def note_streams(self, model: BaseAlgorithm) -> None:
+        """ARS draws its candidates before it announces a rollout, so a resume needs these."""
+        if isinstance(self._config.algo, Ars):
+            self._earlier = {"streams": get_streams(model.device)}
 
     def due(self, timesteps: int) -> bool:
         every, waited = self._config.checkpoint.every, time.monotonic() - self._saved_at
@@ -53,7 +62,7 @@ class Keeper:
         check_weights(model)
         if self._config.checkpoint.every != 0:
             everything = {
-                "model": state.capture(model, rollout_begun),
+                "model": state.capture(model, rollout_begun) | self._earlier,
                 "envs": list(
                     self._pool.each("save", dict.fromkeys(range(self._pool.n_envs))).values()
                 ),
@@ -90,8 +99,7 @@ class Keeper:
             state.start_fresh_episodes(model, derive_seed(self._config.seed, Stream.RESUME, steps))
         if model.device.type != "cpu":
             doubts.append("a GPU's arithmetic need not repeat")
-        if getattr(self._config.algo, "replay_buffer_class", None):
-            doubts.append("of a replay buffer of your own, only the arrays are restored")
+        doubts += _unsaved(self._config, model)
         # best/ may be newer than the checkpoint, and must not give way to a worse policy.
         record = self._folder.record
         best = max(
@@ -110,16 +118,30 @@ class Keeper:
 
     def _replay(self, trails: list[Any]) -> str | None:
         """Put the envs back where they were, or say why that cannot be done."""
-        limit, suite = self._config.checkpoint.replay_steps, suite_of(self._config.env.id)
-        if limit == 0:
+        if self._config.vecenv.batched:
+            return f"vecenv={self._config.vecenv.name} cannot replay single envs"
+        if self._config.checkpoint.replay_steps == 0:
             return "checkpoint.replay_steps is 0"
-        if suite and suite.extra == "atari":
+        if is_atari(self._config.env.id):
             return "the Atari emulator keeps random state of its own"
         if None in trails:
             return f"env {trails.index(None)}'s episode was longer than checkpoint.replay_steps"
         arrived = self._pool.each("replay", dict(enumerate(trails)))
         strayed = [index for index, same in arrived.items() if not same]
         return f"env {strayed[0]} did not repeat its episode" if strayed else None
+
+
+def _unsaved(config: Config, model: Any) -> Iterator[str]:
+    """State that a checkpoint may have missed."""
+    buffer = getattr(model, "replay_buffer", None)
+    if buffer is not None and not type(buffer).__module__.startswith("stable_baselines3."):
+        yield "of a replay buffer of your own, only the arrays are restored"
+    if getattr(buffer, "copy_info_dict", False):
+        yield "the infos in HER's buffer are not restored"
+    if config.algo.class_:
+        yield "of an algorithm of your own, only the networks, optimisers and counters are restored"
+    if config.callbacks:
+        yield "your callbacks start afresh"
 
 
 def _conditions(plan: Plan, folder: RunFolder) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """Everything that training carries from one update to the next, as plain values and arrays."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from app.algorithms.randomness import get_streams, set_streams
 from app.runs.archive import Bulk
@@ -90,8 +92,12 @@ def start_fresh_episodes(model: Any, seed: int) -> None:
         model._last_original_obs = normalizer.get_original_obs()
     if model.action_noise is not None:
         model.action_noise.reset()
-    buffer = getattr(model, "replay_buffer", None)
-    if getattr(buffer, "handle_timeout_termination", False):
+    buffer: Any = getattr(model, "replay_buffer", None)
+    if isinstance(buffer, HerReplayBuffer):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            buffer.truncate_last_trajectory()
+    elif getattr(buffer, "handle_timeout_termination", False):
         # The old episodes were cut short, and an n-step return must not run on into the new ones.
         cut = model.replay_buffer.dones[model.replay_buffer.pos - 1] == 0
         for column in (model.replay_buffer.dones, model.replay_buffer.timeouts):
@@ -103,7 +109,12 @@ def _sde(model: Any) -> Any:
 
 
 def _variables(model: Any) -> dict[str, torch.Tensor]:
-    return {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
+    found = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
+    # ARS's weights, and a recurrent policy's memory.
+    for name in ("weights", "_last_lstm_states"):
+        leaves = filter(torch.is_tensor, tree_leaves(getattr(model, name, None)))
+        found |= {f"{name}/{index}": tensor for index, tensor in enumerate(leaves)}
+    return found
 
 
 def _holders(model: Any) -> Iterator[tuple[Any, tuple[str, ...]]]:
@@ -139,7 +150,9 @@ def _arrays(buffer: Any) -> dict[str, Any]:
 def _filled(buffer: Any) -> dict[str, Bulk]:
     rows = buffer.size() + 1  # `optimize_memory_usage` keeps the next observation one row ahead
     return {
-        name: Bulk(array[:rows] if len(array) == buffer.buffer_size else array)
+        name: Bulk(
+            array[:rows] if array.shape[:2] == (buffer.buffer_size, buffer.n_envs) else array
+        )
         for name, array in _arrays(buffer).items()
     }
 

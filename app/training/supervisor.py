@@ -1,5 +1,6 @@
 """What happens between SB3's updates: evaluation, checks, saving and stopping."""
 
+import contextlib
 import logging
 import shlex
 import time
@@ -7,18 +8,16 @@ import time
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from app.algorithms.saving import policy_files
 from app.config.schema import Config
 from app.errors import Stopped
-from app.evaluation.episodes import summarise
-from app.evaluation.evaluator import Evaluator
 from app.runs.checkpoints import State
 from app.runs.folder import RunFolder
 from app.runs.signals import GracePeriod
 from app.tracking.tracker import Tracker
 from app.training.audit import audit_optimizers, enforce
-from app.training.health import check_losses, check_weights
+from app.training.health import check_losses
 from app.training.keeper import Keeper
+from app.training.scoring import Scoring
 from app.training.state import restore_noise
 from app.training.witness import Witness
 
@@ -37,7 +36,7 @@ class Supervisor(BaseCallback):
         config: Config,
         folder: RunFolder,
         tracker: Tracker,
-        evaluator: Evaluator | None,
+        scoring: Scoring,
         witness: Witness,
         keeper: Keeper,
         stop: GracePeriod,
@@ -45,15 +44,15 @@ class Supervisor(BaseCallback):
     ) -> None:
         super().__init__()
         self._config, self._folder, self._tracker = config, folder, tracker
-        self._evaluator, self._witness, self._keeper = evaluator, witness, keeper
+        self._scoring, self._witness, self._keeper = scoring, witness, keeper
         self._stop, self._saved = stop, saved
-        self._evaluated_at = saved["evaluated_at"] if saved else 0
         self._next_progress = self._next_check = 0.0
         self._optimizers_audited = False
 
     def _on_training_start(self) -> None:
         if self._saved is not None:
             self._keeper.restore(self.model, self._saved)
+        self._keeper.note_streams(self.model)
         self._stop.seconds = self._config.checkpoint.grace
 
     def _on_step(self) -> bool:
@@ -67,6 +66,7 @@ class Supervisor(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
+        self._keeper.note_streams(self.model)
         # SB3 would count these iterations from the last resume, and so log at other steps.
         if isinstance(self.model, OnPolicyAlgorithm):
             iteration = self.model.num_timesteps // (self.model.n_steps * self.model.n_envs)
@@ -82,11 +82,11 @@ class Supervisor(BaseCallback):
         if not self._optimizers_audited and self.model._n_updates:
             self._optimizers_audited = True
             enforce(audit_optimizers(self.model))
-        steps, every = self.model.num_timesteps, self._config.eval.every
-        if every and steps // every > self._evaluated_at // every:
-            self._evaluate()
+        steps = self.model.num_timesteps
+        with contextlib.suppress(Stopped):
+            self._scoring.keep_up(self.model, self._stop.check)
         if self._stop.number is not None or self._keeper.due(steps):
-            self._keeper.save(self.model, self._evaluated_at, rollout_begun=True)
+            self._keeper.save(self.model, self._scoring.scored_at, rollout_begun=True)
             self._stop_if_asked(steps)
 
     def _on_training_end(self) -> None:
@@ -94,8 +94,11 @@ class Supervisor(BaseCallback):
         if self.model.logger.name_to_value:  # the last update's figures
             self.model.dump_logs()
         self._tracker.progress(self.model.num_timesteps)
-        whole = self._evaluated_at == self.model.num_timesteps or self._evaluate()
-        self._keeper.save(self.model, self._evaluated_at, rollout_begun=False)
+        whole = False
+        with contextlib.suppress(Stopped):
+            self._scoring.finish(self.model, self._stop.check)
+            whole = True
+        self._keeper.save(self.model, self._scoring.scored_at, rollout_begun=False)
         if not whole:
             self._stop_if_asked(self.model.num_timesteps)
         self._witness.check()
@@ -108,21 +111,3 @@ class Supervisor(BaseCallback):
                 shlex.quote(str(self._folder.path)),
             )
             self._stop.check()
-
-    def _evaluate(self) -> bool:
-        """False if a signal cut it short; a resume then does it again."""
-        if self._evaluator is None:
-            return True
-        check_weights(self.model)
-        try:
-            metrics = summarise(self._evaluator.evaluate(self.model, self._stop.check))
-        except Stopped:
-            return False
-        self._evaluated_at = self.model.num_timesteps
-        self._tracker.log({"timesteps": self._evaluated_at, **metrics})
-        score, best = metrics["eval/mean_reward"], self._folder.record.best_return
-        if best is None or score >= best:
-            self._folder.write_files(policy_files(self.model), "best")
-            best = score
-        self._folder.update(timesteps=self._evaluated_at, eval_return=score, best_return=best)
-        return True

@@ -14,11 +14,12 @@ def wrap(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:
     normalize, frames = config.env.normalize, config.env.frame_stack
     if normalize is None:
         return _stacked(envs, frames)
+    gamma = getattr(config.algo, "gamma", 0.99)
     if isinstance(config.algo, OffPolicy):
         # A replay buffer stores what the normaliser was given, so that must have its final shape.
         envs = BaseAlgorithm._wrap_env(_stacked(envs, frames))
-        return _normalised(envs, normalize, config.algo.gamma, training)
-    return _stacked(_normalised(envs, normalize, config.algo.gamma, training), frames)
+        return _normalised(envs, normalize, gamma, training)
+    return _stacked(_normalised(envs, normalize, gamma, training), frames)
 
 
 def _normalised(envs: VecEnv, normalize: Normalize, gamma: float, training: bool) -> VecEnv:

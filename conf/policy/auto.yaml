@@ -1,1 +1,2 @@
-name: auto
+# The preset's kind of policy if it names one, else the one that the observations call for.
+{}

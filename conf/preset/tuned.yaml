@@ -1,2 +1,2 @@
-# Selects tuned/<algo>/<env>.yaml, if there is one.
+# The entry in conf/tuned/ for the algorithm and env, if there is one.
 name: tuned

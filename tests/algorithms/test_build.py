@@ -1,19 +1,10 @@
 import pytest
 import torch
 
-from app.algorithms.build import build_model
-from app.algorithms.fit import choose_policy
 from app.errors import RequestError
-from app.vecenv.wrap import wrap
-from tests.making import config, vec_env
+from tests.making import build
 
 SHAPES = "env=my_envs:Shapes-v0"
-
-
-def build(*overrides):
-    settings = config(*overrides)
-    envs = wrap(vec_env(settings), settings, training=True)
-    return build_model(settings, envs, choose_policy(settings, envs.observation_space), "cpu")
 
 
 def test_policy_keys_reach_sb3():

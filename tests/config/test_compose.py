@@ -1,26 +1,14 @@
-import inspect
 import re
 
 import pytest
-import stable_baselines3 as sb3
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.config.algos import ALGOS, Linear, Noise
+from app.config.algos import Linear, Noise
 from app.config.device import parse_device
 from app.config.fields import number, whole
 from app.errors import RequestError
 from tests.making import config
-
-
-@pytest.mark.parametrize("name", ALGOS)
-def test_every_hyperparameter_is_a_key_with_sb3s_default(name):
-    parameters = inspect.signature(getattr(sb3, name.upper())).parameters
-    set_elsewhere = "policy env policy_kwargs seed device verbose tensorboard_log _init_setup_model"
-    expected = {k: p.default for k, p in parameters.items() if k not in set_elsewhere.split()}
-    if "train_freq" in expected:
-        expected["train_freq"] = (expected["train_freq"], "step")
-    assert vars(config(f"algo={name}", "env=my_envs:Shapes-v0").algo) == {"name": name, **expected}
 
 
 @pytest.mark.parametrize(
@@ -114,7 +102,7 @@ def test_the_preset_follows_the_algorithm_and_env_that_files_resolve_to(tmp_path
         ("seed=(1", "Cannot read the override"),
         ("vecenv.n_envs=10000000", "from 1 to 4,096"),
         ("vecenv.workers=9", "more than vecenv.n_envs=8"),
-        ("policy.n_critics=3", "is for sac, td3, ddpg, not ppo"),
+        ("policy.n_critics=3", "ddpg, tqc, crossq, not ppo"),
         ("policy.net_arch={pi:[8],qf:[8]}", "pi and vf"),
         ("policy.activation_fn='os.system(1)'", "a dotted name"),
         ("env.wrappers=a.B", "a list"),

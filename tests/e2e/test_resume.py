@@ -1,4 +1,3 @@
-import json
 import shutil
 import signal
 
@@ -7,7 +6,7 @@ import pytest
 from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
 from app.runs.journal import read_jobs
-from tests.running import ROOT, SHORT, finish, metrics, timeless, wait_until, weights
+from tests.running import ROOT, SHORT, cut_short, finish, metrics, timeless, wait_until, weights
 from tests.simgpu import card
 from tests.soak import soak
 from tests.tracking.wandb_log import of_kind
@@ -36,16 +35,6 @@ ALGOS = {
     "td3": (f"{OFF_POLICY} algo.action_noise.std=0.2", "Pendulum-v1", "Reacher-v5"),
     "ddpg": (f"{OFF_POLICY} algo.action_noise.type=ornstein_uhlenbeck", "Pendulum-v1", "Hopper-v5"),
 }
-
-
-def cut_short(source, target, checkpoints):
-    """A copy of a run, as if it had been killed some time after its first few checkpoints."""
-    shutil.copytree(source, target)
-    for later in Checkpoints(target).files()[:-checkpoints]:
-        later.unlink()
-    (target / "model.zip").unlink()
-    (target / "run.json").write_text(json.dumps({**read_record(target), "status": "running"}))
-    return target
 
 
 @pytest.mark.parametrize("engine", ["fast", "sb3"])

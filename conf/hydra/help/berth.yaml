@@ -21,13 +21,14 @@ template: |
 
   Groups (the first option is the default)
     device    auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid>, MIG-<uuid>
-    vecenv    auto, dummy, subproc
-    algo      ppo, a2c, dqn, sac, td3, ddpg
-    policy    auto, mlp, cnn, multi_input
+    vecenv    auto, dummy, subproc, native (a Gymnasium vector env), envpool
+    algo      ppo, a2c, dqn, sac, td3, ddpg, tqc, qrdqn, trpo, crossq, ars, ppo_lstm, maskable_ppo
+    policy    auto, mlp, cnn, multi_input, lstm, linear
     env       CartPole-v1, or any Gymnasium id: ALE/Pong-v5, my_module:MyEnv-v0
-    preset    tuned, none
+    preset    tuned, none, or the path of an RL Zoo file
     engine    fast, sb3
     tracker   local, tensorboard, wandb
+    experiment  none, or a set-up of yours: conf/experiment/<name>.yaml, or a path
 
   Keys
     device.learner, device.envs, device.eval       a device for one role
@@ -36,6 +37,7 @@ template: |
     env.kwargs, env.wrappers, env.normalize, env.frame_stack
     eval.every, eval.episodes, eval.max_steps
     checkpoint.every, checkpoint.keep, vecenv.step_timeout, vecenv.restarts
+    algo.class, policy.class, callbacks, init_from   your own classes, or a model to start from
     total_timesteps, seed, hydra.run.dir
     hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast
 

@@ -1,0 +1,53 @@
+"""The tuned values in conf/tuned/: a file for each family of envs, a section for each algorithm."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from app.config.suites import is_atari, unversioned
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+ATARI = "Atari"
+_HELD = "(the preset's)"
+
+
+@functools.cache
+def catalogue() -> dict[tuple[str, str], list[dict[str, Any]]]:
+    """For each algorithm and env name, the layers of its preset."""
+    found: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for path in sorted(CONF.glob("tuned/*.yaml")):
+        sections = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        for algo, entries in sections.items():
+            shared = entries.pop("shared", {})
+            for names, entry in entries.items():
+                found |= {(algo, name): [shared, entry] for name in names.split()}
+    return found
+
+
+def tuned_preset(algo: str, env_id: str) -> DictConfig | None:
+    name = ATARI if is_atari(env_id) else unversioned(env_id)
+    if layers := catalogue().get((algo, name)):
+        source = {"preset": {"source": f"RL Baselines3 Zoo's values for {name}"}}
+        merged = OmegaConf.merge(*layers, source)
+        assert isinstance(merged, DictConfig)
+        return merged
+    return None
+
+
+def hold_net_arch(preset: DictConfig) -> DictConfig:
+    """OmegaConf cannot put a list in a mapping's place, or the reverse, and the user's must win."""
+    if (net_arch := OmegaConf.select(preset, "policy.net_arch")) is not None:
+        preset.preset.net_arch, preset.policy.net_arch = net_arch, _HELD
+    return preset
+
+
+def release_net_arch(config: DictConfig) -> None:
+    if (net_arch := OmegaConf.select(config, "preset.net_arch")) is not None:
+        if config.policy.net_arch == _HELD:
+            config.policy.net_arch = net_arch
+        config.preset._content.pop("net_arch")

@@ -1,0 +1,160 @@
+"""An entry of an RL Zoo hyperparameter file, in Berth's keys."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from app.config.algos import ALGOS
+from app.config.fields import field_names
+from app.config.files import reading_yaml
+from app.config.literals import parse_literal
+from app.config.schema import PolicyConfig
+from app.config.suites import is_atari, unversioned
+from app.errors import RequestError, suggest
+
+Values = dict[str, Any]
+
+_MOVED = {
+    "n_timesteps": "total_timesteps",
+    "n_envs": "vecenv.n_envs",
+    "env_kwargs": "env.kwargs",
+    "normalize": "env.normalize",
+    "frame_stack": "env.frame_stack",
+    "noise_type": "algo.action_noise.type",
+    "noise_std": "algo.action_noise.std",
+    "seed": "seed",
+}
+_EXPRESSIONS = ("policy_kwargs", "replay_buffer_kwargs", "monitor_kwargs", "normalize")
+_FLAGS = ("true", "false")
+_POLICIES = {"Mlp": "mlp", "Cnn": "cnn", "MultiInput": "multi_input", "Linear": "linear"}
+_OLD_HER = (
+    "it is from HER as an algorithm of its own, which SB3 has dropped. Use the off-policy "
+    "algorithm's file, with replay_buffer_class: HerReplayBuffer"
+)
+_REFUSED = {
+    "vec_env_wrapper": "its state could not be checkpointed or saved. Use env_wrapper",
+    "device": "a preset never chooses the device. Give device= on the command line",
+    **dict.fromkeys(("model_class", "online_sampling", "max_episode_length"), _OLD_HER),
+}
+# RL Zoo's own wrappers that Gymnasium has too: the name there, and that of its one argument.
+_TWINS = {
+    "rl_zoo3.wrappers.FrameSkip": ("RepeatAction", "num_repeats", "skip", 4),
+    "rl_zoo3.wrappers.YAMLCompatResizeObservation": ("ResizeObservation", "shape", "shape", None),
+}
+_ATARI = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+
+
+def read_preset(path: Path, algo: str, env_id: str) -> Values:
+    with reading_yaml(path) as text:
+        entries = yaml.safe_load(text)
+    if not isinstance(entries, dict):
+        raise RequestError(f"{path}, line 1: expected an entry for each env, as RL Zoo has them.")
+    if path.stem in ALGOS and path.stem != algo:
+        raise RequestError(f"{path} is for {path.stem}, not {algo}. Add algo={path.stem}.")
+    name = _entry_for(env_id, list(map(str, entries)))
+    if name is None:
+        raise RequestError(
+            f"{path} has no entry for {env_id}, and no `default`."
+            f"{suggest(env_id, map(str, entries))} Add one, or choose another env."
+        )
+    try:
+        values = translate(entries[name], algo)
+    except ValueError as error:
+        raise RequestError(f"{path}, entry {name}: {error}.") from None
+    if is_atari(env_id):  # as RL Zoo does: a fixed policy can leave a game standing still
+        values["eval"] = {"deterministic": False}
+        values.setdefault("env", {}).setdefault("atari", False)
+    return values | {"preset": {"source": f"the entry {name} of {path.name}"}}
+
+
+def _entry_for(env_id: str, names: list[str]) -> str | None:
+    bare = env_id.rpartition(":")[2]
+    versions = sorted((n for n in names if unversioned(n) == unversioned(bare)), reverse=True)
+    wanted = [env_id, bare, *versions, *["atari"] * is_atari(env_id), "default"]
+    return next((name for name in wanted if name in names), None)
+
+
+def translate(entry: object, algo: str) -> Values:
+    """Raises `ValueError`, naming every key that cannot be honoured."""
+    if not isinstance(entry, dict):
+        raise ValueError("expected `key: value` lines")
+    values: Values = {}
+    problems = []
+    for key, value in entry.items():
+        try:
+            if key in _EXPRESSIONS and isinstance(value, str) and value.lower() not in _FLAGS:
+                value = parse_literal(value)
+            for place, part in _places(str(key), value, algo).items():
+                *parents, last = place.split(".")
+                node = values
+                for parent in parents:
+                    node = node.setdefault(parent, {})
+                node[last] = part
+        except ValueError as error:
+            problems.append(f"{key} cannot be honoured: {error}")
+    if problems:
+        raise ValueError(".\n".join(problems))
+    return values
+
+
+def _places(key: str, value: Any, algo: str) -> Values:
+    """Our dotted keys for one of RL Zoo's, with their values."""
+    known = field_names(ALGOS[algo])
+    if key in _REFUSED:
+        raise ValueError(_REFUSED[key])
+    if key.startswith("noise_") and "action_noise" not in known:
+        raise ValueError(f"{algo} takes no action noise")
+    if key == "noise_type":
+        value = str(value).strip().replace("-", "_")
+    if key == "n_envs" and algo == "ars":
+        value = 1  # RL Zoo's ARS has one env too; there, this counts its helper processes
+    if key in _MOVED:
+        return {_MOVED[key]: value}
+    if key == "policy":
+        kind = _POLICIES.get(re.sub("(Lstm)?Policy$", "", str(value)))
+        return {"policy.name": kind} if kind else {"policy.class": value}
+    if key == "policy_kwargs":
+        ours = set(field_names(PolicyConfig)) - {"name", "class", "kwargs"}
+        return {f"policy.{'' if k in ours else 'kwargs.'}{k}": v for k, v in _named(value).items()}
+    if key == "monitor_kwargs":
+        if others := set(_named(value)) - {"info_keywords"}:
+            raise ValueError(f"only its info_keywords are, not {', '.join(others)}")
+        return {"env.info_keys": value.get("info_keywords", [])}
+    if key == "callback":
+        return {"callbacks": _listed(value)}
+    if key == "env_wrapper":
+        return _wrappers(_listed(value))
+    if key not in known:
+        raise ValueError(f"{algo} has no such hyperparameter.{suggest(key, known)}".rstrip("."))
+    return {f"algo.{key}": value}
+
+
+def _wrappers(wrappers: list[Any]) -> Values:
+    places: Values = {"env.wrappers": []}
+    for wrapper in wrappers:
+        if not isinstance(wrapper, str) and len(_named(wrapper)) != 1:
+            raise ValueError(f"{wrapper} is not one wrapper. Check its indentation")
+        [(name, given)] = [(wrapper, None)] if isinstance(wrapper, str) else wrapper.items()
+        named = dict(_named(given or {}))
+        if name == _ATARI and not places["env.wrappers"]:
+            places["env.atari"] = named or True
+            continue
+        if name in _TWINS:
+            twin, new, old, default = _TWINS[name]
+            name, named = f"gymnasium.wrappers.{twin}", {new: named.pop(old, default), **named}
+        # Gymnasium moves its wrappers between modules.
+        name = re.sub(r"^gymnasium\.wrappers\.[a-z_]+\.", "gymnasium.wrappers.", name)
+        places["env.wrappers"].append({name: named} if named else name)
+    return {place: value for place, value in places.items() if value}
+
+
+def _named(value: object) -> Values:
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise ValueError(f"expected named arguments, not {value!r}")
+    return value
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

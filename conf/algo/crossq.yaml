@@ -1,0 +1,25 @@
+# sb3-contrib's defaults, then the preset for the env, if there is one.
+defaults:
+  - _self_
+  - optional /preset@_global_: ${preset}/crossq/${env}
+
+name: crossq
+learning_rate: 0.001
+buffer_size: 1_000_000
+learning_starts: 100
+batch_size: 256
+gamma: 0.99
+train_freq: 1
+gradient_steps: 1
+action_noise: null
+replay_buffer_class: null
+replay_buffer_kwargs: null
+optimize_memory_usage: false
+n_steps: 1
+ent_coef: auto
+target_entropy: auto
+policy_delay: 3
+use_sde: false
+sde_sample_freq: -1
+use_sde_at_warmup: false
+stats_window_size: 100

@@ -1,0 +1,36 @@
+"""A user's own algorithm, policy and callback."""
+
+from pathlib import Path
+
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+
+class Loud(PPO):
+    def __init__(self, *arguments, volume=1, **named):
+        super().__init__(*arguments, **named)
+        self.volume = volume
+
+    def train(self):
+        super().train()
+        self.logger.record("train/volume", self.volume)
+
+
+class Tinted(ActorCriticPolicy):
+    def __init__(self, *arguments, tint, **named):
+        super().__init__(*arguments, **named)
+        self.tint = tint
+
+
+class Diary(BaseCallback):
+    def __init__(self, path):
+        super().__init__()
+        self.path, self.rewards = Path(path), 0
+
+    def _on_step(self):
+        self.rewards += self.locals["rewards"].sum()
+        return True
+
+    def _on_training_end(self):
+        self.path.write_text(f"{self.num_timesteps} {self.rewards:g}")
