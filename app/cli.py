@@ -12,7 +12,7 @@ from app.runs.signals import handling, stop_now
 
 log = logging.getLogger(__name__)
 
-COMMANDS = ("plan", "resume", "status")
+COMMANDS = ("plan", "resume", "evaluate", "export", "status", "report", "doctor")
 
 
 def main() -> int:

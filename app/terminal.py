@@ -1,10 +1,13 @@
 """Output for people. Nothing here reads markup, so users' text stays text."""
 
+import contextlib
 import io
 import logging
+import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO
 
 from rich.console import Console
 
@@ -24,6 +27,18 @@ def columns(rows: Iterable[Sequence[str]]) -> str:
     table = list(rows)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+@contextlib.contextmanager
+def reserved_output(reserve: bool) -> Iterator[TextIO]:
+    """Standard output. If reserved, all else that would go there goes to standard error."""
+    if not reserve:
+        yield sys.stdout
+        return
+    sys.stdout.flush()
+    with open(os.dup(1), "w") as reserved:
+        os.dup2(2, 1)  # for good, since an env may print as the process exits
+        yield reserved
 
 
 class _Handler(logging.Handler):

@@ -28,7 +28,7 @@ def berth(*arguments: object) -> str:
 
 
 def score(runs: list[Path], policy: str) -> str:
-    asked = ("--json", f"policy={policy}", "eval.episodes=100")
+    asked = ("--json", f"model={policy}", "eval.episodes=100")
     means = [json.loads(berth("evaluate", run, *asked))["mean_return"] for run in runs]
     return f"{statistics.fmean(means):.0f} ({', '.join(f'{mean:.0f}' for mean in means)})"
 

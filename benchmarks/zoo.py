@@ -64,7 +64,7 @@ def theirs(entry: dict[str, Any], config: Config) -> dict[str, Any]:
     zoo = object.__new__(exp_manager.ExperimentManager)
     vars(zoo).update(verbose=0, n_timesteps=0, n_evaluations=1, frame_stack=1)
     vars(zoo).update(normalize=False, normalize_kwargs={})
-    exp_manager.print = lambda *_: None
+    vars(exp_manager)["print"] = lambda *_: None
     found = zoo._preprocess_action_noise(zoo._preprocess_hyperparams(entry)[0], {}, ENVS)
     assert config.policy.name == "auto" or policy.lower().startswith(config.policy.name[:3])
     assert zoo.normalize_kwargs.pop("gamma", None) == entry.get("gamma") or not zoo.normalize

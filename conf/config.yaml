@@ -17,6 +17,7 @@ defaults:
 
 total_timesteps: 100_000
 seed: 0
+resume: false # true: if the folder holds this run or sweep already, continue it
 init_from: null # an SB3 model.zip, whose networks training starts from
 callbacks: [] # dotted names, or {dotted.name: {argument: value}}
 
@@ -84,6 +85,7 @@ eval:
   max_steps: 27_000 # for one episode
   deterministic: true
   background: false # in a process of its own, while training goes on
+  video: false # film each evaluation's first episode
 
 checkpoint:
   every: auto # timesteps; auto: 100,000, or more if saving is slow; 0: no checkpoints at all

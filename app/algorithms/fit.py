@@ -1,7 +1,10 @@
 """Whether an algorithm and a policy fit an env's spaces."""
 
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -58,4 +61,18 @@ def check_goals(config: Config, envs: VecEnv) -> None:
             f"HER needs a goal env, which observes a dict with achieved_goal and desired_goal and "
             f"has a compute_reward method. {config.env.id} is not one: leave "
             "algo.replay_buffer_class out."
+        )
+
+
+def check_fits(policy: BasePolicy, envs: VecEnv) -> None:
+    def outline(space: Any) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: outline(part) for key, part in space.items()}
+        return sorted(space.shape), getattr(space, "n", None)  # an image may be transposed
+
+    theirs, ours = ((each.observation_space, each.action_space) for each in (policy, envs))
+    if list(map(outline, theirs)) != list(map(outline, ours)):
+        raise RequestError(
+            f"The policy was trained on the spaces {theirs}, and this env has {ours}. "
+            "Use the env and wrappers that it was trained with."
         )

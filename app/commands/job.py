@@ -47,7 +47,8 @@ def run(config: Config, values: dict[str, Any], inventory: Inventory, path: Path
         log.info("%s The last save is at %s steps.", stopped, f"{folder.record.timesteps:,}")
 
     stop = GracePeriod(last_words)
-    with stop.watching(), folder.running(), contextlib.ExitStack() as pools, _blaming(plan):
+    recorded = folder.running(list(map(str, plan.gpus)))
+    with stop.watching(), recorded, contextlib.ExitStack() as pools, _blaming(plan):
         folder.write_json("plan.json", plan.as_json())
         pool = pools.enter_context(
             start_pool(config, config.vecenv.n_envs, plan.workers, cores=plan.cores)

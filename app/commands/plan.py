@@ -1,7 +1,6 @@
 """`plan`: check the request and print the device plan. It trains nothing and writes nothing."""
 
 import argparse
-import itertools
 import json
 import logging
 
@@ -50,36 +49,45 @@ def _single_run(hydra: Hydra, args: argparse.Namespace) -> None:
 
 def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
     # Not at the top: they would slow down the plan of a single run.
-    from app.commands.sweep import Training, TrainingWork, compose_master
+    from app.commands.sweep import Training, TrainingWork, compose_master, is_search
     from app.launch.compose import Composer
-    from app.launch.slots import Slots, gpu_pool, read_settings
+    from app.launch.launcher import open_site
+    from app.launch.local import Node
 
-    master, inventory = compose_master(hydra, args), take_inventory()
-    settings = read_settings(plain(master.hydra.launcher))
-    gpu_pool(settings, inventory)
-    composer = Composer(hydra.config_loader, master, Training())
-    jobs = [composer.job(number, each, inventory) for number, each in enumerate(composer.grid)]
-    slots = Slots(settings, inventory, [job.work.needs for job in jobs])
-    examples = itertools.cycle(slots.pool)
+    master = compose_master(hydra, args)
+    if is_search(master):
+        from app.commands.search import Search
+
+        search = Search(hydra, master)
+        site, count = search.site, search.settings.n_trials * search.settings.seeds
+        names = [[f"{key} over {span}" for key, span in search.space.searched.items()]]
+        works, needs = search.corners[:1], [*{work.needs for work in search.corners}] * count
+    else:
+        site, composer = (
+            open_site(plain(master.hydra.launcher)),
+            Composer(hydra.config_loader, master, Training()),
+        )
+        jobs = [composer.job(n, each, site.inventory) for n, each in enumerate(composer.grid)]
+        works = [job.work for job in jobs if isinstance(job.work, TrainingWork)]
+        names, needs, count = composer.grid, [work.needs for work in works], len(jobs)
+    how, inventory = site.divide(needs), site.inventory
     rows = [("job", "overrides", "GPU", "learner", "vecenv")]
     described = []
-    for job in jobs:
-        assert isinstance(job.work, TrainingWork)
-        needs = job.work.needs
-        plan = make_plan(job.work.config, slots.view(next(examples) if needs.any_gpu else None))
-        wanted = [*["any free"] * needs.any_gpu, *map(inventory.label, needs.named)]
+    for number, (work, overrides) in enumerate(zip(works, names, strict=True)):
+        plan = make_plan(work.config, site.view(work.needs, number))
+        wanted = [*["any free"] * work.needs.any_gpu, *map(inventory.label, work.needs.named)]
         learner = plan.learner.device
-        if needs.any_gpu and plan.learner.gpu and learner == inventory.label(plan.learner.gpu):
+        if work.needs.any_gpu and plan.learner.gpu and learner == inventory.label(plan.learner.gpu):
             learner = "its GPU"
-        cells = (" ".join(job.overrides), ", ".join(wanted) or "none", learner)
-        rows.append((str(job.number), *cells, plan.choices["vecenv"].value))
-        described.append(
-            {"job": job.number, "overrides": job.overrides, "needs": wanted, **plan.as_json()}
-        )
+        cells = (" ".join(overrides), ", ".join(wanted) or "none", learner)
+        rows.append((str(number), *cells, plan.choices["vecenv"].value))
+        described.append({"job": number, "overrides": overrides, "needs": wanted, **plan.as_json()})
     if args.json:
-        document = {"format": FORMAT, "slots": slots.count, "cores_per_job": slots.cores}
+        slots = site.capacity if isinstance(site, Node) else None
+        document = {"format": FORMAT, "slots": slots, "cores_per_job": plan.cores}
         print(json.dumps({**document, "jobs": described}, indent=2))
     else:
-        log.info("%s\n\n%d job(s): %s", columns(rows), len(jobs), slots)
-    if taken := [gpu for gpu in slots.pool if not is_free(gpu, inventory)]:
+        log.info("%s\n\n%d job(s): %s", columns(rows), count, how)
+    pool = site.slots.pool if isinstance(site, Node) else []
+    if taken := [gpu for gpu in pool if not is_free(gpu, inventory)]:
         log.warning("Not free at present:\n%s", who_has(taken, inventory))

@@ -1,5 +1,6 @@
 """Check a composed config as far as that can be done without torch or user code."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from app.config.rules import checked_config
 from app.config.schema import Config
 from app.envs.catalog import check_env_id
 from app.errors import RequestError, check_extra
+from app.runs.folder import read_record
 
 
 def check_request(composed: DictConfig) -> Config:
@@ -22,6 +24,13 @@ def check_request(composed: DictConfig) -> Config:
             f"init_from={config.init_from}: there is no such file. Give a model.zip."
         )
     return config
+
+
+def look_where_it_ran(run: Path) -> None:
+    """For the user's own modules, if the current folder lacks them."""
+    folder = read_record(run).get("working_dir")
+    if isinstance(folder, str) and folder not in sys.path:
+        sys.path.append(folder)
 
 
 def check_values(values: dict[str, Any]) -> Config:
@@ -41,6 +50,8 @@ def check_values(values: dict[str, Any]) -> Config:
     for key, names in own.items():
         for name in filter(None, names):
             check_findable(name.replace(":", "."), key)
+    if config.eval.video:
+        check_extra("A video", "video", "imageio_ffmpeg")
     if config.tracker.name == "tensorboard":
         check_extra("tracker=tensorboard", "tensorboard")
     return config

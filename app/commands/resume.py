@@ -11,25 +11,24 @@ from hydra._internal.hydra import Hydra
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from app.commands.request import check_values
-from app.commands.sweep import TrainingWork
-from app.commands.train import run_composed
-from app.config.amend import amended
+from app.commands.request import check_values, look_where_it_ran
+from app.commands.single import run_composed
+from app.commands.sweep import TrainingWork, holds_sweep
+from app.config.amend import amended, check_same_experiment
 from app.config.compose import argument_parser, plain, start_hydra
-from app.devices.inventory import take_inventory
-from app.errors import RequestError
+from app.errors import RequestError, check_extra
 from app.launch.compose import freeze
 from app.launch.job import Job
-from app.launch.launcher import failure, pickled_hydra, run_jobs
-from app.launch.slots import read_settings
+from app.launch.launcher import open_site, pickled_hydra, raise_if_unfinished, run_jobs
+from app.launch.settings import launcher_name
 from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
-from app.runs.journal import JOURNAL, read_jobs
+from app.runs.journal import STUDY, read_jobs
 from app.runs.lock import in_use, locked
 
 log = logging.getLogger(__name__)
 
-_FOR_LAUNCHER = re.compile(r"\+*hydra\.launcher\.")
+_FOR_LAUNCHER = re.compile(r"\+*hydra[./]launcher[.=]")
 
 
 def main(arguments: list[str]) -> None:
@@ -39,53 +38,98 @@ def main(arguments: list[str]) -> None:
     args = parser.parse_args(arguments)
     folder = args.folder.absolute()
     hydra = start_hydra(argument_parser().parse_args([]))
-    if (folder / JOURNAL).exists():
-        with locked(folder):
-            _sweep(hydra, folder, args.overrides)
-    elif Checkpoints(folder).read_config() is not None:
-        with locked(folder):
-            _single_run(hydra, folder, args.overrides)
+    if holds_sweep(folder):
+        _sweep(hydra, folder, args.overrides)
     else:
+        _single_run(hydra, folder, amended(_stored(folder), args.overrides))
+
+
+def same_run(hydra: Hydra, folder: Path, values: dict[str, Any]) -> None:
+    """For `resume=true`: the command that started the run has been given again."""
+    stored = _stored(folder)
+    keys = [f"{key}.{k}" for key, group in values.items() if isinstance(group, dict) for k in group]
+    keys += [key for key, value in values.items() if not isinstance(value, dict)]
+    check_same_experiment(stored, values, [key for key in keys if not key.startswith("preset.")])
+    _single_run(hydra, folder, values)
+
+
+def same_sweep(hydra: Hydra, sweep: Path, master: DictConfig) -> None:
+    earlier = _earlier(sweep)
+    if earlier is not None and earlier.hydra.overrides.task != master.hydra.overrides.task:
+        raise RequestError(
+            f"{sweep} holds another sweep: {' '.join(earlier.hydra.overrides.task)}. "
+            "Choose another hydra.sweep.dir, or change that one with `berth resume`."
+        )
+    _sweep(hydra, sweep, list(filter(_FOR_LAUNCHER.match, master.hydra.overrides.hydra)))
+
+
+def _stored(folder: Path) -> dict[str, Any]:
+    if (stored := Checkpoints(folder).read_config()) is None:
         raise RequestError(
             f"{folder} holds no run or sweep that got as far as starting. "
             "`berth status` lists those under a folder."
         )
+    return stored
 
 
-def _single_run(hydra: Hydra, folder: Path, overrides: list[str]) -> None:
-    values = _left_to_do(folder, None, overrides)
-    if values is None:
-        steps = f"{read_record(folder)['timesteps']:,}"
-        log.info(
-            "%s has finished, at %s steps. To go on, give more total_timesteps.", folder, steps
-        )
-        return
-    master = hydra.compose_config("config", [], RunMode.RUN)
-    run_composed(hydra, _composed(master, values, folder), values, folder, fresh=False)
+def _single_run(hydra: Hydra, folder: Path, values: dict[str, Any]) -> None:
+    with locked(folder):
+        if _is_unfinished(folder, values):
+            master = hydra.compose_config("config", [], RunMode.RUN)
+            run_composed(hydra, _composed(master, values, folder), values, folder, fresh=False)
+        else:
+            steps = f"{read_record(folder)['timesteps']:,}"
+            log.info(
+                "%s has finished, at %s steps. To go on, give more total_timesteps.", folder, steps
+            )
 
 
 def _sweep(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
-    for_launcher = [o.lstrip("+") for o in overrides if _FOR_LAUNCHER.match(o)]
-    for_jobs = [o for o in overrides if not _FOR_LAUNCHER.match(o)]
-    master = hydra.compose_config("config", for_launcher, RunMode.RUN)
-    typed = {override.partition("=")[0].rpartition(".")[2] for override in for_launcher}
-    launcher = plain(master.hydra.launcher)
+    with locked(sweep):
+        if (sweep / STUDY).exists():
+            check_extra("A search", "search", "optuna")
+            from app.commands import search
+
+            search.resume(sweep, overrides)
+        else:
+            _jobs(hydra, sweep, overrides)
+
+
+def _earlier(sweep: Path) -> Any:
+    """The config that the sweep was started with."""
     try:
         earlier: Any = OmegaConf.load(sweep / "multirun.yaml")
-        launcher |= {k: v for k, v in plain(earlier.hydra.launcher).items() if k not in typed}
+        plain(earlier.hydra.launcher)
     except (OSError, ValueError, AttributeError, yaml.YAMLError):
         log.warning("%s cannot be read, so the launcher has its defaults.", sweep / "multirun.yaml")
-    settings, inventory, jobs = read_settings(launcher), take_inventory(), []
+        return None
+    return earlier
+
+
+def _jobs(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
+    for_launcher = [o.lstrip("+") for o in overrides if _FOR_LAUNCHER.match(o)]
+    for_jobs = [o for o in overrides if not _FOR_LAUNCHER.match(o)]
+    before = plain(earlier.hydra.launcher) if (earlier := _earlier(sweep)) else {}
+    kind = f"hydra/launcher={launcher_name(before)}"
+    master = hydra.compose_config("config", [kind, *for_launcher], RunMode.RUN)
+    launcher = plain(master.hydra.launcher)
+    if launcher_name(launcher) == launcher_name(before):
+        typed = {
+            re.split("[.=]", override)[2] for override in for_launcher if "/" not in override[:6]
+        }
+        launcher |= {key: value for key, value in before.items() if key not in typed}
+    site, jobs = open_site(launcher), []
     for entry in read_jobs(sweep):
         folder = sweep / entry["folder"]
         if entry.get("config") is None:
             raise RequestError(
                 f"{sweep} is another application's sweep, which Berth cannot resume."
             )
-        if (values := _left_to_do(folder, entry["config"], for_jobs)) is not None:
+        values = amended(Checkpoints(folder).read_config() or entry["config"], for_jobs)
+        if _is_unfinished(folder, values):
             composed = _composed(master, values, folder)
             composed.hydra.overrides.task = entry["overrides"]
-            work = TrainingWork(values, inventory, folder)
+            work = TrainingWork(values, site.inventory, folder)
             jobs.append(Job(entry["job"], entry["overrides"], folder, freeze(composed), work))
     for job in jobs:  # now, or an interruption would lose the overrides of those still queued
         if Checkpoints(job.folder).read_config() and job.work.values and not in_use(job.folder):
@@ -93,25 +137,22 @@ def _sweep(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
     if not jobs:
         log.info("Every job of %s has finished.", sweep)
         return
-    run_jobs(jobs, settings, inventory, sweep, pickled_hydra())
-    for job in jobs:
-        if job.status != "finished":
-            raise failure(job, jobs)
+    run_jobs(jobs, site, sweep, pickled_hydra())
+    raise_if_unfinished(jobs)
 
 
-def _left_to_do(folder: Path, unstarted: Any, overrides: list[str]) -> dict[str, Any] | None:
-    """The run's config with `overrides`, or None if it has nothing left to do."""
+def _is_unfinished(folder: Path, values: dict[str, Any]) -> bool:
     checkpoints, record = Checkpoints(folder), read_record(folder)
-    values = amended(checkpoints.read_config() or unstarted, overrides)
+    look_where_it_ran(folder)
     config = check_values(values)
     if record.get("status") == "finished" and config.total_timesteps <= record["timesteps"]:
-        return None
+        return False
     if record.get("saved_timesteps") and not checkpoints.files():
         raise RequestError(
             f"{folder} has no checkpoint, and starting again would overwrite its model. "
             "Move model.zip and run.json away to start again."
         )
-    return values
+    return True
 
 
 def _composed(master: DictConfig, values: dict[str, Any], folder: Path) -> DictConfig:

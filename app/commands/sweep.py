@@ -22,23 +22,27 @@ from app.devices.planner import make_plan
 from app.devices.process import Variables
 from app.devices.resolve import with_rendering
 from app.devices.roles import assign_roles
-from app.errors import RequestError
+from app.errors import RequestError, check_extra
 from app.launch.work import Needs, Work
 from app.runs.folder import check_unused, record_death
-from app.runs.journal import JOURNAL
+from app.runs.journal import JOURNAL, STUDY
 from app.runs.lock import locked
 
 log = logging.getLogger(__name__)
 
 
-def main(hydra: Hydra, args: argparse.Namespace) -> None:
-    master = compose_master(hydra, args)
+def main(hydra: Hydra, master: DictConfig, args: argparse.Namespace) -> None:
     sweep = Path(master.hydra.sweep.dir)
-    if (sweep / JOURNAL).exists():
+    if holds_sweep(sweep):
         raise RequestError(
             f"{sweep} holds a sweep already. Continue it with `berth resume`, "
             "or choose another hydra.sweep.dir."
         )
+    if is_search(master):
+        from app.commands import search  # needs an extra
+
+        search.start(hydra, master, args)
+        return
     if master.hydra.sweeper.get("max_batch_size"):
         log.warning(
             "hydra.sweeper.max_batch_size is ignored: batches would leave GPUs idle, "
@@ -51,12 +55,22 @@ def main(hydra: Hydra, args: argparse.Namespace) -> None:
         raise RequestError(f"Cannot write the sweep: {error}. Check hydra.sweep.dir.") from None
 
 
+def holds_sweep(folder: Path) -> bool:
+    return (folder / JOURNAL).exists() or (folder / STUDY).exists()
+
+
+def is_search(master: DictConfig) -> bool:
+    if searching := master.hydra.runtime.choices.get("hydra/sweeper") == "optuna":
+        check_extra("hydra/sweeper=optuna", "search", "optuna")
+    return bool(searching)
+
+
 def compose_master(hydra: Hydra, args: argparse.Namespace) -> DictConfig:
     master = hydra.compose_config(args.config_name, args.overrides, RunMode.MULTIRUN)
     if not master.hydra.launcher._target_.startswith("hydra_plugins.berth_launcher."):
         raise RequestError(
             f"hydra/launcher={master.hydra.runtime.choices['hydra/launcher']} does not give each "
-            "job a fresh process, so jobs would share the first one's GPU. Use hydra/launcher=gpu."
+            "job a fresh process, so jobs would share the first one's GPU. Use gpu, slurm or ray."
         )
     return master
 
@@ -64,7 +78,9 @@ def compose_master(hydra: Hydra, args: argparse.Namespace) -> DictConfig:
 class Training:
     """The sweep's task, which tells the launcher what each job needs."""
 
-    def __init__(self) -> None:
+    def __init__(self, fresh: bool = True) -> None:
+        """`fresh` is whether each job must have a folder that no run has used."""
+        self._fresh = fresh
         self._folders: set[Path] = set()
 
     def __call__(self, config: DictConfig) -> None:
@@ -72,10 +88,11 @@ class Training:
 
     def work_for(self, composed: DictConfig, inventory: Inventory, folder: Path) -> "TrainingWork":
         check_request(composed)
-        check_unused(folder)
-        if folder in self._folders:
-            raise RequestError(f"{folder} is another job's too. Check hydra.sweep.subdir.")
-        self._folders.add(folder)
+        if self._fresh:
+            check_unused(folder)
+            if folder in self._folders:
+                raise RequestError(f"{folder} is another job's too. Check hydra.sweep.subdir.")
+            self._folders.add(folder)
         values = plain(composed)
         if values["tracker"]["name"] == "wandb" and not values["tracker"].get("group"):
             values["tracker"]["group"] = Path(composed.hydra.sweep.dir).absolute().name

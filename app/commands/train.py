@@ -1,26 +1,17 @@
 """The bare command: train, or answer one of Hydra's own flags."""
 
 import argparse
-import contextlib
 from pathlib import Path
-from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
-from hydra.core.utils import JobStatus, run_job
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, read_write
+from hydra.types import RunMode
 
-from app import terminal
-from app.commands import job, sweep
+from app.commands import resume, sweep
 from app.commands.request import check_request
+from app.commands.single import run_composed
 from app.config.compose import argument_parser, plain, start_hydra
-from app.config.rules import checked_config
-from app.devices.claim import claim
-from app.devices.inventory import take_inventory
-from app.devices.resolve import with_rendering
-from app.runs.folder import check_unused
-from app.runs.lock import locked
+from app.errors import RequestError
+from app.runs.folder import check_unused, holds_run
 
 
 def main(arguments: list[str]) -> None:
@@ -39,41 +30,31 @@ def main(arguments: list[str]) -> None:
     elif args.shell_completion:
         hydra.shell_completion(name, overrides)
     elif args.multirun or "hydra.mode=MULTIRUN" in overrides:
-        sweep.main(hydra, args)
+        _sweep(hydra, args)
     else:
         _single_run(hydra, args)
+
+
+def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
+    master = sweep.compose_master(hydra, args)
+    folder = Path(master.hydra.sweep.dir).absolute()
+    if str(master.get("resume")).lower() == "true" and sweep.holds_sweep(folder):
+        resume.same_sweep(hydra, folder, master)
+    else:
+        sweep.main(hydra, master, args)
 
 
 def _single_run(hydra: Hydra, args: argparse.Namespace) -> None:
     """As `Hydra.run`, but a request that cannot be met is refused before a folder is written."""
     composed = hydra.compose_config(args.config_name, args.overrides, RunMode.RUN)
     composed.hydra.mode = RunMode.RUN
-    check_request(composed)
+    for group, usual in (("hydra/launcher", ("gpu", "basic")), ("hydra/sweeper", ("basic",))):
+        if (chosen := composed.hydra.runtime.choices[group]) not in usual:
+            raise RequestError(f"{group}={chosen} takes effect only in a sweep. Add -m.")
+    config = check_request(composed)
     folder = Path(composed.hydra.run.dir).absolute()
-    check_unused(folder)
-    run_composed(hydra, composed, plain(composed), folder, fresh=True)
-
-
-def run_composed(
-    hydra: Hydra, composed: DictConfig, values: dict[str, Any], folder: Path, *, fresh: bool
-) -> None:
-    """A `fresh` run's folder is made and locked here; any other is locked by the caller."""
-    config = checked_config(values)
-    inventory = with_rendering(config, claim(config, take_inventory(), folder))
-
-    def task(_: DictConfig) -> float | None:
-        terminal.show_logs()
-        return job.run(config, values, inventory, folder)
-
-    callbacks, name = Callbacks(composed), composed.hydra.job.config_name
-    callbacks.on_run_start(config=composed, config_name=name)
-    context = HydraContext(hydra.config_loader, callbacks)
-    with read_write(composed.hydra):
-        composed.hydra.runtime.output_dir = str(folder)
-    with locked(folder) if fresh else contextlib.nullcontext():
-        if fresh:
-            check_unused(folder)  # again: another run may have used it while this one waited
-        result = run_job(task, composed, "hydra.runtime.output_dir", None, context)
-    callbacks.on_run_end(config=composed, config_name=name, job_return=result)
-    if result.status == JobStatus.FAILED:
-        raise result._return_value
+    if config.resume and holds_run(folder):
+        resume.same_run(hydra, folder, plain(composed))
+    else:
+        check_unused(folder)
+        run_composed(hydra, composed, plain(composed), folder, fresh=True)

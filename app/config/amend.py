@@ -1,12 +1,12 @@
 """Overrides for a stored config: where and how long it runs may change, but not the experiment."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from app.config.device import names_a_card
 from app.config.fields import field_for
 from app.config.overrides import GROUPS, normalise
 from app.config.rules import checked_config
@@ -23,18 +23,23 @@ _FREE = (
     "engine.cuda_graphs",
     "eval.every",
     "eval.background",
+    "eval.video",
     "checkpoint",
     "tracker",
+    "resume",
 )
 
 
-def amended(stored: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
-    changes = dict(map(_parse, overrides))
+def is_under(key: str, groups: Iterable[str]) -> bool:
+    return f"{key}.".startswith(tuple(f"{group}." for group in groups))
+
+
+def parse_overrides(overrides: list[str]) -> dict[str, Any]:
+    return dict(map(_parse, overrides))
+
+
+def overridden(stored: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     values = copy.deepcopy(stored)
-    if "device.spec" in changes:  # the roles move with it, except one that was kept off GPUs
-        for role in ("learner", "envs", "eval"):
-            if names_a_card(asked := str(values["device"][role])) or asked == "cuda":
-                values["device"][role] = None
     for key, value in changes.items():
         *parents, last = key.split(".")
         node = values
@@ -42,11 +47,28 @@ def amended(stored: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
             if not isinstance(node.get(parent), dict):
                 node[parent] = {}
             node = node[parent]
-        node[last] = value
+        node[last] = copy.deepcopy(value)
+    return values
 
-    for key in changes:
-        free = any(f"{key}.".startswith(f"{allowed}.") for allowed in _FREE)
-        if not free and not _changes_nothing(stored, values, key):
+
+def amended(stored: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+    changes = parse_overrides(overrides)
+    moved: dict[str, Any] = {}
+    if "device.spec" in changes:  # the roles move with it, except one that was kept off GPUs
+        for role in ("learner", "envs", "eval"):
+            if stored["device"][role] not in (None, "auto", "cpu"):
+                moved[f"device.{role}"] = None
+    values = overridden(stored, moved | changes)
+    check_same_experiment(stored, values, changes)
+    return values
+
+
+def check_same_experiment(
+    stored: dict[str, Any], values: dict[str, Any], keys: Iterable[str]
+) -> None:
+    """`keys` are those in which the two may differ."""
+    for key in keys:
+        if not is_under(key, _FREE) and not _changes_nothing(stored, values, key):
             raise RequestError(
                 f"{key} would change the experiment, so start a new run for it. "
                 f"A resume may change: {', '.join(_FREE).replace('vecenv.name', 'vecenv')}."
@@ -61,7 +83,6 @@ def amended(stored: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
         raise RequestError(
             f"total_timesteps can only grow, and this run's is {before.total_timesteps:,}."
         )
-    return values
 
 
 def _parse(override: str) -> tuple[str, Any]:
@@ -70,10 +91,10 @@ def _parse(override: str) -> tuple[str, Any]:
     except HydraException as error:
         raise RequestError(f"Cannot read {override}: {str(error).splitlines()[0]}") from None
     if parsed.is_sweep_override() or parsed.is_delete():
-        raise RequestError(f"A resume takes one value for a key, not {override}.")
+        raise RequestError(f"Give one value for a key here, not {override}.")
     key, value = parsed.key_or_group, parsed.value()
     if key.startswith(("hydra.", "hydra/")):
-        raise RequestError(f"Leave {key} out: a resume takes only a sweep's hydra.launcher keys.")
+        raise RequestError(f"Leave {key} out: Hydra's keys do not apply to a stored run.")
     if key in GROUPS and not isinstance(value, dict):
         key = f"{key}.{GROUPS[key]}"
     return key, value

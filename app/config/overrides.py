@@ -15,7 +15,10 @@ GROUPS = {"device": "spec", "env": "id"} | dict.fromkeys(
 ENV_ID = re.compile(r"(?=.*(:|[A-Z]|-v\d+$))[\w.:/-]+")
 
 # Free-form mappings: their keys cannot be listed beforehand, so they need no `+`.
-_OPEN = re.compile(r"(env\.(atari|normalize)|\w+\.(\w*kwargs|action_noise|net_arch))(\.[\w.]+)?")
+_OPEN = re.compile(
+    r"(env\.(atari|normalize)|\w+\.(\w*kwargs|action_noise|net_arch)"
+    r"|hydra\.launcher\.(init|additional_parameters))(\.[\w.-]+)?"
+)
 # Hydra's grammar takes no accents and few symbols unless they are quoted.
 _PLAIN_TEXT = re.compile(r"[^\[{'\",]*[^\x00-\x7f][^,]*|[^\[{'\",(]*[~=#!&;<>^`][^,]*")
 

@@ -23,15 +23,18 @@ def checked_config(values: dict[str, Any]) -> Config:
 
 def _settled(values: dict[str, Any]) -> dict[str, Any]:
     """With what one key implies for another."""
-    algo, env, policy = (values.get(group) for group in ("algo", "env", "policy"))
-    if not (isinstance(algo, dict) and isinstance(env, dict) and isinstance(policy, dict)):
+    groups: list[Any] = [values.get(group) for group in ("algo", "env", "policy", "eval")]
+    if not all(isinstance(group, dict) for group in groups):
         return values
+    algo, env, policy, evaluation = groups
     if (algo.get("name"), policy.get("name")) == ("ppo", "lstm"):
         algo = {key: value for key, value in algo.items() if value or "rollout_buffer" not in key}
         algo["name"] = "ppo_lstm"
     if env.get("atari") == "auto":
         own = re.search("Atari|obs_type", f"{env.get('wrappers')} {env.get('kwargs')}")
         env = env | {"atari": is_atari(str(env.get("id"))) and not own}
+    if str(evaluation.get("video")).lower() == "true" and isinstance(env.get("kwargs"), dict):
+        env = env | {"kwargs": {**env["kwargs"], "render_mode": "rgb_array"}}
     return values | {"algo": algo, "env": env}
 
 

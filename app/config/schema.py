@@ -174,6 +174,7 @@ class EvalConfig:
     max_steps: Count
     deterministic: Flag
     background: Flag = False
+    video: Flag = False
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,7 @@ class TrackerConfig:
     group: MaybeText = None
     tags: Annotated[tuple[str, ...], list_of(text)] = ()
     mode: Annotated[str | None, optional(one_of("online", "offline", "disabled"))] = None
+    save_model: Flag = False
 
 
 @dataclass(frozen=True)
@@ -217,6 +219,7 @@ class Config:
     tracker: TrackerConfig
     callbacks: Calls = ()
     init_from: MaybeText = None
+    resume: Flag = False
 
     @property
     def rounded_timesteps(self) -> int:

@@ -64,6 +64,11 @@ def who_has(gpus: Sequence[Gpu], inventory: Inventory) -> str:
 
 
 def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:
+    if inventory.scheduled:
+        remedy = "The scheduler chooses each job's GPU, so ask for it as device=cuda."
+        if not inventory.usable:
+            remedy = "The launcher has no GPU to reserve. Give it one, or set device=cpu."
+        return RequestError(f"{key}={device}: {remedy}")
     if not inventory.usable:
         remedy = "Check nvidia-smi (a container needs --gpus all)"
         if inventory.gpus and not inventory.trouble and not inventory.allowed:

@@ -13,6 +13,13 @@ def enumerate_cards() -> list[str]:
     return list(_devices(cuda) or {})
 
 
+def open_context() -> None:
+    """On the first card that this process is shown."""
+    cuda = ctypes.CDLL(_LIBRARY)
+    if code := cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0):
+        raise RuntimeError(f"CUDA could not open a context (its error {code}).")
+
+
 def current_cards() -> dict[str, bool] | None:
     """Each card that this process's CUDA sees, and whether it has opened its context there.
 

@@ -36,9 +36,10 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def torch_has_cuda() -> bool:
+def torch_cuda_version() -> str | None:
     """Read from torch's files, since importing it takes seconds and must wait for the mask."""
-    return bool(re.search(r"^cuda\b[^=\n]*= *['\"]", _source("torch", "version.py"), re.MULTILINE))
+    found = re.search(r"(?m)^cuda\b[^=\n]*= *['\"]([\d.]+)", _source("torch", "version.py"))
+    return found[1] if found else None
 
 
 def mujoco_counts_cuda_ids() -> bool:

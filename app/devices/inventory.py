@@ -36,7 +36,8 @@ class Inventory:
     egl: Mapping[str, EglDevice] = field(default_factory=dict)  # by UUID, for the cards in use
     holders: Holders = field(default_factory=dict)
     grant: Grant | None = None
-    osmesa: bool = False
+    scheduled: bool = False  # it stands for a node that a scheduler has yet to choose
+    software_gl: str | None = None  # the MUJOCO_GL that renders without a GPU
     mujoco_counts_cuda_ids: bool = False
 
     def pieces(self, gpu: Gpu) -> list[Gpu]:
@@ -74,7 +75,7 @@ def take_inventory() -> Inventory:
         allowed=allowed,
         cores=host.usable_cores(),
         memory=host.usable_memory(),
-        torch_cuda=host.torch_has_cuda(),
+        torch_cuda=bool(host.torch_cuda_version()),
         environ=environ,
         affinity=host.affinity(),
         trouble=trouble,

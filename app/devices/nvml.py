@@ -30,6 +30,15 @@ def read_gpus() -> tuple[Gpu, ...]:
         return tuple(gpu for gpu, _ in _devices())
 
 
+def read_driver() -> tuple[str, str | None] | None:
+    """Its version, and the latest CUDA that it runs."""
+    with contextlib.suppress(NoDriver), _session():
+        cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+        supported = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
+        return str(_ask(pynvml.nvmlSystemGetDriverVersion)), supported
+    return None
+
+
 def read_contexts() -> list[Context]:
     """The processes that NVML lists on each card or slice; none if it cannot say."""
     found = []

@@ -84,6 +84,8 @@ class Plan:
             rows.append(_row(self.workers[0], name, self.workers[-1].envs.stop))
         rows += [_row(p, p.name, len(p.envs)) for p in (self.eval_worker, self.evaluator) if p]
         choices = [(key, choice.value, choice.why) for key, choice in self.choices.items()]
+        if not choices:
+            return columns(rows)
         choices.append(("limits", f"{self.cores} cores", f"{self.memory / GIB:.1f} GiB of memory"))
         return f"{columns(rows)}\n\n{columns(choices)}"
 

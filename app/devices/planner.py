@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from app.config.schema import Config
-from app.config.suites import cpu_suite
+from app.config.suites import cpu_suite, suite_of
 from app.devices.cards import is_free, who_has
 from app.devices.engine import choose_engine
 from app.devices.inventory import Inventory
@@ -45,15 +45,15 @@ def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -
         # With a worker for every core, the kernel would often wake two of them on the same one.
         workers = [replace(w, core=c) for w, c in zip(workers, inventory.affinity, strict=True)]
 
-    eval_envs = _eval_envs(config)
+    judged = eval_envs(config) if config.eval.every else 0
     eval_worker = evaluator = None
     if roles.eval and _differs(roles.eval, roles):
-        evaluator = child("evaluator", "eval", roles.eval, range(eval_envs))
-    elif eval_envs and config.eval.background:
-        evaluator = child("evaluator", "eval", _beside(roles), range(eval_envs))
+        evaluator = child("evaluator", "eval", roles.eval, range(judged))
+    elif judged and config.eval.background:
+        evaluator = child("evaluator", "eval", _beside(roles), range(judged))
         evaluator = replace(evaluator, device=learner.device)
-    elif eval_envs and subproc:
-        eval_worker = child("eval worker", "eval", roles.envs, range(eval_envs))
+    elif judged and subproc:
+        eval_worker = child("eval worker", "eval", roles.envs, range(judged))
 
     choices = {"vecenv": vecenv, "policy": _policy(config, policy), "preset": _preset(config)}
     engine, backend = choose_engine(config, policy, learner.device)
@@ -63,7 +63,7 @@ def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -
         workers=tuple(workers),
         eval_worker=eval_worker,
         evaluator=evaluator,
-        eval_envs=eval_envs,
+        eval_envs=judged,
         choices=choices,
         warnings=(),
         waits=roles.waits,
@@ -147,10 +147,8 @@ def _differs(evaluation: Role, roles: Roles) -> bool:
     return undecided or not evaluation.gpu == roles.learner.gpu == roles.envs.gpu
 
 
-def _eval_envs(config: Config) -> int:
-    if config.eval.every == 0:
-        return 0
-    most = _CHEAP_EVAL_ENVS if cpu_suite(config.env) else config.vecenv.n_envs
+def eval_envs(config: Config) -> int:
+    most = _CHEAP_EVAL_ENVS if suite_of(config.env.id) else config.vecenv.n_envs
     return min(config.eval.episodes, most)
 
 

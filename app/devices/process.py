@@ -49,6 +49,11 @@ def adopt(variables: Mapping[str, str]) -> None:
         os.environ[name] = value
 
 
+def replace_inherited(variables: Variables) -> None:
+    """Take these for what the user set, where a scheduler has had its own say."""
+    _replaced.update(variables)
+
+
 def keep_open(fds: Sequence[int]) -> None:
     """Have every later child hold these too, so that a lease lasts until all have ended."""
     _kept_open.extend(fds)

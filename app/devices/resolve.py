@@ -3,26 +3,43 @@
 from dataclasses import replace
 
 from app.config.schema import Config
-from app.config.suites import cpu_suite
+from app.config.suites import cpu_suite, suite_of
 from app.devices import host, process
 from app.devices.egl import find_egl_device
 from app.devices.inventory import Inventory
 from app.devices.mask import MASK
 from app.devices.planner import make_plan
+from app.errors import RequestError
 
 
 def with_rendering(config: Config, inventory: Inventory) -> Inventory:
     """`inventory`, knowing how the job's cards render. Asking costs a process for each card."""
     suite = cpu_suite(config.env)
-    if not inventory.gpus or (suite and suite.extra != "mujoco"):
+    renders = bool(config.env.kwargs.get("render_mode") == "rgb_array" and not suite)
+    if (not inventory.gpus and not renders) or (suite and suite.extra != "mujoco"):
         return inventory
     cards = {p.gpu for p in make_plan(config, inventory).processes if p.envs}
     egl = {}
     for gpu in filter(None, cards):
         if found := process.ask(find_egl_device, gpu.uuid, variables={MASK: gpu.uuid}):
             egl[gpu.uuid] = found
-    # With MUJOCO_GL=osmesa and no such library, mujoco would fail to import.
-    osmesa = len(egl) < len(cards) and bool(
-        process.ask(host.has_library, "libOSMesa.so.8", variables={MASK: ""})
-    )
-    return replace(inventory, egl=egl, osmesa=osmesa)
+    software = software_renderer(inventory) if len(egl) < len(cards) else None
+    ours = suite_of(config.env.id)
+    stranded = len(egl) < len(cards) and not software and "MUJOCO_GL" not in inventory.environ
+    if stranded and config.eval.video and ours and ours.extra == "mujoco":
+        raise RequestError(
+            "MuJoCo has nothing to render on: EGL lists no GPU of the plan, and there is no "
+            "software renderer. Install OSMesa (apt install libosmesa6), or see `berth doctor`."
+        )
+    return replace(inventory, egl=egl, software_gl=software)
+
+
+def software_renderer(inventory: Inventory) -> str | None:
+    """The MUJOCO_GL that keeps off every GPU. With no such library, mujoco would fail to import."""
+    libraries = {"osmesa": "libOSMesa.so.8"}
+    if not inventory.gpus:  # or EGL would find them, whatever the mask
+        libraries["egl"] = "libEGL_mesa.so.0"
+    for name, library in libraries.items():
+        if process.ask(host.has_library, library, variables={MASK: ""}):
+            return name
+    return None

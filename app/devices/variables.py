@@ -39,7 +39,7 @@ def _rendering(gpu: Gpu | None, inventory: Inventory, env_id: str) -> dict[str, 
         number = egl.cuda_id if by_cuda and egl.cuda_id is not None else egl.index
         settings = {"MUJOCO_EGL_DEVICE_ID": str(number), "EGL_DEVICE_ID": str(egl.index)}
     # An empty mask does not keep EGL off the cards; only software rendering does.
-    backend = "egl" if egl else "osmesa" if inventory.osmesa else None
+    backend = "egl" if egl else inventory.software_gl
     # mujoco refuses to import if the two variables disagree.
     if backend and inventory.environ.get("PYOPENGL_PLATFORM", backend) == backend:
         settings["MUJOCO_GL"] = backend

@@ -1,9 +1,11 @@
 """Play whole episodes with a policy."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -11,12 +13,14 @@ import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
+from app.algorithms.fit import check_fits
 from app.algorithms.randomness import separate_streams
 from app.config.schema import Config
 from app.envs.group import INFO
 from app.envs.make import MASKS
 from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
+from app.evaluation.video import filming
 from app.vecenv.masked import MaskedVecEnv, vec_env_over
 from app.vecenv.wrap import wrap
 
@@ -27,6 +31,7 @@ class Episode:
     length: int
     capped: bool = False
     success: bool | None = None
+    seed: int | None = None
     figures: dict[str, float] = field(default_factory=dict)  # those that env.info_keys names
 
 
@@ -39,8 +44,9 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
         "eval/mean_ep_length": fmean(episode.length for episode in episodes),
         "eval/capped_episodes": sum(episode.capped for episode in episodes),
     }
-    if judged := [episode.success for episode in episodes if episode.success is not None]:
-        metrics["eval/success_rate"] = fmean(judged)
+    # One that was cut short has not succeeded.
+    if any(episode.success is not None for episode in episodes):
+        metrics["eval/success_rate"] = fmean(bool(episode.success) for episode in episodes)
     return metrics | mean_figures("eval", [episode.figures for episode in episodes])
 
 
@@ -58,50 +64,64 @@ class Arena:
     def __init__(self, config: Config, pool: Pool) -> None:
         self._config = config
         self._bare = vec_env_over(pool, config)
-        self._envs = wrap(self._bare, config, training=False)
+        self.envs = wrap(self._bare, config, training=False)
+
+    def prepare(self, policy: BasePolicy, normalizer: VecNormalize | None) -> None:
+        check_fits(policy, self.envs)
+        own = unwrap_vec_normalize(self.envs)
+        if own is not None and normalizer is not None and normalizer.norm_obs:
+            own.obs_rms = normalizer.obs_rms  # only read, since ours is not training
+
+    def masks(self) -> dict[str, Any]:
+        """As arguments of `predict`."""
+        masked = isinstance(self._bare, MaskedVecEnv)
+        return {MASKS: np.stack(self._bare.env_method(MASKS))} if masked else {}
 
     def play(
         self,
         policy: BasePolicy,
         normalizer: VecNormalize | None,
         on_step: Callable[[], None] = lambda: None,
+        video: Path | None = None,
     ) -> list[Episode]:
-        own = unwrap_vec_normalize(self._envs)
-        if own is not None and normalizer is not None and normalizer.norm_obs:
-            own.obs_rms = normalizer.obs_rms  # only read, since ours is not training
-        wanted, width = self._config.eval.episodes, self._envs.num_envs
+        """The first episode is filmed if there is a `video` to write."""
+        self.prepare(policy, normalizer)
+        wanted, width = self._config.eval.episodes, self.envs.num_envs
         episodes: list[Episode] = []
         with separate_streams(derive_seed(self._config.seed, Stream.EVALUATION, wanted)):
             for first in range(0, wanted, width):
-                episodes += self._round(policy, range(first, min(first + width, wanted)), on_step)
+                numbers = range(first, min(first + width, wanted))
+                episodes += self._round(policy, numbers, on_step, None if first else video)
         return episodes
 
     def _round(
-        self, policy: BasePolicy, numbers: range, on_step: Callable[[], None]
+        self, policy: BasePolicy, numbers: range, on_step: Callable[[], None], video: Path | None
     ) -> list[Episode]:
-        """One episode from each env: taking the first that finish would favour short ones."""
-        config, width = self._config, self._envs.num_envs
-        self._bare.use_seeds(
-            [derive_seed(config.seed, Stream.EVALUATION, numbers[0] + i) for i in range(width)]
-        )
-        observations: Any = self._envs.reset()
+        """One episode for each env, so that short episodes are not favoured."""
+        config, width = self._config, self.envs.num_envs
+        seeds = [derive_seed(config.seed, Stream.EVALUATION, numbers[0] + i) for i in range(width)]
+        self._bare.use_seeds(seeds)
+        observations: Any = self.envs.reset()
         done: dict[int, Episode] = {}
         memory, starts = None, np.ones(width, bool)  # a recurrent policy's
-        how: dict[str, Any] = {"deterministic": config.eval.deterministic}
-        for _ in range(config.eval.max_steps):
-            if isinstance(self._bare, MaskedVecEnv):
-                how[MASKS] = np.stack(self._bare.env_method(MASKS))
-            actions, memory = policy.predict(observations, memory, starts, **how)
-            observations, _, starts, infos = self._envs.step(actions)
-            on_step()
-            for i, info in enumerate(infos[: len(numbers)]):
-                if "terminal_observation" in info and "episode" in info and i not in done:
-                    success = None if "is_success" not in info else bool(info["is_success"])
-                    whole = info["episode"]
-                    done[i] = Episode(whole["r"], whole["l"], success=success, figures=whole)
-            if len(done) == len(numbers):
-                break
+        with filming(self._bare, video) if video else contextlib.nullcontext() as film:
+            for _ in range(config.eval.max_steps):
+                if film and 0 not in done:
+                    film()
+                actions, memory = policy.predict(
+                    observations, memory, starts, config.eval.deterministic, **self.masks()
+                )
+                observations, _, starts, infos = self.envs.step(actions)
+                on_step()
+                for i, info in enumerate(infos[: len(numbers)]):
+                    if "terminal_observation" in info and "episode" in info and i not in done:
+                        success = None if "is_success" not in info else bool(info["is_success"])
+                        whole = info["episode"]
+                        done[i] = Episode(whole["r"], whole["l"], success=success, figures=whole)
+                if len(done) == len(numbers):
+                    break
         for i in set(range(len(numbers))) - set(done):
             [partial] = self._bare.env_method("episode_so_far", indices=i)
             done[i] = Episode(partial["r"], partial["l"], capped=True)
-        return [done[i] for i in sorted(done)]
+        own_seeds = not config.vecenv.batched
+        return [replace(done[i], seed=seeds[i] if own_seeds else None) for i in sorted(done)]

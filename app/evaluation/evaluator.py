@@ -1,6 +1,7 @@
 """Evaluation during training: in the learner's process, or in one on another device."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -20,7 +21,7 @@ from app.evaluation.episodes import Arena, Episode
 
 
 class Evaluator(Protocol):
-    def begin(self, model: BaseAlgorithm, files: dict[str, bytes]) -> None:
+    def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
         """`files` are the model's, as it is now."""
 
     def ready(self) -> bool: ...
@@ -36,14 +37,15 @@ class LocalEvaluator:
         self._arena = Arena(config, pool)
         self.observe = pool.observe
 
-    def begin(self, model: BaseAlgorithm, files: dict[str, bytes]) -> None:
-        self._model = model
+    def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
+        self._model, self._video = model, video
 
     def ready(self) -> bool:
         return True
 
     def result(self, on_step: Callable[[], None]) -> list[Episode]:
-        return self._arena.play(self._model.policy, self._model.get_vec_normalize_env(), on_step)
+        normalizer = self._model.get_vec_normalize_env()
+        return self._arena.play(self._model.policy, normalizer, on_step, self._video)
 
 
 class RemoteEvaluator:
@@ -54,8 +56,8 @@ class RemoteEvaluator:
     def wait_until_ready(self) -> None:
         self._result()
 
-    def begin(self, model: BaseAlgorithm, files: dict[str, bytes]) -> None:
-        self._child.request("play", files)
+    def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
+        self._child.request("play", files, video)
         self._busy = True
 
     def ready(self, seconds: float = 0) -> bool:
@@ -96,5 +98,5 @@ class _Judge:
         self._arena = Arena(config, pool)
         self.observe, self.close = observe, pool.close
 
-    def play(self, files: dict[str, bytes]) -> list[Episode]:
-        return self._arena.play(*load_policy(self._algorithm, files, self._device))
+    def play(self, files: dict[str, bytes], video: Path | None) -> list[Episode]:
+        return self._arena.play(*load_policy(self._algorithm, files, self._device), video=video)

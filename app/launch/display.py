@@ -10,7 +10,6 @@ from rich.live import Live
 from rich.text import Text
 
 from app import terminal
-from app.devices.inventory import Inventory
 from app.launch.job import Job
 from app.runs.folder import progress_cells, read_record
 from app.runs.journal import job_names
@@ -20,9 +19,8 @@ _HEADER = ("job", "overrides", "GPU", "progress", "return", "state")
 
 
 class Display:
-    def __init__(self, jobs: Sequence[Job], inventory: Inventory) -> None:
-        self._jobs, self._inventory = jobs, inventory
-        self._names = dict(zip(jobs, job_names([job.overrides for job in jobs]), strict=True))
+    def __init__(self) -> None:
+        self._jobs: list[Job] = []
         self._live: Live | None = None
         self._refreshed_at = 0.0
         self._waiting_for: str | None = None
@@ -40,25 +38,30 @@ class Display:
                 if job.status == "failed":
                     self.say(f"Job {job.number}: {_last_line(job.error)} Log: {job.log}")
 
+    def add(self, jobs: Sequence[Job]) -> None:
+        self._jobs += jobs
+        for job, name in zip(jobs, job_names([job.overrides for job in jobs]), strict=True):
+            job.name = job.name or name
+
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):  # the terminal may have been closed
             terminal.out.print(terminal.printable(text))
 
     def changed(self, job: Job) -> None:
         self._waiting_for = None
-        subject = f"Job {job.number} ({self._names[job]})".removesuffix(" ()")
+        subject = f"Job {job.number} ({job.name})".removesuffix(" ()")
         if job.status == "failed":
             self.say(f"{subject} failed: {job.error}\n  Log: {job.log}")
         elif self._live is None and job.status == "running":
             again = f" (attempt {job.attempts})" if job.attempts > 1 else ""
-            self.say(f"{subject} started on {self._where(job)}{again}")
+            self.say(f"{subject} started on {job.where}{again}")
         elif self._live is None:
             self.say(f"{subject} {job.status}")
 
-    def waiting(self, holders: str) -> None:
-        if holders != self._waiting_for:
-            self._waiting_for = holders
-            self.say(f"Waiting for a free GPU:\n{holders}")
+    def waiting(self, obstacle: str) -> None:
+        if obstacle != self._waiting_for:
+            self._waiting_for = obstacle
+            self.say(obstacle)
 
     def refresh(self) -> None:
         if self._live is None or time.monotonic() - self._refreshed_at < _REFRESH_SECONDS:
@@ -78,14 +81,11 @@ class Display:
 
     def _row(self, job: Job) -> tuple[str, ...]:
         if not job.attempts:
-            return str(job.number), self._names[job], "", "", "", job.status
+            return str(job.number), job.name, "", "", "", job.status
         progress, score = progress_cells(read_record(job.folder))
         if job.result is not None and isinstance(job.result.return_value, numbers.Real):
             score = f"{float(job.result.return_value):.6g}"
-        return str(job.number), self._names[job], self._where(job), progress, score, job.status
-
-    def _where(self, job: Job) -> str:
-        return ",".join(map(self._inventory.label, job.gpus)) or "cpu"
+        return str(job.number), job.name, job.where, progress, score, job.status
 
 
 def _last_line(text: str | None) -> str:

@@ -1,11 +1,10 @@
 """One job of a sweep, as the launcher follows it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydra.core.utils import JobReturn
 
-from app.devices.gpu import Gpu
 from app.launch.work import Work
 
 
@@ -16,9 +15,11 @@ class Job:
     folder: Path
     frozen: bytes  # its composed config
     work: Work
-    status: str = "queued"  # then "running", and "finished", "failed", "stopped" or "cancelled"
+    name: str = ""  # what tells it from the others
+    status: str = "queued"  # "running"; "finished", "failed", "stopped", "cancelled" or "pruned"
     attempts: int = 0
-    gpus: tuple[Gpu, ...] = ()
+    gpus: list[str] = field(default_factory=list)  # by UUID
+    where: str = ""  # the same, for people
     error: str | None = None
     result: JobReturn | None = None
 

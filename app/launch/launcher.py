@@ -1,4 +1,4 @@
-"""`hydra/launcher=gpu`: each job in a fresh process, on a GPU of its own."""
+"""Hydra's launcher: compose and check every job, then run them where the settings say."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -13,16 +13,19 @@ from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from app.devices.cards import why_no_gpu
-from app.devices.inventory import Inventory, take_inventory
-from app.errors import BerthError, RequestError
+from app.errors import BerthError, RequestError, check_extra
 from app.launch.compose import Composer
 from app.launch.display import Display
 from app.launch.job import Job
-from app.launch.queue import Queue
-from app.launch.slots import Settings, Slots, gpu_pool, read_settings
+from app.launch.local import Node
+from app.launch.queue import Feeder, Queue
+from app.launch.settings import LocalSettings, RaySettings, SlurmSettings, read_settings
+from app.launch.site import Site
+from app.launch.work import Needs
 from app.runs.lock import locked
 from app.runs.signals import StopRequest, handling
+
+_SETTLED = ("finished", "pruned")
 
 
 # Hydra shows a CompactHydraException without a traceback, in other applications too.
@@ -42,17 +45,15 @@ def _refusals() -> Iterator[None]:
         raise SweepRefused(str(error)) from None
 
 
-class LocalLauncher:
+class Launcher:
     def __init__(self, settings: dict[str, Any]) -> None:
-        self._raw_settings = settings
+        self._settings = settings
 
     @_refusals()
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
-        self._settings = read_settings(self._raw_settings)
-        self._inventory = take_inventory()
-        gpu_pool(self._settings, self._inventory)
+        self._site = open_site(self._settings)
         self._sweep = Path(str(config.hydra.sweep.dir)).absolute()
         self._hydra = pickled_hydra(hydra_context.callbacks)
         self._composer = Composer(hydra_context.config_loader, config, task_function)
@@ -60,16 +61,33 @@ class LocalLauncher:
     @_refusals()
     def launch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         jobs = [
-            self._composer.job(number, list(overrides), self._inventory)
+            self._composer.job(number, list(overrides), self._site.inventory)
             for number, overrides in enumerate(batch, first_number)
         ]
         with locked(self._sweep):
-            run_jobs(jobs, self._settings, self._inventory, self._sweep, self._hydra)
+            run_jobs(jobs, self._site, self._sweep, self._hydra)
         return [
             job.result
-            or JobReturn(job.overrides, status=JobStatus.FAILED, _return_value=failure(job, jobs))
+            or JobReturn(job.overrides, status=JobStatus.FAILED, _return_value=_failure(job, jobs))
             for job in jobs
         ]
+
+
+def open_site(values: dict[str, Any]) -> Site:
+    """From `hydra.launcher`. It starts nothing yet."""
+    settings = read_settings(values)
+    if isinstance(settings, SlurmSettings):
+        check_extra("hydra/launcher=slurm", "slurm", "submitit")
+        from app.launch.on_slurm import Slurm
+
+        return Slurm(settings)
+    if isinstance(settings, RaySettings):
+        check_extra("hydra/launcher=ray", "ray")
+        from app.launch.on_ray import Ray
+
+        return Ray(settings)
+    assert isinstance(settings, LocalSettings)
+    return Node(settings)
 
 
 def pickled_hydra(callbacks: Callbacks | None = None) -> bytes:
@@ -77,19 +95,31 @@ def pickled_hydra(callbacks: Callbacks | None = None) -> bytes:
 
 
 def run_jobs(
-    jobs: Sequence[Job], settings: Settings, inventory: Inventory, sweep: Path, hydra: bytes
+    jobs: Sequence[Job],
+    site: Site,
+    sweep: Path,
+    hydra: bytes,
+    to_come: tuple[str, Sequence[Needs], Feeder] | None = None,
 ) -> None:
-    slots = Slots(settings, inventory, [job.work.needs for job in jobs])
-    display, stop = Display(jobs, inventory), StopRequest()
-    display.say(f"{len(jobs)} job(s) in {sweep}: {slots}")
-    if not inventory.usable:
-        display.say(f"No job gets a GPU: {why_no_gpu(inventory)}.")
-    with handling(stop.receive), display.showing():
-        Queue(settings, slots, sweep, hydra, display).run(jobs, stop)
+    """A search has its jobs `to_come`: a title for them, what they may need, and their source."""
+    known = (f"{len(jobs)} job(s)", [job.work.needs for job in jobs], lambda _: None)
+    title, needs, feed = to_come or known
+    display, stop = Display(), StopRequest()
+    display.say(f"{title} in {sweep}: {site.divide(needs)}")
+    with site.serving(sweep, hydra), handling(stop.receive), display.showing():
+        queue = Queue(site, sweep, display)
+        queue.add(jobs)
+        queue.run(stop, feed)
     stop.check()
 
 
-def failure(job: Job, jobs: Sequence[Job]) -> JobFailed:
-    unfinished = sum(other.status != "finished" for other in jobs)
+def raise_if_unfinished(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        if job.status not in _SETTLED:
+            raise _failure(job, jobs)
+
+
+def _failure(job: Job, jobs: Sequence[Job]) -> JobFailed:
+    unfinished = sum(other.status not in _SETTLED for other in jobs)
     fate = f"failed; its log is {job.log}" if job.status == "failed" else f"was {job.status}"
     return JobFailed(f"{unfinished} of {len(jobs)} jobs did not finish. Job {job.number} {fate}")

@@ -4,115 +4,128 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from app.devices.inventory import DriverLost
-from app.errors import BerthError, describe
-from app.launch.attempt import Attempt
 from app.launch.display import Display
 from app.launch.job import Job
-from app.launch.slots import Settings, Slots
+from app.launch.site import Attempt, Site
 from app.launch.work import Needs
 from app.runs.journal import append_event
 from app.runs.signals import StopRequest
 
 _TICK_SECONDS = 0.02
-# A job that has been told to stop is killed after this long.
-_STOP_SECONDS = 120.0
+
+# Called at every tick. It may add jobs and prune them; the sweep ends when it leaves none to do.
+Feeder = Callable[["Queue"], None]
 
 
 class Queue:
-    def __init__(
-        self, settings: Settings, slots: Slots, sweep: Path, hydra: bytes, display: Display
-    ) -> None:
-        self._settings, self._slots, self._sweep = settings, slots, sweep
-        self._hydra, self._display = hydra, display
+    def __init__(self, site: Site, sweep: Path, display: Display) -> None:
+        self._site, self._sweep, self.display = site, sweep, display
         # A line for each kind of need, so that a job waiting for its card holds up no other.
         self._lines: dict[Needs, deque[Job]] = {}
-        self._running: list[Attempt] = []
+        self._attempts: list[Attempt] = []
+        self._pruned: set[Job] = set()
         self.halted: str | None = None  # why no more jobs are started
 
-    def run(self, jobs: Sequence[Job], stop: StopRequest) -> None:
+    @property
+    def room(self) -> int:
+        """How many more jobs could start now."""
+        waiting = sum(map(len, self._lines.values()))
+        return 0 if self.halted else self._site.capacity - len(self._attempts) - waiting
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        self.display.add(jobs)
         for job in jobs:
             self._lines.setdefault(job.work.needs, deque()).append(job)
             folder = os.path.relpath(job.folder, self._sweep)
             self._note(job, overrides=job.overrides, folder=folder, config=job.work.values)
+
+    def prune(self, job: Job) -> None:
+        self._pruned.add(job)
+        if job in (line := self._lines.get(job.work.needs, deque())):
+            line.remove(job)
+            job.status = "pruned"
+            self._note(job)
+        for attempt in self._attempts:
+            if attempt.job is job and not attempt.signalled:
+                attempt.stop()
+
+    def run(self, stop: StopRequest, feed: Feeder) -> None:
         try:
-            while self._running or any(self._lines.values()):
+            while True:
                 if stop.number is not None:
                     self._halt(f"{signal.Signals(stop.number).name} arrived", stop_running=True)
-                for attempt in [attempt for attempt in self._running if attempt.poll()]:
-                    self._conclude(attempt)
+                for attempt in list(self._attempts):
+                    self._follow(attempt)
+                feed(self)
                 self._start_what_fits()
-                self._display.refresh()
+                if not self._attempts and not any(self._lines.values()):
+                    return
+                self.display.refresh()
                 time.sleep(_TICK_SECONDS)
         finally:
-            for attempt in self._running:
+            for attempt in self._attempts:
                 attempt.signalled = True
                 attempt.kill()
-            while self._running:
-                self._conclude(self._running[0])
+            while self._attempts:
+                self._conclude(self._attempts[0])
 
     def _start_what_fits(self) -> None:
-        # Jobs that name their card go first: the others can make do with any.
-        for needs, line in sorted(self._lines.items(), key=lambda item: item[0].any_gpu):
-            limit = self._slots.on_gpus if needs.gpu else self._slots.on_cpu
-            while line and self._count(needs.gpu) < limit and self._start(line):
-                pass
-        waiting = [needs for needs, line in self._lines.items() if line and needs.gpu]
-        if waiting and not self._count(on_gpu=True):
-            self._display.waiting(self._slots.who_has(waiting))
-
-    def _count(self, on_gpu: bool) -> int:
-        return sum(attempt.job.work.needs.gpu == on_gpu for attempt in self._running)
-
-    def _start(self, line: deque[Job]) -> bool:
-        job = line[0]
         try:
-            slot = self._slots.lease(job.work.needs, job.folder)
+            # Jobs that name their card go first: the others can make do with any.
+            for _, line in sorted(self._lines.items(), key=lambda item: item[0].any_gpu):
+                for attempt in self._site.start(line, self._attempts) if line else ():
+                    attempt.job.attempts += 1
+                    self._attempts.append(attempt)
+                    self._show_whether_begun(attempt)
         except DriverLost as error:
             self._halt(str(error).rstrip("."))
-            return False
-        if slot is None:
-            return False
-        line.popleft()
-        job.status, job.gpus, job.error = "running", slot.gpus, None
-        job.attempts += 1
-        try:
-            self._running.append(Attempt(job, slot, self._hydra))
-        except (OSError, BerthError) as error:
-            job.status, job.error = "failed", f"It could not be started: {describe(error)}"
-        self._note(job, gpus=[gpu.uuid for gpu in job.gpus], error=job.error)
-        self._display.changed(job)
-        return True
+        waiting = [needs for needs, line in self._lines.items() if line]
+        if obstacle := self._site.obstacle(waiting, self._attempts):
+            self.display.waiting(obstacle)
+
+    def _follow(self, attempt: Attempt) -> None:
+        self._show_whether_begun(attempt)
+        if attempt.has_ended():
+            self._conclude(attempt)
+
+    def _show_whether_begun(self, attempt: Attempt) -> None:
+        job, status = attempt.job, "running" if attempt.has_begun() else "queued"
+        if job.status != status:
+            job.status = status
+            self._note(job, gpus=job.gpus, error=None)
+            self.display.changed(job)
 
     def _conclude(self, attempt: Attempt) -> None:
-        self._running.remove(attempt)
-        self._slots.look_again()
-        job = attempt.job
-        retry = attempt.conclude() and job.attempts <= self._settings.retries and not self.halted
-        self._display.changed(job)
+        self._attempts.remove(attempt)
+        job, settings = attempt.job, self._site.settings
+        retry = attempt.conclude() and job.attempts <= settings.retries and not self.halted
+        if job in self._pruned and job.status != "finished":
+            job.status, retry = "pruned", False
+        self.display.changed(job)
         self._note(job, error=job.error)
         if retry:
             job.status = "queued"
             self._lines[job.work.needs].appendleft(job)
             self._note(job)
-        elif job.status == "failed" and self._settings.fail_fast:
+        elif job.status == "failed" and settings.fail_fast:
             self._halt(f"job {job.number} failed, and fail_fast is on", stop_running=True)
 
     def _halt(self, why: str, stop_running: bool = False) -> None:
         if self.halted is None:
             self.halted = why
-            self._display.say(f"No more jobs will start: {why}.")
+            self.display.say(f"No more jobs will start: {why}.")
         for line in self._lines.values():
             while line:
                 job = line.popleft()
                 job.status = "cancelled"
                 self._note(job)
-        for attempt in self._running:
+        for attempt in self._attempts:
             if stop_running and not attempt.signalled:
-                attempt.stop(_STOP_SECONDS)
+                attempt.stop()
 
     def _note(self, job: Job, **changes: object) -> None:
         append_event(self._sweep, job.number, status=job.status, **changes)

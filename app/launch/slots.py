@@ -1,42 +1,20 @@
 """How a node is divided among a sweep's jobs, and the leasing of those parts."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
 
-from app.config.device import names_a_card, parse_device
-from app.config.fields import Flag, list_of, optional, read, whole
 from app.devices.cards import is_filled, named_gpus, no_gpu, who_has
 from app.devices.gpu import Gpu
 from app.devices.inventory import Grant, Inventory, refreshed
 from app.devices.leases import has_room, read_holders, take_lease, taking_turn
 from app.errors import RequestError
+from app.launch.settings import LocalSettings
 from app.launch.work import Needs
 
 # Reading NVML can be slow, so a card that another program has filled is not asked about often.
 _RECHECK_SECONDS = 1.0
-
-
-def _card(value: object) -> str:
-    if not names_a_card(device := parse_device(value)):
-        raise ValueError("GPUs by number or UUID, such as [1,3]")
-    return device
-
-
-@dataclass(frozen=True)
-class Settings:
-    """`hydra.launcher`."""
-
-    gpus: Annotated[tuple[str, ...] | None, optional(list_of(_card))] = None
-    jobs_per_gpu: Annotated[int, whole(1, 1024)] = 1
-    retries: Annotated[int, whole(0, 1000)] = 0
-    fail_fast: Flag = False
-
-
-def read_settings(values: Mapping[str, object]) -> Settings:
-    return read(Settings, {k: v for k, v in values.items() if k[0] != "_"}, "hydra.launcher.")
 
 
 @dataclass(frozen=True)
@@ -46,7 +24,7 @@ class Slot:
     leases: tuple[int, ...] = ()
 
 
-def gpu_pool(settings: Settings, inventory: Inventory) -> list[Gpu]:
+def gpu_pool(settings: LocalSettings, inventory: Inventory) -> list[Gpu]:
     key = "hydra.launcher.gpus"
     if settings.gpus is None:
         return inventory.usable
@@ -60,7 +38,9 @@ def gpu_pool(settings: Settings, inventory: Inventory) -> list[Gpu]:
 
 
 class Slots:
-    def __init__(self, settings: Settings, inventory: Inventory, needs: Sequence[Needs]) -> None:
+    def __init__(
+        self, settings: LocalSettings, inventory: Inventory, needs: Sequence[Needs]
+    ) -> None:
         self._inventory, self._sharers = inventory, settings.jobs_per_gpu
         self._recheck_at = 0.0
         pool = gpu_pool(settings, inventory) if any(need.gpu for need in needs) else []

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,14 @@ def read_record(path: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
+def holds_run(path: Path) -> bool:
+    """One that ended before it trained does not count."""
+    saved = (path / "model.zip").exists() or any(path.glob("checkpoints/*.zip"))
+    return saved or bool(read_record(path).get("timesteps"))
+
+
 def check_unused(path: Path) -> None:
-    """Refuse a folder that holds a run, unless that run ended before it trained."""
-    trained = (path / "model.zip").exists() or any(path.glob("checkpoints/*.zip"))
-    if trained or read_record(path).get("timesteps"):
+    if holds_run(path):
         raise RequestError(
             f"{path} holds a run already, and training never overwrites one. "
             "Continue it with `berth resume`, or choose another folder with hydra.run.dir."
@@ -60,6 +64,7 @@ class RunFolder:
     def __init__(self, path: Path, record: RunRecord) -> None:
         self.path, self.record = path, record
         self._writing = threading.RLock()
+        self._stay: dict[str, Any] = {}
 
     @classmethod
     def open(cls, path: Path, total_timesteps: int) -> "RunFolder":
@@ -73,6 +78,8 @@ class RunFolder:
             "saved_timesteps",
             "best_return",
             "exact",
+            "working_dir",
+            "stays",
         )
         trained = earlier.get("timesteps") or earlier.get("saved_timesteps")
         kept = {key: earlier[key] for key in lasting if trained and key in earlier}
@@ -81,6 +88,7 @@ class RunFolder:
     def update(self, **changes: Any) -> None:
         with self._writing:
             self.record = replace(self.record, **changes)
+            self._stay["until"] = now()
             self.write_json(RECORD, asdict(self.record))
 
     def write_json(self, name: str, document: object) -> None:
@@ -93,9 +101,10 @@ class RunFolder:
                 file.write(content)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Record how the work inside ends."""
-        self.update(status="running")
+    def running(self, gpus: Sequence[str] = ()) -> Iterator[None]:
+        """Record where the work inside is done, and how it ends."""
+        self._stay = {"host": self.record.host, "gpus": list(gpus), "from": now()}
+        self.update(status="running", stays=[*self.record.stays, self._stay])
         try:
             with explaining_storage():
                 (self.path / _RESERVE).write_bytes(bytes(2**16))

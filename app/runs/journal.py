@@ -14,6 +14,7 @@ from typing import Any
 from app.runs.record import now
 
 JOURNAL = "sweep.jsonl"
+STUDY = "study.jsonl"  # beside it, in a search
 FORMAT = 1
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib.metadata
+import os
 import platform
 import secrets
 import subprocess
 import sys
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from typing import Any
 
 FORMAT = 1
 
@@ -51,6 +53,9 @@ class RunRecord:
     started: str = field(default_factory=now)
     ended: str | None = None
     command: list[str] = field(default_factory=lambda: ["berth", *sys.argv[1:]])
+    working_dir: str = field(default_factory=os.getcwd)
+    # For each process that has trained it: `host`, `gpus`, `from` and `until`.
+    stays: list[dict[str, Any]] = field(default_factory=list)
     host: str = field(default_factory=platform.node)
     versions: dict[str, str] = field(default_factory=versions)
     git_commit: str | None = field(default_factory=git_commit)

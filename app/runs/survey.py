@@ -17,16 +17,19 @@ _OVERALL = {
     "stopped": "stopped",
     "cancelled": "stopped",
     "finished": "finished",
+    "pruned": "finished",
 }
 
 
-def survey(top: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def survey(
+    top: Path, *, configs: bool = False
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The single runs and the sweeps. One that says it is running, but has no writer, is dead."""
     runs, sweeps = [], []
     for name, subfolders, files in os.walk(top):
         subfolders.sort()
         if JOURNAL in files:
-            sweeps.append(_sweep(Path(name)))
+            sweeps.append(_sweep(Path(name), configs))
         elif RECORD in files:
             runs.append(_run(Path(name)))
         else:
@@ -44,7 +47,7 @@ def _run(folder: Path) -> dict[str, Any]:
     return {"folder": str(folder), "status": status, **{key: record.get(key) for key in _SHOWN}}
 
 
-def _sweep(folder: Path) -> dict[str, Any]:
+def _sweep(folder: Path, configs: bool) -> dict[str, Any]:
     alive = in_use(folder)
     jobs = []
     for job in read_jobs(folder):
@@ -55,7 +58,7 @@ def _sweep(folder: Path) -> dict[str, Any]:
         if status != "running" and run["status"] in ("running", "finished"):
             status = run["status"]  # it has been continued by itself since
         error = None if status == "finished" else job.get("error")
-        facts = {key: job.get(key) for key in ("job", "overrides", "gpus")}
+        facts = {key: job.get(key) for key in ("job", "overrides", "gpus", *["config"] * configs)}
         jobs.append({**run, **facts, "status": status, "error": error})
     states = {job["status"] for job in jobs}
     overall = next((_OVERALL[state] for state in _OVERALL if state in states), "dead")

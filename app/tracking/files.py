@@ -3,14 +3,13 @@
 import contextlib
 import json
 import math
-import os
 import time
 from pathlib import Path
 
 from app.runs.folder import RunFolder
+from app.runs.metrics import METRICS, TRAIN_RETURN
 from app.tracking.base import Row, Tracker
 
-METRICS = "metrics.jsonl"
 _PROGRESS_SECONDS = 2.0
 
 
@@ -30,13 +29,6 @@ class MetricsFile(Tracker):
             self._file.close()
 
 
-def sync_metrics(folder: Path) -> int:
-    """Make sure that the rows so far are on the disk, and return their size."""
-    with (folder / METRICS).open("ab") as file:
-        os.fsync(file.fileno())
-        return file.tell()
-
-
 class RunProgress(Tracker):
     """Keeps run.json recent enough for `status` and for a sweep's table."""
 
@@ -46,7 +38,7 @@ class RunProgress(Tracker):
         self._written_at = 0.0
 
     def log(self, row: Row) -> None:
-        self._return = row.get("rollout/ep_rew_mean", self._return)
+        self._return = row.get(TRAIN_RETURN, self._return)
 
     def progress(self, timesteps: int) -> None:
         if time.monotonic() - self._written_at >= _PROGRESS_SECONDS:

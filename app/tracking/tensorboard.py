@@ -1,5 +1,6 @@
 """TensorBoard's event files, in the run's `tensorboard/` folder."""
 
+import subprocess
 import time
 from pathlib import Path
 
@@ -22,6 +23,17 @@ class TensorBoard(Tracker):
         for name, value in row.items():
             if name != "timesteps":
                 event.summary.value.add(tag=name, simple_value=value)
+        self._writer.add_event(event)
+
+    def video(self, timesteps: int, path: Path) -> None:
+        """TensorBoard plays only GIFs, so it gets a small one of the first seconds."""
+        from imageio_ffmpeg import get_ffmpeg_exe
+
+        command = [get_ffmpeg_exe(), "-nostdin", "-t", "20", "-i", str(path)]
+        command += ["-vf", "fps=10,scale=320:-2", "-f", "gif", "-"]
+        gif = subprocess.run(command, check=True, capture_output=True).stdout
+        event = self._event(wall_time=time.time(), step=timesteps)
+        event.summary.value.add(tag="eval/video").image.encoded_image_string = gif
         self._writer.add_event(event)
 
     def close(self, failed: bool) -> None:

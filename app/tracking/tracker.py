@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from app.config.schema import Config
@@ -65,6 +66,10 @@ class _All(Tracker):
         for tracker in self._trackers:
             tracker.progress(timesteps)
 
+    def video(self, timesteps: int, path: Path) -> None:
+        for tracker in self._trackers:
+            tracker.video(timesteps, path)
+
 
 class _Optional(Tracker):
     """A tracker whose failure is reported once, and never stops training."""
@@ -83,6 +88,11 @@ class _Optional(Tracker):
         if not self._broken:
             with self._shield():
                 self._tracker.progress(timesteps)
+
+    def video(self, timesteps: int, path: Path) -> None:
+        if not self._broken:
+            with self._shield():
+                self._tracker.video(timesteps, path)
 
     def close(self, failed: bool) -> None:
         with self._shield():

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from app.config.schema import TrackerConfig
@@ -48,7 +49,7 @@ class WeightsAndBiases(Tracker):
 
         mode = config.mode or wandb.setup().settings.mode
         obstacle = None
-        if mode == "online" and not _has_key(wandb.setup().settings):
+        if mode == "online" and not has_key():
             obstacle = "has no API key (run `wandb login`)"
         else:
             try:
@@ -65,23 +66,37 @@ class WeightsAndBiases(Tracker):
                 folder / "wandb" / "latest-run",
             )
             self._run = start("offline")
-        self._teardown = wandb.teardown
+        self._wandb, self._folder, self._save_model = wandb, folder, config.save_model
         # As a metric rather than as W&B's step, which drops rows that do not advance it.
         self._run.define_metric("*", step_metric="timesteps")
 
     def log(self, row: Row) -> None:
         self._run.log(dict(row))
 
+    def video(self, timesteps: int, path: Path) -> None:
+        clip = self._wandb.Video(str(path), format="mp4")
+        self._run.log({"timesteps": timesteps, "eval/video": clip})
+
     def close(self, failed: bool) -> None:
         try:
+            if self._save_model and not failed:
+                artifact = self._wandb.Artifact(f"model-{self._run.id}", type="model")
+                for name in ("model.zip", "vecnormalize.pkl"):
+                    for path in filter(
+                        Path.exists, (self._folder / name, self._folder / "best" / name)
+                    ):
+                        artifact.add_file(str(path), str(path.relative_to(self._folder)))
+                self._run.log_artifact(artifact)
             self._run.finish(exit_code=int(failed))
         finally:
-            self._teardown()  # ends its service process
+            self._wandb.teardown()  # ends its service process
 
 
-def _has_key(settings: Any) -> bool:
+def has_key() -> bool:
+    import wandb
     from requests.utils import get_netrc_auth
 
+    settings = wandb.setup().settings
     return bool(
         settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
     )

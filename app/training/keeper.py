@@ -21,7 +21,7 @@ from app.envs.seeds import Stream, derive_seed
 from app.errors import RequestError, describe
 from app.runs.checkpoints import Checkpoints, State
 from app.runs.folder import RunFolder
-from app.tracking.files import sync_metrics
+from app.runs.metrics import sync_metrics
 from app.training import state
 from app.training.health import check_weights
 

@@ -1,6 +1,7 @@
 """Evaluate during training, and keep the best policy."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
@@ -51,13 +52,18 @@ class Scoring:
         assert self._evaluator is not None
         check_weights(model)
         self._snapshot = model.num_timesteps, policy_files(model)
-        self._evaluator.begin(model, self._snapshot[1])
+        self._evaluator.begin(model, self._snapshot[1], self._video(model.num_timesteps))
+
+    def _video(self, timesteps: int) -> Path | None:
+        return self._folder.path / f"videos/{timesteps}.mp4" if self._config.video else None
 
     def _conclude(self, on_step: Callable[[], None]) -> None:
         assert self._evaluator is not None and self._snapshot is not None
         metrics = summarise(self._evaluator.result(on_step))
         (self.scored_at, files), self._snapshot = self._snapshot, None
         self._tracker.log({"timesteps": self.scored_at, **metrics})
+        if video := self._video(self.scored_at):
+            self._tracker.video(self.scored_at, video)
         score, record = metrics["eval/mean_reward"], self._folder.record
         best = record.best_return
         if best is None or score >= best:

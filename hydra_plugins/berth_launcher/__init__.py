@@ -1,4 +1,4 @@
-"""`hydra/launcher=gpu`. Every Hydra program runs this file, so it imports nothing until used."""
+"""Berth's launchers. Every Hydra program runs this file, so it imports nothing until used."""
 
 import importlib
 import sys
@@ -33,7 +33,7 @@ class GpuLauncher(Launcher):
             importlib.import_module("app")
         finally:
             del sys.path[0]
-        self._launcher = importlib.import_module("app.launch.launcher").LocalLauncher(settings)
+        self._launcher = importlib.import_module("app.launch.launcher").Launcher(settings)
 
     def setup(self, **context: Any) -> None:
         self._launcher.setup(**context)

@@ -198,3 +198,15 @@ def test_a_run_folder_of_format_1_resumes(berth):
         300,
         100,
     )
+
+
+def test_resume_true_starts_a_run_or_continues_it(berth):
+    berth.train("resume=true")
+    assert "has finished" in berth.train("resume=true").stdout
+    assert "Resuming exactly from 64" in berth.train("resume=true", "total_timesteps=96").stdout
+    other = berth.train("resume=true", "total_timesteps=96", "algo.gamma=0.5", code=2)
+    assert "algo.gamma would change the experiment" in other.stderr
+    sweep = ("-m", *SHORT, "resume=true", "hydra.sweep.dir=sweep")
+    berth(*sweep)
+    assert "has finished" in berth(*sweep).stdout
+    assert "holds another sweep" in berth(*sweep, "seed=1,2", code=2).stderr

@@ -1,7 +1,10 @@
 """The placement checks of tests/e2e, on real cards."""
 
+import json
+
 import pytest
 
+from tests.manual import commands
 from tests.running import SHORT, weights
 
 SIMULATOR = ("env=my_envs:Simulator-v0", "vecenv=subproc", "vecenv.workers=2")
@@ -75,3 +78,16 @@ def test_mujoco_renders_on_the_card(berth, last):
     )
     assert "seems to render on" not in berth.train(*overrides, *pixels).stderr
     assert berth.read("plan.json")["processes"][1]["observed"]["graphics"] in ([], [last.uuid])
+
+
+def test_doctor_proves_every_card(berth):
+    findings = json.loads(berth("doctor", "--json").stdout)["findings"]
+    trials = [finding for finding in findings if finding["subject"].startswith("training on")]
+    assert any("CUDA graphs" in trial["subject"] for trial in trials)
+    assert [trial for trial in trials if trial["verdict"] != "ok"] == []
+
+
+def test_the_manuals_gpu_env(berth):
+    *_, (_, *words) = commands("your-own-env.md", berth.cwd)
+    berth(*words, "total_timesteps=4096", "hydra.run.dir=run")
+    assert [len(contexts(berth)[name]) for name in ("learner", "env worker 0")] == [0, 1]

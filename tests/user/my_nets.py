@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import torch
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
 
 
@@ -64,3 +64,13 @@ class Slow(Tidy):
             Path("updating").touch()
             time.sleep(300)
         return super().forward(observations)
+
+
+class Branching(FlattenExtractor):
+    def forward(self, observations):
+        return observations if observations.numpy().sum() > 0 else -observations
+
+
+class Noisy(FlattenExtractor):
+    def forward(self, observations):
+        return observations + torch.randn_like(observations)

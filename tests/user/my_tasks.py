@@ -1,5 +1,6 @@
 """A user's envs with masks, goals or a vector form."""
 
+import os
 import time
 from pathlib import Path
 
@@ -112,6 +113,44 @@ class SlowJudge(Walk):
         return super().step(action)
 
 
+class Gated(Walk):
+    """Holds a context, and in training stands at its 20th step until the file `go` exists.
+
+    With the file `slowly`, it only dawdles from there on.
+    """
+
+    def __init__(self, fail=False):
+        open_context()
+        self.fail, self.steps = fail, 0
+
+    def step(self, action):
+        self.steps += 1
+        while self.steps >= 20 and not Path("go").exists():
+            Path(f"gate-{os.getpid()}").touch()
+            time.sleep(0.05)
+            if Path("slowly").exists():
+                break
+        assert not self.fail, "it was asked to fail"
+        return super().step(action)
+
+
+class Paying(Walk):
+    """Its return is its pay. Job 0 waits for the file `go`."""
+
+    def __init__(self, pay):
+        open_context()
+        self.pay = pay
+        while b"berth job 0" in Path("/proc/self/cmdline").read_bytes() and not Path("go").exists():
+            time.sleep(0.02)
+
+    def step(self, action):
+        time.sleep(0.015)
+        observation, *_ = super().step(action)
+        return observation, self.pay, True, False, {}
+
+
+gym.register("Gated-v0", Gated)
+gym.register("Paying-v0", Paying)
 gym.register("Doors-v0", Doors, max_episode_steps=7)
 gym.register("Walk-v0", Walk, vector_entry_point=walks)
 gym.register("Reach-v0", Reach, max_episode_steps=10)

@@ -9,6 +9,10 @@ template: |
     python -m app -m [overrides]              sweep, one GPU a job
     python -m app plan [--json] [-m] [...]    check the request and print the device plan
     python -m app resume DIR [overrides]      continue a run, or what is unfinished in a sweep
+    python -m app evaluate RUN [--json] [...] score a saved policy; video=true films it
+    python -m app export RUN                  write RUN/policy.onnx
+    python -m app report DIR...               compare runs: report.html and report.csv
+    python -m app doctor [--json]             check this node, and prove placement on each GPU
     python -m app status [--json] [DIR]       runs and sweeps, and who holds which GPU
 
   Examples
@@ -18,6 +22,8 @@ template: |
     python -m app algo=sac env=Pendulum-v1 total_timesteps=2e4 algo.learning_rate=lin_1e-3
     python -m app policy.net_arch=[256,256] env.normalize=true tracker=wandb
     python -m app -m device=cuda seed=1,2,3,4 hydra.launcher.gpus=[1,3]
+    python -m app -m hydra/sweeper=optuna 'algo.learning_rate=tag(log,interval(1e-5,1e-2))'
+    python -m app -m hydra/launcher=slurm device=cuda seed=1,2,3,4     (or ray)
 
   Groups (the first option is the default)
     device    auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid>, MIG-<uuid>
@@ -35,8 +41,8 @@ template: |
     vecenv.n_envs, vecenv.workers                  how many envs, in how many processes
     algo.<name>, policy.<name>                     SB3's hyperparameters and policy_kwargs
     env.kwargs, env.wrappers, env.normalize, env.frame_stack
-    eval.every, eval.episodes, eval.max_steps
-    checkpoint.every, checkpoint.keep, vecenv.step_timeout, vecenv.restarts
+    eval.every, eval.episodes, eval.max_steps, eval.video, eval.background
+    checkpoint.every, checkpoint.keep, resume, vecenv.step_timeout, vecenv.restarts
     algo.class, policy.class, callbacks, init_from   your own classes, or a model to start from
     total_timesteps, seed, hydra.run.dir
     hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast

@@ -1,32 +1,86 @@
-"""One run of a job, in a fresh process."""
+"""`hydra/launcher=gpu`: each job in a fresh process on this node, under a lease."""
 
 import contextlib
 import os
 import pickle
 import time
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 import cloudpickle
 from hydra.core.utils import JobReturn, JobStatus
 
+from app.devices.cards import why_no_gpu
 from app.devices.child import Failure
+from app.devices.inventory import Inventory, take_inventory
 from app.devices.process import Child, ChildLost, describe_exit
-from app.errors import describe
+from app.errors import BerthError, describe
 from app.launch.compose import thaw
 from app.launch.entry import Entry, Outcome
 from app.launch.job import Job
-from app.launch.slots import Slot
+from app.launch.settings import LocalSettings
+from app.launch.site import Attempt, Site
+from app.launch.slots import Slot, Slots, gpu_pool
+from app.launch.work import Needs
 
 # How long a process may linger once its task has returned.
 _EXIT_SECONDS = 30.0
+# A job that has been told to stop is killed after this long.
+_STOP_SECONDS = 120.0
 
 
-class Attempt:
+class Node(Site):
+    settings: LocalSettings
+
+    def __init__(self, settings: LocalSettings) -> None:
+        self.settings, self.inventory = settings, take_inventory()
+        gpu_pool(settings, self.inventory)
+        self._were_running = 0
+
+    def divide(self, needs: Sequence[Needs]) -> str:
+        self.slots = Slots(self.settings, self.inventory, needs)
+        self.capacity = self.slots.count
+        if self.inventory.usable:
+            return str(self.slots)
+        return f"{self.slots}\nNo job gets a GPU: {why_no_gpu(self.inventory)}."
+
+    def view(self, needs: Needs, number: int) -> Inventory:
+        pool = self.slots.pool
+        return self.slots.view(pool[number % len(pool)] if needs.any_gpu else None)
+
+    def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
+        if len(running) < self._were_running:
+            self.slots.look_again()
+        needs = line[0].work.needs
+        limit = max(1, self.slots.on_gpus if needs.gpu else self.slots.on_cpu)
+        while line and sum(a.job.work.needs.gpu == needs.gpu for a in running) < limit:
+            if (slot := self.slots.lease(needs, line[0].folder)) is None:
+                break
+            yield begin(line.popleft(), slot, self._hydra)
+        self._were_running = len(running)
+
+    def obstacle(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
+        wanted = [needs for needs in waiting if needs.gpu]
+        if wanted and not any(attempt.job.work.needs.gpu for attempt in running):
+            return f"Waiting for a free GPU:\n{self.slots.who_has(wanted)}"
+        return None
+
+
+def begin(job: Job, slot: Slot, hydra: bytes) -> Attempt:
+    """`hydra` is Hydra's pickled state. The slot's leases pass to the new process."""
+    job.gpus = [gpu.uuid for gpu in slot.gpus]
+    job.where = ",".join(map(slot.inventory.label, slot.gpus)) or "cpu"
+    try:
+        return _Process(job, slot, hydra)
+    except (OSError, BerthError) as error:
+        return Attempt(job, f"It could not be started: {describe(error)}")
+
+
+class _Process(Attempt):
     def __init__(self, job: Job, slot: Slot, hydra: bytes) -> None:
-        """`hydra` is Hydra's pickled state. The slot's leases pass to the new process."""
-        self.job = job
+        super().__init__(job)
         self._outcome: Outcome | None = None
         self._deadline = float("inf")
-        self.signalled = False
         try:
             variables, task = job.work.prepare(slot.inventory)
             call = (hydra, cloudpickle.dumps(task), thaw(job.frozen), job.number, job.folder)
@@ -45,16 +99,16 @@ class Attempt:
                 os.close(lease)
         self._call: tuple[object, ...] | None = call
 
-    def stop(self, seconds: float) -> None:
+    def stop(self) -> None:
         self.signalled = True
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._deadline = min(self._deadline, time.monotonic() + _STOP_SECONDS)
         self._child.terminate()
 
     def kill(self) -> None:
         self._child.kill()
 
-    def poll(self) -> bool:
-        """Whether the process, and all that it started, has ended."""
+    def has_ended(self) -> bool:
+        """With all that it started."""
         ended = self._child.wait(0) is not None
         with contextlib.suppress(ChildLost):
             if self._outcome is None and self._child.channel.ready(0):
@@ -65,7 +119,6 @@ class Attempt:
         return False
 
     def conclude(self) -> bool:
-        """Write how it went into the job. Returns whether another try might go better."""
         job, outcome, code = self.job, self._outcome, self._child.wait(0)
         if outcome is None and code == 0 and job.work.may_exit:
             job.status, job.result = (

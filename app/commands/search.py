@@ -1,0 +1,133 @@
+"""`-m hydra/sweeper=optuna`: start a search, or go on with one."""
+
+import argparse
+import logging
+import shlex
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from omegaconf import DictConfig, OmegaConf
+
+from app.commands.request import look_where_it_ran
+from app.commands.sweep import Training, TrainingWork, compose_master
+from app.config.amend import amended
+from app.config.compose import argument_parser, plain, start_hydra
+from app.config.fields import read
+from app.errors import BerthError, RequestError
+from app.launch.compose import Composer
+from app.launch.job import Job
+from app.launch.launcher import open_site, pickled_hydra, raise_if_unfinished, run_jobs
+from app.runs.checkpoints import Checkpoints
+from app.runs.folder import check_unused
+from app.runs.lock import locked
+from app.search.space import Space, default_space
+from app.search.study import SearchSettings, configure, open_study, store_request, stored_request
+from app.search.trials import WINNER, Trials
+
+log = logging.getLogger(__name__)
+
+
+class Search:
+    """Everything about a search that can be checked before it writes anything."""
+
+    def __init__(self, hydra: Hydra, master: DictConfig) -> None:
+        self.master, self.sweep = master, Path(master.hydra.sweep.dir).absolute()
+        values = {k: v for k, v in plain(master.hydra.sweeper).items() if k[0] != "_"}
+        if OmegaConf.to_container(master.hydra.sweep)["subdir"] != "${hydra.job.num}":  # type: ignore[call-overload, index]
+            raise RequestError("A search numbers its folders itself. Leave hydra.sweep.subdir out.")
+        self.settings = read(SearchSettings, values, "hydra.sweeper.")
+        self.site = open_site(plain(master.hydra.launcher))
+        self._composer = Composer(hydra.config_loader, master, Training(fresh=False))
+        listed = [f"{key}={value}" for key, value in (self.settings.params or {}).items()]
+        typed = [*listed, *master.hydra.overrides.task]
+        self.space = Space.parse(typed, hydra.config_loader)
+        if not self.space.searched:
+            algo = self._work(self.space.fixed).config.algo.name
+            self.space = Space.parse([*default_space(algo), *typed], hydra.config_loader)
+        if "seed" in self.space.searched or not self.space.searched:
+            raise RequestError(
+                "A search needs a key to vary, other than the seed. For several seeds a trial, "
+                "set hydra.sweeper.seeds."
+            )
+        self.corners = list(map(self._work, self.space.corners()))
+        if any(work.config.eval.every == 0 for work in self.corners):
+            raise RequestError("A search scores its trials by evaluation. Set eval.every above 0.")
+
+    def run(self, request: dict[str, Any], amendments: list[str]) -> None:
+        study = open_study(self.sweep)
+        store_request(study, request)
+        configure(study, self.settings)
+        if not (self.sweep / "multirun.yaml").exists():
+            OmegaConf.save(self.master, self.sweep / "multirun.yaml")
+        jobs: list[Job] = []
+
+        def make_job(number: int, overrides: list[str]) -> Job:
+            job = self._composer.job(number, overrides, self.site.inventory)
+            if stored := Checkpoints(job.folder).read_config():  # whatever its files say now
+                job.work = TrainingWork(
+                    amended(stored, amendments), self.site.inventory, job.folder
+                )
+            jobs.append(job)
+            return job
+
+        first_seed = self.corners[0].config.seed
+        trials = Trials(study, self.settings, self.space, first_seed, self.sweep, make_job)
+        needs = [*dict.fromkeys(work.needs for work in self.corners)] * trials.count
+        try:
+            if needs:
+                title = f"Up to {trials.count} job(s) over {', '.join(self.space.searched)},"
+                run_jobs([], self.site, self.sweep, pickled_hydra(), (title, needs, trials.feed))
+        finally:
+            log.info("%s", trials.summary())
+            if (self.sweep / WINNER).exists():
+                log.info("To train it: berth %s", shlex.quote(f"experiment={self.sweep / WINNER}"))
+        raise_if_unfinished(jobs)
+        if trials.refused:
+            raise BerthError(f"{trials.refused} trial(s) could not be started. Narrow the space.")
+
+    def _work(self, overrides: list[str]) -> TrainingWork:
+        work = self._composer.job(0, overrides, self.site.inventory).work
+        assert isinstance(work, TrainingWork)
+        return work
+
+
+def start(hydra: Hydra, master: DictConfig, args: argparse.Namespace) -> None:
+    search = Search(hydra, master)
+    flags = {"--config-dir": args.config_dir, "--config-path": args.config_path}
+    given = [f"{flag}={Path(path).absolute()}" for flag, path in flags.items() if path]
+    arguments = [*given, f"--config-name={args.config_name}", *args.overrides]
+    with locked(search.sweep):
+        for folder in search.sweep.glob("[0-9]*"):
+            check_unused(folder)
+        search.run({"arguments": arguments, "amendments": []}, [])
+
+
+def resume(sweep: Path, overrides: list[str]) -> None:
+    """With the folder locked. New trials are composed as the first ones were."""
+    request = stored_request(open_study(sweep))
+    for_hydra = [o for o in overrides if o.lstrip("+").startswith("hydra")]
+    allowed = ("hydra.launcher.", "hydra/launcher=", "hydra.sweeper.n_trials=")
+    for override in overrides:
+        key = override.lstrip("+")
+        if key.startswith(("hydra", "total_timesteps", "eval.every")) and not key.startswith(
+            allowed
+        ):
+            raise RequestError(f"{override} would change the search, so start a new one for it.")
+    amendments = [*request["amendments"], *(o for o in overrides if o not in for_hydra)]
+    arguments = request["arguments"]
+    if any(o.startswith("hydra/launcher=") for o in for_hydra):
+        arguments = [a for a in arguments if not a.lstrip("+").startswith("hydra.launcher.")]
+    arguments = [*arguments, *for_hydra]
+    look_where_it_ran(sweep / "0")
+
+    def search_with(more: list[str]) -> Search:
+        args = argument_parser().parse_intermixed_args(
+            [*arguments, *more, f"hydra.sweep.dir={sweep}"]
+        )
+        hydra = start_hydra(args)
+        return Search(hydra, compose_master(hydra, args))
+
+    if stored := Checkpoints(sweep / "0").read_config():
+        amended(stored, amendments)  # refuses what would change the experiment
+    search_with(amendments).run({"arguments": arguments, "amendments": amendments}, amendments)

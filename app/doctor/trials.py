@@ -1,0 +1,78 @@
+"""Train a few steps on each GPU with a real learner and worker, and see where they ran."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from app.devices.child import Failure
+from app.devices.gpu import Gpu
+from app.devices.inventory import Inventory
+from app.devices.process import Child, ChildLost
+from app.doctor.findings import Finding
+from app.errors import describe
+
+Train = Callable[[list[str]], None]  # the bare command
+
+_SECONDS = 300
+_GRAPHS = "engine.cuda_graphs=true"
+_SHORT = (
+    "env=app.doctor.probe:Probe-v0 vecenv=subproc total_timesteps=96 algo.n_steps=32 "
+    "algo.batch_size=16 algo.n_epochs=2 eval.every=0 checkpoint.every=0"
+)
+
+
+def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
+    if not inventory.usable:
+        yield _trial(train, "the CPU", None, ["device=cpu", "env.kwargs.context=false"], [])
+    for gpu in inventory.usable:
+        name, on_it = inventory.label(gpu), f"device={gpu.uuid}"
+        if not inventory.torch_cuda:
+            overrides = [on_it, "device.learner=cpu", "env.kwargs.context=true"]
+            yield _trial(train, f"{name}, envs only", gpu, overrides, ["env"])
+            continue
+        roles = ["learner"] if gpu.mode == "exclusive" else ["learner", "env"]
+        overrides = [on_it, f"env.kwargs.context={'env' in roles}"]
+        yield _trial(train, name, gpu, overrides, roles)
+        yield _trial(train, f"{name}, CUDA graphs", gpu, [*overrides, _GRAPHS], roles)
+
+
+def _trial(
+    train: Train, name: str, gpu: Gpu | None, overrides: list[str], roles: list[str]
+) -> Finding:
+    """The processes with those `roles` must be seen with a context on `gpu`, and no others."""
+    subject, command = f"training on {name}", [*_SHORT.split(), *overrides]
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+        child = Child("trial", {}, train, [*command, f"hydra.run.dir={folder}/run"], output=log)
+        try:
+            child.result(_SECONDS)
+            plan = json.loads(Path(folder, "run/plan.json").read_bytes())
+        except (Failure, ChildLost) as error:
+            cause = describe(error.original() if isinstance(error, Failure) else error)
+            return Finding(subject, cause, "problem", _rerun(command))
+        finally:
+            child.kill()
+    return judge(subject, plan, gpu, roles, command)
+
+
+def judge(
+    subject: str, plan: Any, gpu: Gpu | None, roles: list[str], command: list[str]
+) -> Finding:
+    seen = {process["role"]: process["observed"]["contexts"] for process in plan["processes"]}
+    wanted = {role: [gpu.uuid] if gpu and role in roles else [] for role in seen}
+    if seen != wanted:
+        return Finding(
+            subject, f"its contexts were {seen}, not {wanted}", "problem", _rerun(command)
+        )
+    if any("failed its check" in choice["why"] for choice in plan["choices"].values()):
+        remedy = "Leave engine.cuda_graphs off." if _GRAPHS in command else "Runs will use SB3's."
+        found = "it ran there, but the fast engine's update did not match SB3's"
+        return Finding(subject, found, "warning", f"{remedy} {_rerun(command)}")
+    who = " and ".join("worker" if role == "env" else role for role in roles)
+    where = f"the {who} had a context there, and on no other card" if roles else "it trained"
+    return Finding(subject, where)
+
+
+def _rerun(command: list[str]) -> str:
+    return f"For the whole story, run: berth {' '.join(command)}"

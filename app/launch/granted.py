@@ -1,0 +1,167 @@
+"""A job under a scheduler. An agent there plans inside what was granted, and starts its process.
+
+The launcher and the agent see the same job folder, and signal each other by two files in it.
+"""
+
+import json
+import os
+import pickle
+import platform
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle
+
+from app.devices import host, process
+from app.devices.cards import why_no_gpu
+from app.devices.gpu import GIB, Gpu
+from app.devices.inventory import Grant, Inventory, take_inventory
+from app.devices.mask import MASK
+from app.devices.variables import THREADS
+from app.errors import RequestError
+from app.launch.job import Job
+from app.launch.local import begin
+from app.launch.site import Attempt, Site
+from app.launch.slots import Slot
+from app.launch.work import Needs
+from app.runs.atomic import atomic_files
+
+BEGUN, STOP = ".begun", ".stop"
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Order:
+    job: bytes
+    hydra: bytes
+    working_dir: str
+    path: list[str]
+    threads: dict[str, str | None]  # as the user has them, since schedulers set their own
+    gpu: bool
+    cores: int
+    memory: int | None
+
+
+class Scheduler(Site):
+    """Its nodes cannot be seen from here, so jobs are checked against a likeness of one."""
+
+    def __init__(self, gpu: bool, cores: int, memory: int | None) -> None:
+        cards = (Gpu("GPU-granted", 0, "the one that is granted", 80 * GIB),) * gpu
+        self._cores, self._memory = cores, memory
+        self.inventory = Inventory(
+            gpus=cards,
+            allowed=dict(enumerate(cards)),
+            cores=cores,
+            memory=memory or host.usable_memory(),
+            torch_cuda=bool(host.torch_cuda_version()),
+            trouble=None if gpu else "the launcher has none to ask its scheduler for",
+            scheduled=True,
+        )
+
+    def view(self, needs: Needs, number: int) -> Inventory:
+        return replace(self.inventory, grant=Grant(self.inventory.gpus[0] if needs.gpu else None))
+
+    def order(self, job: Job) -> Order:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        for name in (BEGUN, STOP):
+            (job.folder / name).unlink(missing_ok=True)
+        threads = {name: os.environ.get(name) for name in THREADS}
+        here = (os.getcwd(), sys.path, threads)
+        granted = (job.work.needs.gpu, self._cores, self._memory)
+        return Order(cloudpickle.dumps(job), self._hydra, *here, *granted)
+
+
+def describe_share(needs: Sequence[Needs], gpu: str, cores: int) -> str:
+    wanting = sum(need.gpu for need in needs)
+    return f"{wanting} with {gpu} and {len(needs) - wanting} with no GPU, on {cores} core(s) each"
+
+
+class RemoteAttempt(Attempt):
+    """A subclass says how it ended with `_ending`: what `run_granted` returned, or a cause."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._ending: bytes | str | None = None
+        self._begun, self._looked_at = False, 0.0
+
+    def has_begun(self) -> bool:
+        # The folder is on shared storage, and a sweep may have thousands.
+        if self._ending is None and time.monotonic() - self._looked_at >= _POLL_SECONDS:
+            self._looked_at = time.monotonic()
+            self._ending = self._look()
+            try:
+                self.job.where, self.job.gpus = json.loads((self.job.folder / BEGUN).read_bytes())
+                self._begun = True
+            except (OSError, ValueError):
+                self._begun = False
+        return self._begun
+
+    def has_ended(self) -> bool:
+        return self._ending is not None
+
+    def conclude(self) -> bool:
+        job = self.job
+        if isinstance(self._ending, bytes):
+            job.status, job.error, job.result, again = pickle.loads(self._ending)
+        else:
+            job.status, job.error, again = "failed", self._ending, True
+        if self.signalled and (job.status == "stopped" or not isinstance(self._ending, bytes)):
+            job.status, job.error, again = "stopped", None, False
+        job.work.record_death(job.status, job.error or "")
+        return bool(again)
+
+    def _look(self) -> bytes | str | None:
+        raise NotImplementedError
+
+
+def run_granted(order: Order, interrupted: Callable[[], bool]) -> tuple[Job, bytes]:
+    """On the node. Returns the job as it ended, and that ending for the launcher."""
+    os.chdir(order.working_dir)
+    sys.path[:0] = [folder for folder in order.path if folder not in sys.path]
+    job: Job = pickle.loads(order.job)
+    try:
+        slot = _slot(order)
+    except RequestError as error:
+        attempt = Attempt(job, str(error))
+    else:
+        attempt = begin(job, slot, order.hydra)
+        where = f"{platform.node()} {' '.join(f'GPU {gpu.index}' for gpu in slot.gpus) or 'cpu'}"
+        with atomic_files(job.folder / BEGUN) as [file]:
+            file.write(json.dumps([where, job.gpus]).encode())
+    ticks = 0
+    while not attempt.has_ended():
+        ticks += 1
+        told = ticks % 10 == 0 and (job.folder / STOP).exists()
+        if not attempt.signalled and (told or interrupted()):
+            attempt.stop()
+        time.sleep(0.05)
+    again = attempt.conclude()
+    ending: Any = (job.status, job.error, job.result, again)
+    return job, cloudpickle.dumps(ending)
+
+
+def _slot(order: Order) -> Slot:
+    # A scheduler leaves the mask alone for a job with no GPU, which would then see them all.
+    process.replace_inherited(order.threads | ({} if order.gpu else {MASK: ""}))
+    inventory = take_inventory()
+    gpus = tuple(inventory.usable[:1])
+    if order.gpu and not gpus:
+        raise RequestError(
+            f"It was granted a GPU on {platform.node()}, but {why_no_gpu(inventory)}."
+        )
+    if MASK not in inventory.environ and len(inventory.usable) > 1:
+        raise RequestError(
+            f"The scheduler set no {MASK} on {platform.node()}, so there is no telling which GPU "
+            "it granted. Check how it hands out GPUs (Slurm's gres.conf)."
+        )
+    share = replace(
+        inventory,
+        grant=Grant(gpus[0] if gpus else None),
+        holders={},
+        cores=min(inventory.cores, order.cores),
+        memory=min(inventory.memory, order.memory or inventory.memory),
+    )
+    return Slot(share, gpus)

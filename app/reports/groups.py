@@ -1,0 +1,99 @@
+"""Group runs that differ only in their seed, and rank the groups of each env."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from app.config.amend import is_under
+from app.reports.runs import Run
+from app.reports.statistics import interquartile_mean, interval, mean
+
+# These say where or how a run was made, not what the experiment is.
+_INCIDENTAL = (
+    *("seed", "resume", "device", "tracker", "checkpoint", "preset"),
+    *("eval.every", "eval.background", "eval.video", "engine.backend", "engine.cuda_graphs"),
+    *("vecenv.name", "vecenv.workers", "vecenv.step_timeout", "vecenv.restarts"),
+)
+
+
+@dataclass
+class Group:
+    runs: list[Run]
+    settings: dict[str, str]
+    label: str = ""
+    rank: int | None = None  # None until a run has finished
+
+    def __post_init__(self) -> None:
+        self.finished = [r for r in self.runs if r.status == "finished" and r.score is not None]
+        scores: Any = [run.score for run in self.finished]
+        self.mean = float(mean(scores)) if scores else None
+        self.iqm = float(interquartile_mean(scores)) if scores else None
+        self.mean_interval = interval(scores, mean)
+        self.iqm_interval = interval(scores, interquartile_mean)
+
+    @property
+    def tally(self) -> str:
+        return tally(self.runs)
+
+
+@dataclass(frozen=True)
+class Section:
+    """Returns compare only within one env."""
+
+    env: str
+    groups: list[Group]  # the best first
+    differing: list[str]
+
+
+def tally(runs: Iterable[Run]) -> str:
+    counts = Counter(run.status for run in runs)
+    return ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+
+
+def sections(runs: Iterable[Run]) -> list[Section]:
+    by_env: dict[str, dict[Any, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        kept = {k: _exact(v) for k, v in run.settings.items() if not is_under(k, _INCIDENTAL)}
+        by_env[kept.get("env.id", "unknown env")][frozenset(kept.items())].append(run)
+    return [
+        _section(env, [Group(same, dict(sorted(key))) for key, same in by_env[env].items()])
+        for env in sorted(by_env)
+    ]
+
+
+def _section(env: str, groups: list[Group]) -> Section:
+    groups.sort(key=lambda group: (group.iqm is None, -(group.iqm or 0)))
+    by_algo = defaultdict(list)
+    for group in groups:
+        by_algo[group.settings.get("algo.name", "")].append(group)
+    # Two algorithms differ in nearly every key, which their names say well enough.
+    for algo, alike in by_algo.items():
+        keys = _differing(alike)
+        for group in alike:
+            words = [f"{key}={_brief(group.settings.get(key, 'null'))}" for key in keys]
+            group.label = "  ".join([algo] * (len(by_algo) > 1 or not keys) + words)
+    for rank, group in enumerate(groups, 1):
+        group.rank = rank if group.finished else None
+    return Section(env, groups, _differing(groups))
+
+
+def _differing(groups: list[Group]) -> list[str]:
+    keys = sorted({key for group in groups for key in group.settings})
+    return [key for key in keys if len({group.settings.get(key) for group in groups}) > 1]
+
+
+def _exact(value: Any) -> str:
+    """One spelling for 1e5, 100000 and "100000"."""
+    try:
+        return repr(float(str(value))).removesuffix(".0")
+    except ValueError:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _brief(text: str) -> str:
+    try:
+        return f"{float(text):.4g}" if "." in text else text
+    except ValueError:
+        return text

@@ -1,0 +1,37 @@
+"""metrics.jsonl: one row a line, each with `timesteps`."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+METRICS = "metrics.jsonl"
+EVAL_RETURN = "eval/mean_reward"
+TRAIN_RETURN = "rollout/ep_rew_mean"
+
+
+def sync_metrics(folder: Path) -> int:
+    """Make sure that the rows so far are on the disk, and return their size."""
+    with (folder / METRICS).open("ab") as file:
+        os.fsync(file.fileno())
+        return file.tell()
+
+
+class Evaluations:
+    """Follows the evaluations of a run that is under way."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._read = folder / METRICS, 0
+
+    def new(self) -> list[tuple[int, float]]:
+        """Timesteps and return. After a resume has cut the file back, some come again."""
+        found = []
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._read if self._read <= os.fstat(file.fileno()).st_size else 0)
+            whole, _, rest = file.read().rpartition(b"\n")
+            self._read = file.tell() - len(rest)
+            for line in whole.splitlines():
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    row = json.loads(line) if EVAL_RETURN.encode() in line else {}
+                    found.append((int(row["timesteps"]), float(row[EVAL_RETURN])))
+        return found

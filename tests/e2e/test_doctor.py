@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from app.doctor.trials import judge
+from tests.making import cards
+from tests.simgpu import card
+
+
+def examine(berth, code=0):
+    report = json.loads(berth("doctor", "--json", code=code).stdout)
+    assert all(f["remedy"] for f in report["findings"] if f["verdict"] != "ok")
+    return report["gpus"], {f["subject"]: (f["verdict"], f["found"]) for f in report["findings"]}
+
+
+def test_with_no_gpu_it_trains_on_the_cpu_and_keeps_the_key_to_itself(berth):
+    berth.env["WANDB_API_KEY"] = "5" * 40
+    gpus, found = examine(berth)
+    assert (gpus, found["driver"][0], found["training on the CPU"][0]) == ([], "warning", "ok")
+    assert found["W&B"] == ("ok", "has an API key")
+
+
+def test_it_numbers_each_card_and_proves_each_allowed_one(berth):
+    torch = pytest.importorskip("torch")
+    if torch.version.cuda:
+        pytest.skip("a CUDA torch cannot compute on the simulated node")
+    node = berth.on_node(mixed=True)
+    berth.env["CUDA_VISIBLE_DEVICES"] = "3,1,7"
+    gpus, found = examine(berth, code=1)
+    numbers = [(gpu["nvidia_smi"], gpu["cuda"], gpu["device"]) for gpu in gpus]
+    assert numbers == [(0, 3, "cuda:0"), (1, 0, None), (2, 1, "cuda:1"), (3, 2, None)]
+    assert len({gpus[0]["egl"], gpus[2]["egl"], None}) == 3
+    assert found["mask"][0] == "warning"
+    assert "cuda:0 is GPU 0, cuda:1 is GPU 2" in found["mask"][1]
+    assert found["torch"] == ("problem", "built without CUDA")
+    assert [found[f"training on cuda:{n}, envs only"][0] for n in (0, 1)] == ["ok", "ok"]
+    assert set(node.contexts()) == {card(0), card(2)}
+
+
+def test_a_torch_that_is_too_new_for_the_driver(berth):
+    berth.on_node(gpus=1)
+    berth._fake_torch("cuda = '14.1'")
+    _, found = examine(berth, code=1)
+    assert "too old" in found["torch"][1]
+    assert (
+        found["training on cuda:0"][0] == found["training on cuda:0, CUDA graphs"][0] == "problem"
+    )
+
+
+@pytest.mark.parametrize(
+    ("contexts", "why", "verdict"),
+    [([card(0)], "", "ok"), ([], "", "problem"), ([card(0)], "it failed its check", "warning")],
+)
+def test_a_trial_is_judged_by_its_contexts_and_its_engine(contexts, why, verdict):
+    processes = [{"role": "learner", "observed": {"contexts": contexts}}]
+    plan = {"processes": processes, "choices": {"backend": {"why": why}}}
+    assert judge("", plan, cards()[0], ["learner"], []).verdict == verdict

@@ -1,0 +1,57 @@
+import csv
+import json
+import re
+
+import pytest
+
+from tests.manual import commands
+from tests.running import ROOT, finish
+
+# The script must need nothing but what it imports itself.
+ALONE = (
+    "import runpy, sys; sys.modules.update(dict.fromkeys(['app', 'torch', 'stable_baselines3']));"
+    "sys.argv.pop(0); runpy.run_path(sys.argv[0])"
+)
+
+
+@pytest.mark.parametrize("page", ["your-own-env.md", "rl-zoo.md"])
+def test_its_commands_run(berth, page):
+    """Cut short, and with the swarm's tensors on the CPU; tests/gpu has it as it is."""
+    for program, *words in commands(page, berth.cwd):
+        assert program == "berth"
+        more = ["eval.episodes=1", "eval.max_steps=10"]
+        if words[0] != "evaluate":
+            more += ["total_timesteps=100", *["algo.n_steps=16"] * ("algo=" not in " ".join(words))]
+        if "env=swarm:Swarm-v0" in words:
+            berth.on_node()
+            more.append("env.kwargs.device=cpu")
+        assert "Traceback" not in berth(*words, *more).stderr
+
+
+def test_from_a_sweep_to_a_deployed_policy(berth):
+    sweep, report, *rest = commands("results.md", berth.cwd)
+    berth(*sweep[1:])
+    said = berth(*report[1:]).stdout
+    [winner] = re.findall(r"The best run is (outputs/lr/\d)", said)
+    rows = list(csv.DictReader((berth.cwd / "outputs/lr/report.csv").open()))
+    assert [row["row"] for row in rows] == ["group", "run", "run", "run"] * 2
+    assert rows[0]["settings"] == "algo.learning_rate=0.001"
+    film, score, export, play = ([w.replace("outputs/lr/3", winner) for w in c[1:]] for c in rest)
+    assert "videos/last.mp4" in berth(*film).stdout
+    assert (berth.cwd / winner / "videos/last.mp4").read_bytes()[4:8] == b"ftyp"
+    (berth.cwd / score[-1]).write_text(berth(*score[:-2]).stdout)
+    berth(*export)
+    played = finish(berth.start(*play, program=["-c", ALONE])).stdout
+    returns = json.loads((berth.cwd / "scores.json").read_text())["returns"]
+    assert list(map(float, played.split())) == returns
+    assert sum(returns) / 10 == max(float(row["return"]) for row in rows[1:4])
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, (page, anchor)
