@@ -55,9 +55,7 @@ def main() -> None:
         report = subprocess.Popen([*berth, "report", str(top)], stdout=subprocess.DEVNULL)
         _, report.returncode, usage = os.wait4(report.pid, 0)
         seconds, size = time.perf_counter() - start, (top / "report.html").stat().st_size
-    print(
-        f"{RUNS:,} runs: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB, {size / 1e6:.1f} MB page"
-    )
+    print(f"{RUNS:,} runs: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB, {size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def test_each_saved_policy_scores_as_it_did_in_training_from_a_moved_folder(bert
     berth.cwd = berth.cwd.parent / "elsewhere"  # where my_envs.py is not
     shutil.move(berth.out, berth.cwd / "moved é")
     node = berth.on_node()
-    last = evaluate(berth, "moved é", "device=cuda:2")
+    last = evaluate(berth, "moved é", "device.envs=cuda:2")
     assert (last["mean_return"], len(last["returns"])) == (scores[96], 5)
     assert last["interval"][0] <= last["mean_return"] <= last["interval"][1]
     assert set(node.contexts()) == {card(2)}

@@ -22,7 +22,12 @@ def trials(berth):
 def test_uneven_trials_fill_the_cards_are_pruned_and_survive_a_kill(berth):
     """Trial 0 holds its card throughout, so all the others must flow through the second one."""
     node = berth.on_node(gpus=2)
-    space = ("env=my_tasks:Paying-v0", "env.kwargs.pay=interval(0,1)", "device.learner=cpu")
+    space = (
+        "env=my_tasks:Paying-v0",
+        "env.kwargs.pay=interval(0,1)",
+        "device.learner=cpu",
+        "vecenv=dummy",
+    )
     rules = ("hydra.sweeper.n_trials=6", "hydra.sweeper.n_startup_trials=1", "eval.every=32")
     search = berth.start(*SEARCH, *space, *rules, "total_timesteps=96", "checkpoint.every=32")
     wait_until(lambda: len(states(berth)) == 5)

@@ -14,7 +14,7 @@ from app.search.space import Space, default_space
         ("tag(log, interval(1e-5, 1e-2))", FloatDistribution(1e-5, 1e-2, log=True)),
         ("int(interval(1,9))", IntDistribution(1, 9)),
         ("range(2,9,3)", IntDistribution(2, 8, step=3)),
-        ("choice(a,'b c')", CategoricalDistribution(["a", "'b c'"])),
+        ("choice(a,'b c')", CategoricalDistribution(["a", r"b\ c"])),
         ("[8],[8,8]", CategoricalDistribution(["[8]", "[8,8]"])),
     ],
 )
