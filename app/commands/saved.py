@@ -19,6 +19,7 @@ from app.devices.plan import Plan
 from app.devices.planner import eval_envs, make_plan
 from app.devices.proof import verify
 from app.devices.resolve import with_rendering
+from app.devices.workload import policy_in_advance
 from app.envs.pool import Pool
 from app.envs.start import start_pool
 from app.errors import BerthError, RequestError, suggest
@@ -70,7 +71,7 @@ def running(saved: Saved) -> Iterator[tuple[Plan, Pool]]:
     """Give this process and the envs their devices, and at the end hold them to it."""
     config = saved.config
     inventory = with_rendering(config, claim(config, take_inventory(), saved.run))
-    plan = make_plan(config, inventory)
+    plan = make_plan(config, inventory, policy_in_advance(config) or "mlp")  # only for its threads
     process.adopt(plan.learner.variables)
     plan = replace(plan, learner=replace(plan.learner, name="policy"), choices={})
     log.info("%s\n", plan.table())

@@ -78,7 +78,8 @@ def _lift_options(experiment: DictConfig) -> None:
             option = parse_device(option)
         if group != "env" or owner is experiment or ENV_ID.fullmatch(str(option)):
             del owner[key]
-            experiment.setdefault("defaults", []).append({f"override /{group}": str(option)})
+            chosen = {f"override /{group}": str(option)}
+            experiment.defaults = [*experiment.get("defaults", ()), chosen]
 
 
 def _decode(path: Path) -> str:

@@ -121,6 +121,8 @@ def test_a_search_shares_gpus_on_an_existing_ray_cluster(berth, ray):
     command += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
     search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "algo.gamma=interval(0.5,1)")
     there = (ray[0], "hydra.launcher.address=127.0.0.1:6399", "hydra.launcher.num_gpus=0.5")
+    token = [command[0], "get-auth-token", "--generate"]  # into the test's own HOME
+    subprocess.run(token, env=berth.env, check=True, capture_output=True)
     with subprocess.Popen(command, env=berth.env, stdout=subprocess.DEVNULL) as head:
         try:
             sweep = berth.start(*SWEEP, *there, *GATED, *search)

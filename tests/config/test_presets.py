@@ -83,6 +83,7 @@ def test_an_experiment_lies_over_the_preset_and_under_what_is_typed(
     assert (settings.algo.tau, settings.algo.learning_rate) == (0.5, Linear(1e-2))
     assert settings.algo.action_noise == Noise("normal", 0.1)  # the preset's
     assert (settings.policy.net_arch, settings.seed) == ({"pi": [3], "qf": [4]}, 7)
+    assert (settings.device.spec, settings.env.id) == ("cpu", "Pendulum-v1")
     typed = config.__wrapped__(*chosen, "env=Hopper-v5", "device=cuda:1", "algo.tau=0.1")
     assert (typed.env.id, typed.device.spec, typed.algo.tau) == ("Hopper-v5", "cuda:1", 0.1)
     with pytest.raises(RequestError, match=r"Did you mean mine|There is no file"):
