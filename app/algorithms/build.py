@@ -26,7 +26,7 @@ from app.algorithms.fast.td3 import FastDDPG, FastTD3
 from app.algorithms.fit import check_actions, check_goals
 from app.config.algos import Algo, Linear, Noise
 from app.config.dotted import construct, locate
-from app.config.schema import Config, PolicyConfig
+from app.config.schema import POLICY_KINDS, Config, PolicyConfig
 from app.errors import RequestError
 
 _FAST: dict[str, Any] = {
@@ -37,7 +37,6 @@ _FAST: dict[str, Any] = {
     "td3": FastTD3,
     "ddpg": FastDDPG,
 }
-_POLICIES = {"mlp": "Mlp", "cnn": "Cnn", "multi_input": "MultiInput", "linear": "Linear"}
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 # Keys that name a class, and where a bare name such as ReLU is looked for.
 _CLASS_HOMES = {
@@ -65,7 +64,7 @@ def build_model(
     arguments = sb3_arguments(config, envs)
     if issubclass(arguments.get("replay_buffer_class", object), HerReplayBuffer):
         check_goals(config, envs)
-    chosen: Any = f"{_POLICIES[policy]}{'Lstm' * (config.algo.name == 'ppo_lstm')}Policy"
+    chosen: Any = f"{POLICY_KINDS[policy]}{'Lstm' * (config.algo.name == 'ppo_lstm')}Policy"
     if config.policy.class_:
         chosen = _subclass(config.policy.class_, "policy.class", BasePolicy)
     with warnings.catch_warnings():

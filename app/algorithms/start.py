@@ -12,14 +12,13 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from app.algorithms.build import algorithm_class
 from app.algorithms.saving import NORMALIZER
-from app.config.schema import Config, PolicyConfig
+from app.config.schema import Config, PolicyConfig, policy_kind
 from app.errors import RequestError, describe
 
 log = logging.getLogger(__name__)
 
 # The run's own copy of the model, from which a resume rebuilds the networks.
 COPY = "init_from.zip"
-_KINDS = {"Mlp": "mlp", "Cnn": "cnn", "MultiInput": "multi_input", "Linear": "linear"}
 _TRAINING_KEYS = ("optimizer_class", "optimizer_kwargs")
 
 
@@ -60,7 +59,7 @@ class Start:
         if getattr(named.get("activation_fn"), "__module__", "").startswith("torch.nn."):
             named["activation_fn"] = named["activation_fn"].__name__
         keys: dict[str, Any] = {f.name: named.pop(f.name, None) for f in fields(PolicyConfig)}
-        keys["name"] = next(kind for start, kind in _KINDS.items() if alias.startswith(start))
+        keys["name"] = policy_kind(alias)
         keys |= {"class_": None if policy is stock else policy, "kwargs": named}
         log.info("The networks are those of %s, whatever policy.* says.", self.typed)
         return replace(config, policy=PolicyConfig(**keys))

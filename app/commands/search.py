@@ -34,7 +34,8 @@ class Search:
     def __init__(self, hydra: Hydra, master: DictConfig) -> None:
         self.master, self.sweep = master, Path(master.hydra.sweep.dir).absolute()
         values = {k: v for k, v in plain(master.hydra.sweeper).items() if k[0] != "_"}
-        if OmegaConf.to_container(master.hydra.sweep)["subdir"] != "${hydra.job.num}":  # type: ignore[call-overload, index]
+        folders: Any = OmegaConf.to_container(master.hydra.sweep)
+        if folders["subdir"] != "${hydra.job.num}":
             raise RequestError("A search numbers its folders itself. Leave hydra.sweep.subdir out.")
         self.settings = read(SearchSettings, values, "hydra.sweeper.")
         self.site = open_site(plain(master.hydra.launcher))

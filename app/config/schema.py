@@ -32,7 +32,16 @@ from app.config.fields import (
 MAX_ENVS = 4096
 MAX_WIDTH = 65_536
 
+# Each kind of policy, and how the name of SB3's class for it starts.
+POLICY_KINDS = {"mlp": "Mlp", "cnn": "Cnn", "multi_input": "MultiInput", "linear": "Linear"}
+
 MaybeDevice = Annotated[str | None, optional(parse_device)]
+
+
+def policy_kind(alias: str) -> str | None:
+    """From one of SB3's names, such as MlpPolicy or CnnLstmPolicy."""
+    stem = alias.removesuffix("Policy").removesuffix("Lstm")
+    return next((kind for kind, start in POLICY_KINDS.items() if start == stem), None)
 
 
 def _count_or_auto(high: int, low: int = 1) -> Any:
@@ -135,7 +144,7 @@ def _numeric_arguments(value: object) -> dict[str, Any]:
 class PolicyConfig:
     """SB3's `policy_kwargs`; None leaves one at SB3's default."""
 
-    name: Annotated[str, one_of("auto", "mlp", "cnn", "multi_input", "lstm", "linear")]
+    name: Annotated[str, one_of("auto", *POLICY_KINDS, "lstm")]
     net_arch: Annotated[list[int] | dict[str, list[int]] | None, optional(_net_arch)]
     activation_fn: MaybeClass
     features_extractor_class: MaybeClass

@@ -10,7 +10,7 @@ from app.config.algos import ALGOS
 from app.config.fields import field_names
 from app.config.files import reading_yaml
 from app.config.literals import parse_literal
-from app.config.schema import PolicyConfig
+from app.config.schema import PolicyConfig, policy_kind
 from app.config.suites import is_atari, unversioned
 from app.errors import RequestError, suggest
 
@@ -28,7 +28,6 @@ _MOVED = {
 }
 _EXPRESSIONS = ("policy_kwargs", "replay_buffer_kwargs", "monitor_kwargs", "normalize")
 _FLAGS = ("true", "false")
-_POLICIES = {"Mlp": "mlp", "Cnn": "cnn", "MultiInput": "multi_input", "Linear": "linear"}
 _OLD_HER = (
     "it is from HER as an algorithm of its own, which SB3 has dropped. Use the off-policy "
     "algorithm's file, with replay_buffer_class: HerReplayBuffer"
@@ -113,7 +112,7 @@ def _places(key: str, value: Any, algo: str) -> Values:
     if key in _MOVED:
         return {_MOVED[key]: value}
     if key == "policy":
-        kind = _POLICIES.get(re.sub("(Lstm)?Policy$", "", str(value)))
+        kind = policy_kind(str(value))
         return {"policy.name": kind} if kind else {"policy.class": value}
     if key == "policy_kwargs":
         ours = set(field_names(PolicyConfig)) - {"name", "class", "kwargs"}

@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import cloudpickle
 
@@ -80,7 +79,7 @@ def describe_share(needs: Sequence[Needs], gpu: str, cores: int) -> str:
 
 
 class RemoteAttempt(Attempt):
-    """A subclass says how it ended with `_ending`: what `run_granted` returned, or a cause."""
+    """A job that has been handed to a scheduler."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -114,11 +113,12 @@ class RemoteAttempt(Attempt):
         return bool(again)
 
     def _look(self) -> bytes | str | None:
+        """Once it has ended: its agent's `ending`, or else the cause."""
         raise NotImplementedError
 
 
-def run_granted(order: Order, interrupted: Callable[[], bool]) -> tuple[Job, bytes]:
-    """On the node. Returns the job as it ended, and that ending for the launcher."""
+def run_granted(order: Order, interrupted: Callable[[], bool]) -> tuple[Job, bool]:
+    """On the node. Returns the job as it ended, and whether another try might go better."""
     os.chdir(order.working_dir)
     sys.path[:0] = [folder for folder in order.path if folder not in sys.path]
     job: Job = pickle.loads(order.job)
@@ -138,9 +138,12 @@ def run_granted(order: Order, interrupted: Callable[[], bool]) -> tuple[Job, byt
         if not attempt.signalled and (told or interrupted()):
             attempt.stop()
         time.sleep(0.05)
-    again = attempt.conclude()
-    ending: Any = (job.status, job.error, job.result, again)
-    return job, cloudpickle.dumps(ending)
+    return job, attempt.conclude()
+
+
+def ending(job: Job, again: bool) -> bytes:
+    """What an agent returns to the launcher."""
+    return bytes(cloudpickle.dumps((job.status, job.error, job.result, again)))
 
 
 def _slot(order: Order) -> Slot:

@@ -15,7 +15,15 @@ from app.devices import process
 from app.devices.inventory import take_inventory
 from app.devices.mask import MASK
 from app.errors import RequestError, describe
-from app.launch.granted import STOP, Order, RemoteAttempt, Scheduler, describe_share, run_granted
+from app.launch.granted import (
+    STOP,
+    Order,
+    RemoteAttempt,
+    Scheduler,
+    describe_share,
+    ending,
+    run_granted,
+)
 from app.launch.job import Job
 from app.launch.settings import RaySettings
 from app.launch.site import Attempt
@@ -115,7 +123,7 @@ def _agent(order: Order) -> bytes:
     if order.gpu:  # Ray can be told to leave the mask alone
         granted = ray.get_runtime_context().get_accelerator_ids()["GPU"]
         process.replace_inherited({MASK: ",".join(granted)})
-    job, ending = run_granted(order, lambda: False)
+    job, again = run_granted(order, lambda: False)
     if job.status == "failed" and signal.SIGKILL.name in (job.error or ""):
         os._exit(1)  # as if this worker had been killed too, so that Ray starts it again
-    return ending
+    return ending(job, again)

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +17,15 @@ import submitit
 
 from app.devices.gpu import GIB
 from app.errors import RequestError
-from app.launch.granted import BEGUN, Order, RemoteAttempt, Scheduler, describe_share, run_granted
+from app.launch.granted import (
+    BEGUN,
+    Order,
+    RemoteAttempt,
+    Scheduler,
+    describe_share,
+    ending,
+    run_granted,
+)
 from app.launch.job import Job
 from app.launch.settings import SlurmSettings
 from app.launch.site import Attempt
@@ -119,10 +126,8 @@ class _Task(RemoteAttempt):
     def _look(self) -> bytes | str | None:
         handle = self._handle
         if handle.paths.result_pickle.exists():
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                _, ending = submitit.core.utils.pickle_load(handle.paths.result_pickle)
-            return ending if isinstance(ending, bytes) else str(ending)  # or its traceback
+            _, result = submitit.core.utils.pickle_load(handle.paths.result_pickle)
+            return result if isinstance(result, bytes) else str(result)  # the agent's traceback
         if self._slurm.lists(handle.job_id, 1 if self.signalled else _SQUEUE_SECONDS):
             self._last_seen = self._slurm.listings
         # Missing twice, since a file can take a while to show on shared storage.
@@ -142,13 +147,15 @@ def _agent(order: Order, max_requeues: int) -> bytes:
         heard.update(signal.sigpending() & {_WARNING})
         return bool(heard)
 
-    job, ending = run_granted(order, interrupted)
+    job, again = run_granted(order, interrupted)
     if job.status == "finished" or not interrupted():
-        return ending
+        return ending(job, again)
     (job.folder / BEGUN).unlink(missing_ok=True)
     # After a SIGTERM alone, Slurm itself requeues a preempted job, and not a cancelled one.
     if _WARNING in heard:
         if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= max_requeues:
-            raise RequestError("It has run out of time, and of hydra.launcher.max_requeues.")
+            job.status = "failed"
+            job.error = "It ran out of time and of hydra.launcher.max_requeues. Use `berth resume`."
+            return ending(job, again=False)
         subprocess.run(["scontrol", "requeue", submitit.JobEnvironment().job_id], check=True)
     sys.exit(128 + max(heard))  # which leaves no result

@@ -10,7 +10,7 @@ from app.reports.charts import Ticks, scale
 from app.reports.groups import Section
 from app.reports.runs import Run
 
-LEFT, RIGHT = 230, 1080
+LEFT, RIGHT = 150, 1080
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import optuna
 import yaml
 from optuna.trial import TrialState
 
+from app.config.rules import checked_config
+from app.config.schema import Config
 from app.errors import RequestError
 from app.launch.job import Job
 from app.launch.queue import Queue
@@ -33,6 +34,7 @@ MakeJob = Callable[[int, list[str]], Job]  # from its number and overrides
 class _Trial:
     asked: optuna.Trial
     jobs: list[Job]  # one for each seed
+    config: Config
     # Trials are compared on their first seed, since the others may not have started.
     evaluations: Evaluations
 
@@ -118,13 +120,13 @@ class Trials:
             if read_record(job.folder).get("status") == "finished":
                 job.status = "finished"
         queue.add([job for job in jobs if job.status != "finished"])
-        self._live.append(_Trial(asked, jobs, Evaluations(jobs[0].folder)))
+        config = checked_config(jobs[0].work.values or {})
+        self._live.append(_Trial(asked, jobs, config, Evaluations(jobs[0].folder)))
         if all(job.status == "finished" for job in jobs):
             self._complete(self._live[-1])
 
     def _is_poor(self, trial: _Trial) -> bool:
-        config: Any = vars(trial.jobs[0].work)["config"]
-        new = trial.evaluations.new()
+        config, new = trial.config, trial.evaluations.new()
         for timesteps, score in new:
             # Rollouts of different lengths pass the same mark at different timesteps.
             last = timesteps >= config.total_timesteps
