@@ -33,7 +33,8 @@ class Start:
     def read(cls, typed: str, path: Path) -> "Start":
         try:
             data, parameters, variables = load_from_zip_file(path, device="cpu")
-            assert data and data["policy_class"] and "policy_kwargs" in data
+            if not data or not data["policy_class"] or "policy_kwargs" not in data:
+                raise ValueError("it holds no policy; a checkpoint is for `berth resume`")
             return cls(typed, data, parameters["policy"], variables or {})
         except Exception as error:
             raise RequestError(

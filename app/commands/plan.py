@@ -7,7 +7,7 @@ import logging
 from hydra._internal.hydra import Hydra
 from hydra.types import RunMode
 
-from app.commands.request import check_request
+from app.commands.request import check_request, check_single
 from app.config.compose import argument_parser, plain, start_hydra
 from app.devices.cards import is_free, who_has
 from app.devices.inventory import take_inventory
@@ -34,6 +34,7 @@ def main(arguments: list[str]) -> None:
 
 def _single_run(hydra: Hydra, args: argparse.Namespace) -> None:
     composed = hydra.compose_config(args.config_name, args.overrides, RunMode.RUN)
+    check_single(composed)
     config = check_request(composed)
     inventory = with_rendering(config, take_inventory())
     plan = make_plan(config, inventory)
@@ -60,7 +61,7 @@ def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
 
         search = Search(hydra, master)
         site, count = search.site, search.settings.n_trials * search.settings.seeds
-        names = [[f"{key} over {span}" for key, span in search.space.searched.items()]]
+        names = [["a search of", *search.space.searched]]
         works, needs = search.corners[:1], [*{work.needs for work in search.corners}] * count
     else:
         site, composer = (

@@ -26,6 +26,13 @@ def check_request(composed: DictConfig) -> Config:
     return config
 
 
+def check_single(composed: DictConfig) -> None:
+    """Hydra would ignore these without a word, and train on the login node."""
+    for group, usual in (("hydra/launcher", ("gpu", "basic")), ("hydra/sweeper", ("basic",))):
+        if (chosen := composed.hydra.runtime.choices[group]) not in usual:
+            raise RequestError(f"{group}={chosen} takes effect only in a sweep. Add -m.")
+
+
 def look_where_it_ran(run: Path) -> None:
     """For the user's own modules, if the current folder lacks them."""
     folder = read_record(run).get("working_dir")

@@ -46,12 +46,15 @@ class Search:
         if not self.space.searched:
             algo = self._work(self.space.fixed).config.algo.name
             self.space = Space.parse([*default_space(algo), *typed], hydra.config_loader)
-        if "seed" in self.space.searched or not self.space.searched:
-            raise RequestError(
-                "A search needs a key to vary, other than the seed. For several seeds a trial, "
-                "set hydra.sweeper.seeds."
-            )
-        self.corners = list(map(self._work, self.space.corners()))
+        if "seed" in self.space.searched:
+            raise RequestError("The seed is not searched. For several, set hydra.sweeper.seeds.")
+        if not self.space.searched:
+            raise RequestError("Every key of the default space is set. Give one a range or choice.")
+        try:
+            self.corners = list(map(self._work, self.space.corners()))
+        except RequestError as error:
+            hint = " For those, write int(interval(low, high))." * ("a whole number" in str(error))
+            raise RequestError(f"{str(error).partition('): ')[2] or error}{hint}") from None
         if any(work.config.eval.every == 0 for work in self.corners):
             raise RequestError("A search scores its trials by evaluation. Set eval.every above 0.")
 

@@ -7,10 +7,9 @@ from hydra._internal.hydra import Hydra
 from hydra.types import RunMode
 
 from app.commands import resume, sweep
-from app.commands.request import check_request
+from app.commands.request import check_request, check_single
 from app.commands.single import run_composed
 from app.config.compose import argument_parser, plain, start_hydra
-from app.errors import RequestError
 from app.runs.folder import check_unused, holds_run
 
 
@@ -48,9 +47,7 @@ def _single_run(hydra: Hydra, args: argparse.Namespace) -> None:
     """As `Hydra.run`, but a request that cannot be met is refused before a folder is written."""
     composed = hydra.compose_config(args.config_name, args.overrides, RunMode.RUN)
     composed.hydra.mode = RunMode.RUN
-    for group, usual in (("hydra/launcher", ("gpu", "basic")), ("hydra/sweeper", ("basic",))):
-        if (chosen := composed.hydra.runtime.choices[group]) not in usual:
-            raise RequestError(f"{group}={chosen} takes effect only in a sweep. Add -m.")
+    check_single(composed)
     config = check_request(composed)
     folder = Path(composed.hydra.run.dir).absolute()
     if config.resume and holds_run(folder):

@@ -147,8 +147,9 @@ def _sweep_config(load: Callable[[list[str]], DictConfig], overrides: list[str])
     """A swept group is at its default here, so its keys are only checked job by job."""
     groups = {_key(o) for o in overrides if re.search("[,(]", o)} & {*GROUPS, "experiment"}
     swept = tuple(f"{group}." for group in (GROUPS if "experiment" in groups else groups))
-    if groups:  # an RL Zoo file need not fit the default algorithm and env
-        overrides = [*overrides, f"{_PRESET}=null"]
+    if groups and {"preset", "experiment"} & set(map(_key, overrides)):
+        # An RL Zoo file need not fit the default algorithm and env.
+        overrides = [*overrides, f"{_PRESET}=unchosen"]
     config = load([f"++{o}" if o.startswith(swept) else o for o in overrides])
     config.hydra.overrides.task = [
         o[2:] if o.startswith("++") and o not in overrides else o
@@ -178,6 +179,10 @@ def _unknown_option(path: str, options: list[str]) -> RequestError:
         choices = "the Gymnasium ids, such as CartPole-v1 or my_module:MyEnv-v0"
     if group == "experiment" and not options:
         choices = "the files in conf/experiment/ (there are none here), or give a file's path"
+    if group == "preset":
+        choices += ", or an RL Zoo file that ends in .yml or .yaml"
+    if (group, name) == ("algo", "her"):
+        choices = "the off-policy algorithms, with algo.replay_buffer_class=HerReplayBuffer"
     hint = suggest(name.removesuffix("Policy"), options)
     return RequestError(
         f"{group}={name}: there is no such option.{hint} Choose from {choices}. "

@@ -36,7 +36,7 @@ def normalise(override: str) -> str:
     if not equals:
         return override
     if key in ("preset", "experiment", "+experiment"):
-        paths = [quoted(o) if is_path(o) else o for o in value.split(",")]
+        paths = [quoted(o) if is_path(o) and "\\" not in o else o for o in value.split(",")]
         key, value = key.removeprefix("+"), ",".join(paths)
     if key in GROUPS or key == "experiment":
         return f"{key}={_group_option(key, value)}"

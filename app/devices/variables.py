@@ -33,11 +33,13 @@ def users_threads(inventory: Inventory) -> int | None:
 def _rendering(gpu: Gpu | None, inventory: Inventory, env_id: str) -> dict[str, str]:
     egl = inventory.egl.get(gpu.uuid) if gpu else None
     settings = {}
+    if not inventory.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        settings["SDL_VIDEODRIVER"] = "dummy"  # or pygame complains as it looks for a screen
     if egl is not None:
         # dm_control and older mujocos count EGL's devices; newer ones count CUDA's when they can.
         by_cuda = inventory.mujoco_counts_cuda_ids and "dm_control" not in env_id
         number = egl.cuda_id if by_cuda and egl.cuda_id is not None else egl.index
-        settings = {"MUJOCO_EGL_DEVICE_ID": str(number), "EGL_DEVICE_ID": str(egl.index)}
+        settings |= {"MUJOCO_EGL_DEVICE_ID": str(number), "EGL_DEVICE_ID": str(egl.index)}
     # An empty mask does not keep EGL off the cards; only software rendering does.
     backend = "egl" if egl else inventory.software_gl
     # mujoco refuses to import if the two variables disagree.

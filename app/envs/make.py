@@ -95,8 +95,20 @@ def creating(config: EnvConfig) -> Iterator[None]:
         if suite and suite.extra and suite.module and suite.module.lower() in str(error).lower():
             raise missing_extra(f"env={config.id}", suite.extra) from None
         raise RequestError(f"env={config.id}: {error}") from None
+    except gym.error.Error as error:
+        if "vector entry point" in str(error):
+            remedy = "has no vector_entry_point. Add one, or use vecenv=subproc"
+        elif "entry_point is not specified" in str(error):
+            remedy = "is only a vector env. Use vecenv=native"
+        else:
+            raise
+        raise RequestError(f"env={config.id} {remedy}.") from None
     except TypeError as error:
         cause = str(error).partition(" was raised")[0]
+        if "'render_mode'" in cause:
+            raise RequestError(
+                f"env={config.id}: {cause}. To be filmed, it must take one."
+            ) from None
         ours = [*config.kwargs, *(["frameskip"] if config.atari else [])]
         if not any(f"'{key}'" in cause for key in ours) and "required" not in cause:
             raise

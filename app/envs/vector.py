@@ -53,15 +53,7 @@ class Source(VectorWrapper):
 def make_vector(config: EnvConfig, n_envs: int) -> tuple[Vector, Source]:
     name = registered_name(config)
     with creating(config):
-        try:
-            env = gym.make_vec(name, n_envs, "vector_entry_point", **config.kwargs)
-        except gym.error.Error as error:
-            if "vector entry point" not in str(error):
-                raise
-            raise RequestError(
-                f"vecenv=native needs a vector env, and {config.id} is registered with no "
-                "vector_entry_point. Add one, or use vecenv=subproc."
-            ) from None
+        env = gym.make_vec(name, n_envs, "vector_entry_point", **config.kwargs)
     if "autoreset_mode" not in env.metadata:
         raise RequestError(
             f"{config.id} does not say when it resets an env whose episode has ended. Set its "

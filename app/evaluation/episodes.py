@@ -20,7 +20,7 @@ from app.envs.group import INFO
 from app.envs.make import MASKS
 from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
-from app.evaluation.video import filming
+from app.evaluation.video import filming, frame
 from app.vecenv.masked import MaskedVecEnv, vec_env_over
 from app.vecenv.wrap import wrap
 
@@ -65,6 +65,9 @@ class Arena:
         self._config = config
         self._bare = vec_env_over(pool, config)
         self.envs = wrap(self._bare, config, training=False)
+        if config.eval.video:  # to find out now, not after hours of training
+            self.envs.reset()
+            frame(self._bare)
 
     def prepare(self, policy: BasePolicy, normalizer: VecNormalize | None) -> None:
         check_fits(policy, self.envs)

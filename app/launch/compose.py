@@ -48,7 +48,8 @@ def grid(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
             )
         return BasicSweeper.split_arguments(parsed, None)[0]
     except HydraException as error:
-        raise RequestError(str(error)) from None
+        hint = ". To search a range, add hydra/sweeper=optuna." * ("INTERVAL" in str(error))
+        raise RequestError(f"{error}{hint}") from None
 
 
 def freeze(config: DictConfig) -> bytes:

@@ -76,6 +76,7 @@ class RunFolder:
             "command",
             "timesteps",
             "saved_timesteps",
+            "train_return",
             "best_return",
             "exact",
             "working_dir",

@@ -1,5 +1,6 @@
 """A search space, from Hydra's sweep syntax."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,4 +80,12 @@ def _distribution(override: Override) -> BaseDistribution:
 
 
 def _ends(distribution: Any) -> Sequence[Any]:
-    return getattr(distribution, "choices", None) or (distribution.low, distribution.high)
+    if isinstance(distribution, CategoricalDistribution):
+        return distribution.choices
+    low, high = distribution.low, distribution.high
+    # A value in between shows up a key that takes only whole numbers.
+    return (
+        low,
+        high,
+        *[low + (high - low) / math.pi] * isinstance(distribution, FloatDistribution),
+    )

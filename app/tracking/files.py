@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from app.runs.folder import RunFolder
@@ -34,13 +35,13 @@ class RunProgress(Tracker):
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._return: float | None = None
         self._written_at = 0.0
 
     def log(self, row: Row) -> None:
-        self._return = row.get(TRAIN_RETURN, self._return)
+        if TRAIN_RETURN in row:  # it is written with the record's next change
+            self._folder.record = replace(self._folder.record, train_return=row[TRAIN_RETURN])
 
     def progress(self, timesteps: int) -> None:
         if time.monotonic() - self._written_at >= _PROGRESS_SECONDS:
             self._written_at = time.monotonic()
-            self._folder.update(timesteps=timesteps, train_return=self._return)
+            self._folder.update(timesteps=timesteps)

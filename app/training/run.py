@@ -109,6 +109,10 @@ def _learn(model: Any, config: Config, folder: RunFolder, callback: Any) -> None
     except Exception as error:
         reached = max(model.num_timesteps, folder.record.saved_timesteps)
         folder.record = replace(folder.record, timesteps=reached)
+        if "before the end of the first episode" in str(error):
+            raise RequestError(
+                "HER needs a whole episode first. Raise algo.learning_starts."
+            ) from None
         if not isinstance(error, BerthError):
             check_not_from_nan(error, model)
         if not isinstance(error, EnvFailed):

@@ -44,6 +44,11 @@ def test_it_trains_saves_loads_and_resumes_exactly(berth, algo):
         assert loaded.num_timesteps == berth.read("run.json")["timesteps"]
 
 
+def test_her_needs_a_whole_episode(berth):
+    early = (*TASKS["sac"].split(), "algo.learning_starts=1")
+    assert "Raise algo.learning_starts" in berth("algo=sac", *early, code=2).stderr
+
+
 def test_chosen_infos_and_the_success_rate_are_logged(berth):
     task = ("env=my_tasks:Doors-v0", "algo=maskable_ppo", "vecenv=subproc")
     assert "ended with dor yet" in berth.train(*task, "env.info_keys=[door,dor]").stderr

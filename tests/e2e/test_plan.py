@@ -79,3 +79,21 @@ def test_hydras_own_flags(berth):
     assert "spec: cuda:3" in berth("--cfg", "job", "device=3").stdout
     berth.env["COMP_LINE"] = "berth algo.gam"
     assert berth("-sc", "query=bash").stdout.split() == ["algo.gamma="]
+
+
+def test_sweeps_over_groups_presets_and_experiments(berth):
+    (berth.cwd / "my zoo").mkdir()
+    (berth.cwd / "my zoo/sac.yml").write_text("Pendulum-v1: {tau: 0.5}\nHopper-v4: {tau: 0.1}")
+    (berth.cwd / "experiment").mkdir()
+    for algo in ("a2c", "dqn"):
+        (berth.cwd / f"experiment/{algo}.yaml").write_text(f"algo: {algo}")
+
+    def presets(*overrides):
+        return [job["choices"]["preset"]["why"] for job in berth.plan("-m", *overrides)["jobs"]]
+
+    found = presets("algo=sac", "env=Pendulum-v1,Hopper-v5", "preset=my zoo/sac.yml,tuned")
+    assert [why.split()[-1] for why in found] == ["sac.yml", "Pendulum", "sac.yml", "Hopper"]
+    for swept in ("algo=a2c,dqn", "experiment=a2c,dqn"):
+        assert [why.split()[1] for why in presets(swept)] == ["a2c", "dqn"]
+    for command in (["plan"], []):
+        assert "Add -m" in berth(*command, "hydra/launcher=slurm", code=2).stderr

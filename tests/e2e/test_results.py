@@ -139,3 +139,10 @@ def test_a_recurrent_policy_is_refused(berth):
     berth.train("policy=lstm", "policy.lstm_hidden_size=4")
     assert "ppo_lstm" in berth("export", "run", code=2).stderr
     assert evaluate(berth, "run")["mean_return"] == metrics(berth.out)[-1]["eval/mean_reward"]
+
+
+def test_an_env_that_cannot_be_filmed_is_refused_before_training(berth):
+    assert (
+        "cannot be filmed" in berth.train("env=my_tasks:Blind-v0", "eval.video=true", code=2).stderr
+    )
+    assert berth.read("run.json")["timesteps"] == 0

@@ -9,7 +9,7 @@ from selenium.webdriver.common.by import By
 
 from app.runs.journal import append_event
 from app.runs.lock import locked
-from tests.running import ROOT
+from tests.running import ROOT, metrics
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
 FORMULA = '=HYPERLINK("x")'
@@ -113,3 +113,10 @@ def test_the_page_in_a_browser(report, tmp_path):
 
 def test_nothing_to_report(berth):
     assert "no runs under" in berth("report", ".", code=2).stderr
+
+
+def test_a_run_with_no_evaluation_is_scored_by_its_training(berth):
+    berth.train("eval.every=0")
+    berth("report", "run")
+    group, _ = csv.DictReader((berth.out / "report.csv").open())
+    assert float(group["mean"]) == metrics(berth.out)[-1]["rollout/ep_rew_mean"]

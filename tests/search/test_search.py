@@ -76,6 +76,7 @@ def test_a_trials_seeds_are_averaged_and_a_crashed_trial_fails(berth):
     [
         ("algo.gamma=interval(0.9,1.1)", "algo.gamma=1.1"),
         ("algo.gama=interval(0,1)", "Did you mean algo.gamma"),
+        ("algo.n_epochs=interval(3,20)", "int(interval("),
         ("seed=1,2", "hydra.sweeper.seeds"),
         ("algo.gamma=0.5,0.6 eval.every=0", "Set eval.every"),
     ],

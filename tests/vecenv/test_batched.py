@@ -94,6 +94,8 @@ def test_no_step_that_was_only_a_reset_is_trained_on(algo):
     ("overrides", "message"),
     [
         ("vecenv=native env=Acrobot-v1", "no vector_entry_point"),
+        ("env=my_tasks:Walks-v0", "Use vecenv=native"),
+        ("env=my_tasks:Walk-v0 vecenv=native eval.video=true", "To be filmed"),
         ("vecenv=envpool env=CartPol-v1", "Did you mean CartPole-v1"),
         ("vecenv=envpool env.kwargs.colour=1", "Check env.kwargs"),
         ("vecenv=envpool env.wrappers=[a.B]", "take no wrappers"),
