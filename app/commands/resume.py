@@ -118,7 +118,7 @@ def _jobs(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
             re.split("[.=]", override)[2] for override in for_launcher if "/" not in override[:6]
         }
         launcher |= {key: value for key, value in before.items() if key not in typed}
-    site, jobs = open_site(launcher), []
+    site, jobs = open_site(launcher, resuming=True), []
     for entry in read_jobs(sweep):
         folder = sweep / entry["folder"]
         if entry.get("config") is None:

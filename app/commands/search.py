@@ -10,7 +10,7 @@ from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig, OmegaConf
 
 from app.commands.request import look_where_it_ran
-from app.commands.sweep import Training, TrainingWork, compose_master
+from app.commands.sweep import Training, TrainingWork, compose_master, holds_sweep
 from app.config.amend import amended
 from app.config.compose import argument_parser, plain, start_hydra
 from app.config.fields import read
@@ -38,7 +38,7 @@ class Search:
         if folders["subdir"] != "${hydra.job.num}":
             raise RequestError("A search numbers its folders itself. Leave hydra.sweep.subdir out.")
         self.settings = read(SearchSettings, values, "hydra.sweeper.")
-        self.site = open_site(plain(master.hydra.launcher))
+        self.site = open_site(plain(master.hydra.launcher), resuming=holds_sweep(self.sweep))
         self._composer = Composer(hydra.config_loader, master, Training(fresh=False))
         listed = [f"{key}={value}" for key, value in (self.settings.params or {}).items()]
         typed = [*listed, *master.hydra.overrides.task]

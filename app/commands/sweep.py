@@ -70,7 +70,7 @@ def compose_master(hydra: Hydra, args: argparse.Namespace) -> DictConfig:
     if not master.hydra.launcher._target_.startswith("hydra_plugins.berth_launcher."):
         raise RequestError(
             f"hydra/launcher={master.hydra.runtime.choices['hydra/launcher']} does not give each "
-            "job a fresh process, so jobs would share the first one's GPU. Use gpu, slurm or ray."
+            "job a fresh process, so jobs would share the first one's GPU. Use hydra/launcher=gpu."
         )
     return master
 

@@ -28,7 +28,7 @@ def quoted(text: str) -> str:
 
 
 def is_path(option: str) -> bool:
-    return option.endswith((".yml", ".yaml"))
+    return option.lower().endswith((".yml", ".yaml"))
 
 
 def normalise(override: str) -> str:

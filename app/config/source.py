@@ -20,7 +20,7 @@ from app.config.presets import hold_net_arch, tuned_preset
 from app.config.zoo import read_preset
 from app.errors import RequestError
 
-_PRESET = re.compile(rf"(tuned|.+?\.ya?ml)/({'|'.join(ALGOS)})/(.+)")
+_PRESET = re.compile(rf"(tuned|.+?\.(?i:ya?ml))/({'|'.join(ALGOS)})/(.+)")
 _EXPERIMENT_FOLDERS = ("conf/experiment", "experiment")
 
 

@@ -21,6 +21,7 @@ from app.launch.local import Node
 from app.launch.queue import Feeder, Queue
 from app.launch.settings import LocalSettings, RaySettings, SlurmSettings, read_settings
 from app.launch.site import Site
+from app.launch.slots import gpu_pool
 from app.launch.work import Needs
 from app.runs.lock import locked
 from app.runs.signals import StopRequest, handling
@@ -73,7 +74,7 @@ class Launcher:
         ]
 
 
-def open_site(values: dict[str, Any]) -> Site:
+def open_site(values: dict[str, Any], *, resuming: bool = False) -> Site:
     """From `hydra.launcher`. It starts nothing yet."""
     settings = read_settings(values)
     if isinstance(settings, SlurmSettings):
@@ -87,7 +88,10 @@ def open_site(values: dict[str, Any]) -> Site:
 
         return Ray(settings)
     assert isinstance(settings, LocalSettings)
-    return Node(settings)
+    node = Node(settings)
+    if not resuming:  # then its jobs may have been moved off GPUs that are gone
+        gpu_pool(settings, node.inventory)
+    return node
 
 
 def pickled_hydra(callbacks: Callbacks | None = None) -> bytes:

@@ -20,7 +20,7 @@ from app.launch.entry import Entry, Outcome
 from app.launch.job import Job
 from app.launch.settings import LocalSettings
 from app.launch.site import Attempt, Site
-from app.launch.slots import Slot, Slots, gpu_pool
+from app.launch.slots import Slot, Slots
 from app.launch.work import Needs
 
 # How long a process may linger once its task has returned.
@@ -34,7 +34,6 @@ class Node(Site):
 
     def __init__(self, settings: LocalSettings) -> None:
         self.settings, self.inventory = settings, take_inventory()
-        gpu_pool(settings, self.inventory)
         self._were_running = 0
 
     def divide(self, needs: Sequence[Needs]) -> str:

@@ -1,12 +1,9 @@
 """What a launcher needs to know about a job's task."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hydra.types import TaskFunction
-from omegaconf import DictConfig
 
 from app.devices.gpu import Gpu
 from app.devices.inventory import Inventory
@@ -28,7 +25,7 @@ class Needs:
 class Work:
     """Any Hydra application's task: it gets one GPU if the node has any.
 
-    A task that knows better has a `work_for` attribute, a `WorkFor` that returns a subclass.
+    A task that knows better has a `work_for(config, inventory, folder)` that returns a subclass.
     """
 
     values: dict[str, Any] | None = None  # the job's config, for the journal
@@ -45,6 +42,3 @@ class Work:
 
     def record_death(self, status: str, cause: str) -> None:
         """Called when the job's process ended without a word."""
-
-
-WorkFor = Callable[[DictConfig, Inventory, Path], Work]

@@ -36,4 +36,4 @@ def test_cgroup_limits(tmp_path, monkeypatch, cgroup, files, cores, memory):
 def test_torchs_build_is_read_from_its_files():
     import torch
 
-    assert host.torch_has_cuda() == (torch.version.cuda is not None)
+    assert host.torch_cuda_version() == torch.version.cuda

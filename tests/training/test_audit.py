@@ -5,7 +5,7 @@ import torch
 
 from app.algorithms.build import build_model
 from app.algorithms.fit import choose_policy
-from app.config.algos import ALGOS
+from app.config.algos import ALGOS, OffPolicy
 from app.errors import RequestError
 from app.training.audit import audit, audit_optimizers, enforce
 from tests.making import config, vec_env
@@ -17,16 +17,22 @@ def model_on(device, *overrides):
     return build_model(settings, envs, choose_policy(settings, envs.observation_space), device)
 
 
-@pytest.mark.parametrize("observe", ["box", "image", "dict"])
-@pytest.mark.parametrize("algo", ALGOS)
+KINDS = {"mlp": "box", "cnn": "image", "multi_input": "dict"}
+
+
+# ARS copies its weights to the CPU as it is built, which cannot be done from `meta`.
+@pytest.mark.parametrize(
+    ("algo", "observe"),
+    [(a, KINDS[p]) for a in ALGOS for p in ALGOS[a].policies if p in KINDS and a != "ars"],
+)
 def test_every_stock_algorithm_and_policy_passes(algo, observe):
-    act = "discrete" if algo == "dqn" else "box64"
+    act = "box64" if "Box" in ALGOS[algo].actions else "discrete"
     overrides = [
         f"algo={algo}",
         "env=my_envs:Shapes-v0",
         f"env.kwargs={{observe:{observe},act:{act}}}",
     ]
-    if algo not in ("ppo", "a2c"):
+    if issubclass(ALGOS[algo], OffPolicy):
         overrides.append("algo.buffer_size=10")
     assert audit(model_on("meta", *overrides)) == []
 

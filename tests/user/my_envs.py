@@ -141,6 +141,9 @@ class Shapes(gym.Env):
     def render(self):
         return np.full((4, 4, 3), self.gain, np.uint8)
 
+    def action_masks(self):
+        return np.ones(4, bool)
+
     def scale(self, value, by=1):
         return value * by * self.gain
 
