@@ -64,10 +64,8 @@ def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
         names = [["a search of", *search.space.searched]]
         works, needs = search.corners[:1], [*{work.needs for work in search.corners}] * count
     else:
-        site, composer = (
-            open_site(plain(master.hydra.launcher)),
-            Composer(hydra.config_loader, master, Training()),
-        )
+        site = open_site(plain(master.hydra.launcher))
+        composer = Composer(hydra.config_loader, master, Training())
         jobs = [composer.job(n, each, site.inventory) for n, each in enumerate(composer.grid)]
         works = [job.work for job in jobs if isinstance(job.work, TrainingWork)]
         names, needs, count = composer.grid, [work.needs for work in works], len(jobs)

@@ -114,9 +114,7 @@ def _jobs(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
     master = hydra.compose_config("config", [kind, *for_launcher], RunMode.RUN)
     launcher = plain(master.hydra.launcher)
     if launcher_name(launcher) == launcher_name(before):
-        typed = {
-            re.split("[.=]", override)[2] for override in for_launcher if "/" not in override[:6]
-        }
+        typed = {override.partition("=")[0].rpartition(".")[2] for override in for_launcher}
         launcher |= {key: value for key, value in before.items() if key not in typed}
     site, jobs = open_site(launcher, resuming=True), []
     for entry in read_jobs(sweep):

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ from app.search.study import SearchSettings, configure, open_study, store_reques
 from app.search.trials import WINNER, Trials
 
 log = logging.getLogger(__name__)
+
+# What a resume may not change, since the trials so far were scored under it.
+_FIXED = re.compile(r"\+*(total_timesteps|eval\.every|hydra(?![./]launcher|\.sweeper\.n_trials))")
 
 
 class Search:
@@ -58,9 +62,10 @@ class Search:
         if any(work.config.eval.every == 0 for work in self.corners):
             raise RequestError("A search scores its trials by evaluation. Set eval.every above 0.")
 
-    def run(self, request: dict[str, Any], amendments: list[str]) -> None:
+    def run(self, arguments: list[str], amendments: list[str]) -> None:
+        """It stores the command's `arguments`, and the `amendments` of resumes, for a resume."""
         study = open_study(self.sweep)
-        store_request(study, request)
+        store_request(study, {"arguments": arguments, "amendments": amendments})
         configure(study, self.settings)
         if not (self.sweep / "multirun.yaml").exists():
             OmegaConf.save(self.master, self.sweep / "multirun.yaml")
@@ -104,19 +109,15 @@ def start(hydra: Hydra, master: DictConfig, args: argparse.Namespace) -> None:
     with locked(search.sweep):
         for folder in search.sweep.glob("[0-9]*"):
             check_unused(folder)
-        search.run({"arguments": arguments, "amendments": []}, [])
+        search.run(arguments, [])
 
 
 def resume(sweep: Path, overrides: list[str]) -> None:
     """With the folder locked. New trials are composed as the first ones were."""
     request = stored_request(open_study(sweep))
     for_hydra = [o for o in overrides if o.lstrip("+").startswith("hydra")]
-    allowed = ("hydra.launcher.", "hydra/launcher=", "hydra.sweeper.n_trials=")
     for override in overrides:
-        key = override.lstrip("+")
-        if key.startswith(("hydra", "total_timesteps", "eval.every")) and not key.startswith(
-            allowed
-        ):
+        if _FIXED.match(override):
             raise RequestError(f"{override} would change the search, so start a new one for it.")
     amendments = [*request["amendments"], *(o for o in overrides if o not in for_hydra)]
     arguments = request["arguments"]
@@ -124,14 +125,9 @@ def resume(sweep: Path, overrides: list[str]) -> None:
         arguments = [a for a in arguments if not a.lstrip("+").startswith("hydra.launcher.")]
     arguments = [*arguments, *for_hydra]
     look_where_it_ran(sweep / "0")
-
-    def search_with(more: list[str]) -> Search:
-        args = argument_parser().parse_intermixed_args(
-            [*arguments, *more, f"hydra.sweep.dir={sweep}"]
-        )
-        hydra = start_hydra(args)
-        return Search(hydra, compose_master(hydra, args))
-
     if stored := Checkpoints(sweep / "0").read_config():
         amended(stored, amendments)  # refuses what would change the experiment
-    search_with(amendments).run({"arguments": arguments, "amendments": amendments}, amendments)
+    here = f"hydra.sweep.dir={sweep}"
+    args = argument_parser().parse_intermixed_args([*arguments, *amendments, here])
+    hydra = start_hydra(args)
+    Search(hydra, compose_master(hydra, args)).run(arguments, amendments)

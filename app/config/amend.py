@@ -107,5 +107,5 @@ def _changes_nothing(stored: dict[str, Any], values: dict[str, Any], key: str) -
     except RequestError:
         return False
     for name in key.split(".")[:2]:
-        configs = [getattr(config, field_for(name)) for config in configs]
+        configs = [getattr(config, field_for(name), None) for config in configs]
     return bool(configs[0] == configs[1])
