@@ -1,4 +1,7 @@
-"""Train with the default presets over three seeds, and score each policy on 100 episodes."""
+"""Train with the default presets over three seeds, and score each policy on 100 episodes.
+
+Usage: python -m benchmarks.presets [ALGO...]
+"""
 
 import json
 import statistics
@@ -24,7 +27,7 @@ FLOORS = {
 
 def berth(*arguments: object) -> str:
     command = [sys.executable, "-m", "app", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def score(runs: list[Path], policy: str) -> str:
@@ -41,8 +44,10 @@ def seconds(run: Path) -> float:
 def main() -> None:
     rows = [["algo", "env", "steps", "floor", "best/", "last", "s a run"]]
     for (algo, env), floor in FLOORS.items():
+        if sys.argv[1:] and algo not in sys.argv[1:]:
+            continue
         with tempfile.TemporaryDirectory() as sweep:
-            task = (f"algo={algo}", f"env={env}", f"seed=range({SEEDS})", *sys.argv[1:])
+            task = (f"algo={algo}", f"env={env}", f"seed=range({SEEDS})")
             berth("-m", *task, f"hydra.sweep.dir={sweep}")
             runs = [Path(sweep, str(job)) for job in range(SEEDS)]
             steps = read_record(runs[0])["total_timesteps"]

@@ -73,7 +73,8 @@ def running(saved: Saved) -> Iterator[tuple[Plan, Pool]]:
     inventory = with_rendering(config, claim(config, take_inventory(), saved.run))
     plan = make_plan(config, inventory, policy_in_advance(config) or "mlp")  # only for its threads
     process.adopt(plan.learner.variables)
-    plan = replace(plan, learner=replace(plan.learner, name="policy"), choices={})
+    why = plan.learner.why.replace("device.learner=cpu", "the CPU, unless a GPU is asked for")
+    plan = replace(plan, learner=replace(plan.learner, name="policy", why=why), choices={})
     log.info("%s\n", plan.table())
     for warning in plan.warnings:
         log.warning("%s", warning)

@@ -56,6 +56,7 @@ a2c:
 
 dqn:
   shared:
+    eval: {every: 2500} # ours: these policies swing, and best/ must be able to catch a good one
     policy: {net_arch: [256, 256]}
   CartPole:
     total_timesteps: 50_000
@@ -117,6 +118,7 @@ tqc:
 
 qrdqn:
   shared:
+    eval: {every: 2500} # ours: these policies swing, and best/ must be able to catch a good one
     policy: {net_arch: [256, 256]}
   CartPole:
     total_timesteps: 50_000
