@@ -15,9 +15,11 @@ from app.terminal import columns
 SEEDS = 5
 ENGINES = ("sb3", "fast")
 TASKS = {
-    "PPO, CartPole": "total_timesteps=40960 eval.every=4096",
-    "DQN, CartPole": "algo=dqn total_timesteps=40960 eval.every=4096",
-    "SAC, Pendulum": "algo=sac env=Pendulum-v1 total_timesteps=5000 eval.every=500",
+    "PPO, CartPole": "total_timesteps=20480 eval.every=2048",
+    "DQN, CartPole": "algo=dqn total_timesteps=30720 eval.every=3072",
+    "SAC, Pendulum": (
+        "algo=sac env=Pendulum-v1 total_timesteps=6000 eval.every=600 policy.net_arch=[64,64]"
+    ),
 }
 
 
