@@ -71,3 +71,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, BerthError | Stopped):
         return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+def last_line(text: object) -> str:
+    """Of an error's text, which for a traceback is its cause."""
+    return str(text or "").strip().rpartition("\n")[2]

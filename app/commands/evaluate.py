@@ -8,6 +8,7 @@ from typing import Any
 from app import terminal
 from app.commands import saved
 from app.reports.statistics import interval, mean
+from app.runs.metrics import EVAL_RETURN
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def _evaluate(request: saved.Saved) -> dict[str, Any]:
     return {
         "format": 1,
         "model": request.model,
-        "mean_return": summary["eval/mean_reward"],
+        "mean_return": summary[EVAL_RETURN],
         "std_return": summary["eval/std_reward"],
         "interval": interval(returns, mean),
         "success_rate": summary.get("eval/success_rate"),

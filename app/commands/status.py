@@ -10,7 +10,7 @@ from typing import Any
 
 from app.devices.cards import who_has, why_no_gpu
 from app.devices.inventory import take_inventory
-from app.errors import RequestError
+from app.errors import RequestError, last_line
 from app.runs.folder import progress_cells
 from app.runs.journal import job_names
 from app.runs.survey import survey
@@ -47,5 +47,5 @@ def main(arguments: list[str]) -> None:
 
 
 def _row(name: str, run: dict[str, Any]) -> tuple[str, str, str, str, str]:
-    last_line = str(run["error"] or "").strip().rpartition("\n")[2]
-    return (name, str(run["status"]), *progress_cells(run), textwrap.shorten(last_line, 100))
+    error = last_line(run["error"])
+    return (name, str(run["status"]), *progress_cells(run), textwrap.shorten(error, 100))

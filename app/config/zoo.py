@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from app.config.algos import ALGOS
+from app.config.amend import overridden
 from app.config.fields import field_names
 from app.config.files import reading_yaml
 from app.config.literals import parse_literal
@@ -85,12 +86,7 @@ def translate(entry: object, algo: str) -> Values:
         try:
             if key in _EXPRESSIONS and isinstance(value, str) and value.lower() not in _FLAGS:
                 value = parse_literal(value)
-            for place, part in _places(str(key), value, algo).items():
-                *parents, last = place.split(".")
-                node = values
-                for parent in parents:
-                    node = node.setdefault(parent, {})
-                node[last] = part
+            values = overridden(values, _places(str(key), value, algo))
         except ValueError as error:
             problems.append(f"{key} cannot be honoured: {error}")
     if problems:

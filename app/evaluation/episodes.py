@@ -21,6 +21,7 @@ from app.envs.make import MASKS
 from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
 from app.evaluation.video import filming, frame
+from app.runs.metrics import EVAL_RETURN
 from app.vecenv.masked import MaskedVecEnv, vec_env_over
 from app.vecenv.wrap import wrap
 
@@ -39,7 +40,7 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
     """Under the names that SB3's `EvalCallback` uses, where it has one."""
     rewards = [episode.reward for episode in episodes]
     metrics = {
-        "eval/mean_reward": fmean(rewards),
+        EVAL_RETURN: fmean(rewards),
         "eval/std_reward": pstdev(rewards),
         "eval/mean_ep_length": fmean(episode.length for episode in episodes),
         "eval/capped_episodes": sum(episode.capped for episode in episodes),

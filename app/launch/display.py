@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from app import terminal
+from app.errors import last_line
 from app.launch.job import Job
 from app.runs.folder import progress_cells, read_record
 from app.runs.journal import job_names
@@ -36,7 +37,7 @@ class Display:
             self.say(f"\n{self._table(self._jobs)}")
             for job in self._jobs:
                 if job.status == "failed":
-                    self.say(f"Job {job.number}: {_last_line(job.error)} Log: {job.log}")
+                    self.say(f"Job {job.number}: {last_line(job.error)} Log: {job.log}")
 
     def add(self, jobs: Sequence[Job]) -> None:
         self._jobs += jobs
@@ -86,7 +87,3 @@ class Display:
         if job.result is not None and isinstance(job.result.return_value, numbers.Real):
             score = f"{float(job.result.return_value):.6g}"
         return str(job.number), job.name, job.where, progress, score, job.status
-
-
-def _last_line(text: str | None) -> str:
-    return (text or "").strip().rpartition("\n")[2]

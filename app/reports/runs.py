@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from app.errors import RequestError
+from app.errors import RequestError, last_line
 from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
 from app.runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
@@ -56,7 +56,7 @@ def _read(folder: Path, name: str, entry: dict[str, Any]) -> Run:
     config = entry.get("config") or {}
     with contextlib.suppress(RequestError):
         config = Checkpoints(folder).read_config() or config
-    error = str(entry["error"] or "").strip().rpartition("\n")[2]
+    error = last_line(entry["error"])
     settings = dict(_flat(config))
     contents = (settings, read_record(folder), _curves(folder))
     return Run(entry["folder"], name, str(entry["status"]), error, *contents)

@@ -7,6 +7,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from app import terminal
+from app.runs.metrics import EVAL_RETURN, TRAIN_RETURN
 from app.tracking.base import Row, Tracker
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,13 @@ class _Lines(Tracker):
         self._shown_at = time.monotonic()
 
     def log(self, row: Row) -> None:
-        self._return = row.get("rollout/ep_rew_mean", self._return)
-        if "eval/mean_reward" in row:
+        self._return = row.get(TRAIN_RETURN, self._return)
+        if EVAL_RETURN in row:
             capped = row["eval/capped_episodes"]
             log.info(
                 "%s steps: evaluation return %.1f +/- %.1f%s",
                 f"{row['timesteps']:,}",
-                row["eval/mean_reward"],
+                row[EVAL_RETURN],
                 row["eval/std_reward"],
                 f" ({capped} episodes were cut at eval.max_steps)" if capped else "",
             )

@@ -11,6 +11,7 @@ from stable_baselines3.common.logger import KVWriter, Logger
 
 from app.envs.group import INFO
 from app.evaluation.episodes import mean_figures
+from app.runs.metrics import TRAIN_RETURN
 from app.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class _Writer(KVWriter):
 
     def write(self, key_values: dict[str, Any], key_excluded: Any, step: int = 0) -> None:
         row: dict[str, float] = {"timesteps": step}
-        if "rollout/ep_rew_mean" in key_values:
+        if TRAIN_RETURN in key_values:
             row |= mean_figures("rollout", self._model.ep_info_buffer or ())
             for key in self._unseen:
                 if f"rollout/{INFO}{key}" not in row:

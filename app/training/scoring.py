@@ -10,6 +10,7 @@ from app.config.schema import EvalConfig
 from app.evaluation.episodes import summarise
 from app.evaluation.evaluator import Evaluator
 from app.runs.folder import RunFolder
+from app.runs.metrics import EVAL_RETURN
 from app.tracking.tracker import Tracker
 from app.training.health import check_weights
 
@@ -64,7 +65,7 @@ class Scoring:
         self._tracker.log({"timesteps": self.scored_at, **metrics})
         if video := self._video(self.scored_at):
             self._tracker.video(self.scored_at, video)
-        score, record = metrics["eval/mean_reward"], self._folder.record
+        score, record = metrics[EVAL_RETURN], self._folder.record
         best = record.best_return
         if best is None or score >= best:
             self._folder.write_files(files, "best")
