@@ -38,7 +38,7 @@ class Berth:
         self.out = self.cwd / "run"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_INHERITED)}
         self.env |= {
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             "HOME": str(folder),
             "OMP_WAIT_POLICY": "passive",  # threads that spin would starve the other tests
             "BERTH_LEASE_DIR": str(folder / "leases"),

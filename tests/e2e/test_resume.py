@@ -1,4 +1,3 @@
-import shutil
 import signal
 
 import pytest
@@ -6,7 +5,7 @@ import pytest
 from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
 from app.runs.journal import read_jobs
-from tests.running import ROOT, SHORT, cut_short, finish, metrics, timeless, wait_until, weights
+from tests.running import SHORT, cut_short, finish, metrics, timeless, wait_until, weights
 from tests.simgpu import card
 from tests.soak import soak
 from tests.tracking.wandb_log import of_kind
@@ -187,17 +186,6 @@ def test_a_retry_continues_from_the_checkpoint(berth):
     assert "Resuming exactly from 64 steps" in (berth.out / "0/output.log").read_text()
     berth(*task, "hydra.run.dir=undisturbed")
     assert weights(berth.out / "0") == weights(berth.cwd / "undisturbed")
-
-
-def test_a_run_folder_of_format_1_resumes(berth):
-    shutil.copytree(ROOT / "tests/fixtures/format-1", berth.out)
-    before = metrics(berth.out)
-    assert "from 240 steps" in berth("resume", "run", "total_timesteps=300").stdout
-    assert metrics(berth.out)[: len(before)] == before
-    assert (berth.read("run.json")["timesteps"], metrics(berth.out)[-2]["train/n_updates"]) == (
-        300,
-        100,
-    )
 
 
 def test_resume_true_starts_a_run_or_continues_it(berth):

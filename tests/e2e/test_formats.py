@@ -1,0 +1,69 @@
+"""What release 0.1.0 stored must go on opening. Never write these fixtures again."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+from app.runs.folder import read_record
+from app.runs.journal import read_jobs
+from app.search.study import open_study
+from tests.running import ROOT, metrics, weights
+
+
+@pytest.fixture
+def stored(berth):
+    def copy(name):
+        return shutil.copytree(ROOT / "tests/fixtures" / name, berth.cwd / "stored")
+
+    return copy
+
+
+def assert_scores_as_it_did(berth, run):
+    score = json.loads(berth("evaluate", "--json", run).stdout)["mean_return"]
+    assert score == pytest.approx(read_record(run)["eval_return"], rel=1e-4)
+
+
+def reported(berth, folder):
+    """The status of each run in the report."""
+    berth("report", folder)
+    rows = csv.DictReader((folder / "report.csv").read_text(encoding="utf-8-sig").splitlines())
+    return sorted(row["status"] for row in rows if row["row"] == "run")
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "updates"), [("format-1", 240, 100), ("format-1-td3", 260, 200)]
+)
+def test_a_finished_off_policy_run_with_normalisation(berth, stored, name, steps, updates):
+    run = stored(name)
+    before = metrics(run)
+    assert_scores_as_it_did(berth, run)
+    assert reported(berth, run) == ["finished"]
+    assert f"from {steps} steps" in berth("resume", run, "total_timesteps=300").stdout
+    assert metrics(run)[: len(before)] == before
+    assert (read_record(run)["timesteps"], metrics(run)[-2]["train/n_updates"]) == (300, updates)
+
+
+def test_a_sweep_that_was_stopped_half_way(berth, stored):
+    sweep = stored("format-1-sweep")
+    finished = weights(sweep / "0")
+    assert_scores_as_it_did(berth, sweep / "0")
+    assert reported(berth, sweep) == ["cancelled", "finished", "stopped"]
+    berth("resume", sweep)
+    assert [job["status"] for job in read_jobs(sweep)] == ["finished"] * 3
+    assert weights(sweep / "0") == finished
+    assert "from 3,584 steps" in (sweep / "1/output.log").read_text()
+    steps = [[row["timesteps"] for row in metrics(sweep / job)] for job in "012"]
+    assert steps[0] == steps[1] == steps[2]
+
+
+def test_a_search(berth, stored):
+    search = stored("format-1-search")
+    drawn = [(trial.params, trial.value) for trial in open_study(search).trials]
+    assert_scores_as_it_did(berth, search / "1")
+    assert reported(berth, search) == ["finished"] * 2
+    berth("resume", search, "hydra.sweeper.n_trials=3")
+    trials = open_study(search).trials
+    assert [(trial.params, trial.value) for trial in trials[:2]] == drawn
+    assert [trial.state.name for trial in trials] == ["COMPLETE"] * 3
