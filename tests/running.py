@@ -15,7 +15,7 @@ import psutil
 
 from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
-from tests.simgpu import Node
+from tests.simgpu import Node, python_path
 
 ROOT = Path(__file__).parents[1]
 # A few updates and one short evaluation.
@@ -38,7 +38,7 @@ class Berth:
         self.out = self.cwd / "run"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_INHERITED)}
         self.env |= {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": python_path(ROOT),
             "HOME": str(folder),
             "OMP_WAIT_POLICY": "passive",  # threads that spin would starve the other tests
             "BERTH_LEASE_DIR": str(folder / "leases"),

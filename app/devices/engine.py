@@ -15,6 +15,8 @@ _RMSPROP = {"alpha", "eps", "weight_decay"}
 _OPTIMIZERS = {"Adam": _ADAM, "AdamW": _ADAM, "RMSprop": _RMSPROP, "RMSpropTFLike": _RMSPROP}
 # Activations with no parameters, state or randomness.
 ACTIVATIONS = "ELU GELU Hardtanh Identity LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"
+_EXTRACTORS = ("CombinedExtractor", "FlattenExtractor", "NatureCNN")
+_OWN_MODULES = "your own modules may not do the same thing on every call"
 # Past this many numbers in a layer's output, torch's overhead no longer matters.
 _TAPE_LIMIT = 2**20
 
@@ -31,12 +33,18 @@ def choose_engine(config: Config, policy: str | None, device: str) -> tuple[Choi
     asked, obstacle = config.engine.backend, _against_tape(config, policy, device)
     if asked == "tape" and obstacle:
         raise RequestError(f"engine.backend=tape cannot be used: {obstacle}. Leave it at auto.")
-    graphs = ", as CUDA graphs" if config.engine.cuda_graphs and device != "cpu" else ""
+    graphs = ", as CUDA graphs" if uses_graphs(config, device) else ""
+    if config.engine.cuda_graphs and device != "cpu" and not graphs:
+        graphs = f"; no CUDA graphs, since {_OWN_MODULES}"
     if asked != "auto":
         return engine, Choice(asked, f"as asked{graphs}")
     if obstacle:
         return engine, Choice("eager", f"auto: {obstacle}{graphs}")
     return engine, Choice("tape", "auto: small stock networks on the CPU replay a recording")
+
+
+def uses_graphs(config: Config, device: str) -> bool:
+    return config.engine.cuda_graphs and device != "cpu" and not _has_own_modules(config)
 
 
 def _not_covered(config: Config) -> str | None:
@@ -65,13 +73,18 @@ def _against_tape(config: Config, policy: str, device: str) -> str | None:
     batch = getattr(algo, "batch_size", algo.n_steps * config.vecenv.n_envs)
     if device != "cpu":
         return "the learner is on a GPU"
-    if config.policy.features_extractor_class or not _plain_activation(config):
-        return "your own modules may not do the same thing on every call"
-    if policy != "mlp":
+    if _has_own_modules(config):
+        return _OWN_MODULES
+    if policy != "mlp" or config.policy.features_extractor_class:
         return "only MLP policies are recorded"
     if batch * widest_layer(config) > _TAPE_LIMIT:
         return "batches this large gain nothing from a recording"
     return None
+
+
+def _has_own_modules(config: Config) -> bool:
+    extractor = _short(config.policy.features_extractor_class or "NatureCNN", "nn")
+    return extractor not in _EXTRACTORS or not _plain_activation(config)
 
 
 def _plain_activation(config: Config) -> bool:

@@ -1,7 +1,7 @@
 """A device plan: plain data that says what each process of a job gets, and why."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from app.devices.gpu import GIB, Gpu
@@ -10,6 +10,7 @@ from app.terminal import columns
 
 FORMAT = 1
 AT_START = "decided at start"
+ADOPTED = "adopted"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,22 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class EngineChange:
+    """Something that the fast engine had assumed stopped being true."""
+
+    timesteps: int
+    cause: str
+    outcome: str  # ADOPTED, or what it stepped down to: a back end, or "sb3"
+
+    def __str__(self) -> str:
+        outcome = {
+            ADOPTED: "The fast engine has adopted the change",
+            "sb3": "From here on, stock SB3 trains",
+        }.get(self.outcome, f"The fast engine steps down to plain {self.outcome}")
+        return f"At {self.timesteps:,} steps, {self.cause}. {outcome}."
+
+
+@dataclass(frozen=True)
 class Plan:
     learner: ProcessPlan
     workers: tuple[ProcessPlan, ...]  # none: the learner holds the envs
@@ -48,6 +65,7 @@ class Plan:
     waits: bool  # for a free GPU
     cores: int
     memory: int
+    engine_changes: tuple[EngineChange, ...] = ()
 
     @property
     def processes(self) -> list[ProcessPlan]:
@@ -57,6 +75,17 @@ class Plan:
     @property
     def gpus(self) -> list[Gpu]:
         return list(dict.fromkeys(p.gpu for p in self.processes if p.gpu is not None))
+
+    def after(self, change: EngineChange) -> "Plan":
+        """The plan with the engine and back end that train from that change on."""
+        choices = dict(self.choices)
+        why = f"from {change.timesteps:,} steps on: {change.cause}"
+        if change.outcome == "sb3":
+            choices["engine"] = Choice("sb3", why)
+            del choices["backend"]
+        elif change.outcome != ADOPTED:
+            choices["backend"] = Choice(change.outcome, why)
+        return replace(self, choices=choices, engine_changes=(*self.engine_changes, change))
 
     def as_json(self, observed: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {
@@ -71,6 +100,7 @@ class Plan:
                 for process in self.processes
             ],
             "choices": {key: vars(choice) for key, choice in self.choices.items()},
+            "engine_changes": list(map(vars, self.engine_changes)),
             "warnings": list(self.warnings),
             "node": {"cores": self.cores, "memory": self.memory},
         }

@@ -18,17 +18,19 @@ from app.errors import RequestError
 _CHEAP_EVAL_ENVS = 10
 
 
-def make_plan(config: Config, inventory: Inventory, policy: str | None = None) -> Plan:
-    """`policy` is the kind that the env's spaces call for, once they are known.
+def make_plan(
+    config: Config, inventory: Inventory, policy: str | None = None, *, gpu_computes: bool = True
+) -> Plan:
+    """`policy` is the kind that the env's spaces call for, and `gpu_computes` what torch found.
 
-    It settles what was left for the start, and never changes a mask.
+    They settle what was left for the start, and never change a mask.
     """
     policy = policy or policy_in_advance(config)
     roles = assign_roles(config, inventory)
     vecenv = _choose_vecenv(config, inventory, roles)
     batched = config.vecenv.batched
     subproc = vecenv.value == "subproc" or bool(batched and _reason_for_workers(config, roles))
-    learner = _learner(config, inventory, roles, policy, holds_envs=not subproc)
+    learner = _learner(config, inventory, roles, policy, gpu_computes, holds_envs=not subproc)
 
     def child(name: str, kind: str, role: Role, envs: range) -> ProcessPlan:
         variables = variables_for(role.gpu, 1, inventory, config.env.id)
@@ -118,13 +120,20 @@ def _beside(roles: Roles) -> Role:
 
 
 def _learner(
-    config: Config, inventory: Inventory, roles: Roles, policy: str | None, holds_envs: bool
+    config: Config,
+    inventory: Inventory,
+    roles: Roles,
+    policy: str | None,
+    gpu_computes: bool,
+    holds_envs: bool,
 ) -> ProcessPlan:
     role = roles.learner
     device, why = inventory.label(role.gpu) if role.gpu else "cpu", role.why
     if role.gpu and role.asked == "auto":
         gains = gains_from_gpu(config, policy)
-        if gains is None:
+        if not gpu_computes:
+            device, why = "cpu", "auto: torch cannot compute on the GPU"
+        elif gains is None:
             device, why = AT_START, "auto: the CPU for vectors, the GPU for images and dicts"
         elif not gains:
             device, why = "cpu", f"auto: {SMALL}"

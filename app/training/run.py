@@ -1,24 +1,25 @@
 """A run from start to end, once its processes have their masks."""
 
 import contextlib
+import functools
 import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv
-
 from app.algorithms.backends.program import Backend
 from app.algorithms.build import build_callbacks, build_model
 from app.algorithms.check import disagreement, needs_check
 from app.algorithms.device import use_device
+from app.algorithms.fast.base import FastAlgorithm
 from app.algorithms.fit import choose_policy
 from app.algorithms.saving import policy_files
 from app.algorithms.start import COPY, Start
 from app.config.algos import Ars, OnPolicy
 from app.config.schema import Config
+from app.devices.engine import uses_graphs
 from app.devices.inventory import Inventory
-from app.devices.plan import Choice, Plan
+from app.devices.plan import Plan
 from app.devices.planner import make_plan
 from app.envs.group import EnvFailed
 from app.envs.pool import Pool
@@ -59,7 +60,7 @@ def train(
         config = start.adopted(config) if start else config
         policy = choose_policy(config, envs.observation_space)
         check_buffer_fits(config, envs, inventory)
-        plan, backend = _prove_engine(config, _settle(config, inventory, policy), envs)
+        plan = _settle(config, inventory, policy)
         log.info("%s\n", plan.table())
         for warning in plan.warnings:
             log.warning("%s", warning)
@@ -72,14 +73,21 @@ def train(
         elif eval_pool is not None:
             evaluator = LocalEvaluator(config, eval_pool)
 
-        model = build_model(config, envs, policy, plan.learner.torch_device, backend)
+        model = build_model(
+            config, envs, policy, plan.learner.torch_device, _planned_backend(config, plan)
+        )
         if start and not saved:
             start.load_into(model)
         enforce(audit(model))
+        if isinstance(model, FastAlgorithm):
+            _prove_engine(model, config, policy)
+            plan = functools.reduce(Plan.after, model.engine_changes, plan)
         callbacks = build_callbacks(config)
         sources = [pool.observe, *([evaluator.observe] if evaluator else [])]
         witness = Witness(plan, inventory.gpus, folder, sources)
         placement = witness.check()
+        if isinstance(model, FastAlgorithm):
+            model.on_engine_change = witness.note
 
         trackers = open_trackers(config, values, plan, placement, folder, saved)
         tracker = stack.enter_context(trackers)
@@ -133,31 +141,23 @@ def _settle(config: Config, inventory: Inventory, policy: str) -> Plan:
         if (config.device.learner or config.device.spec) != "auto" or inventory.grant:
             raise
         log.warning("%s", error)
-        why = "auto: torch cannot compute on the GPU"
-        plan = replace(plan, learner=replace(plan.learner, device="cpu", why=why))
-        if plan.evaluator and config.device.eval in (None, "auto"):
-            plan = replace(plan, evaluator=replace(plan.evaluator, device="cpu"))
+        plan = make_plan(config, inventory, policy, gpu_computes=False)
+        use_device(plan.learner)
     return plan
 
 
-def _prove_engine(config: Config, plan: Plan, envs: VecEnv) -> tuple[Plan, Backend | None]:
-    """The fast engine's back end, or None for stock SB3, with the plan to match."""
+def _planned_backend(config: Config, plan: Plan) -> Backend | None:
     if plan.choices["engine"].value != "fast":
-        return plan, None
-    choices, device = dict(plan.choices), plan.learner.torch_device
-    backend = Backend(choices["backend"].value, config.engine.cuda_graphs and device != "cpu")
-    while needs_check(backend, device):
-        problem = disagreement(config, envs, choices["policy"].value, device, backend)
+        return None
+    return Backend(plan.choices["backend"].value, uses_graphs(config, plan.learner.device))
+
+
+def _prove_engine(model: FastAlgorithm, config: Config, policy: str) -> None:
+    """Step down until the engine agrees with SB3 on this device."""
+    while model.backend and needs_check(model.backend, str(model.device)):
+        assert model.env is not None
+        problem = disagreement(config, model.env, policy, str(model.device), model.backend)
         if not problem:
             break
-        if backend == Backend():
-            log.warning("The fast engine failed its check (%s), so stock SB3 trains.", problem)
-            del choices["backend"]
-            choices["engine"] = Choice("sb3", "the fast engine failed its check on this device")
-            return replace(plan, choices=choices), None
-        log.warning("The back end that was asked for failed its check (%s); trying eager.", problem)
-        backend, choices["backend"] = (
-            Backend(),
-            Choice("eager", "the one asked for failed its check"),
-        )
-    return replace(plan, choices=choices), backend
+        slower = None if model.backend == Backend() else Backend()
+        model.step_down(slower, f"{model.backend} failed its check ({problem})")

@@ -12,6 +12,7 @@ from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from app.algorithms.fast.base import FastAlgorithm
 from app.algorithms.randomness import get_streams, set_streams
 from app.runs.archive import Bulk
 from app.runs.checkpoints import State
@@ -57,6 +58,8 @@ def restore(model: Any, state: State) -> None:
     model.set_parameters(tensors[0])
     for name, variable in _variables(model).items():
         variable.data.copy_(tensors[1][name])
+    if isinstance(model, FastAlgorithm):
+        model.repack()
     vars(model).update(state["counters"])
     for name, saved in state["observations"].items():
         setattr(model, name, _like(getattr(model, name), saved))

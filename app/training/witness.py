@@ -6,7 +6,7 @@ from typing import Any
 
 from app.devices.gpu import Gpu
 from app.devices.observe import Sighting, observe
-from app.devices.plan import Plan
+from app.devices.plan import EngineChange, Plan
 from app.devices.proof import verify
 from app.errors import BerthError
 from app.runs.folder import RunFolder
@@ -25,6 +25,10 @@ class Witness:
         self._plan, self._gpus, self._folder, self._sources = plan, gpus, folder, sources
         self._observed: dict[str, dict[str, Any]] = {}
         self._warned: set[str] = set()
+
+    def note(self, change: EngineChange) -> None:
+        self._plan = self._plan.after(change)
+        self._folder.write_json("plan.json", self._plan.as_json(self._observed))
 
     def check(self) -> dict[str, Any]:
         """Ask every process what it sees. Returns what plan.json now holds."""

@@ -1,8 +1,10 @@
 """A multi-GPU node without GPUs: small C libraries stand in for NVIDIA's at the driver boundary.
 
     python -m tests.simgpu --mixed -- python -m app plan device=cuda:3 device.learner=cpu
+    python -m tests.simgpu --compute -- python -m app device=cuda:3 vecenv=subproc
 
-It runs no kernels, so it proves where processes are placed, and nothing about CUDA itself.
+The libraries prove where processes are placed. With `--compute`, torch computes on the cards too:
+on the CPU, under a GPU's rules (device.py). That says nothing of speed, streams or CUDA's kernels.
 """
 
 import os
@@ -26,6 +28,10 @@ def _uuid(kind, index):
     return f"{kind}-{uuid.uuid5(uuid.NAMESPACE_OID, f'{kind}{index}')}"
 
 
+def python_path(*folders):
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
 def build(folder):
     for source, name in LIBRARIES.items():
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}"]
@@ -34,9 +40,14 @@ def build(folder):
 
 
 class Node:
-    """`mixed` makes card 0 slow, so that CUDA lists it last; `mig` slices the last card."""
+    """`mixed` makes card 0 slow, so that CUDA lists it last. `mig` slices the last card.
 
-    def __init__(self, folder, libraries, gpus=4, mixed=False, busy=(), exclusive=(), mig=0):
+    With `mig=-1`, that card is in MIG mode and has no slice.
+    """
+
+    def __init__(
+        self, folder, libraries, gpus=4, mixed=False, busy=(), exclusive=(), mig=0, compute=False
+    ):
         self.folder = folder
         rows = []
         for index in range(gpus):
@@ -51,6 +62,8 @@ class Node:
         (folder / "next").replace(folder / "gpus")
         search = os.pathsep.join(filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")]))
         self.env = {"SIMGPU_DIR": str(folder), "LD_LIBRARY_PATH": search}
+        if compute:
+            self.env["PYTHONPATH"] = python_path(HERE / "site", HERE.parents[1])
 
     def contexts(self):
         """The PIDs that have ever opened a context, by card."""

@@ -15,6 +15,7 @@ parser.add_argument("--mixed", action="store_true", help="card 0 is slow: CUDA l
 parser.add_argument("--busy", type=int, action="append", default=[], metavar="CARD")
 parser.add_argument("--exclusive", type=int, action="append", default=[], metavar="CARD")
 parser.add_argument("--mig", type=int, default=0, metavar="N", help="slices of the last card")
+parser.add_argument("--compute", action="store_true", help="let torch compute on the cards")
 parser.add_argument("--dir", type=Path, help="keep the node's state here")
 parser.add_argument("command", nargs="+")
 options = vars(parser.parse_args())

@@ -103,6 +103,7 @@ class Faulty(Telltale):
 
 SPACES = {
     "box": lambda: spaces.Box(-1, 1, (2, 3)),
+    "vector": lambda: spaces.Box(-1, 1, (3,)),
     "box64": lambda: spaces.Box(-1, 1, (2,), np.float64),
     "image": lambda: spaces.Box(0, 255, (36, 36, 3), np.uint8),
     "discrete": lambda: spaces.Discrete(4),
@@ -174,6 +175,18 @@ class ScaleReward(gym.RewardWrapper):
 
     def reward(self, reward):
         return reward * self.by
+
+
+class Wall(gym.Wrapper):
+    """At a wall, `np.array([min(x, 1)])` holds integers. The first episode to be cut ends so."""
+
+    hit = False
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if truncated and not terminated and not self.hit:
+            self.hit, observation = True, np.ones(observation.shape, int)
+        return observation, reward, terminated, truncated, info
 
 
 for kind in (Simulator, Telltale, Faulty):

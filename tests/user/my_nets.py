@@ -41,6 +41,56 @@ class Normed(BaseFeaturesExtractor):
         return self.layers(self.frozen(observations))
 
 
+class Double(Tidy):
+    def __init__(self, space):
+        super().__init__(space)
+        self.layer.double()
+
+    def forward(self, observations):
+        return self.layer(observations.double()).float()
+
+
+class SpareHead(Tidy):
+    """Such as a pretrained decoder, which the loss never touches."""
+
+    def __init__(self, space):
+        super().__init__(space)
+        self.head = nn.Linear(8, 8)
+
+
+class Alternating(SpareHead):
+    """Its head gets a gradient on some calls only."""
+
+    calls = 0
+
+    def forward(self, observations):
+        self.calls += 1
+        features = super().forward(observations)
+        return features if self.calls % 3 else self.head(features)
+
+
+class Fading(Tidy):
+    gain = 1.0
+
+    def forward(self, observations):
+        self.gain *= 0.98
+        return super().forward(observations) * self.gain
+
+
+class Renormed(Tidy):
+    """Keeps its weights small, by giving them new memory on every call."""
+
+    def forward(self, observations):
+        self.layer.weight.data = self.layer.weight.data.renorm(2, 0, 0.5)
+        return super().forward(observations)
+
+
+class InPlace(Tidy):
+    def forward(self, observations):
+        observations.data.mul_(0.5)
+        return super().forward(observations)
+
+
 class Rotting(Tidy):
     """Its gradient turns to NaN after a while."""
 

@@ -1,22 +1,34 @@
-"""A tensor function, ready to be called with arrays on one of the back ends."""
+"""Tensor functions, ready to be called with arrays on one of the back ends."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from app.algorithms.backends.graph import capture, fresh_leaves
+from app.algorithms.backends.hyperparameters import Hyperparameters, NotRecordable
 from app.algorithms.backends.lowering import lower
 from app.algorithms.backends.memory import share_memory
 from app.algorithms.backends.tape import record
+from app.algorithms.backends.transfer import Transfer
+from app.algorithms.randomness import get_streams, set_streams
+from app.errors import describe
 
 F = TypeVar("F", bound=Callable[..., Any])
 # An array or a tensor, or a dict of them. Results stay on the device until `to_host`.
 Value = Any
+Call = Callable[[Sequence[Value]], Value]  # takes the inputs with their dicts flattened
+Effect = Callable[[], None]
+
+# Recording pays only if replays follow. After the first few, each must have earned this many.
+_FREE_RECORDINGS = 40
+_REPLAYS_PER_RECORDING = 100
+_MOST_SIGNATURES = 16  # that one program keeps
 
 
 @dataclass(frozen=True)
@@ -24,98 +36,183 @@ class Backend:
     name: str = "eager"  # or "tape", "compile"
     cuda_graphs: bool = False
 
+    @property
+    def records(self) -> bool:
+        """Whether Python runs once, and what it did is replayed."""
+        return self.name == "tape" or self.cuda_graphs
+
+    def __str__(self) -> str:
+        return f"{self.name} with CUDA graphs" if self.cuda_graphs else self.name
+
+
+class Owner(Protocol):
+    """The algorithm whose functions are run."""
+
+    device: torch.device
+    policy: Any
+
+    def written_tensors(self) -> list[Tensor]:
+        """Every tensor that a program may change."""
+
+    def is_guarded(self, name: str, value: Any) -> bool:
+        """Whether the owner itself notices when that attribute of its own changes."""
+
+    def step_down(self, backend: Backend | None, cause: str) -> None: ...
+
+
+class Runner:
+    """Runs one algorithm's functions on a back end."""
+
+    def __init__(self, owner: Owner, backend: Backend) -> None:
+        self.owner, self.backend = owner, backend
+        self.rehearses = True  # False where a run that is undone would leave traces in users' code
+        self.recordings = self.replays = 0
+        self._programs: list[Program] = []
+        self._effects: list[Effect] | None = None  # of the run that is being rehearsed or recorded
+        self._leaves: dict[int, Tensor] = {}
+        self._compiles = True
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Drop every program, since what they were built on has changed."""
+        self.forget()
+        self._programs = []
+        self.hyperparameters = Hyperparameters(self.owner, self.owner.device)
+
+    def forget(self) -> None:
+        for program in self._programs:
+            program.calls.clear()
+
+    def program(self, function: Callable[..., Tensor], *, writes_back: bool = False) -> "Program":
+        self._programs.append(Program(function, self, writes_back))
+        return self._programs[-1]
+
     def compiled(self, function: F) -> F:
         """For functions with no side effects, whose gradient torch then compiles too."""
-        if self.name != "compile":
+        if self.backend.name != "compile":
             return function
         # torch's own random numbers, so that a compiled run draws what an eager one would.
-        return torch.compile(function, dynamic=False, options={"fallback_random": True})  # type: ignore[return-value]
+        compiled = torch.compile(function, dynamic=False, options={"fallback_random": True})
+
+        def either(*arguments: Any) -> Any:
+            wanted = self._compiles and self.backend.name == "compile"
+            return (compiled if wanted else function)(*arguments)
+
+        return either  # type: ignore[return-value]
+
+    def on_host(self, effect: Effect) -> None:
+        """Python that must run with every call of a function, replays included."""
+        if self._effects is None:
+            effect()
+        else:
+            self._effects.append(effect)
+
+    def refuse_recording(self, cause: str) -> None:
+        if self._effects is not None:
+            raise NotRecordable(cause)
+
+    def leaf(self, parameter: Tensor) -> Tensor:
+        """What to differentiate by, for a parameter."""
+        return self._leaves.get(id(parameter), parameter)
+
+    def prepare(self, program: "Program", inputs: Sequence[Value]) -> Call:
+        """How to run the program on inputs with the shapes and dtypes of these."""
+        function = program.function
+        slots, fill = _slots(_flatten(inputs), self.owner.device)
+        if self.backend != Backend():
+            try:
+                if self.backend.records:
+                    return self._recorded(lambda: function(*_nest(slots, inputs)), fill)
+                self._find_hyperparameters(lambda: function(*_nest(slots, inputs)))
+                function = self._with_tensors(function)
+            except Exception as error:
+                cause = describe(error).strip().splitlines()[0]
+                plain = isinstance(error, NotRecordable)
+                self.owner.step_down(Backend(), str(error) if plain else f"recording met {cause}")
+        return _eager(function, inputs, slots, fill, program.writes_back)
+
+    def _recorded(self, call: Callable[[], Tensor], fill: Call) -> Call:
+        self.recordings += 1
+        if self.recordings > _FREE_RECORDINGS + self.replays // _REPLAYS_PER_RECORDING:
+            raise NotRecordable("the model changes too often for a recording to pay")
+        self._find_hyperparameters(call)
+        effects: list[Effect] = []
+
+        def once() -> Tensor:
+            effects.clear()
+            return call()
+
+        with self._leaving_no_trace(effects), self.hyperparameters.as_tensors():
+            if self.backend.name == "tape":
+                replay = _tape(once)
+            else:
+                with fresh_leaves(self.owner.policy) as self._leaves:
+                    replay = capture(once)
+
+        def replay_on(inputs: Sequence[Value]) -> Value:
+            fill(inputs)
+            result = replay()
+            self.replays += 1
+            for effect in effects:
+                effect()
+            return result
+
+        return replay_on
+
+    def _find_hyperparameters(self, call: Callable[[], Tensor]) -> None:
+        if not self.rehearses:  # so every number is taken to be one
+            for name, value in vars(self.owner).items():
+                if isinstance(value, float):
+                    self.hyperparameters.note(name, value)
+            return
+        self._compiles = False
+        try:
+            with self._leaving_no_trace([]), self.hyperparameters.noting(self.owner.is_guarded):
+                call()
+        finally:
+            self._compiles = True
+
+    def _with_tensors(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def call(*arguments: Any) -> Tensor:
+            with self.hyperparameters.as_tensors():
+                return function(*arguments)
+
+        return call
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self, effects: list[Effect]) -> Iterator[None]:
+        """Recording runs the function. A run's results must not depend on when that happens."""
+        before = [(tensor.data, tensor.detach().clone()) for tensor in self.owner.written_tensors()]
+        streams, self._effects = get_streams(self.owner.device), effects
+        try:
+            yield
+        finally:
+            self._effects, self._leaves = None, {}
+            set_streams(streams, self.owner.device)
+            for tensor, value in before:
+                tensor.copy_(value)
 
 
 class Program:
     """`function` takes tensors and dicts of them, and returns one tensor.
 
-    Of what outlives a call, it changes nothing but the tensors that `written` lists.
+    Of what outlives a call, it changes nothing but its owner's `written_tensors`. With
+    `writes_back`, what it does to an input on the CPU is also done to the array that was given.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Tensor],
-        backend: Backend,
-        device: torch.device,
-        written: Callable[[], list[Tensor]],
-    ) -> None:
-        self._function, self._device, self._written = function, device, written
-        self._kind = _Tape if backend.name == "tape" else _Graph if backend.cuda_graphs else None
-        self._recordings: dict[int, _Tape | _Graph] = {}
+    def __init__(self, function: Callable[..., Tensor], runner: Runner, writes_back: bool) -> None:
+        self.function, self._runner, self.writes_back = function, runner, writes_back
+        self.calls: dict[tuple[Any, ...], Call] = {}  # by the inputs' shapes and dtypes
 
     def __call__(self, *inputs: Value) -> Value:
-        if self._kind is None:
-            return self._function(*(_tensors(value, self._device) for value in inputs))
         flat = _flatten(inputs)
-        size = len(flat[0]) if flat else 0  # only the batch's size differs from call to call
-        if size not in self._recordings:
-            fixed = [_tensors(value, self._device) for value in inputs]
-            with self._leaving_no_trace():
-                self._recordings[size] = self._kind(lambda: self._function(*fixed), _flatten(fixed))
-        return self._recordings[size].replay(flat)
-
-    def forget(self) -> None:
-        """Record again, because a Python value that the function reads has changed."""
-        self._recordings.clear()
-
-    @contextlib.contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        """Recording runs the function. A run's results must not depend on when that happens."""
-        before = [(tensor.data, tensor.detach().clone()) for tensor in self._written()]
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            yield
-        for tensor, value in before:
-            tensor.copy_(value)
-
-
-class _Tape:
-    def __init__(self, call: Callable[[], Tensor], slots: Sequence[Tensor]) -> None:
-        operations, result = record(call)
-        self._steps = [
-            step for operation in share_memory(operations, result) for step in lower(operation)
-        ]
-        self._slots = [slot.numpy() for slot in slots]
-        self._result = result.numpy()
-
-    def replay(self, inputs: Sequence[Value]) -> Value:
-        for slot, value in zip(self._slots, inputs, strict=True):
-            slot[...] = value.numpy() if type(value) is Tensor else value
-        for step in self._steps:
-            step()
-        return self._result.copy()
-
-
-class _Graph:
-    def __init__(self, call: Callable[[], Tensor], slots: Sequence[Tensor]) -> None:
-        self._slots = slots
-        # Libraries and the compiler set themselves up in the first calls, which cannot be captured.
-        side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                call()
-        torch.cuda.current_stream().wait_stream(side)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self._result = call()
-
-    def replay(self, inputs: Sequence[Value]) -> Value:
-        for slot, value in zip(self._slots, inputs, strict=True):
-            slot.copy_(torch.as_tensor(value))
-        self._graph.replay()
-        return self._result.clone()
-
-
-def _flatten(inputs: Sequence[Value]) -> Sequence[Value]:
-    if not inputs or not isinstance(inputs[0], dict):  # the observations come first
-        return inputs
-    return [x for v in inputs for x in ([v[k] for k in sorted(v)] if isinstance(v, dict) else [v])]
+        signature = (*[(value.shape, value.dtype) for value in flat],)
+        call = self.calls.get(signature)
+        if call is None:
+            if len(self.calls) == _MOST_SIGNATURES:
+                self.calls.clear()
+            call = self.calls[signature] = self._runner.prepare(self, inputs)
+        return call(flat)
 
 
 def to_host(value: Value) -> NDArray[Any]:
@@ -125,12 +222,96 @@ def to_host(value: Value) -> NDArray[Any]:
 
 def rows_to_host(values: Sequence[Value]) -> NDArray[Any]:
     """Several results as one array, in one transfer."""
-    return np.array(values) if type(values[0]) is np.ndarray else to_host(torch.stack(list(values)))
+    if all(isinstance(value, Tensor) for value in values):
+        return to_host(torch.stack(list(values)))
+    return np.array([to_host(value) for value in values])
 
 
-def _tensors(value: Value, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {key: _tensors(part, device) for key, part in value.items()}
-    # Always a copy in torch's own memory: a product's last bits can depend on how it is aligned.
-    tensor = torch.as_tensor(value).detach()
-    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+def _tape(call: Callable[[], Tensor]) -> Callable[[], NDArray[Any]]:
+    operations, result = record(call)
+    steps = [step for operation in share_memory(operations, result) for step in lower(operation)]
+    array = result.numpy()
+
+    def replay() -> NDArray[Any]:
+        for step in steps:
+            step()
+        return array.copy()
+
+    return replay
+
+
+def _eager(
+    function: Callable[..., Tensor],
+    like: Sequence[Value],
+    slots: list[Tensor],
+    fill: Call,
+    writes_back: bool,
+) -> Call:
+    like = [dict.fromkeys(value) if isinstance(value, dict) else None for value in like]
+    on_cpu = all(slot.device.type == "cpu" for slot in slots)
+
+    def call(inputs: Sequence[Value]) -> Tensor:
+        # Copies that a user's module may keep. They are in torch's own memory, since a product's
+        # last bits can depend on how it is aligned.
+        if on_cpu:
+            tensors = list(map(_copy, inputs))
+        else:
+            fill(inputs)
+            tensors = [slot.clone() for slot in slots]
+        result = function(*_nest(tensors, like))
+        if on_cpu and writes_back:
+            for value, tensor in zip(inputs, tensors, strict=True):
+                if isinstance(value, np.ndarray):
+                    value[...] = tensor.detach().numpy()
+        return result
+
+    return call
+
+
+def _copy(value: Value) -> Tensor:
+    return torch.as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
+
+
+def _slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Tensor], Call]:
+    """Tensors on the device that hold `examples`, and a function that puts other inputs in them."""
+    if device.type == "cpu":
+        slots = list(map(_copy, examples))
+        arrays = [slot.numpy() for slot in slots]
+
+        def copy_in(inputs: Sequence[Value]) -> None:
+            for array, value in zip(arrays, inputs, strict=True):
+                array[...] = value if type(value) is np.ndarray else value.detach().numpy()
+
+        return slots, copy_in
+
+    hosted = [i for i, v in enumerate(examples) if isinstance(v, np.ndarray) or v.is_cpu]
+    transfer = Transfer([to_host(examples[i]) for i in hosted], device) if hosted else None
+    sent = dict(zip(hosted, transfer.tensors, strict=True)) if transfer else {}
+    slots = [sent[i] if i in sent else _copy(value) for i, value in enumerate(examples)]
+    others = [i for i in range(len(slots)) if i not in sent]
+
+    def send(inputs: Sequence[Value]) -> None:
+        if transfer:
+            transfer.send([to_host(inputs[i]) for i in hosted])
+        for i in others:
+            slots[i].copy_(inputs[i].detach())
+
+    send(examples)
+    return slots, send
+
+
+def _flatten(inputs: Sequence[Value]) -> Sequence[Value]:
+    if not inputs or not isinstance(inputs[0], dict):  # the observations come first
+        return inputs
+    return [x for v in inputs for x in ([v[k] for k in sorted(v)] if isinstance(v, dict) else [v])]
+
+
+def _nest(flat: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
+    """Undo `_flatten`. Each dict keeps its own order."""
+    parts = iter(flat)
+    return [
+        value | {key: next(parts) for key in sorted(value)}
+        if isinstance(value, dict)
+        else next(parts)
+        for value in like
+    ]

@@ -23,10 +23,12 @@ class FastA2C(FastOnPolicy, A2C):
         return loss, torch.stack([policy_loss, value_loss, entropy_loss])
 
     def train(self) -> None:
+        if not self._check(updating=True):
+            return super().train()
         self._begin_training()
-        [batch] = self._minibatches(self._rollout(), self.n_steps * self.n_envs)
-        figures = self._differentiate(*batch)
-        self._step()
+        for batch in self._minibatches(None):
+            figures = self._differentiate(*batch)
+            self._step()
         self._n_updates += 1
-        policy_loss, value_loss, entropy_loss = to_host(figures)
-        self._record(policy_loss=policy_loss, value_loss=value_loss, entropy_loss=entropy_loss)
+        names = ("policy_loss", "value_loss", "entropy_loss")
+        return self._end_training(**dict(zip(names, to_host(figures), strict=True)))

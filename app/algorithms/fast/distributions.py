@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_map
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _EPSILON = 1e-6
@@ -97,6 +100,31 @@ class StateDependent(Gaussian):
         return None if self._squashed else super().entropy()
 
 
+class LatestDistribution:
+    """Stands where SB3 leaves the distribution that it last acted from, and is made when read."""
+
+    def __init__(self, policy: Any, observations: Any) -> None:
+        self._policy, self._observations = policy, observations
+
+    def _made(self) -> Any:
+        policy = self._policy
+        observations = tree_map(partial(torch.as_tensor, device=policy.device), self._observations)
+        with torch.no_grad():
+            policy._predict(observations, deterministic=True)
+        return policy.action_dist.distribution
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._made(), name)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._made()[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the policy has not acted yet
+
+
 def weights_std(stock: StateDependentNoiseDistribution, log_std: Tensor) -> Tensor:
     std = log_std.exp()
     if stock.use_expln:
@@ -104,11 +132,11 @@ def weights_std(stock: StateDependentNoiseDistribution, log_std: Tensor) -> Tens
     return std.expand(-1, stock.action_dim)
 
 
-def exploration_weights(stock: object) -> tuple[Tensor, ...]:
+def exploration_weights(stock: object, n_envs: int) -> tuple[Tensor, ...]:
     """What SB3's `reset_noise` last drew, as the extra inputs of an acting function."""
     if not isinstance(stock, StateDependentNoiseDistribution):
         return ()
-    alone = len(stock.exploration_matrices) == 1
+    alone = n_envs == 1 or len(stock.exploration_matrices) != n_envs
     return ((stock.exploration_mat if alone else stock.exploration_matrices).detach(),)
 
 

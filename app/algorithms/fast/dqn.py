@@ -1,5 +1,6 @@
 """Deep Q-learning."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,33 @@ from torch.nn import functional
 
 from app.algorithms.backends.program import rows_to_host
 from app.algorithms.fast.distributions import pick
+from app.algorithms.fast.guards import Parts
 from app.algorithms.fast.off_policy import FastOffPolicy
 
 
 class FastDQN(FastOffPolicy, DQN):
+    def read_parts(self) -> Sequence[Any]:
+        policy = self.policy
+        own = policy, self.q_net, self.q_net_target, self.replay_buffer, policy.optimizer
+        return *own, *policy._modules.values()
+
+    def parts(self) -> Parts:
+        aliases = {"q_net": self.q_net, "q_net_target": self.q_net_target}
+        networks, optimizers = [self.policy, self.q_net], [self.policy.optimizer]
+        targets = [self.q_net_target]
+        return Parts(self.policy, networks, self.replay_buffer, optimizers, aliases, targets)
+
     def _prepare(self) -> None:
         super()._prepare()
-        self._optimizer = self._flatten(self.policy.optimizer)
-        self._compiled_loss = self.backend.compiled(self._loss)
-        self._update = self._program(self._minimise)
+        self._optimizer = self._optimizer_for(self.policy.optimizer)
+        self._compiled_loss = self._runner.compiled(self._loss)
+        self._update = self._runner.program(self._minimise)
 
     def _choose(self, observations: Any, *weights: Tensor) -> Tensor:
         values: Tensor = self.q_net(observations)
         return values.argmax(1)
 
-    def _explore(self, observations: Any) -> Any:
+    def _explore(self, observations: Any, *weights: Tensor) -> Any:
         if np.random.rand() < self.exploration_rate:
             return np.array([self.action_space.sample() for _ in range(self.n_envs)])
         return super()._explore(observations)
@@ -40,11 +53,14 @@ class FastDQN(FastOffPolicy, DQN):
 
     def _minimise(self, *batch: Any) -> Tensor:
         loss = self._compiled_loss(*batch)
-        self._optimizer.minimise(loss, self.max_grad_norm)
+        self._optimizer.differentiate(loss)
+        self._optimizer.step(self.max_grad_norm)
         return loss.detach()
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        if not self._check(updating=True):
+            return super().train(gradient_steps, batch_size)
         self._begin_training()
         losses = [self._update(*batch) for batch in self._batches(gradient_steps, batch_size)]
         self._n_updates += gradient_steps
-        self._record(loss=rows_to_host(losses).mean())
+        return self._end_training(loss=rows_to_host(losses).mean())

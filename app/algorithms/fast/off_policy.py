@@ -1,8 +1,9 @@
 """Acting, and serving batches, for DQN, SAC, TD3 and DDPG. SB3's own loop collects for them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -10,14 +11,16 @@ from torch import Tensor
 
 from app.algorithms.backends.program import Value, to_host
 from app.algorithms.fast.base import FastAlgorithm
-from app.algorithms.fast.distributions import exploration_weights
-from app.algorithms.fast.storage import Replay
+from app.algorithms.fast.critics import Critics, Target, batchable, in_stack_order
+from app.algorithms.fast.layout import stacked
+from app.algorithms.fast.optimizer import FlatOptimizer, parameters_of
+from app.algorithms.fast.storage import each, replay_batch
 
 
 class FastOffPolicy(FastAlgorithm, OffPolicyAlgorithm):
     def _prepare(self) -> None:
-        self._act = self._program(self.backend.compiled(torch.no_grad()(self._choose)))
-        self._replay: Replay | None = None
+        self._stock_buffer &= type(self.replay_buffer).__module__.startswith("stable_baselines3.")
+        self._act = self._runner.program(self._runner.compiled(torch.no_grad()(self._choose)))
 
     def _choose(self, observations: Any, *weights: Tensor) -> Tensor:
         """The actions to explore with, between -1 and 1 if they are continuous."""
@@ -25,20 +28,50 @@ class FastOffPolicy(FastAlgorithm, OffPolicyAlgorithm):
 
     def predict(self, observation: Any, *arguments: Any, **named: Any) -> tuple[Any, Any]:
         """The lean path for the call that SB3 makes while it collects; any other is SB3's."""
-        if observation is not self._last_obs or arguments or named != {"deterministic": False}:
-            return super().predict(observation, *arguments, **named)
-        return self._explore(observation), None
+        collecting = observation is self._last_obs and named == {"deterministic": False}
+        if collecting and not arguments and self.backend:
+            fast = not self._watched or self._check(updating=False)
+            if fast:
+                return self._explore(observation), None
+        return super().predict(observation, *arguments, **named)
 
-    def _explore(self, observations: Any) -> Any:
-        weights = exploration_weights(self.actor.action_dist) if self.use_sde else ()
+    def _explore(self, observations: Any, *weights: Tensor) -> Any:
+        if not self._flat:  # as in SB3's `predict`, users' modules get their mode, and a copy
+            self.policy.set_training_mode(False)
+            observations = each(np.array, observations)
         actions = to_host(self._act(observations, *weights))
         if isinstance(self.action_space, spaces.Box):
             return self.policy.unscale_action(actions.reshape(-1, *self.action_space.shape))
         return actions
 
-    def _batches(self, count: int, size: int) -> Iterator[list[Value]]:
-        if self._replay is None or self._replay.buffer is not self.replay_buffer:
-            self._replay = Replay(self.replay_buffer, self._vec_normalize_env, self.device)
-        self._replay.catch_up(self.num_timesteps)
+    def _batches(self, count: int, size: int) -> Iterator[Sequence[Value]]:
         for _ in range(count):
-            yield self._replay.sample(size, self.gamma)
+            yield replay_batch(
+                self.replay_buffer, self._stock_buffer, size, self.gamma, self._vec_normalize_env
+            )
+
+
+class FastActorCritics(FastOffPolicy):
+    """What SAC and TD3 share."""
+
+    actor: Any
+    critic: Any
+    critic_target: Any
+
+    def _vectors(self) -> Iterator[list[Tensor]]:
+        yield parameters_of(self.actor.optimizer)
+        yield in_stack_order(self.critic)
+        yield in_stack_order(self.critic_target)
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._actor_optimizer = self._optimizer_for(self.actor.optimizer)
+        stacks = batchable(self.critic, trained=True) if self._flat else []
+        listed = set(map(id, parameters_of(self.critic.optimizer)))
+        stacks = stacks if all(id(p) in listed for stack in stacks for p in stack) else []
+        self._critic_optimizer = optimizer = self._optimizer_for(self.critic.optimizer, stacks)
+        trained = optimizer.stacked if isinstance(optimizer, FlatOptimizer) else []
+        self._critics = Critics(self.critic, trained)
+        stacks = batchable(self.critic_target, trained=False) if self._flat else []
+        self._target_critics = Critics(self.critic_target, list(map(stacked, stacks)))
+        self._critic_follower = Target(self.critic_target, self.critic, self._flat)

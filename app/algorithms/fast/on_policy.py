@@ -1,6 +1,6 @@
 """Collecting rollouts, and serving them in minibatches, for PPO and A2C."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,29 +8,43 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.utils import explained_variance
+from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from app.algorithms.backends.program import Value, to_host
 from app.algorithms.fast import actor_critic
 from app.algorithms.fast.base import FastAlgorithm
-from app.algorithms.fast.distributions import exploration_weights
-from app.algorithms.fast.storage import as_rows, each, fits_on, take
-
-_COLUMNS = ("observations", "actions", "values", "log_probs", "advantages", "returns")
+from app.algorithms.fast.distributions import LatestDistribution, exploration_weights
+from app.algorithms.fast.guards import Parts
+from app.algorithms.fast.storage import each, estimate_advantages, minibatches, store
 
 
 class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
+    def read_parts(self) -> Sequence[Any]:
+        policy = self.policy
+        stood_in_for = policy, policy._modules["mlp_extractor"], policy.action_dist
+        return *stood_in_for, self.rollout_buffer, policy.optimizer
+
+    def parts(self) -> Parts:
+        *stood_in_for, buffer, optimizer = self.read_parts()
+        return Parts(self.policy, stood_in_for, buffer, [optimizer], aliases={})
+
     def _prepare(self) -> None:
-        self._optimizer = self._flatten(self.policy.optimizer)
-        self._act = self._program(self.backend.compiled(partial(actor_critic.act, self.policy)))
-        self._value = self._program(torch.no_grad()(self.policy.predict_values))
-        self._loss_and_figures = self.backend.compiled(self._loss)
-        self._differentiate = self._program(self._gradient)
-        self._step = self._program(self._apply)
+        program, compiled = self._runner.program, self._runner.compiled
+        self._stock_buffer &= type(self.rollout_buffer) in (RolloutBuffer, DictRolloutBuffer)
+        self._optimizer = self._optimizer_for(self.policy.optimizer)
+        # SB3 hands a user's module the very array that it then stores.
+        acting = partial(program, writes_back=not self._flat)
+        self._act = acting(compiled(partial(actor_critic.act, self.policy)))
+        self._value = acting(torch.no_grad()(self.policy.predict_values))
+        self._loss_and_figures = compiled(self._loss)
+        self._differentiate = program(self._gradient)
+        self._step = program(self._apply)
+        self._with_entropy = bool(self.ent_coef) or getattr(self, "_with_entropy", False)
 
     def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
         """The loss of a minibatch, and the figures to log."""
@@ -38,7 +52,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
 
     def _total_loss(self, policy: Tensor, entropy: Tensor, value: Tensor) -> Tensor:
         loss = policy + self.vf_coef * value
-        return loss + self.ent_coef * entropy if self.ent_coef else loss
+        return loss + self.ent_coef * entropy if self._with_entropy else loss
 
     def _gradient(self, *batch: Any) -> Tensor:
         loss, figures = self._loss_and_figures(*batch)
@@ -49,108 +63,124 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         self._optimizer.step(self.max_grad_norm)
         return torch.empty(0, device=self.device)
 
+    def _check(self, *, updating: bool) -> bool:
+        if updating and self.backend and self.ent_coef:
+            self._with_entropy = True  # for good, so that passing through zero costs nothing
+        return super()._check(updating=updating)
+
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int
     ) -> bool:
-        """As SB3's, with its names for the locals that callbacks read."""
-        policy, buffer, space = self.policy, rollout_buffer, self.action_space
-        policy.set_training_mode(False)
-        if buffer.generator_ready:  # a callback has had SB3 reshape its arrays
-            buffer.reset()
-        buffer.pos, buffer.full = 0, False
+        """Callbacks read this function's locals, so they have the names that SB3 gives them."""
+        if self.backend is None:
+            return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+        watched = getattr(callback, "reads_locals", True)
+        if self.policy.training or not self._flat:
+            self.policy.set_training_mode(False)
+        n_steps = 0
+        rollout_buffer.reset()
         if self.use_sde:
-            policy.reset_noise(env.num_envs)
+            self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
-        shape = (env.num_envs, *(space.shape or ()))
-        whole = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-        for n_steps in range(n_rollout_steps):
+        choices = isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete)
+        form = np.int64 if choices else np.float32, (env.num_envs, *(self.action_space.shape or ()))
+        continuous = isinstance(self.action_space, spaces.Box)
+        fast = not watched or self._check(updating=False)
+        while n_steps < n_rollout_steps:
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                policy.reset_noise(env.num_envs)
-            observations = self._last_obs
-            weights = exploration_weights(policy.action_dist) if self.use_sde else ()
-            acted = to_host(self._act(observations, *weights))
-            actions = acted[:, 2:].astype(np.int64 if whole else np.float32).reshape(shape)
-            clipped_actions = actions
-            if isinstance(space, spaces.Box):
-                clipped_actions = (
-                    policy.unscale_action(actions)
-                    if policy.squash_output
-                    else np.minimum(np.maximum(actions, space.low), space.high)
-                )
+                self.policy.reset_noise(env.num_envs)
+            if watched:
+                obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+                actions, values, log_probs = self._act_in_view(fast, obs_tensor, *form)
+            else:
+                acted = to_host(self._act(self._last_obs, *self._noise()))
+                actions = acted[:, 2:].astype(form[0]).reshape(form[1])
+                values, log_probs = acted[:, :1], acted[:, 1]
+            clipped_actions = self._within_bounds(actions) if continuous else actions
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
-            if getattr(callback, "reads_locals", True):
-                values, log_probs = torch.from_numpy(acted[:, :1]), torch.from_numpy(acted[:, 1])
-                obs_tensor = each(torch.as_tensor, observations)
+            if watched:
                 callback.update_locals(locals())
             if not callback.on_step():
                 return False
-            if True in dones.tolist():
-                self._update_info_buffer(infos, dones)
-                self._bootstrap(rewards, dones, infos)
-            _store(buffer.observations, n_steps, observations)
-            buffer.actions[n_steps] = acted[:, 2:]
-            buffer.rewards[n_steps] = rewards
-            buffer.episode_starts[n_steps] = self._last_episode_starts
-            buffer.values[n_steps] = acted[:, 0]
-            buffer.log_probs[n_steps] = acted[:, 1]
-            buffer.pos = n_steps + 1
+            fast = not watched or self._check(updating=False)
+            self._update_info_buffer(infos, dones)
+            n_steps += 1
+            if watched and isinstance(self.action_space, spaces.Discrete):
+                actions = actions.reshape(-1, 1)
+            if watched or True in dones.tolist():
+                for idx, done in enumerate(dones):
+                    # An episode that was cut short would have gone on to earn its last value.
+                    if done and infos[idx].get("TimeLimit.truncated", False):
+                        rewards[idx] += self.gamma * self._terminal_value(fast, infos[idx])
+            step = self._last_obs, actions, rewards, self._last_episode_starts
+            if self._is_stock(rollout_buffer):
+                store(rollout_buffer, *step, to_host(values), to_host(log_probs))
+            else:
+                rollout_buffer.add(*step, torch.as_tensor(values), torch.as_tensor(log_probs))
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
-        buffer.full = True
-        values = torch.as_tensor(self._value(new_obs))
-        _estimate_advantages(buffer, to_host(values)[:, 0], dones)
-        callback.update_locals(locals())
+        values = self._values(fast, new_obs)
+        if self._is_stock(rollout_buffer):
+            estimate_advantages(rollout_buffer, to_host(values)[:, 0], dones)
+        else:
+            rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
+        if watched:
+            callback.update_locals(locals())
         callback.on_rollout_end()
         return True
 
-    def _bootstrap(self, rewards: NDArray[Any], dones: NDArray[Any], infos: list[Any]) -> None:
-        """An episode that was cut short would have gone on to earn its last state's value."""
-        for index in np.flatnonzero(dones):
-            last = infos[index].get("terminal_observation")
-            if last is not None and infos[index].get("TimeLimit.truncated", False):
-                value = self._value(each(lambda part: np.array([part]), last))
-                rewards[index] += self.gamma * to_host(value)[0, 0]
+    def _noise(self) -> tuple[Tensor, ...]:
+        return exploration_weights(self.policy.action_dist, self.n_envs) if self.use_sde else ()
 
-    def _rollout(self) -> list[Value]:
-        """The buffer's columns with a row for each transition, on the learner's GPU if they fit."""
-        columns = [as_rows(getattr(self.rollout_buffer, name)) for name in _COLUMNS]
-        if fits_on(self.device, columns):
-            return [each(partial(torch.as_tensor, device=self.device), c) for c in columns]
-        return columns
+    def _act_in_view(
+        self, fast: bool, observations: Any, dtype: Any, shape: tuple[int, ...]
+    ) -> tuple[NDArray[Any], Tensor, Tensor]:
+        """The actions as an array, and their values and log-probabilities on the model's device."""
+        if not fast:
+            with torch.no_grad():
+                actions, values, log_probs = self.policy(observations)
+            return to_host(actions), values, log_probs
+        on_cpu = self.device.type == "cpu"
+        acted = self._act(self._last_obs if on_cpu else observations, *self._noise())
+        self.policy.action_dist.distribution = LatestDistribution(self.policy, observations)
+        values, log_probs = torch.as_tensor(acted[:, :1]), torch.as_tensor(acted[:, 1])
+        return to_host(acted)[:, 2:].astype(dtype).reshape(shape), values, log_probs
 
-    def _minibatches(self, columns: list[Value], size: int) -> Iterator[list[Value]]:
-        # The same shuffle as SB3's, whose rows run env by env.
-        envs, steps = np.divmod(np.random.permutation(self.n_steps * self.n_envs), self.n_steps)
-        order: Any = steps * self.n_envs + envs
-        if torch.is_tensor(columns[-1]):
-            order = torch.as_tensor(order, device=self.device)
-        for start in range(0, len(order), size):
-            yield take(columns, order[start : start + size])
+    def _within_bounds(self, actions: NDArray[Any]) -> Any:
+        if self.policy.squash_output:
+            return self.policy.unscale_action(actions)
+        space: Any = self.action_space
+        return np.minimum(np.maximum(actions, space.low), space.high)
 
-    def _record(self, **figures: Any) -> None:
+    def _values(self, fast: bool, observations: Any) -> Tensor:
+        if fast:
+            return torch.as_tensor(self._value(observations))
+        with torch.no_grad():
+            values: Tensor = self.policy.predict_values(obs_as_tensor(observations, self.device))
+        return values
+
+    def _terminal_value(self, fast: bool, info: dict[str, Any]) -> Any:
+        if (last := info.get("terminal_observation")) is None:
+            return 0
+        space: Any = self.observation_space
+        if isinstance(last, np.ndarray) and last.shape == space.shape:
+            batch = np.array([last])
+        else:  # SB3 knows the other forms that it may have
+            batch = each(to_host, self.policy.obs_to_tensor(last)[0])
+        return to_host(self._values(fast, batch))[0, 0]
+
+    def _is_stock(self, buffer: Any) -> bool:
+        return self._stock_buffer and buffer is self.rollout_buffer and self.backend is not None
+
+    def _minibatches(self, size: int | None) -> Iterator[Sequence[Value]]:
+        if self._stock_buffer:
+            return minibatches(self.rollout_buffer, size)
+        fields = ("observations", "actions", "old_values", "old_log_prob", "advantages", "returns")
+        return ([getattr(batch, f) for f in fields] for batch in self.rollout_buffer.get(size))
+
+    def _end_training(self, **figures: Any) -> None:
         values, returns = self.rollout_buffer.values, self.rollout_buffer.returns
         figures["explained_variance"] = explained_variance(values.ravel(), returns.ravel())
         if hasattr(self.policy, "log_std"):
             figures["std"] = self.policy.log_std.detach().exp().mean().item()
-        super()._record(**figures)
-
-
-def _store(arrays: Any, row: int, observations: Any) -> None:
-    if isinstance(arrays, dict):
-        for key, array in arrays.items():
-            _store(array, row, observations[key])
-    else:
-        arrays[row] = observations.reshape(arrays.shape[1:])
-
-
-def _estimate_advantages(buffer: Any, last_values: NDArray[Any], dones: NDArray[Any]) -> None:
-    """Generalised advantage estimation, with only its recurrence left in the loop."""
-    going_on = 1 - np.vstack([buffer.episode_starts[1:], dones])
-    next_values = np.vstack([buffer.values[1:], last_values])
-    advantages = buffer.rewards + buffer.gamma * next_values * going_on - buffer.values
-    decays = buffer.gamma * buffer.gae_lambda * going_on
-    later = advantages[-1]
-    for now, decay in zip(advantages[-2::-1], decays[-2::-1], strict=True):
-        now += decay * later
-        later = now
-    buffer.advantages, buffer.returns = advantages, advantages + buffer.values
+        super()._end_training(**figures)

@@ -18,12 +18,17 @@ class FastPPO(FastOnPolicy, PPO):
 
     def _prepare(self) -> None:
         super()._prepare()
-        # Tensors, because schedules change them under a recorded function.
-        self._clips = torch.zeros(2, device=self.device)
+        self._clip, self._value_clip = 0.0, 0.0  # what the schedules say for this update
+        self._clips_values = self.clip_range_vf is not None
+
+    def _check(self, *, updating: bool) -> bool:
+        if updating and self.backend:
+            self._clips_values = self.clip_range_vf is not None
+        return super()._check(updating=updating)
 
     def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
         observations, actions, old_values, old_log_probs, advantages, returns = batch
-        clip, value_clip = self._clips.unbind()
+        clip, value_clip = self._clip, self._value_clip
         values, log_probs, entropy_loss = evaluate(self.policy, observations, actions)
         if self.normalize_advantage and len(advantages) > 1:
             advantages = standardised(advantages)
@@ -34,7 +39,7 @@ class FastPPO(FastOnPolicy, PPO):
         plain, clipped = advantages * ratio, advantages * ratio.detach().clamp(1 - clip, 1 + clip)
         policy_loss = -torch.where(plain <= clipped, plain, clipped).mean()
 
-        if self.clip_range_vf is not None:
+        if self._clips_values:
             values = old_values + (values - old_values).clamp(-value_clip, value_clip)
         value_loss = ((values - returns) ** 2).mean()
         loss = self._total_loss(policy_loss, entropy_loss, value_loss)
@@ -46,18 +51,21 @@ class FastPPO(FastOnPolicy, PPO):
         return loss, figures
 
     def train(self) -> None:
-        self._begin_training()
+        if not self._check(updating=True):
+            return super().train()
         clips = {"clip_range": self.clip_range(self._current_progress_remaining)}
         if self.clip_range_vf is not None:
             clips["clip_range_vf"] = self.clip_range_vf(self._current_progress_remaining)
-        self._clips[: len(clips)] = torch.tensor(list(clips.values()))
+        self._clip = float(clips["clip_range"])
+        self._value_clip = float(clips.get("clip_range_vf", 0))
+        self._begin_training()
 
-        rollout, too_far = self._rollout(), False
+        too_far = False
         figures: list[Value] = []
         for _ in range(self.n_epochs):
             last_epoch = len(figures)
             self._n_updates += 1
-            for batch in self._minibatches(rollout, self.batch_size):
+            for batch in self._minibatches(self.batch_size):
                 figures.append(self._differentiate(*batch))
                 # The one place that waits for the device, and only with a target.
                 too_far = (
@@ -66,10 +74,13 @@ class FastPPO(FastOnPolicy, PPO):
                 if too_far:
                     break
                 self._step()
+                if self.target_kl is not None:  # the next gradient may be one that is not applied
+                    self._show_gradients()
             if too_far:
                 break
 
         kls, losses, *others = rows_to_host(figures).T
         names = ("policy_gradient_loss", "value_loss", "entropy_loss", "clip_fraction")
         means = dict(zip(names, map(np.mean, others), strict=True))
-        self._record(approx_kl=kls[last_epoch:].mean(), loss=losses[-1], **means, **clips)
+        last = {"approx_kl": kls[last_epoch:].mean(), "loss": losses[-1]}
+        return self._end_training(**last, **means, **clips)

@@ -1,76 +1,103 @@
 """Soft actor-critic."""
 
+import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from stable_baselines3 import SAC
+from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
 from app.algorithms.backends.program import rows_to_host
-from app.algorithms.fast.critics import Critics, follow, layer_stacks, squared_error
+from app.algorithms.fast.critics import squared_error
 from app.algorithms.fast.distributions import (
     Gaussian,
+    LatestDistribution,
     StateDependent,
+    exploration_weights,
     squash_correction,
     weights_std,
 )
-from app.algorithms.fast.off_policy import FastOffPolicy
+from app.algorithms.fast.guards import Parts
+from app.algorithms.fast.off_policy import FastActorCritics
+from app.algorithms.fast.optimizer import minimise
 
 
-class FastSAC(FastOffPolicy, SAC):
-    actor: Any
+class FastSAC(FastActorCritics, SAC):
+    def read_parts(self) -> Sequence[Any]:
+        actor, critic = self.actor, self.critic
+        networks = self.policy, actor, actor.action_dist, critic, self.critic_target
+        optimizers = actor.optimizer, critic.optimizer, self.ent_coef_optimizer
+        return *networks, *optimizers, self.replay_buffer, *self.policy._modules.values()
+
+    def parts(self) -> Parts:
+        optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
+        return Parts(
+            self.policy,
+            [self.policy, self.actor, self.actor.action_dist],
+            self.replay_buffer,
+            [optimizer for optimizer in optimizers if optimizer is not None],
+            {"actor": self.actor, "critic": self.critic, "critic_target": self.critic_target},
+            [self.critic_target],
+        )
 
     def _prepare(self) -> None:
         super()._prepare()
-        self._actor_optimizer = self._flatten(self.actor.optimizer)
-        self._critic_optimizer = self._flatten(self.critic.optimizer, layer_stacks(self.critic))
-        self._temperature_optimizer = self.ent_coef_optimizer and self._flatten(
-            self.ent_coef_optimizer
-        )
-        self._critics = Critics(self.critic, self._critic_optimizer.stacked)
-        self._targets = Critics(self.critic_target)
+        learned = self.ent_coef_optimizer
+        self._temperature_optimizer = learned and self._optimizer_for(learned)
         parts: list[Any] = [self._sample, self._critic_loss, self._actor_loss]
-        self._parts = [self.backend.compiled(part) for part in parts]
-        self._updates = [self._program(partial(self._update, flag)) for flag in (False, True)]
+        self._losses = [self._runner.compiled(part) for part in parts]
+        self._updates = {
+            flags: self._runner.program(partial(self._update, *flags))
+            for flags in itertools.product((False, True), repeat=2)
+        }
+
+    def _distribution(self, observations: Any, *weights: Tensor) -> Gaussian:
+        mean, log_std, extra = self.actor.get_action_dist_params(observations)
+        if not weights:
+            return Gaussian(mean, log_std)
+        return StateDependent(self.actor.action_dist, mean, log_std, extra["latent_sde"], *weights)
+
+    def _choose(self, observations: Any, *weights: Tensor) -> Tensor:
+        drawn = self._distribution(observations, *weights).sample()
+        return drawn if weights else drawn.tanh()
+
+    def _explore(self, observations: Any, *weights: Tensor) -> Any:
+        distribution = self.actor.action_dist
+        if self._watched:
+            distribution.distribution = LatestDistribution(self.actor, observations)
+        return super()._explore(observations, *exploration_weights(distribution, self.n_envs))
 
     def _sample(self, observations: Any, *weights: Tensor) -> tuple[Tensor, Tensor]:
         """Actions, and their log-probabilities as a column."""
-        mean, log_std, extra = self.actor.get_action_dist_params(observations)
-        if self.use_sde:
-            noisy = StateDependent(
-                self.actor.action_dist, mean, log_std, extra["latent_sde"], *weights
-            )
-            actions = noisy.sample()
-            return actions, noisy.log_prob(actions)[:, None]
-        gaussian = Gaussian(mean, log_std)
-        unsquashed = gaussian.sample()
-        actions = unsquashed.tanh()
-        return actions, (gaussian.log_prob(unsquashed) - squash_correction(actions))[:, None]
-
-    def _choose(self, observations: Any, *weights: Tensor) -> Tensor:
-        return self._sample(observations, *weights)[0]
+        distribution = self._distribution(observations, *weights)
+        drawn = distribution.sample()
+        if weights:
+            return drawn, distribution.log_prob(drawn)[:, None]
+        actions = drawn.tanh()
+        return actions, (distribution.log_prob(drawn) - squash_correction(actions))[:, None]
 
     def _critic_loss(self, batch: Any, temperature: Tensor, *weights: Tensor) -> Tensor:
         observations, actions, rewards, next_observations, discounts = batch
         with torch.no_grad():
             next_actions, log_probs = self._sample(next_observations, *weights)
-            next_values = self._targets(next_observations, next_actions).amin(0)
+            next_values = self._target_critics(next_observations, next_actions).amin(0)
             targets = rewards + discounts * (next_values - temperature * log_probs)
         return 0.5 * squared_error(self._critics(observations, actions), targets)
 
     def _actor_loss(self, observations: Any, actions: Tensor, entropy_term: Tensor) -> Tensor:
-        return (entropy_term - self._critics(observations, actions, for_actor=True).amin(0)).mean()
+        return (entropy_term - self._critics(observations, actions).amin(0)).mean()
 
-    def _update(self, move_targets: bool, *batch: Any) -> Tensor:
-        sample, critic_loss_of, actor_loss_of = self._parts
+    def _update(self, move_targets: bool, shown: bool, *batch: Any) -> Tensor:
+        """If its gradients will be `shown`, the critics' include the actor loss's, as in SB3."""
+        sample, critic_loss_of, actor_loss_of = self._losses
         weights = []
         if self.use_sde:
             std = weights_std(self.actor.action_dist, self.actor.log_std)
             weights.append(std * torch.randn(std.shape, device=self.device))
-            torch.randn(
-                std.shape, device=self.device
-            )  # SB3 draws a second matrix, and never uses it
+            torch.randn(std.shape, device=self.device)  # SB3 draws a second one, and never uses it
         actions, log_probs = sample(batch[0], *weights)
 
         if self._temperature_optimizer and self.log_ent_coef is not None:
@@ -78,25 +105,30 @@ class FastSAC(FastOffPolicy, SAC):
             temperature_loss = -(
                 self.log_ent_coef * (log_probs.detach() + self.target_entropy)
             ).mean()
-            self._temperature_optimizer.minimise(temperature_loss)
+            minimise(self._temperature_optimizer, temperature_loss)
         else:
-            temperature = temperature_loss = self.ent_coef_tensor
+            temperature = self.ent_coef_tensor
+            temperature_loss = temperature.sum()
 
         critic_loss = critic_loss_of(batch, temperature, *weights)
-        self._critic_optimizer.minimise(critic_loss)
+        minimise(self._critic_optimizer, critic_loss)
         actor_loss = actor_loss_of(batch[0], actions, temperature * log_probs)
-        self._actor_optimizer.minimise(actor_loss)
+        minimise(self._actor_optimizer, actor_loss, self._critic_optimizer if shown else None)
         if move_targets:
-            follow(self.critic_target, self.critic, self.tau)
+            self._critic_follower.follow(self.tau)
+            if not self._flat:
+                polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
         return torch.stack([temperature.sum(), actor_loss, critic_loss, temperature_loss]).detach()
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        if not self._check(updating=True):
+            return super().train(gradient_steps, batch_size)
         self._begin_training()
-        figures = [
-            self._updates[step % self.target_update_interval == 0](*batch)
-            for step, batch in enumerate(self._batches(gradient_steps, batch_size))
-        ]
+        figures = []
+        for step, batch in enumerate(self._batches(gradient_steps, batch_size)):
+            shown = self._watched and step == gradient_steps - 1
+            figures.append(self._updates[step % self.target_update_interval == 0, shown](*batch))
         self._n_updates += gradient_steps
         names = ["ent_coef", "actor_loss", "critic_loss"]
         names += ["ent_coef_loss"] if self._temperature_optimizer else []
-        self._record(**dict(zip(names, rows_to_host(figures).mean(0), strict=False)))
+        return self._end_training(**dict(zip(names, rows_to_host(figures).mean(0), strict=False)))

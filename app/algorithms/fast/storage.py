@@ -1,17 +1,23 @@
-"""Columns of transitions, each an array or a dict of arrays, on the host or on the GPU."""
+"""What SB3's own buffers do, on their own arrays, with less overhead.
 
-from collections.abc import Callable, Sequence
+The arrays stay on the host, and there is no other copy of them: a callback may edit any row.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from numpy.typing import NDArray
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from app.algorithms.backends.program import Value
 
-# The share of a GPU's memory that a buffer may take. Of the total, so that runs repeat.
-_SHARE = 0.25
+Array = NDArray[Any]
+
+_FIGURES = ("values", "log_probs", "advantages", "returns")
+_TRANSITION = ("observations", "actions", "next_observations", "dones", "rewards", "timeouts")
 
 
 def each(function: Callable[[Any], Any], column: Value) -> Value:
@@ -20,81 +26,82 @@ def each(function: Callable[[Any], Any], column: Value) -> Value:
     return function(column)
 
 
-def as_rows(column: Value) -> Value:
-    """A view of SB3's (steps, envs, ...) arrays with a row for each transition."""
-    return each(lambda array: array.reshape(-1, *array.shape[2:]), column)
+def store(buffer: Any, observations: Value, actions: Array, *figures: Any) -> None:
+    """Add a step to a rollout buffer."""
+    row = buffer.pos
+    rewards, episode_starts, values, log_probs = figures
+    _store(buffer.observations, row, observations)
+    _store(buffer.actions, row, actions)
+    buffer.rewards[row] = rewards
+    buffer.episode_starts[row] = episode_starts
+    buffer.values[row] = values[:, 0]
+    buffer.log_probs[row] = log_probs
+    buffer.pos = row + 1
+    if buffer.pos == buffer.buffer_size:
+        buffer.full = True
 
 
-def take(columns: Sequence[Value], rows: Any) -> list[Value]:
-    if isinstance(rows, np.ndarray):
-        return [each(lambda part: part.take(rows, 0), column) for column in columns]
-    return [each(lambda part: part.index_select(0, rows), column) for column in columns]
+def estimate_advantages(buffer: Any, last_values: Array, dones: Array) -> None:
+    """Generalised advantage estimation, with only its recurrence left in the loop."""
+    going_on = 1 - np.vstack([buffer.episode_starts[1:], dones])
+    next_values = np.vstack([buffer.values[1:], last_values])
+    advantages = buffer.advantages
+    advantages[:] = buffer.rewards + buffer.gamma * next_values * going_on - buffer.values
+    decays = buffer.gamma * buffer.gae_lambda * going_on
+    later = advantages[-1]
+    for now, decay in zip(advantages[-2::-1], decays[-2::-1], strict=True):
+        now += decay * later
+        later = now
+    buffer.returns = advantages + buffer.values
 
 
-def fits_on(device: torch.device, columns: Sequence[Value]) -> bool:
-    """False on the CPU, where the host's arrays serve as they are."""
-    parts = [p for c in columns for p in (c.values() if isinstance(c, dict) else [c])]
-    return sum(part.nbytes for part in parts) < _SHARE * device_memory(device)
+def minibatches(buffer: Any, size: int | None) -> Iterator[list[Value]]:
+    """One epoch over a rollout buffer, with SB3's shuffle. It leaves the arrays as SB3 does."""
+    assert buffer.full, "The rollout buffer is not full."
+    order = np.random.permutation(buffer.buffer_size * buffer.n_envs)
+    if not buffer.generator_ready:
+        for name in ("observations", "actions", *_FIGURES):
+            setattr(buffer, name, each(buffer.swap_and_flatten, getattr(buffer, name)))
+        buffer.generator_ready = True
+    actions = buffer.actions
+    actions = actions if actions.dtype == np.int64 else actions.astype(np.float32, copy=False)
+    columns = [buffer.observations, actions, *(getattr(buffer, name).ravel() for name in _FIGURES)]
+    size = size or len(order)
+    for start in range(0, len(order), size):
+        yield _take(columns, order[start : start + size])
 
 
-def device_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+def replay_batch(
+    buffer: Any, stock: bool, size: int, gamma: float, normalizer: VecNormalize | None
+) -> list[Value]:
+    """Observations, actions, rewards, next observations, and the discounts on their values."""
+    if stock and type(buffer) is ReplayBuffer and not (normalizer or buffer.optimize_memory_usage):
+        rows = np.random.randint(0, buffer.size(), size)
+        if buffer.n_envs > 1:
+            rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
+        arrays = [getattr(buffer, name) for name in _TRANSITION]
+        columns = [array.reshape(-1, *array.shape[2:]) for array in arrays]
+        now, actions, then, dones, rewards, timeouts = _take(columns, rows)
+        discounts = (1 - dones * (1 - timeouts)) * np.float32(gamma)
+        return [now, actions, rewards[:, None], then, discounts[:, None]]
+    device = buffer.device
+    if stock:  # a program sends the whole batch to the GPU in one copy
+        buffer.device = torch.device("cpu")
+    try:
+        batch = buffer.sample(size, env=normalizer)
+    finally:
+        buffer.device = device
+    discounts = (1 - batch.dones) * (gamma if batch.discounts is None else batch.discounts)
+    return [batch.observations, batch.actions, batch.rewards, batch.next_observations, discounts]
 
 
-class Replay:
-    """Samples from SB3's replay buffer, which stays the one that is saved and that callbacks see.
+def _store(arrays: Any, row: int, value: Any) -> None:
+    if isinstance(arrays, dict):
+        for key, array in arrays.items():
+            _store(array, row, value[key])
+    else:
+        arrays[row] = value.reshape(arrays.shape[1:])
 
-    A plain buffer is mirrored on the GPU if it fits, so that only new transitions are sent.
-    """
 
-    _COLUMNS = ("observations", "actions", "next_observations", "dones", "rewards", "timeouts")
-
-    def __init__(self, buffer: Any, normalizer: VecNormalize | None, device: torch.device) -> None:
-        self.buffer, self._normalizer, self._device = buffer, normalizer, device
-        self._host: list[Value] = []  # a plain buffer's columns, with a row for each transition
-        self._mirror: list[torch.Tensor] = []
-        self._mirrored_at: int | None = None
-        if type(buffer) is ReplayBuffer and not (normalizer or buffer.optimize_memory_usage):
-            self._host = [as_rows(getattr(buffer, name)) for name in self._COLUMNS]
-            if fits_on(device, self._host):
-                self._mirror = [
-                    torch.empty_like(torch.from_numpy(c), device=device) for c in self._host
-                ]
-
-    def catch_up(self, timesteps: int) -> None:
-        """Send the mirror what has been added since the last call."""
-        last, self._mirrored_at = self._mirrored_at, timesteps
-        if self._mirror:
-            end, filled = (n * self.buffer.n_envs for n in (self.buffer.pos, self.buffer.size()))
-            start = end - (filled if last is None else min(timesteps - last, filled))
-            spans = [slice(max(start, 0), end), *([slice(start, None)] * (start < 0))]
-            for host, mirror in zip(self._host, self._mirror, strict=True):
-                for span in spans:
-                    mirror[span] = torch.from_numpy(host[span])
-
-    def sample(self, size: int, gamma: float) -> list[Value]:
-        """Observations, actions, rewards, next observations, and the discounts on their values."""
-        buffer = self.buffer
-        if self._host:
-            rows: Any = np.random.randint(0, buffer.size(), size)
-            if buffer.n_envs > 1:
-                rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
-            if self._mirror:
-                rows = torch.as_tensor(rows, device=self._device)
-            now, actions, then, dones, rewards, timeouts = take(self._mirror or self._host, rows)
-            discounts = gamma * (1 - dones * (1 - timeouts))
-            return [now, actions, rewards[:, None], then, discounts[:, None]]
-        if type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):
-            buffer.to_torch = lambda array: array  # a program takes arrays as they are
-        try:
-            batch = buffer.sample(size, env=self._normalizer)
-        finally:
-            vars(buffer).pop("to_torch", None)
-        discounts = (1 - batch.dones) * (gamma if batch.discounts is None else batch.discounts)
-        return [
-            batch.observations,
-            batch.actions,
-            batch.rewards,
-            batch.next_observations,
-            discounts,
-        ]
+def _take(columns: Sequence[Value], rows: Array) -> list[Value]:
+    return [each(lambda part: part.take(rows, 0), column) for column in columns]

@@ -1,0 +1,87 @@
+"""Capture a tensor function as a CUDA graph."""
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_WARM_UPS = 2
+
+
+def capture(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Returns a function that replays `call`, and gives a copy of its result."""
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    side.wait_stream(main)
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.stream(side), _without_collection():
+            # Libraries and the compiler set themselves up in their first calls, which cannot be
+            # captured.
+            for _ in range(_WARM_UPS):
+                call()
+            try:
+                with _capturing(graph, side):
+                    result = call()
+            except Exception:
+                _release_generator(side)
+                raise
+    finally:
+        main.wait_stream(side)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result.clone()
+
+    return replay
+
+
+@contextlib.contextmanager
+def fresh_leaves(network: nn.Module) -> Iterator[dict[int, Tensor]]:
+    """Give the network new parameters on the same memory. Yields them by the old ones' ids.
+
+    While any tensor that was computed from a parameter lives, as gSDE's noise does, autograd ties
+    that parameter to the stream that it was used on, and a capture on another stream fails.
+    """
+    places = [
+        (module._parameters, name, parameter)
+        for module in network.modules()
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    ]
+    fresh: dict[int, Any] = {id(p): nn.Parameter(p.data, p.requires_grad) for *_, p in places}
+    try:
+        for owner, name, parameter in places:
+            owner[name] = fresh[id(parameter)]
+        yield fresh
+    finally:
+        for owner, name, parameter in places:
+            owner[name] = parameter
+
+
+def _capturing(graph: Any, stream: Any) -> Any:
+    # Other threads, such as a simulator's, may go on using the card.
+    return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+
+
+def _release_generator(stream: Any) -> None:
+    """A capture that fails leaves torch's generator unusable, until another one has ended."""
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        warnings.simplefilter("ignore")  # that the graph is empty
+        with _capturing(torch.cuda.CUDAGraph(), stream):
+            pass
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an older graph during a capture would spoil the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,317 @@
+"""Everything that the fast engine assumes about a model, and quick checks that it still holds.
+
+Users' code can change any of it at any time, so it is checked before each update and, under a
+user's callback, before each action. There are two sets of assumptions:
+
+- To run at all, the engine needs the objects that it stands in for to be SB3's own.
+  `against_engine` says why they are not, and then SB3's own code runs.
+- To step flat vectors, and to replay a recording, it needs to know all that the networks and
+  optimisers do. `against_flat` says why it cannot, and then torch's optimiser steps, eagerly.
+
+`Guards` only notices that something has changed. Those two functions then say what is possible.
+The shape and dtype of each input are checked by `Program`, on every call.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from stable_baselines3.common.distributions import Distribution
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from app.algorithms.fast.layout import overlap
+from app.algorithms.fast.optimizer import KINDS, UNSUPPORTED, FlatOptimizer, parameters_of
+from app.algorithms.fast.stock import describe_part, is_known_module, replaced_methods
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_MODULE_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
+_GLOBAL_OPTIMIZER_HOOKS = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+_NOISE_OPTIONS = ("action_dim", "action_dims", "bijector", "learn_features", "use_expln", "epsilon")
+_EPSILON = 1e-6  # of SB3's distributions, and so of ours
+
+_tensor_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_flat = itertools.chain.from_iterable
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The objects of a model that the engine depends on."""
+
+    policy: nn.Module
+    stood_in_for: Sequence[Any]  # the engine does what their methods would
+    buffer: Any
+    optimizers: Sequence[Optimizer]
+    aliases: Mapping[str, Any]  # the model's own names for parts of its policy
+    targets: Sequence[nn.Module] = ()
+
+
+def against_engine(model: Any, parts: Parts) -> str | None:
+    if replaced := replaced_methods(type(model), ("train", "collect_rollouts", "predict")):
+        return f"SB3's {replaced[0]} is replaced"
+    for part in parts.stood_in_for:
+        if not type(part).__module__.startswith("stable_baselines3."):
+            return f"{describe_part(part)} is a class of your own"
+        if replaced := replaced_methods(part):
+            return f"{replaced[0]} is replaced"
+        if isinstance(part, nn.Module) and _has_hooks(part):
+            return f"{describe_part(part)} has a hook"
+        if isinstance(part, Distribution) and getattr(part, "epsilon", _EPSILON) != _EPSILON:
+            return f"{describe_part(part)} has another epsilon"
+    for name, alias in parts.aliases.items():
+        if alias is not getattr(parts.policy, name):
+            return f"model.{name} is not model.policy.{name}"
+    if any(_GLOBAL_MODULE_HOOKS):
+        return "every module has a hook"
+    if torch.is_autocast_enabled(model.device.type) or torch.get_default_dtype() != torch.float32:
+        return "torch computes in another precision"
+    return None
+
+
+def against_flat(parts: Parts, device: torch.device) -> str | None:
+    return next(itertools.chain(_odd_networks(parts, device), _odd_optimizers(parts, device)), None)
+
+
+def against_compiling(parts: Parts) -> str | None:
+    """torch.compile guards what it has traced, but does not look for hooks that come later."""
+    return next((f"{describe_part(m)} has a hook" for m in _hooked(parts.policy)), None)
+
+
+def _odd_networks(parts: Parts, device: torch.device) -> Iterator[str]:
+    for module in parts.policy.modules():
+        if not is_known_module(module):
+            yield f"{describe_part(module)} may not do the same thing on every call"
+        yield from (f"{name} is replaced" for name in replaced_methods(module))
+    yield from (f"{describe_part(module)} has a hook" for module in _hooked(parts.policy))
+    stepped = {id(p) for optimizer in parts.optimizers for p in parameters_of(optimizer)}
+    following = {id(p) for target in parts.targets for p in target.parameters()}
+    for name, parameter in parts.policy.named_parameters():
+        if not _is_plain(parameter, device):
+            yield f"{name} is not a contiguous float32 tensor on {device}"
+        if any(_tensor_hooks(parameter)):
+            yield f"{name} has a hook"
+        # No one clears such a gradient in SB3, and it counts when the others are clipped.
+        gathers = parameter.requires_grad and id(parameter) not in following
+        if id(parameter) not in stepped and (gathers or parameter.grad is not None):
+            yield f"{name} has a gradient, and no optimiser"
+    if overlap(parts.policy.parameters()) or stepped & following:
+        yield "some parameters share their memory"
+
+
+def _odd_optimizers(parts: Parts, device: torch.device) -> Iterator[str]:
+    for optimizer in parts.optimizers:
+        name, parameters = describe_part(optimizer), parameters_of(optimizer)
+        if type(optimizer) not in KINDS:
+            yield f"the optimiser is {type(optimizer).__name__}"
+            continue
+        yield from (f"{method} is replaced" for method in replaced_methods(optimizer))
+        if any(_step_hooks([optimizer])):
+            yield f"{name} has a hook"
+        for group in optimizer.param_groups:
+            yield from (f"{name} has {option}" for option in UNSUPPORTED if group.get(option))
+        if not any(parameter.requires_grad for parameter in parameters):
+            yield f"every parameter of {name} is frozen"
+        if len(set(map(id, parameters))) < len(parameters):
+            yield f"{name} lists a parameter twice"
+        for parameter in parameters:
+            state = optimizer.state.get(parameter)
+            moments = [state.get(key) for key in KINDS[type(optimizer)][0]] if state else []
+            fitting = (_is_plain(m, device) and m.shape == parameter.shape for m in moments)
+            if not (_is_plain(parameter, device) and all(fitting)) or overlap(moments):
+                yield f"{name} holds a tensor that is not a contiguous float32 one on {device}"
+            if any(_tensor_hooks(parameter)):
+                yield f"a parameter of {name} has a hook"
+
+
+@dataclass(frozen=True)
+class Guard:
+    change: str  # what has happened, if it no longer holds
+    holds: Callable[[], bool]
+    # Where `holds` also fails on harmless changes, a slower check that does not.
+    holds_exactly: Callable[[], bool] | None = None
+
+
+class Guards:
+    """What the model is like now, for comparing later. `flat` is None if it does not step flat."""
+
+    def __init__(self, model: Any, flat: Sequence[FlatOptimizer] | None, compiles: bool) -> None:
+        parts: Parts = model.parts()
+        self.acting = list(_on_replaced_objects(model, parts))
+        if flat is not None or compiles:
+            self.acting.append(_on_hooks(list(parts.policy.modules()), []))
+        self.updating = [*_on_libraries(model, parts)]
+        if flat is not None:
+            self.acting += _on_networks(parts)
+            self.updating += _on_training(parts, flat)
+        self.updating[:0] = self.acting
+
+
+def first_broken(guards: Sequence[Guard]) -> tuple[str | None, bool]:
+    """The change that broke a guard, if any; and whether the guards are out of date."""
+    stale = False
+    for guard in guards:
+        try:
+            if guard.holds():
+                continue
+            stale = True
+            if guard.holds_exactly and guard.holds_exactly():
+                continue
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            pass  # what has taken a value's place cannot even be compared with it
+        return guard.change, True
+    return None, stale
+
+
+def _on_replaced_objects(model: Any, parts: Parts) -> Iterator[Guard]:
+    objects = [*parts.stood_in_for, parts.buffer]
+    yield Guard(
+        "the policy, a part of it, an optimiser or the buffer was replaced",
+        _same_objects(model.read_parts),
+    )
+    namespaces = list(map(vars, objects))
+    yield Guard(
+        "a method was replaced",
+        _same(lambda: [*map(len, namespaces), *map(type, objects)]),
+        _same(lambda: [*map(replaced_methods, objects), *map(type, objects)]),
+    )
+    yield _on_hooks([p for p in objects if isinstance(p, nn.Module)], _GLOBAL_MODULE_HOOKS)
+    for part in objects:
+        if isinstance(part, Distribution):
+            options = attrgetter("__class__", *filter(vars(part).__contains__, _NOISE_OPTIONS))
+            yield Guard("the action distribution was changed", _same(options, part))
+
+
+def _on_hooks(modules: Sequence[nn.Module], others: Sequence[Any]) -> Guard:
+    hooks = [*(getattr(module, name) for module in modules for name in _HOOKS), *others]
+    return Guard(
+        "a hook was added", _same(lambda: list(filter(None, hooks)) and [*map(len, hooks)])
+    )
+
+
+def _on_networks(parts: Parts) -> Iterator[Guard]:
+    modules = list(parts.policy.modules())
+    containers = [m for m in modules if m._modules or isinstance(m, nn.Sequential | nn.ModuleDict)]
+    namespaces = [*map(vars, modules), *(container._modules for container in containers)]
+    lists = [value for ns in namespaces for value in ns.values() if type(value) is list]
+    live, copies = [*namespaces, *lists], [*map(dict, namespaces), *map(list, lists)]
+    known = [[key for key in namespace if key != "training"] for namespace in namespaces]
+    children = [module._modules for module in modules]
+
+    def exactly() -> list[Any]:
+        values = [[ns.get(key) for key in keys] for ns, keys in zip(namespaces, known, strict=True)]
+        return [*values, *map(list, [*children, *lists]), *map(replaced_methods, modules)]
+
+    yield Guard("a module was changed", lambda: live == copies, _same(exactly))
+    holders = [m._parameters.values() for m in modules if m._parameters]
+    yield Guard("a parameter was replaced", _same_objects(lambda: _flat(holders)))
+    yield Guard("a parameter's memory was replaced", _same_memory(parts.policy.parameters()))
+
+
+def _on_libraries(model: Any, parts: Parts) -> Iterator[Guard]:
+    objects = [*parts.stood_in_for, parts.buffer]
+    namespaces = [vars(type(part)) for part in objects]
+    copies = list(map(dict, namespaces))
+    yield Guard(
+        "a method was replaced",
+        lambda: namespaces == copies,  # type: ignore[comparison-overlap]
+        _same(lambda: list(map(replaced_methods, objects))),
+    )
+    kind = model.device.type
+    yield Guard(
+        "torch's precision was changed",
+        _same(lambda: (torch.is_autocast_enabled(kind), torch.get_default_dtype())),
+    )
+
+
+def _on_training(parts: Parts, flat: Sequence[FlatOptimizer]) -> Iterator[Guard]:
+    optimizers = parts.optimizers
+    stepped = [p for optimizer in optimizers for p in parameters_of(optimizer)]
+    ids = set(map(id, stepped))
+    outside = [p for p in parts.policy.parameters() if id(p) not in ids]
+    requires_grad, grad = attrgetter("requires_grad"), attrgetter("grad")
+    everyone = stepped + outside
+    yield Guard("a parameter was frozen or thawed", _same(lambda: [*map(requires_grad, everyone)]))
+    yield Guard("a hook was added", _same(lambda: any(_flat(map(_tensor_hooks, stepped)))))
+    if outside:
+        yield Guard("a parameter got a gradient", _same_objects(lambda: map(grad, outside)))
+
+    hooks = _step_hooks(optimizers)
+    namespaces = list(map(vars, optimizers))
+    yield Guard("a hook was added", lambda: not any(hooks))
+    yield Guard(
+        "a method was replaced",
+        _same(lambda: [*map(len, namespaces)]),
+        _same(lambda: [*map(replaced_methods, optimizers)]),
+    )
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    inputs = [
+        dict.fromkeys(["params", *each.inputs_of(number)])
+        for each in flat
+        for number in range(len(each.original.param_groups))
+    ]
+    yield Guard(
+        "an optimiser's options were changed",
+        _same(lambda: list(map(dict.__or__, groups, inputs))),
+    )
+
+    def contents() -> list[Any]:
+        found: list[Any] = []
+        for optimizer in optimizers:
+            found += optimizer.param_groups
+            for group in optimizer.param_groups:
+                found += group["params"]
+            found += _flat(map(dict.values, optimizer.state.values()))
+        return found
+
+    in_policy = set(map(id, parts.policy.parameters()))
+    tensors = [t for t in contents() if isinstance(t, Tensor) and id(t) not in in_policy]
+    yield Guard("an optimiser's state was replaced", _same_objects(contents))
+    yield Guard("an optimiser's state was replaced", _same_memory(tensors))
+    yield Guard(
+        "an optimiser's step count was changed",
+        lambda: all([counter[0] for counter in each.counters] == each.counts for each in flat),
+    )
+
+
+def _same(read: Callable[..., Any], *arguments: Any) -> Callable[[], bool]:
+    kept = read(*arguments)
+    return lambda: read(*arguments) == kept
+
+
+def _same_objects(read: Callable[[], Iterable[Any]]) -> Callable[[], bool]:
+    kept = list(read())  # alive, so that no other object can get one of their ids
+    ids = list(map(id, kept))
+    return lambda: list(map(id, read())) == ids and kept is not None
+
+
+def _same_memory(tensors: Iterable[Tensor]) -> Callable[[], bool]:
+    """Whether each still views the same memory in the same way."""
+    live = list(tensors)
+    kept = [tensor.data for tensor in live]
+    return lambda: all(map(Tensor.is_set_to, live, kept))
+
+
+def _is_plain(tensor: Any, device: torch.device) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    fits = tensor.dtype == torch.float32 and tensor.device.type == device.type
+    return bool(fits and tensor.is_contiguous())
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    hooks = (hook for name in _HOOKS for hook in getattr(module, name).values())
+    return any(not getattr(hook, "__module__", "").startswith(__package__) for hook in hooks)
+
+
+def _hooked(network: nn.Module) -> Iterator[nn.Module]:
+    return filter(_has_hooks, network.modules())
+
+
+def _step_hooks(optimizers: Iterable[Optimizer]) -> list[Any]:
+    own = ((each._optimizer_step_pre_hooks, each._optimizer_step_post_hooks) for each in optimizers)
+    return [*_flat(own), *_GLOBAL_OPTIMIZER_HOOKS]

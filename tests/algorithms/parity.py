@@ -1,0 +1,152 @@
+"""Train one small case on both engines, and compare all that they leave."""
+
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+
+from app.algorithms.build import build_model
+from app.algorithms.check import disagreement
+from app.algorithms.fit import choose_policy
+from app.vecenv.wrap import wrap
+from tests.making import config, vec_env
+
+TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"
+SMALL = {
+    "ppo": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2",
+    "a2c": "algo.n_steps=8",
+    "dqn": "algo.gradient_steps=2 algo.target_update_interval=10 algo.learning_rate=1e-3",
+}
+OFF_POLICY = "algo.learning_starts=16 algo.batch_size=8 algo.buffer_size=30 algo.train_freq=2"
+CASES = [
+    *(f"{algo} discrete" for algo in ("ppo", "a2c", "dqn")),
+    *(f"{algo} box" for algo in ("ppo", "a2c", "sac", "td3", "ddpg")),
+    *(
+        f"{algo} box env.normalize=true algo.learning_rate=lin_1e-3"
+        for algo in ("ppo", "a2c", "sac", "td3", "ddpg")
+    ),
+    *(f"{algo} box64 algo.use_sde=true algo.sde_sample_freq=3" for algo in ("ppo", "a2c", "sac")),
+    *(f"{algo} box64 algo.action_noise.std=0.3" for algo in ("sac", "td3", "ddpg")),
+    *(f"{algo} box64 env.kwargs.observe=dict" for algo in ("ppo", "sac", "td3")),
+    *(f"{algo} discrete env.kwargs.observe=image" for algo in ("ppo", "dqn")),
+    *(
+        f"{algo} box64 env.kwargs.observe=box64 policy.features_extractor_class=my_nets.Normed "
+        f"policy.share_features_extractor={shared} vecenv.n_envs=4"
+        for algo in ("a2c", "sac", "td3")
+        for shared in ("true", "false")
+    ),
+    # Wide enough for the tape to share memory, and to leave the larger operations to torch.
+    "ppo box policy.net_arch=[200,200] vecenv.n_envs=24 algo.batch_size=192",
+    "dqn discrete policy.net_arch=[200,200] algo.batch_size=64",
+    "sac box policy.net_arch=[160,160] algo.batch_size=128",
+    "td3 box policy.net_arch=[160,160] algo.batch_size=128 algo.learning_rate=1e-4",
+    "ppo box policy.net_arch=[]",
+    "sac box64 policy.net_arch=[1] algo.batch_size=1 vecenv.n_envs=1",
+    "ppo multi_discrete algo.ent_coef=0.1",
+    "ppo multi_binary algo.ent_coef=0.1",
+    "ppo box algo.ent_coef=0.1 algo.normalize_advantage=false algo.max_grad_norm=100",
+    "ppo discrete env.kwargs.observe=discrete",
+    "ppo discrete env.kwargs.observe=multi_discrete",
+    "ppo discrete algo.batch_size=5 policy.activation_fn=GELU",
+    "ppo box algo.clip_range=lin_0.02 algo.clip_range_vf=lin_0.01 algo.learning_rate=3e-3",
+    "ppo box algo.target_kl=0.001 algo.learning_rate=3e-3 algo.n_epochs=6",
+    "ppo box64 algo.use_sde=true policy.squash_output=true algo.ent_coef=0.1 "
+    "policy.log_std_init=-1",
+    "ppo box64 algo.use_sde=true policy.use_expln=true policy.full_std=false vecenv.n_envs=1",
+    "ppo box policy.optimizer_class=AdamW policy.optimizer_kwargs.weight_decay=0.5",
+    "ppo box policy.optimizer_kwargs={weight_decay:0.1,betas:[0.5,0.9]}",
+    "a2c discrete algo.normalize_advantage=true algo.use_rms_prop=false algo.gae_lambda=0.8",
+    f"a2c box policy.optimizer_class={TF_LIKE} policy.optimizer_kwargs.weight_decay=0.1",
+    "dqn discrete env.normalize=true algo.learning_rate=lin_1e-3 algo.max_grad_norm=0.1",
+    "dqn discrete env.kwargs.observe=image env.normalize.norm_obs=false env.frame_stack=2",
+    "td3 box env.normalize=true env.frame_stack=2",
+    "dqn discrete algo.n_steps=3 algo.tau=0.5",
+    "dqn discrete algo.optimize_memory_usage=true "
+    "algo.replay_buffer_kwargs.handle_timeout_termination=false",
+    "sac box algo.ent_coef=0.2 algo.gradient_steps=3 algo.target_update_interval=2 "
+    "policy.n_critics=3",
+    "sac box64 algo.n_steps=2 algo.target_entropy=-5 algo.ent_coef=auto_0.1",
+    "td3 box64 algo.policy_delay=3 algo.gradient_steps=-1 "
+    "algo.action_noise.type=ornstein_uhlenbeck",
+]
+
+
+def settings_for(case):
+    algo, actions, *more = case.split()
+    usual = f"env=my_envs:Shapes-v0 env.kwargs.act={actions} vecenv=dummy vecenv.n_envs=2"
+    small = f"{'' if algo in ('ppo', 'a2c') else OFF_POLICY} {SMALL.get(algo, '')}"
+    return config(f"algo={algo}", "policy.net_arch=[16,12]", *usual.split(), *small.split(), *more)
+
+
+class Unseeing(BaseCallback):
+    """As the application's own callback, it lets the engine leave out what users might look at."""
+
+    reads_locals = False
+
+    def _on_step(self):
+        return True
+
+
+def built(case, backend, device="cpu"):
+    settings = settings_for(case)
+    envs = wrap(vec_env(settings), settings, training=True)
+    model = build_model(
+        settings, envs, choose_policy(settings, envs.observation_space), device, backend
+    )
+    model.set_logger(Logger(None, []))
+    return model
+
+
+def train(model, callback=None, steps=24, **options):
+    # Schedules stop halfway: at a clip range of zero, rounding decides which side a sample is on.
+    advance = model._update_current_progress_remaining
+    model._update_current_progress_remaining = lambda done, total: advance(done, 2 * total)
+    model.learn(steps * model.n_envs, callback, log_interval=None, **options)
+    del model._update_current_progress_remaining
+    return model
+
+
+def trained(case, backend, device="cpu", callback=None, watched=True):
+    return train(built(case, backend, device), callback if watched else Unseeing())
+
+
+def close(ours, theirs, what):
+    ours, theirs = (np.asarray(torch.as_tensor(x).detach().cpu(), float) for x in (ours, theirs))
+    scale = max(np.abs(theirs).max(initial=0), 1e-3)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=2e-4 * scale, err_msg=what)
+
+
+def assert_alike(fast, stock):
+    assert (fast.num_timesteps, fast._n_updates) == (stock.num_timesteps, stock._n_updates)
+    assert fast._n_updates >= 3
+    ours = fast.get_parameters()
+    for part, theirs in stock.get_parameters().items():
+        if "optimizer" in part:
+            assert ours[part]["param_groups"] == theirs["param_groups"]
+            stepped = [{i for i, s in each["state"].items() if s} for each in (ours[part], theirs)]
+            assert stepped[0] == stepped[1]
+            for index, state in theirs["state"].items():
+                for name, value in state.items():
+                    close(ours[part]["state"][index][name], value, f"{part} {index} {name}")
+        else:
+            for name, value in theirs.items():
+                close(ours[part][name], value, name)
+    columns = ("actions", "rewards")
+    if hasattr(stock, "rollout_buffer"):
+        for name in (*columns, "values", "log_probs", "advantages", "returns"):
+            mine, other = (getattr(model.rollout_buffer, name) for model in (fast, stock))
+            close(mine, other, name)
+    else:
+        for name in columns:
+            close(getattr(fast.replay_buffer, name), getattr(stock.replay_buffer, name), name)
+    logged, expected = fast.logger.name_to_value, stock.logger.name_to_value
+    assert logged == pytest.approx({k: float(v) for k, v in expected.items()}, rel=2e-3, abs=2e-5)
+
+
+def start_up_check(case, backend, device="cpu"):
+    settings = settings_for(case)
+    envs = wrap(vec_env(settings), settings, training=True)
+    return disagreement(
+        settings, envs, choose_policy(settings, envs.observation_space), device, backend
+    )
