@@ -43,6 +43,9 @@ RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
 # Any user id can write to these, and has a name for libraries that ask.
 ENV HOME=/home/berth USER=berth BERTH_LEASE_DIR=/leases PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,graphics
+# GKE mounts the driver here, and sets no path to it. torch's Triton kernels need a C compiler.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin \
+    TORCH_DISABLE_NATIVE_JIT=1
 USER 1000
 WORKDIR /work
 VOLUME ["/work/outputs", "/leases"]

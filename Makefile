@@ -6,16 +6,30 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt \
 	--config-settings editable_mode=compat --editable
 
-.PHONY: run test test-gpu test-cluster test-image lint
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+
+.PHONY: run quick test test-device test-gpu verify-gpu test-cluster test-image lint
 
 run: $(VENV)/.core
 	$(BIN)/python -m app $(ARGS)
 
+# The tests that start no run of their own, less the slow ones.
+quick: $(VENV)/.dev
+	$(PYTEST) -m quick $(ARGS)
+
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) --ignore tests/gpu $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-device)
+
+# tests/gpu on the simulated cards.
+test-device: $(VENV)/.dev
+	$(BIN)/python -m tests.simgpu --compute -- $(PYTEST) --require-gpu tests/gpu $(ARGS)
 
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest -rs tests/gpu $(ARGS)
+	$(PYTEST) -rs --require-gpu tests/gpu $(ARGS)
+
+verify-gpu: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.verify_gpu $(ARGS)
 
 # These two need root. See docs/architecture.md for the programs that they need.
 test-cluster: $(VENV)/.dev

@@ -14,6 +14,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail tests/gpu, not skip it")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        slow = "berth" in item.fixturenames or item.get_closest_marker("slow")
+        if not slow and item.path.parent.name != "gpu":
+            item.add_marker("quick")
+
+
 @pytest.fixture(scope="session")
 def driver_libraries(tmp_path_factory):
     return simgpu.build(tmp_path_factory.mktemp("driver"))

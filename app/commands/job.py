@@ -48,7 +48,7 @@ def run(config: Config, values: dict[str, Any], inventory: Inventory, path: Path
 
     stop = GracePeriod(last_words)
     recorded = folder.running(list(map(str, plan.gpus)))
-    with stop.watching(), recorded, contextlib.ExitStack() as pools, _blaming(plan):
+    with stop.watching(), recorded, contextlib.ExitStack() as pools, _blaming(plan, inventory):
         folder.write_json("plan.json", plan.as_json())
         pool = pools.enter_context(
             start_pool(config, config.vecenv.n_envs, plan.workers, cores=plan.cores)
@@ -74,7 +74,7 @@ def import_and_train(*arguments: Any) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(plan: Plan) -> Iterator[None]:
+def _blaming(plan: Plan, inventory: Inventory) -> Iterator[None]:
     try:
         yield
     except Stopped:
@@ -85,7 +85,7 @@ def _blaming(plan: Plan) -> Iterator[None]:
             f"Training was cut short by sys.exit({error.code!r}) at:\n{where}"
         ) from None
     except Exception as error:
-        if not (explanation := blame.explain(plan, describe(error))):
+        if not (explanation := blame.explain(plan, inventory, describe(error))):
             raise
         log.debug("The failure that the next message explains", exc_info=True)
         kind = type(error) if isinstance(error, BerthError) else BerthError

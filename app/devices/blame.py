@@ -7,16 +7,17 @@ import psutil
 
 from app.devices import nvml
 from app.devices.gpu import MIB, Gpu
+from app.devices.inventory import Inventory
 from app.devices.leases import lease_key, read_holders
 from app.devices.plan import Plan
 
 
-def explain(plan: Plan, failure: str) -> str:
+def explain(plan: Plan, inventory: Inventory, failure: str) -> str:
     text = failure.lower()
     if plan.gpus and any(words in text for words in ("out of memory", "resource_exhausted")):
         lines = "\n".join(map(_tenants, plan.gpus))
         return f"A GPU ran out of memory.\n{lines}\nUse a free GPU, or smaller batches or networks."
-    exclusive = [gpu for gpu in plan.gpus if gpu.mode == "exclusive"]
+    exclusive = list(filter(inventory.is_exclusive, plan.gpus))
     if exclusive and any(word in text for word in ("cuda", "context", "unavailable")):
         return (
             f"{exclusive[0]} is in exclusive mode, so a second process cannot open a context on "

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from app.devices.gpu import Gpu
+from app.devices.gpu import UNUSABLE, Gpu
 from app.devices.inventory import Inventory
 from app.devices.mask import MASK, matching
 from app.errors import RequestError
@@ -24,9 +24,9 @@ def named_gpus(key: str, device: str, inventory: Inventory) -> list[Gpu]:
     if not found:
         raise no_gpu(key, device, inventory)
     gpu = found[0]
-    if gpu.mode == "prohibited":
+    if gpu.mode in UNUSABLE:
         raise RequestError(
-            f"{key}={device}: {gpu} is in prohibited compute mode, so nothing can run on it. "
+            f"{key}={device}: {gpu} is {UNUSABLE[gpu.mode]}, so nothing can run on it. "
             "Choose another GPU."
         )
     return inventory.pieces(gpu)
@@ -92,4 +92,5 @@ def why_no_gpu(inventory: Inventory) -> str:
         return "the driver lists no GPU"
     if not inventory.allowed:
         return f"{MASK}='{inventory.environ.get(MASK)}' allows no GPU"
-    return "every allowed GPU is in prohibited compute mode"
+    modes = {piece.mode for gpu in inventory.allowed.values() for piece in inventory.pieces(gpu)}
+    return f"every allowed GPU is {' or '.join(UNUSABLE[mode] for mode in sorted(modes))}"

@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 
 MIB = 2**20
 GIB = 2**30
+UNUSABLE = {
+    "prohibited": "in prohibited compute mode",
+    "unsliced": "in MIG mode with no slice",
+}
 
 
 @dataclass(frozen=True)
@@ -13,9 +17,11 @@ class Gpu:
     name: str
     total_memory: int = 0  # bytes; 0 where the driver does not say
     used_memory: int = field(default=0, compare=False)
-    mode: str = "shared"  # or "exclusive", "prohibited"
+    # Or "exclusive"; or one in which nothing can run, from UNUSABLE.
+    mode: str = "shared"
     parent: str | None = None  # for a slice, its card's UUID
     alias: str | None = None  # for a slice, its older name: MIG-GPU-<uuid>/<gi>/<ci>
+    capability: tuple[int, int] | None = field(default=None, compare=False)
 
     @property
     def filled(self) -> float:

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import psutil
@@ -45,6 +45,12 @@ def torch_cuda_version() -> str | None:
 def mujoco_counts_cuda_ids() -> bool:
     """Whether this mujoco reads MUJOCO_EGL_DEVICE_ID as a CUDA id (4.2 does) or as EGL's index."""
     return "EGL_CUDA_DEVICE_NV" in _source("mujoco", "egl/__init__.py")
+
+
+def runs_mps(environ: Mapping[str, str]) -> bool:
+    """Whether CUDA would find an MPS daemon, by the pipe that it looks for."""
+    folder = environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    return os.path.exists(os.path.join(folder, "control"))
 
 
 def has_library(name: str) -> bool:

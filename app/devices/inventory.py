@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from app.devices import cuda, host, nvml, process
 from app.devices.egl import EglDevice
-from app.devices.gpu import Gpu, bare
+from app.devices.gpu import UNUSABLE, Gpu, bare
 from app.devices.leases import Holder, Holders, lease_key, read_holders
 from app.devices.mask import MASK, apply_mask, has_integers
 from app.errors import BerthError
@@ -39,6 +39,7 @@ class Inventory:
     scheduled: bool = False  # it stands for a node that a scheduler has yet to choose
     software_gl: str | None = None  # the MUJOCO_GL that renders without a GPU
     mujoco_counts_cuda_ids: bool = False
+    mps: bool = False  # NVIDIA's Multi-Process Service holds the contexts, for all its clients
 
     def pieces(self, gpu: Gpu) -> list[Gpu]:
         """What a process can run on there: a sliced card's slices, else the GPU itself."""
@@ -47,7 +48,11 @@ class Inventory:
     @property
     def usable(self) -> list[Gpu]:
         pieces = (piece for gpu in self.allowed.values() for piece in self.pieces(gpu))
-        return [piece for piece in dict.fromkeys(pieces) if piece.mode != "prohibited"]
+        return [piece for piece in dict.fromkeys(pieces) if piece.mode not in UNUSABLE]
+
+    def is_exclusive(self, gpu: Gpu) -> bool:
+        """Whether only one process at a time can compute on it."""
+        return gpu.mode == "exclusive" and not self.mps
 
     def holders_of(self, gpu: Gpu) -> list[Holder]:
         return self.holders.get(lease_key(gpu), [])
@@ -81,6 +86,7 @@ def take_inventory() -> Inventory:
         trouble=trouble,
         holders=read_holders() if gpus else {},
         mujoco_counts_cuda_ids=host.mujoco_counts_cuda_ids(),
+        mps=host.runs_mps(environ),
     )
 
 

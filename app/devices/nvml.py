@@ -84,9 +84,10 @@ def _devices() -> Iterator[tuple[Gpu, Any]]:
         card = _describe(handle, index)
         if card is None:
             continue
-        yield card, handle
-        if (_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
-            yield from _slices(card, handle)
+        mig = (_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]
+        slices = list(_slices(card, handle)) if mig else []
+        yield replace(card, mode="unsliced") if mig and not slices else card, handle
+        yield from slices
 
 
 def _slices(card: Gpu, card_handle: Any) -> Iterator[tuple[Gpu, Any]]:
@@ -96,7 +97,7 @@ def _slices(card: Gpu, card_handle: Any) -> Iterator[tuple[Gpu, Any]]:
             instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
             compute = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
             alias = None if instance is None else f"MIG-{card.uuid}/{instance}/{compute}"
-            yield replace(piece, parent=card.uuid, alias=alias), handle
+            yield replace(piece, parent=card.uuid, alias=alias, capability=card.capability), handle
 
 
 def _describe(handle: Any, index: int) -> Gpu | None:
@@ -111,4 +112,5 @@ def _describe(handle: Any, index: int) -> Gpu | None:
         total_memory=memory.total if memory else 0,
         used_memory=memory.used if memory else 0,
         mode=_MODES.get(_ask(pynvml.nvmlDeviceGetComputeMode, handle), "shared"),
+        capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
     )

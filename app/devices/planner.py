@@ -187,7 +187,7 @@ def _warnings(plan: Plan, roles: Roles, inventory: Inventory) -> Iterator[str]:
             "they were put on the CPU. vecenv=subproc hides it from them."
         )
     for gpu in plan.gpus:
-        if gpu.mode == "exclusive":
+        if inventory.is_exclusive(gpu):
             sharers = sum(process.gpu == gpu for process in plan.processes)
             yield (
                 f"{gpu} is in exclusive mode: only one process can hold a context on it, and "

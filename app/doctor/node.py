@@ -1,6 +1,8 @@
 """What can be said of a node without training on it."""
 
+import importlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -73,8 +75,39 @@ def _driver_and_torch(inventory: Inventory) -> Iterator[Finding]:
     elif supported and int(built.split(".")[0]) > int(supported.split(".")[0]):
         remedy = f"Upgrade the driver, or install a torch built for CUDA {supported} or earlier."
         yield Finding("torch", f"{torch}, which this driver is too old for", "problem", remedy)
+    elif dropped := _without_kernels(inventory):
+        remedy = "Install a torch that is built for that card, or leave it out of the mask."
+        yield Finding("torch", f"{torch}, with no kernels for {dropped}", "problem", remedy)
     else:
         yield Finding("torch", f"{torch}, which fits the driver")
+
+
+def _without_kernels(inventory: Inventory) -> str:
+    """The allowed cards that this torch's wheel has dropped, or does not know yet."""
+    if not inventory.usable:
+        return ""
+    built = process.ask(_torch_architectures, variables={MASK: inventory.usable[0].uuid})
+    return ", ".join(
+        f"{inventory.label(gpu)} ({gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]})"
+        for gpu in inventory.usable
+        if built and gpu.capability and not has_kernels(built, gpu.capability)
+    )
+
+
+def _torch_architectures() -> list[str]:
+    """Only for throwaway processes: it starts CUDA."""
+    return list(importlib.import_module("torch").cuda.get_arch_list())
+
+
+def has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
+    """Machine code (sm_) runs on later cards of its generation, and PTX (compute_) on any later."""
+    for name in architectures:
+        if match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name):
+            kind, built, suffix = match[1], (int(match[2]), int(match[3])), match[4]
+            in_reach = built[0] == capability[0] or (kind == "compute" and not suffix)
+            if built == capability or (built < capability and in_reach and suffix != "a"):
+                return True
+    return False
 
 
 def _mask(inventory: Inventory) -> Finding:

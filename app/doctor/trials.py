@@ -17,32 +17,34 @@ Train = Callable[[list[str]], None]  # the bare command
 
 _SECONDS = 300
 _GRAPHS = "engine.cuda_graphs=true"
-_SHORT = (
-    "env=app.doctor.probe:Probe-v0 vecenv=subproc total_timesteps=96 algo.n_steps=32 "
-    "algo.batch_size=16 algo.n_epochs=2 eval.every=0 checkpoint.every=0"
-)
+_NO_GRAPHS = "engine.cuda_graphs=false"
+_SHORT = ("total_timesteps=96", "algo.batch_size=16", "eval.every=0", "checkpoint.every=0")
+_PPO = ("env=app.doctor.probe:Probe-v0", "vecenv=subproc", "algo.n_steps=32", "algo.n_epochs=2")
+_SAC = ("algo=sac", "env=Pendulum-v1", "preset=none", "algo.learning_starts=90")
 
 
 def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
     if not inventory.usable:
-        yield _trial(train, "the CPU", None, ["device=cpu", "env.kwargs.context=false"], [])
+        yield _trial(train, "the CPU", None, [*_PPO, "device=cpu", "env.kwargs.context=false"], [])
     for gpu in inventory.usable:
         name, on_it = inventory.label(gpu), f"device={gpu.uuid}"
         if not inventory.torch_cuda:
-            overrides = [on_it, "device.learner=cpu", "env.kwargs.context=true"]
+            overrides = [*_PPO, on_it, "device.learner=cpu", "env.kwargs.context=true"]
             yield _trial(train, f"{name}, envs only", gpu, overrides, ["env"])
             continue
-        roles = ["learner"] if gpu.mode == "exclusive" else ["learner", "env"]
-        overrides = [on_it, f"env.kwargs.context={'env' in roles}"]
-        yield _trial(train, name, gpu, overrides, roles)
+        roles = ["learner"] if inventory.is_exclusive(gpu) else ["learner", "env"]
+        overrides = [*_PPO, on_it, f"env.kwargs.context={'env' in roles}"]
+        yield _trial(train, name, gpu, [*overrides, _NO_GRAPHS], roles)
         yield _trial(train, f"{name}, CUDA graphs", gpu, [*overrides, _GRAPHS], roles)
+        # Its batched critics use kernels that PPO does not.
+        yield _trial(train, f"{name}, SAC", gpu, [*_SAC, on_it], ["learner"])
 
 
 def _trial(
     train: Train, name: str, gpu: Gpu | None, overrides: list[str], roles: list[str]
 ) -> Finding:
     """The processes with those `roles` must be seen with a context on `gpu`, and no others."""
-    subject, command = f"training on {name}", [*_SHORT.split(), *overrides]
+    subject, command = f"training on {name}", [*overrides, *_SHORT]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         child = Child("trial", {}, train, [*command, f"hydra.run.dir={folder}/run"], output=log)
         try:
@@ -65,9 +67,9 @@ def judge(
         return Finding(
             subject, f"its contexts were {seen}, not {wanted}", "problem", _rerun(command)
         )
-    if any("failed its check" in choice["why"] for choice in plan["choices"].values()):
-        remedy = "Leave engine.cuda_graphs off." if _GRAPHS in command else "Runs will use SB3's."
-        found = "it ran there, but the fast engine's update did not match SB3's"
+    if causes := [change["cause"] for change in plan["engine_changes"]]:
+        remedy = "Runs will be right, but slower."
+        found = f"it ran there, but the fast engine stepped down ({causes[0]})"
         return Finding(subject, found, "warning", f"{remedy} {_rerun(command)}")
     who = " and ".join("worker" if role == "env" else role for role in roles)
     where = f"the {who} had a context there, and on no other card" if roles else "it trained"

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from app.doctor.node import has_kernels
 from app.doctor.trials import judge
 from tests.making import cards
 from tests.simgpu import card
@@ -47,11 +48,33 @@ def test_a_torch_that_is_too_new_for_the_driver(berth):
     )
 
 
+def test_a_card_that_torchs_wheel_has_dropped_is_a_problem(berth):
+    berth.on_node(gpus=1, old=[0], compute=True)
+    verdict, found = examine(berth, code=1)[1]["torch"]
+    assert verdict == "problem"
+    assert found.endswith("with no kernels for cuda:0 (Simulated V100, sm_70)")
+
+
+@pytest.mark.parametrize(
+    ("built", "capability", "runs"),
+    [
+        ("sm_75 sm_80 sm_90", (7, 0), False),
+        ("sm_75 sm_80 sm_90", (8, 9), True),
+        ("sm_75 sm_80 sm_90", (12, 0), False),
+        ("sm_90 compute_90", (12, 0), True),
+        ("sm_100a sm_120", (10, 3), False),
+        ("sm_86 compute_86", (8, 0), False),
+    ],
+)
+def test_which_cards_a_wheel_has_kernels_for(built, capability, runs):
+    assert has_kernels(built.split(), capability) == runs
+
+
 @pytest.mark.parametrize(
     ("contexts", "why", "verdict"),
     [([card(0)], "", "ok"), ([], "", "problem"), ([card(0)], "it failed its check", "warning")],
 )
 def test_a_trial_is_judged_by_its_contexts_and_its_engine(contexts, why, verdict):
     processes = [{"role": "learner", "observed": {"contexts": contexts}}]
-    plan = {"processes": processes, "choices": {"backend": {"why": why}}}
+    plan = {"processes": processes, "engine_changes": [{"cause": why}] if why else []}
     assert judge("", plan, cards()[0], ["learner"], []).verdict == verdict

@@ -24,6 +24,35 @@ def test_compiling_without_a_compiler_falls_back_with_a_notice(berth):
     assert (choices(berth)["engine"], choices(berth)["backend"]) == ("fast", "eager")
 
 
+def test_a_change_under_the_engine_is_said_once_and_recorded(berth):
+    (berth.cwd / "meddling.py").write_text(
+        "from stable_baselines3.common.callbacks import BaseCallback\n"
+        "class Meddle(BaseCallback):\n"
+        "    def _on_step(self):\n"
+        "        policy = self.model.policy\n"
+        "        if self.n_calls in (3, 5):\n"
+        "            policy.load_from_vector(policy.parameters_to_vector())\n"
+        "        if self.n_calls == 20:\n"
+        "            policy.value_net.register_forward_hook(lambda *_: None)\n"
+        "        return True\n"
+    )
+    said = berth.train("callbacks=[meddling.Meddle]")
+    assert (said.stdout.count("has adopted"), said.stderr.count("steps down")) == (1, 1)
+    changes = berth.read("plan.json")["engine_changes"]
+    assert [(c["timesteps"], c["outcome"]) for c in changes] == [(6, "adopted"), (40, "eager")]
+    assert choices(berth)["backend"] == "eager"
+
+
+def test_when_torch_cannot_use_the_card_auto_trains_as_it_would_on_the_cpu(berth):
+    berth.on_node(gpus=1, old=[0], compute=True)
+    task = ("algo=sac", "env=Pendulum-v1", "total_timesteps=110", "eval.every=0")
+    assert "no kernel image" in berth(*task, "hydra.run.dir=run").stderr
+    [learner] = berth.read("plan.json")["processes"]
+    [on_cpu] = berth.plan(*task, "device=cpu")["processes"]
+    assert (learner["planned"]["device"], choices(berth)["backend"]) == ("cpu", "tape")
+    assert learner["observed"]["threads"] == on_cpu["planned"]["threads"]
+
+
 def test_an_engine_that_disagrees_with_sb3_is_replaced_by_it(berth):
     (berth.cwd / "broken.py").write_text(
         "import my_envs\n"

@@ -97,3 +97,19 @@ def test_sweeps_over_groups_presets_and_experiments(berth):
         assert [why.split()[1] for why in presets(swept)] == ["a2c", "dqn"]
     for command in (["plan"], []):
         assert "Add -m" in berth(*command, "hydra/launcher=slurm", code=2).stderr
+
+
+def test_a_card_in_mig_mode_with_no_slice_is_not_used(berth):
+    berth.on_node(gpus=2, busy=[0], mig=-1)
+    berth.with_cuda_torch()
+    assert "MIG mode with no slice" in berth("plan", "device=cuda:1", code=2).stderr
+    assert berth.plan("device=cuda")["processes"][0]["planned"]["gpu"]["index"] == 0
+
+
+def test_under_mps_many_processes_may_use_an_exclusive_card(berth, tmp_path):
+    berth.on_node(gpus=1, exclusive=[0])
+    berth.with_cuda_torch()
+    berth.env["CUDA_MPS_PIPE_DIRECTORY"] = str(tmp_path)
+    assert "exclusive mode" in berth.plan("device=cuda:0")["warnings"][0]
+    (tmp_path / "control").touch()
+    assert berth.plan("device=cuda:0")["warnings"] == []

@@ -1,3 +1,5 @@
+"""These run on real cards, and in CI on the simulated ones: `make test-device`."""
+
 import os
 
 import pytest
@@ -5,21 +7,31 @@ import pytest
 from app.devices.inventory import take_inventory
 
 
-@pytest.fixture(scope="session")
-def inventory():
+@pytest.fixture(scope="session", autouse=True)
+def inventory(request):
     found = take_inventory()
     if not found.usable or not found.torch_cuda:
-        pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
+        give_up = pytest.fail if request.config.getoption("--require-gpu") else pytest.skip
+        give_up("needs an NVIDIA GPU and a CUDA build of torch")
     return found
 
 
 @pytest.fixture
 def berth(berth, inventory):
-    """The command line on this node's real driver, under the mask that the tests were given."""
+    """The command line on this node's driver, under the mask that the tests were given."""
     del berth.env["LD_LIBRARY_PATH"]
     kept = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID")
+    kept += ("SIMGPU_DIR",)
     berth.env |= {name: os.environ[name] for name in kept if name in os.environ}
     return berth
+
+
+@pytest.fixture
+def simulated():
+    """The simulated device's module, or None on a real card."""
+    import torch
+
+    return getattr(torch.cuda, "simulated", None)
 
 
 @pytest.fixture

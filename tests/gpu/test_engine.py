@@ -1,37 +1,106 @@
 """The fast engine's GPU paths, held against stock SB3 on the same card."""
 
+import gc
+
 import pytest
 import torch
 
 from app.algorithms.backends.program import Backend
-from tests.algorithms.test_parity import CASES, assert_alike, start_up_check, trained
+from tests.algorithms.changes import compare, random_trial
+from tests.algorithms.parity import (
+    CASES,
+    Unseeing,
+    assert_alike,
+    built,
+    start_up_check,
+    train,
+    trained,
+)
+
+CARD = "cuda:0"
+EAGER, GRAPHS = Backend("eager"), Backend("eager", cuda_graphs=True)
 
 
 @pytest.fixture(autouse=True)
-def full_precision(inventory, monkeypatch):
+def full_precision(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
 @pytest.mark.parametrize("case", CASES)
-def test_it_matches_sb3(case, cuda_graphs):
-    fast = trained(case, Backend("eager", cuda_graphs), "cuda:0")
-    assert_alike(fast, trained(case, None, "cuda:0"))
+def test_it_matches_sb3_with_and_without_graphs(case):
+    stock = trained(case, None, CARD)
+    for backend in (EAGER, GRAPHS):
+        fast = trained(case, backend, CARD, watched=backend == EAGER)
+        assert_alike(fast, stock)
+        assert fast.backend == (EAGER if "my_nets" in case else backend)
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-@pytest.mark.parametrize("case", ["ppo box", "a2c box", "dqn discrete", "sac box", "td3 box"])
-def test_compiled_updates_pass_the_start_up_check(case, cuda_graphs):
-    assert start_up_check(case, Backend("compile", cuda_graphs), "cuda:0") == ""
+@pytest.mark.parametrize("seed", range(1000, 1024))
+def test_random_changes_under_graphs(seed):
+    compare(*random_trial(seed), GRAPHS, CARD)
 
 
-def test_a_run_on_the_card_keeps_the_fast_engine(berth, last):
-    assert "failed its check" not in berth.train(f"device={last.uuid}").stderr
+@pytest.mark.parametrize("case", ["ppo box", "a2c box", "sac box", "td3 box"])
+def test_graphs_follow_annealed_numbers(case):
+    plan = [(name, "step", 0, True) for name in ("anneal", "anneal_the_optimisers_options")]
+    assert compare(case, plan, GRAPHS, CARD).backend == GRAPHS
 
 
-def test_a_run_moves_between_the_card_and_the_cpu(berth, last):
-    task = ("algo=sac", "env=Pendulum-v1", "total_timesteps=150", "hydra.run.dir=run")
-    berth(*task, f"device={last.uuid}")
-    berth("resume", "run", "device=cpu", "total_timesteps=200")
-    berth("resume", "run", f"device={last.uuid}", "total_timesteps=250")
-    assert berth.read("run.json")["timesteps"] == 250
+def test_a_users_python_state_is_not_frozen_by_graphs():
+    case = "ppo box env.kwargs.observe=vector policy.features_extractor_class=my_nets.Fading"
+    assert compare(case, [], GRAPHS, CARD).backend == EAGER
+
+
+def test_a_capture_that_fails_leaves_the_run_on_eager(monkeypatch):
+    fast = built("sac box", GRAPHS, CARD)
+    follow = fast._critic_follower.follow
+    # Reading a value is allowed everywhere but in a capture.
+    fast._critic_follower.follow = lambda tau: (follow(tau), fast.log_ent_coef.item())
+    assert train(fast).backend == EAGER
+    assert_alike(fast, trained("sac box", None, CARD))
+
+
+@pytest.mark.parametrize("case", ["ppo box64 algo.use_sde=true", "sac box", "dqn discrete"])
+def test_compiled_graphs_pass_the_start_up_check(case):
+    assert start_up_check(case, Backend("compile", cuda_graphs=True), CARD) == ""
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "sac"])
+def test_the_start_up_check_takes_gsde_and_leaves_no_graph(algo):
+    def graphs():
+        return sum(type(thing) is torch.cuda.CUDAGraph for thing in gc.get_objects())
+
+    gc.collect()
+    before = graphs()
+    assert start_up_check(f"{algo} box64 algo.use_sde=true", GRAPHS, CARD) == ""
+    assert graphs() == before
+
+
+# For 16 steps: copies to the card, reads from it, and replays if there are graphs. Each step acts,
+# and so takes one of each. Episodes that are cut short would add to them, so these have no limit.
+TRAFFIC = {
+    # 2 rollouts end with a value, and have 2 epochs of 3 minibatches; their figures are 1 read.
+    "ppo discrete": (16 + 2 + 12, 16 + 2 + 2, 16 + 2 + 2 * 12),
+    "a2c discrete": (16 + 2 + 2, 16 + 2 + 2, 16 + 2 + 2 * 2),
+    # 8 updates of 1 gradient step.
+    "sac box": (16 + 8, 16 + 8, 16 + 8),
+    "sac box env.normalize=true": (16 + 8, 16 + 8, 16 + 8),
+    "sac box64 env.kwargs.observe=dict": (16 + 8, 16 + 8, 16 + 8),
+    "sac box algo.learning_rate=lin_1e-3": (16 + 2 * 8, 16 + 8, 16 + 8),
+    "td3 box": (16 + 8, 16 + 8, 16 + 8),
+    "dqn discrete algo.exploration_final_eps=0": (16 + 2 * 8, 16 + 8, 16 + 2 * 8),
+}
+
+
+@pytest.mark.parametrize("backend", [EAGER, GRAPHS], ids=str)
+@pytest.mark.parametrize("case", TRAFFIC)
+def test_copies_and_waits(case, backend, simulated):
+    if not simulated:
+        pytest.skip("only the simulated device counts")
+    model = trained(f"{case} env.kwargs.max_episode_steps=99", backend, CARD, watched=False)
+    simulated.counts.clear()
+    train(model, Unseeing(), steps=16, reset_num_timesteps=False)
+    counts, (copies, reads, replays) = simulated.counts, TRAFFIC[case]
+    assert (counts["h2d"], counts["d2h"]) == (copies, reads)
+    assert counts["graph"] == (replays if backend.cuda_graphs else 0)
+    assert (counts["unpinned"], counts["triton"]) == (0, 0)

@@ -42,11 +42,20 @@ def build(folder):
 class Node:
     """`mixed` makes card 0 slow, so that CUDA lists it last. `mig` slices the last card.
 
-    With `mig=-1`, that card is in MIG mode and has no slice.
+    With `mig=-1`, that card is in MIG mode and has no slice. torch has no kernels for `old` ones.
     """
 
     def __init__(
-        self, folder, libraries, gpus=4, mixed=False, busy=(), exclusive=(), mig=0, compute=False
+        self,
+        folder,
+        libraries,
+        gpus=4,
+        mixed=False,
+        busy=(),
+        exclusive=(),
+        old=(),
+        mig=0,
+        compute=False,
     ):
         self.folder = folder
         rows = []
@@ -55,8 +64,10 @@ class Node:
             total, name = (16384, "Simulated T4") if slow else (81920, "Simulated A100")
             used = total * 9 // 10 if index in busy else 0
             mode = 3 if index in exclusive else 0
-            rows.append(f"{card(index)} {total} {used} {int(not slow)} {mode} -1 {name}\n")
-        rows += [f"{mig_slice(i)} 10240 0 1 0 {gpus - 1} Simulated MIG\n" for i in range(mig)]
+            capability, name = (70, "Simulated V100") if index in old else (80, name)
+            state = f"{int(not slow)} {mode} {capability} {int(mig != 0 and index == gpus - 1)}"
+            rows.append(f"{card(index)} {total} {used} {state} -1 {name}\n")
+        rows += [f"{mig_slice(i)} 10240 0 1 0 80 0 {gpus - 1} Simulated MIG\n" for i in range(mig)]
         (folder / "contexts").mkdir(parents=True, exist_ok=True)
         (folder / "next").write_text("".join(rows))
         (folder / "next").replace(folder / "gpus")

@@ -41,6 +41,8 @@ class Driver:
             raise RuntimeError("No CUDA GPUs are available")
         if self.library.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), index):
             raise RuntimeError("CUDA error: invalid device ordinal")
+        if self.name(index) == "Simulated V100":
+            raise RuntimeError("CUDA error: no kernel image is available for execution")
         if self.used is not None:
             raise NotImplementedError("A simulated process computes on one card only.")
         self.used = index
@@ -49,12 +51,16 @@ class Driver:
     def set_device(self, device):
         self.current = self.use(device)
 
+    def name(self, index):
+        text = ctypes.create_string_buffer(64)
+        self.library.cuDeviceGetName(text, len(text), index)
+        return text.value.decode()
+
     def properties(self, device=None):
-        index, name, size = self.use(device), ctypes.create_string_buffer(64), ctypes.c_size_t()
-        self.library.cuDeviceGetName(name, len(name), index)
+        index, size = self.use(device), ctypes.c_size_t()
         self.library.cuDeviceTotalMem_v2(ctypes.byref(size), index)
         return types.SimpleNamespace(
-            name=name.value.decode(), total_memory=size.value, major=8, minor=0
+            name=self.name(index), total_memory=size.value, major=8, minor=0
         )
 
     @contextlib.contextmanager
@@ -73,6 +79,25 @@ class Queue:
         pass
 
     wait_stream = record = synchronize = __init__
+
+
+class _AnyGenerator(type(torch.Generator)):
+    def __instancecheck__(cls, value):
+        return isinstance(value, torch._C.Generator)
+
+
+class Generator(torch.Generator, metaclass=_AnyGenerator):
+    """The device's kernels are the CPU's, and so are the generators that they take."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+    def __init__(self, device="cpu"):
+        self._device = torch.device(device)
+
+    @property
+    def device(self):
+        return self._device
 
 
 class AsCuda(TorchFunctionMode):
@@ -173,5 +198,7 @@ def install(load_device):
         "is_current_stream_capturing": lambda: bool(sim.capturing),
     }
     vars(torch.cuda).update(replacements)
+    torch.Generator = Generator
+    torch.compile = lambda function, **options: function  # there is no compiler for this device
     torch.serialization.register_package(1, tag, restore)
     AsCuda(driver, sim).__enter__()

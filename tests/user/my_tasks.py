@@ -57,18 +57,23 @@ class DeafToMasks(VectorWrapper):
 
 
 class InTensors(VectorWrapper):
+    def __init__(self, env, device):
+        super().__init__(env)
+        self.device = device
+
     def reset(self, **arguments):
         observations, info = self.env.reset(**arguments)
         return self._tensor(observations), info
 
     def step(self, actions):
-        *arrays, info = self.env.step(actions.numpy())
+        assert actions.device.type == self.device
+        *arrays, info = self.env.step(actions.cpu().numpy())
         return *map(self._tensor, arrays), info
 
     def _tensor(self, array):
         import torch
 
-        return torch.as_tensor(array)
+        return torch.as_tensor(array, device=self.device)
 
 
 def walks(num_envs, mode="NextStep", deaf=False, tensors=False, gpu=False):
@@ -76,7 +81,7 @@ def walks(num_envs, mode="NextStep", deaf=False, tensors=False, gpu=False):
         open_context()
     env = SyncVectorEnv([Walk] * num_envs, autoreset_mode=AutoresetMode(mode))
     env = DeafToMasks(env) if deaf else env
-    return InTensors(env) if tensors else env
+    return InTensors(env, "cuda" if tensors == "cuda" else "cpu") if tensors else env
 
 
 class Reach(gym.Env):

@@ -19,10 +19,8 @@ def _load(name):
 
 
 class _TorchLoader(importlib.machinery.SourceFileLoader):
-    def create_module(self, spec):
-        spec.origin = self.path
-
     def exec_module(self, module):
+        module.__file__ = self.path
         super().exec_module(module)
         _load("torch_cuda").install(lambda: _load("device"))
 

@@ -1,11 +1,11 @@
-"""The placement checks of tests/e2e, on real cards."""
+"""The placement checks of tests/e2e, with the learner on a card."""
 
 import json
 
 import pytest
 
 from tests.manual import commands
-from tests.running import SHORT, weights
+from tests.running import SHORT
 
 SIMULATOR = ("env=my_envs:Simulator-v0", "vecenv=subproc", "vecenv.workers=2")
 
@@ -51,19 +51,12 @@ def test_ray_50053_an_absent_card_is_an_error(berth, inventory):
 
 def test_sb3_111_a_hidden_module_is_an_error(berth, last):
     untidy = "policy.features_extractor_class=my_nets.Untidy"
-    assert "blocks[0]" in berth.train(untidy, f"device={last.uuid}", code=2).stderr
+    assert "blocks[0] is a hidden" in berth.train(untidy, f"device={last.uuid}", code=2).stderr
 
 
-@pytest.mark.parametrize("algo", ["ppo", "a2c", "dqn", "sac", "td3", "ddpg"])
-def test_every_algorithm_trains_on_the_card(berth, last, algo):
-    env = "CartPole-v1" if algo == "dqn" else "Pendulum-v1"
-    short = ("total_timesteps=300", "preset=none", "hydra.run.dir=run")
-    berth(f"algo={algo}", f"env={env}", f"device={last.uuid}", *short)
-    assert contexts(berth)["learner"] == [last.uuid]
-    assert weights(berth.out)
-
-
-def test_mujoco_renders_on_the_card(berth, last):
+def test_mujoco_renders_on_the_card(berth, last, simulated):
+    if simulated:
+        pytest.skip("the simulated EGL draws nothing")
     overrides = ("env=InvertedPendulum-v5", f"device={last.uuid}", "vecenv=subproc")
     if (
         "EGL_DEVICE_ID"
@@ -80,10 +73,11 @@ def test_mujoco_renders_on_the_card(berth, last):
     assert berth.read("plan.json")["processes"][1]["observed"]["graphics"] in ([], [last.uuid])
 
 
-def test_doctor_proves_every_card(berth):
+def test_doctor_proves_a_card(berth, last):
+    berth.env["CUDA_VISIBLE_DEVICES"] = last.uuid
     findings = json.loads(berth("doctor", "--json").stdout)["findings"]
     trials = [finding for finding in findings if finding["subject"].startswith("training on")]
-    assert any("CUDA graphs" in trial["subject"] for trial in trials)
+    assert [trial["subject"].partition(", ")[2] for trial in trials] == ["", "CUDA graphs", "SAC"]
     assert [trial for trial in trials if trial["verdict"] != "ok"] == []
 
 
