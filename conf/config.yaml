@@ -77,7 +77,7 @@ policy:
 engine:
   name: fast
   backend: auto # tape (the CPU only), eager, or compile (torch.compile)
-  cuda_graphs: true # on a GPU, for networks that are made of stock modules
+  cuda_graphs: false # on a GPU, for networks that are made of stock modules
 
 eval:
   every: 25_000 # timesteps; 0: no evaluation at all

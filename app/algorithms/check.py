@@ -53,7 +53,7 @@ def disagreement(config: Config, envs: VecEnv, policy: str, device: str, backend
     finally:
         gc.collect()  # the trials' graphs and memory go now, and not in the middle of a capture
     for name, value in expected.items():
-        error_size, size = np.linalg.norm(found[name] - value), np.linalg.norm(value)
+        error_size, size = (float(np.linalg.norm(x)) for x in (found[name] - value, value))
         if not error_size <= _TOLERANCE * size:
             return f"its {name} {error_size / max(size, 1e-30):.0%} off SB3's"
     return ""

@@ -7,6 +7,7 @@ import pytest
 from tests.running import metrics, weights
 
 SHORT = ("preset=none", "eval.episodes=2", "eval.max_steps=20", "hydra.run.dir=run")
+SHORT += ("engine.cuda_graphs=true",)
 OFF_POLICY = "total_timesteps=48 algo.learning_starts=40 algo.batch_size=16 policy.net_arch=[16]"
 ON_POLICY = "total_timesteps=32 algo.n_steps=16"
 PPO = f"{ON_POLICY} algo.batch_size=16 algo.n_epochs=2"

@@ -66,7 +66,7 @@ class Hyperparameters:
             value = getattr(owner, name, ...)
             if value is not kept and (type(value) is not type(kept) or address or value != kept):
                 return False
-            if address and value.data_ptr() != address:  # type: ignore[union-attr]
+            if address and value.data_ptr() != address:
                 return False
         return True
 

@@ -137,6 +137,7 @@ class Runner:
             raise NotRecordable("the model changes too often for a recording to pay")
         self._find_hyperparameters(call)
         effects: list[Effect] = []
+        replay: Callable[[], Value]
 
         def once() -> Tensor:
             effects.clear()

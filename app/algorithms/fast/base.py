@@ -33,6 +33,10 @@ from app.devices.plan import ADOPTED, EngineChange
 
 log = logging.getLogger(__name__)
 
+# With no callback and no module of the user's, no code of theirs is handed the model while it
+# learns. The guards are then only a safety net, and this many updates may pass between checks.
+_MOST_UNCHECKED = 15
+
 
 class FastAlgorithm(BaseAlgorithm):
     """Comes before an SB3 algorithm among a class's bases. Call `accelerate` before `learn`."""
@@ -41,7 +45,7 @@ class FastAlgorithm(BaseAlgorithm):
     backend: Backend | None = None  # None while SB3's own code runs
     _flat = False  # whether `FlatOptimizer` steps
     _watched = True  # whether a user's code may run, and look, between steps
-    _unsaved = frozenset(["_watched"])
+    _unsaved = frozenset(["_watched", "_unchecked"])
 
     def accelerate(self, backend: Backend) -> None:
         """Call it on a new model: it moves the parameters, so no one may hold their memory yet."""
@@ -51,6 +55,7 @@ class FastAlgorithm(BaseAlgorithm):
         self.on_engine_change: Callable[[EngineChange], None] | None = None
         self._optimizers: list[FlatOptimizer] = []
         self._guards: Guards | None = None
+        self._unchecked = 0
         self._unsaved |= {"_unsaved", *vars(self)} - stock
         for module in self.policy.modules():
             if type(module) is NatureCNN and self.device.type == "cpu":
@@ -151,6 +156,10 @@ class FastAlgorithm(BaseAlgorithm):
         """Bring the engine up to date with the model. False if SB3's own code must run."""
         if self.backend is None or self._guards is None:
             return False
+        if self._flat and not self._watched and self._unchecked < _MOST_UNCHECKED:
+            self._unchecked += 1
+            return True
+        self._unchecked = 0
         change, stale = first_broken(self._guards.updating if updating else self._guards.acting)
         if stale and not change and not updating:  # new guards would hide the other changes
             change, _ = first_broken(self._guards.updating)
@@ -175,6 +184,7 @@ class FastAlgorithm(BaseAlgorithm):
     def _init_callback(self, callback: Any, progress_bar: bool = False) -> Any:
         callback = super()._init_callback(callback, progress_bar)
         self._watched = getattr(callback, "reads_locals", True)
+        self._unchecked = _MOST_UNCHECKED
         if self._check(updating=True):
             # The guards pass over classes that only an examination looks into.
             flat = self._flat

@@ -15,24 +15,40 @@ The shape and dtype of each input are checked by `Program`, on every call.
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from functools import partial
+from operator import attrgetter, getitem, is_
 from typing import Any
 
 import torch
-from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.distributions import (
+    Distribution,
+    SquashedDiagGaussianDistribution,
+    StateDependentNoiseDistribution,
+)
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.hooks import RemovableHandle
 
 from app.algorithms.fast.layout import overlap
 from app.algorithms.fast.optimizer import KINDS, UNSUPPORTED, FlatOptimizer, parameters_of
-from app.algorithms.fast.stock import describe_part, is_known_module, replaced_methods
+from app.algorithms.fast.stock import describe_part, is_known_module, own_methods, replaced_methods
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_MODULE_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
 _GLOBAL_OPTIMIZER_HOOKS = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
-_NOISE_OPTIONS = ("action_dim", "action_dims", "bijector", "learn_features", "use_expln", "epsilon")
+_INTERNALS = frozenset(vars(nn.Module()))
+_POLICY_SETTINGS = (
+    *("normalize_images", "observation_space", "q_networks", "share_features_extractor"),
+    "use_sde",
+)
+_NOISE_OPTIONS = ("bijector", "epsilon", "learn_features", "use_expln")
+_METHODS = (
+    *("forward", "evaluate_actions", "_get_action_dist_from_latent", "action_log_prob", "_predict"),
+    *("proba_distribution", "sample", "log_prob", "entropy", "add", "get", "_get_samples"),
+    "compute_returns_and_advantage",
+)
 _EPSILON = 1e-6  # of SB3's distributions, and so of ours
 
 _tensor_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -137,18 +153,24 @@ class Guard:
 
 
 class Guards:
-    """What the model is like now, for comparing later. `flat` is None if it does not step flat."""
+    """What the model is like now, for comparing later. `flat` is None if it does not step flat.
+
+    They run with a cold cache, so each touches as few objects as it can, and loops in C.
+    """
 
     def __init__(self, model: Any, flat: Sequence[FlatOptimizer] | None, compiles: bool) -> None:
         parts: Parts = model.parts()
-        self.acting = list(_on_replaced_objects(model, parts))
-        if flat is not None or compiles:
-            self.acting.append(_on_hooks(list(parts.policy.modules()), []))
-        self.updating = [*_on_libraries(model, parts)]
+        objects = [*parts.stood_in_for, parts.buffer]
+        if flat is not None:
+            objects += [*parts.policy.modules(), *parts.optimizers]
+        objects = list({id(each): each for each in objects}.values())
+        hooked = [*objects, *(parts.policy.modules() if compiles else ())]
+        self.acting = [*_on_objects(model, objects), _on_hooks(hooked)]
+        training = list(_on_libraries(model, [*parts.stood_in_for, parts.buffer]))
         if flat is not None:
             self.acting += _on_networks(parts)
-            self.updating += _on_training(parts, flat)
-        self.updating[:0] = self.acting
+            training += _on_training(parts, flat)
+        self.updating = self.acting + training
 
 
 def first_broken(guards: Sequence[Guard]) -> tuple[str | None, bool]:
@@ -161,14 +183,13 @@ def first_broken(guards: Sequence[Guard]) -> tuple[str | None, bool]:
             stale = True
             if guard.holds_exactly and guard.holds_exactly():
                 continue
-        except (AttributeError, RuntimeError, TypeError, ValueError):
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
             pass  # what has taken a value's place cannot even be compared with it
         return guard.change, True
     return None, stale
 
 
-def _on_replaced_objects(model: Any, parts: Parts) -> Iterator[Guard]:
-    objects = [*parts.stood_in_for, parts.buffer]
+def _on_objects(model: Any, objects: Sequence[Any]) -> Iterator[Guard]:
     yield Guard(
         "the policy, a part of it, an optimiser or the buffer was replaced",
         _same_objects(model.read_parts),
@@ -177,50 +198,50 @@ def _on_replaced_objects(model: Any, parts: Parts) -> Iterator[Guard]:
     yield Guard(
         "a method was replaced",
         _same(lambda: [*map(len, namespaces), *map(type, objects)]),
-        _same(lambda: [*map(replaced_methods, objects), *map(type, objects)]),
+        _same(lambda: [*map(own_methods, objects), *map(type, objects)]),
     )
-    yield _on_hooks([p for p in objects if isinstance(p, nn.Module)], _GLOBAL_MODULE_HOOKS)
     for part in objects:
-        if isinstance(part, Distribution):
-            options = attrgetter("__class__", *filter(vars(part).__contains__, _NOISE_OPTIONS))
-            yield Guard("the action distribution was changed", _same(options, part))
+        if isinstance(part, StateDependentNoiseDistribution | SquashedDiagGaussianDistribution):
+            options = attrgetter(*filter(vars(part).__contains__, _NOISE_OPTIONS))
+            yield Guard("the action distribution was changed", _same(partial(options, part)))
 
 
-def _on_hooks(modules: Sequence[nn.Module], others: Sequence[Any]) -> Guard:
-    hooks = [*(getattr(module, name) for module in modules for name in _HOOKS), *others]
-    return Guard(
-        "a hook was added", _same(lambda: list(filter(None, hooks)) and [*map(len, hooks)])
-    )
+def _on_hooks(objects: Sequence[Any]) -> Guard:
+    modules = [each for each in objects if isinstance(each, nn.Module)]
+    optimizers = [each for each in objects if isinstance(each, Optimizer)]
+    parameters = list(_flat(map(parameters_of, optimizers)))
+
+    def counts() -> list[int]:
+        hooks = [getattr(module, name) for module in modules for name in _HOOKS]
+        hooks += [*_GLOBAL_MODULE_HOOKS, *_step_hooks(optimizers)]
+        return [len(each or ()) for each in (*hooks, *_flat(map(_tensor_hooks, parameters)))]
+
+    # torch numbers every hook that is registered, of whatever kind.
+    return Guard("a hook was added", _same(lambda: RemovableHandle.next_id), _same(counts))
 
 
 def _on_networks(parts: Parts) -> Iterator[Guard]:
     modules = list(parts.policy.modules())
     containers = [m for m in modules if m._modules or isinstance(m, nn.Sequential | nn.ModuleDict)]
-    namespaces = [*map(vars, modules), *(container._modules for container in containers)]
-    lists = [value for ns in namespaces for value in ns.values() if type(value) is list]
-    live, copies = [*namespaces, *lists], [*map(dict, namespaces), *map(list, lists)]
-    known = [[key for key in namespace if key != "training"] for namespace in namespaces]
-    children = [module._modules for module in modules]
-
-    def exactly() -> list[Any]:
-        values = [[ns.get(key) for key in keys] for ns, keys in zip(namespaces, known, strict=True)]
-        return [*values, *map(list, [*children, *lists]), *map(replaced_methods, modules)]
-
-    yield Guard("a module was changed", lambda: live == copies, _same(exactly))
+    settings = [(vars(module), name) for module in modules for name in _settings(module)]
+    namespaces, names = zip(*settings, strict=True)
+    lists = [value for value in map(getitem, namespaces, names) if type(value) is list]
+    children = [*(container._modules for container in containers), *lists]
+    copies = [each.copy() for each in children]
+    yield Guard("a module was replaced", lambda: children == copies)
+    yield Guard("a module was changed", _same(lambda: [*map(getitem, namespaces, names)]))
     holders = [m._parameters.values() for m in modules if m._parameters]
-    yield Guard("a parameter was replaced", _same_objects(lambda: _flat(holders)))
-    yield Guard("a parameter's memory was replaced", _same_memory(parts.policy.parameters()))
+    yield Guard("a parameter was replaced", _same_objects(partial(_flat, holders)))
+    parameters = list(parts.policy.parameters())
+    yield Guard("a parameter's memory was replaced", _same_memory(parameters))
+    yield Guard("a parameter was frozen, thawed or reshaped", _same_kind(parameters))
 
 
-def _on_libraries(model: Any, parts: Parts) -> Iterator[Guard]:
-    objects = [*parts.stood_in_for, parts.buffer]
-    namespaces = [vars(type(part)) for part in objects]
-    copies = list(map(dict, namespaces))
-    yield Guard(
-        "a method was replaced",
-        lambda: namespaces == copies,  # type: ignore[comparison-overlap]
-        _same(lambda: list(map(replaced_methods, objects))),
-    )
+def _on_libraries(model: Any, objects: Sequence[Any]) -> Iterator[Guard]:
+    # The methods that the engine stands in for. An examination looks at all the others too.
+    places = [(kind, n) for kind in map(type, objects) for n in _METHODS if hasattr(kind, n)]
+    classes, names = zip(*places, strict=True)
+    yield Guard("a method was replaced", _same(lambda: [*map(getattr, classes, names)]))
     kind = model.device.type
     yield Guard(
         "torch's precision was changed",
@@ -230,24 +251,16 @@ def _on_libraries(model: Any, parts: Parts) -> Iterator[Guard]:
 
 def _on_training(parts: Parts, flat: Sequence[FlatOptimizer]) -> Iterator[Guard]:
     optimizers = parts.optimizers
-    stepped = [p for optimizer in optimizers for p in parameters_of(optimizer)]
-    ids = set(map(id, stepped))
-    outside = [p for p in parts.policy.parameters() if id(p) not in ids]
-    requires_grad, grad = attrgetter("requires_grad"), attrgetter("grad")
-    everyone = stepped + outside
-    yield Guard("a parameter was frozen or thawed", _same(lambda: [*map(requires_grad, everyone)]))
-    yield Guard("a hook was added", _same(lambda: any(_flat(map(_tensor_hooks, stepped)))))
-    if outside:
-        yield Guard("a parameter got a gradient", _same_objects(lambda: map(grad, outside)))
+    stepped = {id(p): p for optimizer in optimizers for p in parameters_of(optimizer)}
+    in_policy = {id(parameter): parameter for parameter in parts.policy.parameters()}
+    # Only where SB3 clips them all together, which is where there is one optimiser.
+    if len(optimizers) == 1 and (outside := [p for i, p in in_policy.items() if i not in stepped]):
+        grad = attrgetter("grad")
+        yield Guard("a parameter got a gradient", _same_objects(partial(map, grad, outside)))
+    if loose := [parameter for i, parameter in stepped.items() if i not in in_policy]:
+        yield Guard("a parameter's memory was replaced", _same_memory(loose))
+        yield Guard("a parameter was frozen, thawed or reshaped", _same_kind(loose))
 
-    hooks = _step_hooks(optimizers)
-    namespaces = list(map(vars, optimizers))
-    yield Guard("a hook was added", lambda: not any(hooks))
-    yield Guard(
-        "a method was replaced",
-        _same(lambda: [*map(len, namespaces)]),
-        _same(lambda: [*map(replaced_methods, optimizers)]),
-    )
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     inputs = [
         dict.fromkeys(["params", *each.inputs_of(number)])
@@ -256,7 +269,7 @@ def _on_training(parts: Parts, flat: Sequence[FlatOptimizer]) -> Iterator[Guard]
     ]
     yield Guard(
         "an optimiser's options were changed",
-        _same(lambda: list(map(dict.__or__, groups, inputs))),
+        _same(lambda: [*map(dict.__or__, groups, inputs)]),
     )
 
     def contents() -> list[Any]:
@@ -268,32 +281,42 @@ def _on_training(parts: Parts, flat: Sequence[FlatOptimizer]) -> Iterator[Guard]
             found += _flat(map(dict.values, optimizer.state.values()))
         return found
 
-    in_policy = set(map(id, parts.policy.parameters()))
-    tensors = [t for t in contents() if isinstance(t, Tensor) and id(t) not in in_policy]
+    states = [state for optimizer in optimizers for state in optimizer.state.values()]
+    tensors = [value for state in states for value in state.values() if isinstance(value, Tensor)]
     yield Guard("an optimiser's state was replaced", _same_objects(contents))
     yield Guard("an optimiser's state was replaced", _same_memory(tensors))
-    yield Guard(
-        "an optimiser's step count was changed",
-        lambda: all([counter[0] for counter in each.counters] == each.counts for each in flat),
-    )
+    for each in flat:
+        yield Guard("an optimiser's step count was changed", each.counts_agree)
 
 
-def _same(read: Callable[..., Any], *arguments: Any) -> Callable[[], bool]:
-    kept = read(*arguments)
-    return lambda: read(*arguments) == kept
+def _same(read: Callable[[], Any]) -> Callable[[], bool]:
+    kept = read()
+    return lambda: bool(read() == kept)
 
 
 def _same_objects(read: Callable[[], Iterable[Any]]) -> Callable[[], bool]:
-    kept = list(read())  # alive, so that no other object can get one of their ids
-    ids = list(map(id, kept))
-    return lambda: list(map(id, read())) == ids and kept is not None
+    kept = [*read(), ...]  # the last one shows where the lengths differ
+    return lambda: all(map(is_, kept, itertools.chain(read(), (...,))))
 
 
-def _same_memory(tensors: Iterable[Tensor]) -> Callable[[], bool]:
-    """Whether each still views the same memory in the same way."""
-    live = list(tensors)
-    kept = [tensor.data for tensor in live]
-    return lambda: all(map(Tensor.is_set_to, live, kept))
+def _same_memory(tensors: list[Any]) -> Callable[[], bool]:
+    addresses = list(map(Tensor.data_ptr, tensors))
+    alive = [tensor.data for tensor in tensors]  # or other memory could get the same address
+    return lambda: alive is not None and [*map(Tensor.data_ptr, tensors)] == addresses
+
+
+def _same_kind(tensors: list[Any]) -> Callable[[], bool]:
+    """torch.compile's own check of type, dtype, device, shape, strides and `requires_grad`."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    kinds = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return partial(kinds.check, *tensors)
+
+
+def _settings(module: nn.Module) -> list[str]:
+    """The plain attributes that its forward pass may read."""
+    if type(module).__module__.startswith("stable_baselines3."):
+        return [name for name in _POLICY_SETTINGS if name in vars(module)]
+    return [] if type(module) is nn.Linear else [n for n in vars(module) if n not in _INTERNALS]
 
 
 def _is_plain(tensor: Any, device: torch.device) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,8 @@ def pack(tensors: Iterable[Tensor]) -> None:
 
 
 def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    parts = torch.split(vector, [tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+    unflatten: Any = torch._utils._unflatten_dense_tensors  # a loop over `view` takes far longer
+    return list(unflatten(vector, tensors))
 
 
 def stacked(stack: Stack) -> Tensor | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.utils import explained_variance, obs_as_tensor
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
@@ -20,7 +20,13 @@ from app.algorithms.fast import actor_critic
 from app.algorithms.fast.base import FastAlgorithm
 from app.algorithms.fast.distributions import LatestDistribution, exploration_weights
 from app.algorithms.fast.guards import Parts
-from app.algorithms.fast.storage import each, estimate_advantages, minibatches, store
+from app.algorithms.fast.storage import (
+    each,
+    estimate_advantages,
+    explained_variance,
+    minibatches,
+    store,
+)
 
 
 class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
@@ -36,6 +42,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
     def _prepare(self) -> None:
         program, compiled = self._runner.program, self._runner.compiled
         self._stock_buffer &= type(self.rollout_buffer) in (RolloutBuffer, DictRolloutBuffer)
+        self._on_cpu = self.device.type == "cpu"
         self._optimizer = self._optimizer_for(self.policy.optimizer)
         # SB3 hands a user's module the very array that it then stores.
         acting = partial(program, writes_back=not self._flat)
@@ -85,12 +92,15 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         choices = isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete)
         form = np.int64 if choices else np.float32, (env.num_envs, *(self.action_space.shape or ()))
         continuous = isinstance(self.action_space, spaces.Box)
+        one_choice = isinstance(self.action_space, spaces.Discrete)
         fast = not watched or self._check(updating=False)
+        values: Value
+        log_probs: Value
         while n_steps < n_rollout_steps:
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self.policy.reset_noise(env.num_envs)
             if watched:
-                obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+                obs_tensor = self._on_device(self._last_obs)
                 actions, values, log_probs = self._act_in_view(fast, obs_tensor, *form)
             else:
                 acted = to_host(self._act(self._last_obs, *self._noise()))
@@ -106,7 +116,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
             fast = not watched or self._check(updating=False)
             self._update_info_buffer(infos, dones)
             n_steps += 1
-            if watched and isinstance(self.action_space, spaces.Discrete):
+            if watched and one_choice:
                 actions = actions.reshape(-1, 1)
             if watched or True in dones.tolist():
                 for idx, done in enumerate(dones):
@@ -117,7 +127,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
             if self._is_stock(rollout_buffer):
                 store(rollout_buffer, *step, to_host(values), to_host(log_probs))
             else:
-                rollout_buffer.add(*step, torch.as_tensor(values), torch.as_tensor(log_probs))
+                rollout_buffer.add(*step, _tensor(values), _tensor(log_probs))
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
         values = self._values(fast, new_obs)
         if self._is_stock(rollout_buffer):
@@ -128,6 +138,11 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
             callback.update_locals(locals())
         callback.on_rollout_end()
         return True
+
+    def _on_device(self, observations: Any) -> Any:
+        if self._on_cpu and type(observations) is np.ndarray:
+            return torch.from_numpy(observations)
+        return obs_as_tensor(observations, self.device)
 
     def _noise(self) -> tuple[Tensor, ...]:
         return exploration_weights(self.policy.action_dist, self.n_envs) if self.use_sde else ()
@@ -140,10 +155,9 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
             with torch.no_grad():
                 actions, values, log_probs = self.policy(observations)
             return to_host(actions), values, log_probs
-        on_cpu = self.device.type == "cpu"
-        acted = self._act(self._last_obs if on_cpu else observations, *self._noise())
+        acted = self._act(self._last_obs if self._on_cpu else observations, *self._noise())
         self.policy.action_dist.distribution = LatestDistribution(self.policy, observations)
-        values, log_probs = torch.as_tensor(acted[:, :1]), torch.as_tensor(acted[:, 1])
+        values, log_probs = _tensor(acted[:, :1]), _tensor(acted[:, 1])
         return to_host(acted)[:, 2:].astype(dtype).reshape(shape), values, log_probs
 
     def _within_bounds(self, actions: NDArray[Any]) -> Any:
@@ -154,9 +168,9 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
 
     def _values(self, fast: bool, observations: Any) -> Tensor:
         if fast:
-            return torch.as_tensor(self._value(observations))
+            return _tensor(self._value(observations))
         with torch.no_grad():
-            values: Tensor = self.policy.predict_values(obs_as_tensor(observations, self.device))
+            values: Tensor = self.policy.predict_values(self._on_device(observations))
         return values
 
     def _terminal_value(self, fast: bool, info: dict[str, Any]) -> Any:
@@ -184,3 +198,8 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         if hasattr(self.policy, "log_std"):
             figures["std"] = self.policy.log_std.detach().exp().mean().item()
         super()._end_training(**figures)
+
+
+def _tensor(value: Value) -> Tensor:
+    tensor: Tensor = torch.from_numpy(value) if type(value) is np.ndarray else value
+    return tensor

@@ -7,6 +7,7 @@ never moves either. Saving, loading and callbacks therefore see what they would 
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ UNSUPPORTED = (
     *("amsgrad", "capturable", "centered", "differentiable"),
     *("fused", "maximize", "momentum"),
 )
+
+
+_STEPS = itertools.count(1)
+_first = itemgetter(0)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -69,9 +74,9 @@ class FlatOptimizer:
         self._gradients = split_like(self._gradient, self._leaves)
         self._states = self._find_states()
         # torch counts steps on the host. These are views of its counts, and what they should say.
-        self.counters = [memoryview(state["step"].view(1).numpy()) for state in self._states]
-        self.counts = [counter[0] for counter in self.counters]
-        self._steps = self._gradient.new_tensor(self.counts)
+        self._counters = [memoryview(state["step"].view(1).numpy()) for state in self._states]
+        self._counts = [counter[0] for counter in self._counters]
+        self._steps = self._gradient.new_tensor(self._counts)
         self._options = [self._read_options(group) for group in original.param_groups]
 
         self._used: list[bool] = []  # whether each leaf gets a gradient
@@ -87,6 +92,9 @@ class FlatOptimizer:
         varies = not self._options[group]["fixed"]
         return ["lr", *(KINDS[type(self.original)][1] if varies else ())]
 
+    def counts_agree(self) -> bool:
+        return [*map(_first, self._counters)] == self._counts
+
     def differentiate(self, loss: Tensor, also: "FlatOptimizer | None" = None) -> None:
         """The gradient by the parameters of `also` is added to theirs, as `backward` would."""
         leaves = [*self._leaves, *(also._leaves if also else ())]
@@ -95,9 +103,8 @@ class FlatOptimizer:
         if (used := [gradient is not None for gradient in own]) != self._used:
             self._arrange(used)
         if any(used):
-            torch._foreach_copy_(
-                *(list(itertools.compress(x, used)) for x in (self._gradients, own))
-            )
+            homes = list(itertools.compress(self._gradients, used))
+            torch._foreach_copy_(homes, list(itertools.compress(own, used)))
         for kept, gradient in zip(also._gradients if also else (), others, strict=True):
             if gradient is not None:
                 kept += gradient
@@ -118,11 +125,11 @@ class FlatOptimizer:
 
     def show_gradients(self) -> None:
         """Leave in `.grad` what SB3's last step would have: new tensors, which may be kept."""
-        for parameter in parameters_of(self.original):
-            parameter.grad = None
         gradients = split_like(self._gradient.clone(), self._members)
         for index in self._stepping:
             self._members[index].grad = gradients[index]
+        for parameter in self._idle:
+            parameter.grad = None
         self.stepped_at = 0
 
     def _find_states(self) -> list[dict[str, Any]]:
@@ -166,13 +173,15 @@ class FlatOptimizer:
         self._used, self._unpublished = used, True
         flags = [u for u, n in zip(used, self._members_per_leaf, strict=True) for _ in range(n)]
         self._stepping = [index for index, flag in enumerate(flags) if flag]
+        stepping = {id(self._members[index]) for index in self._stepping}
+        self._idle = [p for p in parameters_of(self.original) if id(p) not in stepping]
         self._increments = self._gradient.new_tensor(flags)
         groups = self.original.param_groups
         group_of = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
         gradients = split_like(self._gradient, self._members)
         alike: dict[tuple[int, float], list[int]] = {}
         for index in self._stepping:
-            key = group_of[id(self._members[index])], self.counts[index]
+            key = group_of[id(self._members[index])], self._counts[index]
             alike.setdefault(key, []).append(index)
 
         def row(index: int) -> list[Tensor]:
@@ -189,14 +198,13 @@ class FlatOptimizer:
             self._unpublished = False
             for index in self._stepping:
                 self.original.state[self._members[index]] = self._states[index]
-        counters, counts = self.counters, self.counts
+        counters, counts = self._counters, self._counts
         for index in self._stepping:
             counters[index][0] += 1
             counts[index] = counters[index][0]
         self.stepped_at = next(_STEPS)
 
 
-_STEPS = itertools.count(1)
 AnyOptimizer = FlatOptimizer | TorchOptimizer
 
 

@@ -22,13 +22,15 @@ def describe_part(part: object) -> str:
     return f"the model's {type(part).__name__}"
 
 
+def own_methods(part: object) -> list[str]:
+    """The methods of its class that the object has replaced for itself."""
+    return [name for name, own in vars(part).items() if callable(own) and hasattr(type(part), name)]
+
+
 def replaced_methods(part: Any, among: Iterable[str] | None = None) -> list[str]:
     """The methods of SB3's or torch's that were replaced, on an object or in its classes."""
     kind = part if isinstance(part, type) else type(part)
-    found = []
-    if kind is not part:
-        own = (name for name, value in vars(part).items() if callable(value))
-        found = [f"{kind.__name__}.{name}" for name in own if hasattr(kind, name)]
+    found = [] if kind is part else [f"{kind.__name__}.{name}" for name in own_methods(part)]
     for base in kind.__mro__:
         if base is not nn.Module and base.__module__.partition(".")[0] in _LIBRARIES:
             found += [

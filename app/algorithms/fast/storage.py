@@ -55,6 +55,17 @@ def estimate_advantages(buffer: Any, last_values: Array, dones: Array) -> None:
     buffer.returns = advantages + buffer.values
 
 
+def explained_variance(values: Array, returns: Array) -> float:
+    """On a short rollout, `np.var` would take a tenth of the update's time."""
+
+    def spread(x: Array) -> float:
+        centred = x - x.sum() / len(x)
+        return float(centred.dot(centred))
+
+    total = spread(returns)
+    return 1 - spread(returns - values) / total if total else np.nan
+
+
 def minibatches(buffer: Any, size: int | None) -> Iterator[list[Value]]:
     """One epoch over a rollout buffer, with SB3's shuffle. It leaves the arrays as SB3 does."""
     assert buffer.full, "The rollout buffer is not full."
@@ -104,4 +115,9 @@ def _store(arrays: Any, row: int, value: Any) -> None:
 
 
 def _take(columns: Sequence[Value], rows: Array) -> list[Value]:
-    return [each(lambda part: part.take(rows, 0), column) for column in columns]
+    return [
+        {key: part.take(rows, 0) for key, part in column.items()}
+        if isinstance(column, dict)
+        else column.take(rows, 0)
+        for column in columns
+    ]
