@@ -45,6 +45,8 @@ def check_values(values: dict[str, Any]) -> Config:
     if config.algo.contrib:
         check_extra(f"algo={config.algo.name}", "contrib", "sb3_contrib")
     if config.vecenv.name == "envpool":
+        if sys.version_info < (3, 11):  # where the extra installs nothing
+            raise RequestError("vecenv=envpool needs Python 3.11 or later. Use vecenv=subproc.")
         check_extra("vecenv=envpool", "envpool")
     else:
         check_env_id(config.env.id)
