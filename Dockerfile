@@ -48,6 +48,7 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin \
     TORCH_DISABLE_NATIVE_JIT=1
 USER 1000
 WORKDIR /work
-VOLUME ["/work/outputs", "/leases"]
+# None under /work: below a mounted folder, a volume would hide what is written from the host.
+VOLUME ["/leases"]
 # An init passes on the signal of `docker stop`, and reaps what envs leave behind.
 ENTRYPOINT ["tini", "--", "berth"]

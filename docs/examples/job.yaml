@@ -4,13 +4,11 @@ kind: Job
 metadata:
   name: hopper
 spec:
-  backoffLimit: 3
+  backoffLimit: 6 # exit code 2 gets these tries too: it may be a node's fault, such as a lost GPU
   podFailurePolicy:
     rules:
-      - action: Ignore # an eviction is not one of the three tries
+      - action: Ignore # an eviction is not one of the tries
         onPodConditions: [{type: DisruptionTarget}]
-      - action: FailJob # a wrong request will not mend itself
-        onExitCodes: {operator: In, values: [2]}
   template:
     spec:
       restartPolicy: Never

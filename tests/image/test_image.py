@@ -87,6 +87,7 @@ def run_in_image(tmp_path_factory):
     call(*BUILDAH, "bud", "--isolation=chroot", "--pull-never", *arguments, "--tag", TAG, ROOT)
     image = json.loads(call(*BUILDAH, "inspect", "--type=image", TAG))["OCIv1"]["config"]
     assert image["User"] not in ("", "0", "root")
+    assert list(image["Volumes"]) == ["/leases"]
     container = call(*BUILDAH, "from", "--pull-never", TAG)
     secret = Path(call(*BUILDAH, "mount", container), "etc/pip.conf")
     assert not secret.exists() or not secret.read_text()
@@ -101,16 +102,19 @@ def test_hadolint_passes():
 
 
 def test_it_trains_stops_on_a_signal_and_resumes(run_in_image, tmp_path):
-    """With the arguments of the Kubernetes example, made small and kept off the GPU."""
+    """With the arguments of the Kubernetes example, made small and kept off the GPU.
+
+    The folder is mounted as the manual shows, and the results must outlast the container.
+    """
     tmp_path.chmod(0o777)
-    berth = run_in_image(f"--volume={tmp_path}:/work/outputs")
+    berth = run_in_image(f"--volume={tmp_path}:/work")
     job = yaml.safe_load((ROOT / "docs/examples/job.yaml").read_text())
     arguments = [
         a for a in job["spec"]["template"]["spec"]["containers"][0]["args"] if a != "device=cuda"
     ]
     arguments += ["total_timesteps=6000", "algo.learning_starts=100", "policy.net_arch=[32]"]
     arguments += ["vecenv=subproc", "eval.episodes=1", "eval.max_steps=30"]
-    run = tmp_path / "hopper"
+    run = tmp_path / "outputs/hopper"
     with subprocess.Popen([*berth, *arguments]) as container:
         wait_until(lambda: read_record(run).get("timesteps", 0) > 100)
         started = psutil.Process(container.pid).children(recursive=True)
@@ -121,12 +125,13 @@ def test_it_trains_stops_on_a_signal_and_resumes(run_in_image, tmp_path):
     assert 100 < stopped["saved_timesteps"] < 6000
     assert "Resuming exactly" in call(*berth, *arguments)
     call(*berth, *arguments, "hydra.run.dir=outputs/calm")
-    assert weights(run) == weights(tmp_path / "calm")
-    assert (run / "model.zip").stat().st_uid == 4321
+    assert weights(run) == weights(tmp_path / "outputs/calm")
+    owners = {(path.stat().st_uid, path.stat().st_gid) for path in tmp_path.rglob("*")}
+    assert owners == {(4321, 4321)}
 
     call(*berth, "evaluate", "outputs/hopper", "video=true")
     assert (run / "videos/last.mp4").stat().st_size > 1000
     call(*berth, "-m", "seed=1,2", "total_timesteps=256", "hydra.sweep.dir=outputs/sweep")
-    assert read_record(tmp_path / "sweep/1")["status"] == "finished"
+    assert read_record(tmp_path / "outputs/sweep/1")["status"] == "finished"
     findings = json.loads(call(*berth, "doctor", "--json"))["findings"]
     assert {f["subject"]: f["found"] for f in findings}["software rendering"] == "osmesa"
