@@ -91,7 +91,7 @@ checkpoint:
   every: auto # timesteps; auto: 100,000, or more if saving is slow; 0: no checkpoints at all
   seconds: 60 # and this often, unless saving is slow
   keep: 2
-  grace: 8 # seconds to save in after a signal; `docker stop` allows 10
+  grace: auto # seconds to save in after a signal; auto: 8, or 120 for a sweep's job
   replay_steps: 100_000 # the longest episode that a resume replays; 0 for real hardware
 
 hydra:

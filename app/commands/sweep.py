@@ -112,17 +112,21 @@ class TrainingWork(Work):
         roles = assign_roles(config, trial)
         cores = max(config.device.threads or 1, config.vecenv.workers or 1)
         self.needs = Needs(roles.named, roles.takes_any, cores)
+        self.grace = config.checkpoint.grace
 
-    def prepare(self, slot: Inventory) -> tuple[Variables, TaskFunction]:
+    def prepare(self, slot: Inventory, grace: float) -> tuple[Variables, TaskFunction]:
         mask = make_plan(self.config, slot).learner.variables[MASK]
-        return {MASK: mask}, functools.partial(_train, self.values, slot, self._folder)
+        return {MASK: mask}, functools.partial(_train, self.values, slot, self._folder, grace)
 
     def record_death(self, status: str, cause: str) -> None:
         record_death(self._folder, status, cause)
 
 
-def _train(values: dict[str, Any], slot: Inventory, folder: Path, _: DictConfig) -> float | None:
+def _train(
+    values: dict[str, Any], slot: Inventory, folder: Path, grace: float, _: DictConfig
+) -> float | None:
     terminal.show_logs()
     config = checked_config(values)
+    config = replace(config, checkpoint=replace(config.checkpoint, grace=grace))
     with locked(folder):
         return job.run(config, values, with_rendering(config, slot), folder)

@@ -49,6 +49,10 @@ def _count_or_auto(high: int, low: int = 1) -> Any:
     return lambda value: None if value == "auto" else parse(value)
 
 
+def _seconds_or_auto(value: object) -> object:
+    return None if value == "auto" else either(number(0, 86_400), one_of("auto"))(value)
+
+
 @dataclass(frozen=True)
 class Devices:
     spec: Annotated[str, parse_device]
@@ -191,7 +195,7 @@ class CheckpointConfig:
     every: Annotated[int | None, _count_or_auto(10**15, low=0)]
     seconds: Positive
     keep: Count
-    grace: Annotated[float, number(0, 86_400)]
+    grace: Annotated[float | None, _seconds_or_auto]
     replay_steps: CountOrZero
 
 

@@ -22,14 +22,17 @@ from app.devices.mask import MASK
 from app.devices.variables import THREADS
 from app.errors import RequestError
 from app.launch.job import Job
-from app.launch.local import begin
+from app.launch.local import GRACE_SECONDS, begin
 from app.launch.site import Attempt, Site
 from app.launch.slots import Slot
 from app.launch.work import Needs
 from app.runs.atomic import atomic_files
+from app.runs.folder import read_record
 
 BEGUN, STOP = ".begun", ".stop"
 _POLL_SECONDS = 0.5
+# NFS may show an old file, or none, for a minute after another node has written it.
+LATE_SECONDS = 75.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Order:
     gpu: bool
     cores: int
     memory: int | None
+    grace: float
 
 
 class Scheduler(Site):
@@ -49,7 +53,7 @@ class Scheduler(Site):
 
     def __init__(self, gpu: bool, cores: int, memory: int | None) -> None:
         cards = (Gpu("GPU-granted", 0, "the one that is granted", 80 * GIB),) * gpu
-        self._cores, self._memory = cores, memory
+        self._cores, self._memory, self._grace = cores, memory, GRACE_SECONDS
         self.inventory = Inventory(
             gpus=cards,
             allowed=dict(enumerate(cards)),
@@ -69,7 +73,7 @@ class Scheduler(Site):
             (job.folder / name).unlink(missing_ok=True)
         threads = {name: os.environ.get(name) for name in THREADS}
         here = (os.getcwd(), sys.path, threads)
-        granted = (job.work.needs.gpu, self._cores, self._memory)
+        granted = (job.work.needs.gpu, self._cores, self._memory, self._grace)
         return Order(cloudpickle.dumps(job), self._hydra, *here, *granted)
 
 
@@ -84,13 +88,20 @@ class RemoteAttempt(Attempt):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._ending: bytes | str | None = None
+        self._ended_at: float | None = None
+        self._ended = False
         self._begun, self._looked_at = False, 0.0
 
     def has_begun(self) -> bool:
         # The folder is on shared storage, and a sweep may have thousands.
-        if self._ending is None and time.monotonic() - self._looked_at >= _POLL_SECONDS:
+        if not self._ended and time.monotonic() - self._looked_at >= _POLL_SECONDS:
             self._looked_at = time.monotonic()
-            self._ending = self._look()
+            if self._ending is None:
+                self._ending = self._look()
+            if self._ending is not None:
+                self._ended_at = self._ended_at or time.monotonic()
+                overdue = time.monotonic() - self._ended_at >= LATE_SECONDS
+                self._ended = overdue or not self._record_lags()
             try:
                 self.job.where, self.job.gpus = json.loads((self.job.folder / BEGUN).read_bytes())
                 self._begun = True
@@ -99,7 +110,7 @@ class RemoteAttempt(Attempt):
         return self._begun
 
     def has_ended(self) -> bool:
-        return self._ending is not None
+        return self._ended
 
     def conclude(self) -> bool:
         job = self.job
@@ -111,6 +122,13 @@ class RemoteAttempt(Attempt):
             job.status, job.error, again = "stopped", None, False
         job.work.record_death(job.status, job.error or "")
         return bool(again)
+
+    def _record_lags(self) -> bool:
+        """Whether a run has finished, but its run.json, which holds its score, is still old."""
+        if self.job.work.values is None or not isinstance(self._ending, bytes):
+            return False
+        finished = pickle.loads(self._ending)[0] == "finished"
+        return finished and read_record(self.job.folder).get("status") != "finished"
 
     def _look(self) -> bytes | str | None:
         """Once it has ended: its agent's `ending`, or else the cause."""
@@ -127,7 +145,7 @@ def run_granted(order: Order, interrupted: Callable[[], bool]) -> tuple[Job, boo
     except RequestError as error:
         attempt = Attempt(job, str(error))
     else:
-        attempt = begin(job, slot, order.hydra)
+        attempt = begin(job, slot, order.hydra, order.grace)
         where = f"{platform.node()} {' '.join(f'GPU {gpu.index}' for gpu in slot.gpus) or 'cpu'}"
         with atomic_files(job.folder / BEGUN) as [file]:
             file.write(json.dumps([where, job.gpus]).encode())

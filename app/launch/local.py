@@ -25,8 +25,10 @@ from app.launch.work import Needs
 
 # How long a process may linger once its task has returned.
 _EXIT_SECONDS = 30.0
-# A job that has been told to stop is killed after this long.
-_STOP_SECONDS = 120.0
+# How long a job that is told to stop has to save, unless it says otherwise.
+GRACE_SECONDS = 120.0
+# After that it should end by itself, and is killed this much later.
+_KILL_SECONDS = 5.0
 
 
 class Node(Site):
@@ -65,23 +67,26 @@ class Node(Site):
         return None
 
 
-def begin(job: Job, slot: Slot, hydra: bytes) -> Attempt:
-    """`hydra` is Hydra's pickled state. The slot's leases pass to the new process."""
+def begin(job: Job, slot: Slot, hydra: bytes, grace: float = GRACE_SECONDS) -> Attempt:
+    """`hydra` is Hydra's pickled state. The slot's leases pass to the new process.
+
+    `grace` is for a job that has none of its own.
+    """
     job.gpus = [gpu.uuid for gpu in slot.gpus]
     job.where = ",".join(map(slot.inventory.label, slot.gpus)) or "cpu"
     try:
-        return _Process(job, slot, hydra)
+        return _Process(job, slot, hydra, grace if job.work.grace is None else job.work.grace)
     except (OSError, BerthError) as error:
         return Attempt(job, f"It could not be started: {describe(error)}")
 
 
 class _Process(Attempt):
-    def __init__(self, job: Job, slot: Slot, hydra: bytes) -> None:
+    def __init__(self, job: Job, slot: Slot, hydra: bytes, grace: float) -> None:
         super().__init__(job)
         self._outcome: Outcome | None = None
-        self._deadline = float("inf")
+        self._grace, self._deadline = grace, float("inf")
         try:
-            variables, task = job.work.prepare(slot.inventory)
+            variables, task = job.work.prepare(slot.inventory, grace)
             call = (hydra, cloudpickle.dumps(task), thaw(job.frozen), job.number, job.folder)
             job.folder.mkdir(parents=True, exist_ok=True)
             with job.log.open("ab") as log:
@@ -100,7 +105,7 @@ class _Process(Attempt):
 
     def stop(self) -> None:
         self.signalled = True
-        self._deadline = min(self._deadline, time.monotonic() + _STOP_SECONDS)
+        self._deadline = min(self._deadline, time.monotonic() + self._grace + _KILL_SECONDS)
         self._child.terminate()
 
     def kill(self) -> None:

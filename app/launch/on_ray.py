@@ -51,7 +51,9 @@ class Ray(Scheduler):
         fitting = [found.get("CPU", 0) / self._cores]
         if self._needs_gpu:
             fitting.append(found.get("GPU", 0) / self.settings.num_gpus)
-        return max(1, int(min(fitting)))
+        # An autoscaler adds nodes only for tasks that are waiting.
+        pending = 0 if self._here else self.settings.max_pending
+        return max(1, int(min(fitting)) + pending)
 
     @contextlib.contextmanager
     def serving(self, sweep: Path, hydra: bytes) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """`hydra.launcher`, for each kind of launcher. Their defaults are in conf/hydra/launcher/."""
 
+import math
+import operator
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,6 +42,15 @@ def _flags(value: object) -> dict[str, Any]:
     return {name: part if part is True else _word(part) for name, part in arguments(value).items()}
 
 
+def _seconds(limit: str) -> float:
+    """From sbatch's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. What else it takes means no limit."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
+        return math.inf
+    days, parts = match[1], [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86_400 * int(days or 0) + sum(map(operator.mul, parts, units)) or math.inf
+
+
 Word = Annotated[str | None, optional(_word)]
 
 
@@ -70,6 +81,12 @@ class SlurmSettings(Settings):
     max_requeues: CountOrZero
     additional_parameters: Annotated[dict[str, Any], _flags]
 
+    def time_limit(self) -> tuple[str, float]:
+        """The key that sets a job's time limit, and that limit in seconds."""
+        if "time" not in self.additional_parameters:
+            return "timeout_min", 60 * self.timeout_min
+        return "additional_parameters.time", _seconds(str(self.additional_parameters["time"]))
+
 
 @dataclass(frozen=True)
 class RaySettings(Settings):
@@ -78,6 +95,7 @@ class RaySettings(Settings):
     num_cpus: Count
     max_restarts: CountOrZero
     init: Annotated[dict[str, Any], arguments]
+    max_pending: CountOrZero = 1
 
 
 _KINDS: dict[object, type[Settings]] = {"slurm": SlurmSettings, "ray": RaySettings}

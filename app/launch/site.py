@@ -62,5 +62,5 @@ class Site(ABC):
         """Take from `line` the jobs that can go now. They all have the same needs."""
 
     def obstacle(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
-        """Why nothing can run, if that is so."""
+        """Why jobs cannot run, if that is so. Raises `RequestError` if none ever will."""
         return None

@@ -30,13 +30,17 @@ class Work:
 
     values: dict[str, Any] | None = None  # the job's config, for the journal
     may_exit = True  # whether a process that just exits with code 0 has done its work
+    grace: float | None = None  # seconds to save in after a signal; None leaves it to the launcher
 
     def __init__(self, task: TaskFunction, inventory: Inventory) -> None:
         self._task = task
         self.needs = Needs(any_gpu=bool(inventory.usable))
 
-    def prepare(self, slot: Inventory) -> tuple[Variables, TaskFunction]:
-        """The variables that the job's process is born with, and the function that it runs."""
+    def prepare(self, slot: Inventory, grace: float) -> tuple[Variables, TaskFunction]:
+        """The variables that the job's process is born with, and the function that it runs.
+
+        `grace` is how many seconds it will have to save in, once it is told to stop.
+        """
         assert slot.grant is not None
         return variables_for(slot.grant.gpu, slot.cores, slot), self._task
 

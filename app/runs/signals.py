@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from app.errors import Stopped
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# What `checkpoint.grace=auto` gives a single run, since `docker stop` allows 10.
+_GRACE_SECONDS = 8.0
 
 
 @contextlib.contextmanager
@@ -57,7 +59,8 @@ class GracePeriod(StopRequest):
 
     def __init__(self, last_words: Callable[[Stopped], None]) -> None:
         super().__init__()
-        self.seconds = 0.0  # until training begins, there is nothing to save
+        # Until training begins, there is nothing to save. None is `checkpoint.grace=auto`.
+        self.seconds: float | None = 0.0
         self._last_words = last_words
 
     @contextlib.contextmanager
@@ -93,7 +96,8 @@ class GracePeriod(StopRequest):
             if first and number == signal.SIGINT:
                 break
             if not first and number in _SIGNALS:
-                first, deadline = number, time.monotonic() + self.seconds
+                seconds = _GRACE_SECONDS if self.seconds is None else self.seconds
+                first, deadline = number, time.monotonic() + seconds
         try:
             self._last_words(Stopped(first))
         finally:
