@@ -7,6 +7,7 @@ import signal
 import sys
 
 from app import terminal
+from app.devices.leaving import leave_soon
 from app.errors import BerthError, RequestError, Stopped, explaining_storage, suggest
 from app.runs.signals import handling, stop_now
 
@@ -16,6 +17,12 @@ COMMANDS = ("plan", "resume", "evaluate", "export", "status", "report", "doctor"
 
 
 def main() -> int:
+    code = _run()
+    leave_soon(code)
+    return code
+
+
+def _run() -> int:
     terminal.show_logs()
     logging.raiseExceptions = False  # a full disk is reported once, not for every line of the log
     # `python -m app` imports from the current folder, so the console script must too.

@@ -1,8 +1,10 @@
 """A policy as the two files that stock SB3 loads."""
 
+import contextlib
 import io
 import pickle
 import warnings
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,9 +33,37 @@ def load_policy(
 
 def policy_files(model: BaseAlgorithm) -> dict[str, bytes]:
     archive = io.BytesIO()
-    # These would be pickled with their device, and loading makes them anew in any case.
-    model.save(archive, exclude=["weights", "_last_lstm_states"])
+    buffers = model.ep_info_buffer, model.ep_success_buffer
+    try:
+        if model.ep_info_buffer is not None:
+            window = model.ep_info_buffer.maxlen
+            plain = (deque(values, window) for values in plain_episodes(model))
+            model.ep_info_buffer, model.ep_success_buffer = plain
+        # These would be pickled with their device, and loading makes them anew in any case.
+        model.save(archive, exclude=["weights", "_last_lstm_states"])
+    finally:
+        model.ep_info_buffer, model.ep_success_buffer = buffers
     files = {MODEL: archive.getvalue()}
     if (normalizer := model.get_vec_normalize_env()) is not None:
         files[NORMALIZER] = pickle.dumps(normalizer)
     return files
+
+
+def plain_episodes(model: Any) -> tuple[list[Any], list[Any]]:
+    """The numbers in SB3's recent episodes and successes. An env's infos may hold anything."""
+    episodes = [plain_figures(each) for each in model.ep_info_buffer if isinstance(each, Mapping)]
+    successes = (_number(each) for each in model.ep_success_buffer)
+    return episodes, [each for each in successes if each is not None]
+
+
+def plain_figures(values: Mapping[Any, Any]) -> dict[str, float]:
+    numbers = {name: _number(value) for name, value in values.items() if isinstance(name, str)}
+    return {name: number for name, number in numbers.items() if number is not None}
+
+
+def _number(value: Any) -> float | None:
+    with contextlib.suppress(Exception):  # it is the user's object, and may raise anything
+        value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, bool | float):
+        return float(value)
+    return value if isinstance(value, int) else None

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,7 @@ class Start:
         log.info("The networks are those of %s, whatever policy.* says.", self.typed)
         return replace(config, policy=PolicyConfig(**keys))
 
-    def load_into(self, model: BaseAlgorithm) -> None:
+    def load_into(self, model: BaseAlgorithm, env_id: str) -> None:
         try:
             model.policy.load_state_dict(self.weights)
         except RuntimeError as error:
@@ -79,13 +80,10 @@ class Start:
         entropy = getattr(model, "log_ent_coef", None)
         if entropy is not None and "log_ent_coef" in self.variables:
             entropy.data.copy_(self.variables["log_ent_coef"])
-        self._load_normalizer(model.get_vec_normalize_env())
+        self._load_normalizer(model.get_vec_normalize_env(), env_id)
 
-    def _load_normalizer(self, ours: Any) -> None:
-        folder = Path(self.typed).expanduser().parent
-        # RL Zoo keeps it in a folder that is named after the env.
-        nearby = [*folder.glob(NORMALIZER), *folder.glob(f"*/{NORMALIZER}")]
-        found = next((path for path in nearby if path.parent.name != "best"), None)
+    def _load_normalizer(self, ours: Any, env_id: str) -> None:
+        found = normalizer_of(Path(self.typed).expanduser(), env_id)
         if found is None or ours is None:
             if found or ours:
                 log.warning(
@@ -98,3 +96,17 @@ class Start:
         for name in ("obs_rms", "ret_rms"):
             if name in vars(theirs):
                 setattr(ours, name, vars(theirs)[name])
+
+
+def normalizer_of(model: Path, env_id: str) -> Path | None:
+    """The normalisation that was saved with a model, by Berth, SB3's callback or RL Zoo."""
+    folder = model.parent
+    places = [folder / NORMALIZER] if model.name != COPY else []
+    if numbered := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
+        places.insert(0, folder / f"{numbered[1]}_vecnormalize_{numbered[2]}.pkl")
+    # RL Zoo keeps it, with its arguments, in a folder that is named after the env, as its last
+    # model is.
+    names = model.stem, env_id.rpartition(":")[2].replace("/", "-")
+    places += [folder / name / NORMALIZER for name in names if name != "best"]
+    zoo = [path.with_name(NORMALIZER) for path in folder.glob("*/args.yml")]
+    return next(filter(Path.is_file, [*places, *(zoo if len(zoo) == 1 else [])]), None)

@@ -18,8 +18,9 @@ from app.devices.planner import make_plan
 from app.envs.pool import Pool
 from app.envs.start import start_pool
 from app.errors import BerthError, Stopped, describe
-from app.runs.checkpoints import Checkpoints
+from app.runs.checkpoints import Checkpoints, State
 from app.runs.folder import RunFolder
+from app.runs.metrics import cut_metrics
 from app.runs.signals import GracePeriod
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,13 @@ def run(config: Config, values: dict[str, Any], inventory: Inventory, path: Path
 
     stop = GracePeriod(last_words)
     recorded = folder.running(list(map(str, plan.gpus)))
-    with stop.watching(), recorded, contextlib.ExitStack() as pools, _blaming(plan, inventory):
+    with (
+        stop.watching(),
+        _undoing_a_failed_extension(folder, values, saved),
+        recorded,
+        contextlib.ExitStack() as pools,
+        _blaming(plan, inventory),
+    ):
         folder.write_json("plan.json", plan.as_json())
         pool = pools.enter_context(
             start_pool(config, config.vecenv.n_envs, plan.workers, cores=plan.cores)
@@ -70,7 +77,28 @@ def import_and_train(*arguments: Any) -> None:
 
     gc.freeze()
     gc.enable()
-    train(*arguments)
+    try:
+        train(*arguments)
+    except BaseException:
+        gc.unfreeze()  # the traceback holds the envs, and some simulators complain if left at exit
+        raise
+
+
+@contextlib.contextmanager
+def _undoing_a_failed_extension(
+    folder: RunFolder, values: dict[str, Any], saved: State | None
+) -> Iterator[None]:
+    """The record of such a run says that it has finished, so its config and metrics must too."""
+    try:
+        yield
+    except Exception:
+        if saved and folder.record.status == "finished":
+            with contextlib.suppress(OSError):
+                total = {"total_timesteps": folder.record.total_timesteps}
+                Checkpoints(folder.path).write_config(values | total)
+                cut_metrics(folder.path, saved["metrics_size"])
+            log.info("The run stays finished, at %s steps.", f"{folder.record.timesteps:,}")
+        raise
 
 
 @contextlib.contextmanager

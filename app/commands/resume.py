@@ -25,6 +25,7 @@ from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
 from app.runs.journal import STUDY, read_jobs
 from app.runs.lock import in_use, locked
+from app.runs.standing import standing
 
 log = logging.getLogger(__name__)
 
@@ -140,16 +141,13 @@ def _jobs(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
 
 
 def _is_unfinished(folder: Path, values: dict[str, Any]) -> bool:
-    checkpoints, record = Checkpoints(folder), read_record(folder)
+    read_record(folder, strict=True)
     look_where_it_ran(folder)
-    config = check_values(values)
-    if record.get("status") == "finished" and config.total_timesteps <= record["timesteps"]:
+    config, state = check_values(values), standing(folder)
+    state.check_total(config.total_timesteps, config.rounded_timesteps)
+    if state.has_reached(config.total_timesteps):
         return False
-    if record.get("saved_timesteps") and not checkpoints.files():
-        raise RequestError(
-            f"{folder} has no checkpoint, and starting again would overwrite its model. "
-            "Move model.zip and run.json away to start again."
-        )
+    state.check_resumable()
     return True
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from app.commands.request import check_values, look_where_it_ran
 from app.config.amend import is_under, overridden, parse_overrides
 from app.config.schema import Config
+from app.config.stored import read_hydras_copy
 from app.devices import process
 from app.devices.claim import claim
 from app.devices.inventory import take_inventory
@@ -24,6 +25,7 @@ from app.envs.pool import Pool
 from app.envs.start import start_pool
 from app.errors import BerthError, RequestError, suggest
 from app.runs.checkpoints import Checkpoints
+from app.runs.folder import RECORD
 from app.runs.journal import JOURNAL
 
 log = logging.getLogger(__name__)
@@ -57,7 +59,7 @@ def read_request(path: Path, overrides: list[str]) -> Saved:
             hint = suggest(key, _KEYS) or suggest(f"eval.{key}", _KEYS)
             raise RequestError(f"{key} is not for a saved policy.{hint} Use: {', '.join(_KEYS)}.")
     model = str(changes.pop("model", model))
-    stored: Any = Checkpoints(run).read_config()
+    stored: Any = _config_of(run)
     # Where it trained says nothing about this node.
     fresh = {"device": _ANYWHERE, "tracker.name": "local", "vecenv.workers": "auto"}
     fresh |= {"eval.video": changes.pop("video", False), "callbacks": []}
@@ -88,10 +90,15 @@ def running(saved: Saved) -> Iterator[tuple[Plan, Pool]]:
         raise BerthError("\n".join(verdict.violations))
 
 
+def _config_of(run: Path) -> dict[str, Any] | None:
+    own = Checkpoints(run).read_config()
+    return own or (read_hydras_copy(run) if (run / RECORD).exists() else None)
+
+
 def _find_run(path: Path) -> tuple[Path, str]:
     """The run, and the policy in it that the path points at."""
     for run in (path, *path.parents[:2]):
-        if path.exists() and Checkpoints(run).read_config() is not None:
+        if path.exists() and _config_of(run) is not None:
             inside = path.relative_to(run).parts
             return run, "best" if "best" in inside else path.stem if len(inside) == 2 else "last"
     kind = "is a sweep. Name one of its jobs" if (path / JOURNAL).exists() else "holds no run"

@@ -79,10 +79,6 @@ def check_same_experiment(
             f"vecenv={after.vecenv.name} would train on other envs than "
             f"vecenv={before.vecenv.name} did, so start a new run for it."
         )
-    if after.total_timesteps < before.total_timesteps:
-        raise RequestError(
-            f"total_timesteps can only grow, and this run's is {before.total_timesteps:,}."
-        )
 
 
 def _parse(override: str) -> tuple[str, Any]:

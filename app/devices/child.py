@@ -11,6 +11,7 @@ import sys
 import traceback
 
 from app.devices.channel import Channel
+from app.devices.leaving import leave_soon
 
 STACK_SIGNAL = signal.SIGUSR1
 
@@ -55,6 +56,7 @@ def main() -> None:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, lambda *_: None)
         _serve(channel)
+    leave_soon(0)
 
 
 def _serve(channel: Channel) -> None:

@@ -140,6 +140,9 @@ class EnvGroup:
     def save(self, indices: Mapping[int, None]) -> dict[int, Any]:
         return {i: (t := self._trails[i].save()) and {**t, "end": self._end(i)} for i in indices}
 
+    def fingerprints(self, indices: Mapping[int, None]) -> dict[int, Any]:
+        return {index: self._trails[index].fingerprints() for index in indices}
+
     def replay(self, saved: Mapping[int, Any]) -> dict[int, bool]:
         """Whether each env, led through its saved episode, arrived where it had been."""
         arrived = dict.fromkeys(saved, False)

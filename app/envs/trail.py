@@ -7,9 +7,16 @@ and the actions since, so those are kept and replayed.
 import contextlib
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from app.envs.make import Env
+from app.envs.make import Env, EpisodeMeter
+from app.runs.archive import is_storable
+from app.runs.fingerprint import fingerprint, is_users
+
+# Nothing that these keep has a say in what the env returns.
+_BOOKKEEPERS = (EpisodeMeter, gym.wrappers.PassiveEnvChecker, gym.wrappers.RecordEpisodeStatistics)
+_DESCRIPTIONS = ("spec", "_cached_spec", "_saved_kwargs", "_np_random_seed", "render_mode")
 
 
 class Trail:
@@ -26,10 +33,25 @@ class Trail:
         return self._env.reset(**arguments)
 
     def save(self) -> dict[str, Any] | None:
-        """None if the episode has outrun the limit."""
-        if len(self.actions) >= self.limit:
+        """None if the episode has outrun the limit, or its reset's arguments cannot be stored."""
+        if len(self.actions) >= self.limit or not is_storable(self._start):
             return None
-        return {**self._start, "actions": np.array(self.actions), "now": self._random_state()}
+        episode = {**self._start, "actions": np.array(self.actions), "now": self._random_state()}
+        return episode | self.fingerprints()
+
+    def fingerprints(self) -> dict[str, dict[str, int]]:
+        """For the state that lasts from one episode to the next, which no replay brings back."""
+        layers = [self._env]
+        while isinstance(layers[-1], gym.Wrapper):
+            layers.append(layers[-1].env)
+        *wrappers, bare = layers
+        held = set(map(id, layers))
+        of_wrappers: dict[str, int] = {}
+        for wrapper in wrappers:
+            if type(wrapper) not in _BOOKKEEPERS:
+                of_wrappers |= fingerprint(wrapper, _DESCRIPTIONS, held)
+        of_env = fingerprint(bare, _DESCRIPTIONS, held) if is_users(bare) else {}
+        return {"wrappers": of_wrappers, "env": of_env}
 
     def replay(self, saved: dict[str, Any]) -> Any:
         """The observation that it ends on, or None if it goes another way."""

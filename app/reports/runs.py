@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from app.errors import RequestError, last_line
+from app.config.stored import read_hydras_copy
+from app.errors import BerthError, last_line
 from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
 from app.runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
@@ -54,8 +55,8 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
 
 def _read(folder: Path, name: str, entry: dict[str, Any]) -> Run:
     config = entry.get("config") or {}
-    with contextlib.suppress(RequestError):
-        config = Checkpoints(folder).read_config() or config
+    with contextlib.suppress(BerthError):
+        config = Checkpoints(folder).read_config() or config or read_hydras_copy(folder) or {}
     error = last_line(entry["error"])
     settings = dict(_flat(config))
     contents = (settings, read_record(folder), _curves(folder))

@@ -41,6 +41,16 @@ class StoredArray:
                 flat[start : start + _CHUNK] = np.frombuffer(file.read(_CHUNK), np.uint8)
 
 
+def is_storable(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufU"
+    if isinstance(value, dict):
+        return all(isinstance(key, str | int) and is_storable(part) for key, part in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(is_storable, value))
+    return isinstance(value, str | int | float | None)
+
+
 def write_archive(file: IO[bytes], state: Any) -> None:
     with zipfile.ZipFile(file, "w") as archive:
 
@@ -56,7 +66,8 @@ def write_archive(file: IO[bytes], state: Any) -> None:
             if isinstance(value, np.ndarray):
                 return {"array": store(value)}
             if isinstance(value, np.generic):
-                return {"scalar": [value.dtype.str, value.item()]}
+                plain = float(value) if isinstance(value, np.floating) else value.item()
+                return {"scalar": [value.dtype.str, plain]}
             if isinstance(value, dict):
                 return {"dict": [[key, encode(part)] for key, part in value.items()]}
             if isinstance(value, tuple):

@@ -10,6 +10,7 @@ from typing import Any
 
 from app.errors import RequestError, Stopped, describe, explaining_storage
 from app.runs.atomic import atomic_files
+from app.runs.checkpoints import unreadable
 from app.runs.record import RunRecord, now
 
 RECORD = "run.json"
@@ -17,11 +18,18 @@ RECORD = "run.json"
 _RESERVE = ".reserve"
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """What the folder's run.json says; nothing if there is none to read."""
+def read_record(path: Path, *, strict: bool = False) -> dict[str, Any]:
+    """What the folder's run.json says; nothing if there is none to read.
+
+    Whoever is going to write there must be `strict`, and not take an I/O error for an empty folder.
+    """
     try:
         record = json.loads((path / RECORD).read_bytes())
-    except (OSError, ValueError):
+    except (FileNotFoundError, ValueError):
+        return {}
+    except OSError as error:
+        if strict:
+            raise unreadable(path / RECORD, error) from None
         return {}
     return record if isinstance(record, dict) else {}
 
@@ -65,11 +73,12 @@ class RunFolder:
         self.path, self.record = path, record
         self._writing = threading.RLock()
         self._stay: dict[str, Any] = {}
+        self._finished: dict[str, Any] = {}  # the earlier record, if it had finished
 
     @classmethod
     def open(cls, path: Path, total_timesteps: int) -> "RunFolder":
         """With what lasts from the folder's earlier record, if it has trained before."""
-        earlier = read_record(path)
+        earlier = read_record(path, strict=True)
         lasting = (
             "id",
             "started",
@@ -77,6 +86,7 @@ class RunFolder:
             "timesteps",
             "saved_timesteps",
             "train_return",
+            "eval_return",
             "best_return",
             "exact",
             "working_dir",
@@ -84,7 +94,14 @@ class RunFolder:
         )
         trained = earlier.get("timesteps") or earlier.get("saved_timesteps")
         kept = {key: earlier[key] for key in lasting if trained and key in earlier}
-        return cls(path, RunRecord(total_timesteps=total_timesteps, **kept))
+        folder = cls(path, RunRecord(total_timesteps=total_timesteps, **kept))
+        folder._finished = earlier if earlier.get("status") == "finished" else {}
+        return folder
+
+    @property
+    def extends_finished_run(self) -> bool:
+        """Whether a finished run is being trained further, and its model is still the one saved."""
+        return self._finished.get("saved_timesteps") == self.record.saved_timesteps
 
     def update(self, **changes: Any) -> None:
         with self._writing:
@@ -115,7 +132,7 @@ class RunFolder:
             raise
         except BaseException as error:
             with contextlib.suppress(OSError):
-                self._end(status="failed", error=describe(error))
+                self._fail(describe(error))
             raise
         self._end(status="finished")
 
@@ -123,6 +140,16 @@ class RunFolder:
         """From another thread, just before the process ends without saving."""
         self._writing.acquire(timeout=1)  # and never released
         self._end(status="stopped", timesteps=self.record.saved_timesteps)
+
+    def _fail(self, cause: str) -> None:
+        """An extension that fails before it has saved anything leaves the run finished."""
+        if not self.extends_finished_run:
+            self._end(status="failed", error=cause)
+            return
+        cause = f"Training on to {self.record.total_timesteps:,} steps failed: {cause}"
+        result = ("timesteps", "total_timesteps", "train_return", "eval_return", "exact")
+        kept = {key: self._finished[key] for key in result if key in self._finished}
+        self._end(status="finished", error=cause, **kept)
 
     def _end(self, **changes: Any) -> None:
         (self.path / _RESERVE).unlink(missing_ok=True)

@@ -17,6 +17,11 @@ def sync_metrics(folder: Path) -> int:
         return file.tell()
 
 
+def cut_metrics(folder: Path, size: int) -> None:
+    with (folder / METRICS).open("ab") as file:
+        file.truncate(min(size, file.tell()))
+
+
 class Evaluations:
     """Follows the evaluations of a run that is under way."""
 

@@ -45,7 +45,7 @@ class RunRecord:
     timesteps: int = 0
     total_timesteps: int = 0
     saved_timesteps: int = 0  # where model.zip and the last checkpoint stand
-    exact: bool = True  # False once a resume has not been
+    exact: bool | None = True  # False once a resume has not been; None once one may not have been
     error: str | None = None
     train_return: float | None = None  # the mean of recent training episodes
     eval_return: float | None = None  # the latest evaluation's mean

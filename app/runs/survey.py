@@ -4,13 +4,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from app.runs.folder import RECORD, read_record
+from app.runs.folder import RECORD
 from app.runs.journal import JOURNAL, read_jobs
 from app.runs.lock import in_use
+from app.runs.standing import Standing, standing
 
-_SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return", "error")
+_SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return")
 # A sweep with no launcher stands as the first of these that any of its jobs does.
 _OVERALL = {
+    "running": "running",
     "dead": "dead",
     "queued": "dead",
     "failed": "failed",
@@ -24,42 +26,32 @@ _OVERALL = {
 def survey(
     top: Path, *, configs: bool = False
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The single runs and the sweeps. One that says it is running, but has no writer, is dead."""
+    """The single runs and the sweeps."""
     runs, sweeps = [], []
     for name, subfolders, files in os.walk(top):
         subfolders.sort()
         if JOURNAL in files:
             sweeps.append(_sweep(Path(name), configs))
         elif RECORD in files:
-            runs.append(_run(Path(name)))
+            runs.append(_run(standing(Path(name))))
         else:
             continue
         subfolders.clear()
     return runs, sweeps
 
 
-def _run(folder: Path) -> dict[str, Any]:
-    alive = in_use(folder)  # first, or a run that ends in between would look dead
-    record = read_record(folder)
-    status = record.get("status", "unreadable")
-    if status == "running" and not alive:
-        status = "dead"
-    return {"folder": str(folder), "status": status, **{key: record.get(key) for key in _SHOWN}}
+def _run(state: Standing) -> dict[str, Any]:
+    shown = {key: state.record.get(key) for key in _SHOWN}
+    return {"folder": str(state.folder), "status": state.status, **shown, "error": state.error}
 
 
 def _sweep(folder: Path, configs: bool) -> dict[str, Any]:
     alive = in_use(folder)
-    jobs = []
-    for job in read_jobs(folder):
-        run = _run(folder / job.get("folder", ""))
-        status = job.get("status")
-        if status == "running" and not alive:
-            status = "dead"
-        if status != "running" and run["status"] in ("running", "finished"):
-            status = run["status"]  # it has been continued by itself since
-        error = None if status == "finished" else job.get("error")
-        facts = {key: job.get(key) for key in ("job", "overrides", "gpus", *["config"] * configs)}
-        jobs.append({**run, **facts, "status": status, "error": error})
+    facts = ("job", "overrides", "gpus", *(["config"] if configs else []))
+    jobs = [
+        _run(standing(folder / job.get("folder", ""), job, alive)) | {k: job.get(k) for k in facts}
+        for job in read_jobs(folder)
+    ]
     states = {job["status"] for job in jobs}
     overall = next((_OVERALL[state] for state in _OVERALL if state in states), "dead")
     return {"folder": str(folder), "status": "running" if alive else overall, "jobs": jobs}

@@ -44,7 +44,8 @@ def check_buffer_fits(config: Config, envs: VecEnv, inventory: Inventory) -> Non
 def check_losses(model: BaseAlgorithm) -> None:
     logged = model.logger.name_to_value
     for name in _LOSSES:
-        if not math.isfinite(value := logged.get(f"train/{name}", 0)):
+        value = logged.get(f"train/{name}")
+        if isinstance(value, float | np.floating) and not math.isfinite(value):
             raise _diverged(f"train/{name} became {value}", model)
 
 

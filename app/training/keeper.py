@@ -2,11 +2,7 @@
 
 import logging
 import math
-import platform
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
@@ -20,9 +16,12 @@ from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
 from app.errors import RequestError, describe
 from app.runs.checkpoints import Checkpoints, State
+from app.runs.fingerprint import differing
 from app.runs.folder import RunFolder
 from app.runs.metrics import sync_metrics
+from app.runs.standing import model_timesteps
 from app.training import state
+from app.training.exactness import conditions, network_state, unsaved
 from app.training.health import check_weights
 
 log = logging.getLogger(__name__)
@@ -36,9 +35,11 @@ class Keeper:
     def __init__(self, config: Config, plan: Plan, folder: RunFolder, pool: Pool) -> None:
         self._config, self._folder, self._pool = config, folder, pool
         self._store = Checkpoints(folder.path)
-        self._conditions = _conditions(plan, folder)
+        self._conditions = conditions(plan, folder)
         self._saved_steps, self._saved_at, self._cost = 0, time.monotonic(), 0.0
         self._earlier: State = {}
+        # A resume may start from before this: after an env's failure, or a damaged checkpoint.
+        self._model_steps = model_timesteps(folder.path)
 
     def note_streams(self, model: BaseAlgorithm) -> None:
         """ARS draws its candidates before it announces a rollout, so a resume needs these."""
@@ -56,8 +57,18 @@ class Keeper:
             by_steps or waited >= self._config.checkpoint.seconds
         )
 
-    def save(self, model: BaseAlgorithm, evaluated_at: int, *, rollout_begun: bool) -> None:
-        """A checkpoint, and the policy as SB3's files."""
+    def save(
+        self,
+        model: BaseAlgorithm,
+        evaluated_at: int,
+        *,
+        rollout_begun: bool,
+        mid_step: bool = False,
+    ) -> None:
+        """A checkpoint, and the policy as SB3's files.
+
+        A callback that ends training leaves it `mid_step`: the envs have moved, and SB3 has not.
+        """
         start, steps, record = time.monotonic(), model.num_timesteps, self._folder.record
         check_weights(model)
         if self._config.checkpoint.every != 0:
@@ -66,6 +77,8 @@ class Keeper:
                 "envs": list(
                     self._pool.each("save", dict.fromkeys(range(self._pool.n_envs))).values()
                 ),
+                "networks": network_state(model),
+                "mid_step": mid_step,
                 "conditions": self._conditions,
                 "evaluated_at": evaluated_at,
                 "eval_return": record.eval_return,
@@ -73,7 +86,8 @@ class Keeper:
                 "metrics_size": sync_metrics(self._folder.path),
             }
             self._store.save(steps, everything, self._config.checkpoint.keep)
-        self._folder.write_files(policy_files(model))
+        if steps >= self._model_steps:
+            self._folder.write_files(policy_files(model))
         self._folder.update(timesteps=steps, saved_timesteps=steps)
         self._saved_steps, self._saved_at = steps, time.monotonic()
         self._cost = self._saved_at - start
@@ -85,7 +99,8 @@ class Keeper:
             for name, value in saved["conditions"].items()
             if self._conditions.get(name) != value
         ]
-        lost = self._replay(saved["envs"])
+        lost, of_wrappers, of_envs = self._replay(saved)
+        doubts += [_starts_afresh(of_wrappers)] if of_wrappers else []
         try:
             state.restore(model, saved["model"])
         except (RuntimeError, ValueError, KeyError) as error:
@@ -94,12 +109,15 @@ class Keeper:
                 f"({describe(error)}). Put the env and the networks back as they were."
             ) from None
         steps = self._saved_steps = model.num_timesteps
+        networks = network_state(model)
         if lost:
             doubts.append(f"{lost}, so the envs start fresh episodes")
             state.start_fresh_episodes(model, derive_seed(self._config.seed, Stream.RESUME, steps))
         if model.device.type != "cpu":
             doubts.append("a GPU's arithmetic need not repeat")
-        doubts += _unsaved(self._config, model)
+        doubts += unsaved(self._config, model)
+        if lost_state := differing(saved.get("networks", networks), networks):
+            doubts.append(_starts_afresh(lost_state))
         # best/ may be newer than the checkpoint, and must not give way to a worse policy.
         record = self._folder.record
         best = max(
@@ -110,54 +128,56 @@ class Keeper:
             saved_timesteps=steps,
             eval_return=saved["eval_return"],
             best_return=best,
-            exact=record.exact and not doubts,
+            exact=False if doubts or record.exact is False else None if of_envs else record.exact,
         )
-        log.info("Resuming%s from %s steps.", "" if doubts else " exactly", f"{steps:,}")
         if doubts:
+            log.info("Resuming from %s steps.", f"{steps:,}")
             log.warning("This resume is not exact: %s.", "; ".join(doubts))
+        elif of_envs:
+            log.info("Resuming exactly from %s steps only if this does not matter:", f"{steps:,}")
+            log.warning("Berth cannot tell whether it is exact: %s.", _starts_afresh(of_envs))
+        else:
+            log.info("Resuming exactly from %s steps.", f"{steps:,}")
 
-    def _replay(self, trails: list[Any]) -> str | None:
-        """Put the envs back where they were, or say why that cannot be done."""
+    def _replay(self, saved: State) -> tuple[str | None, list[str], list[str]]:
+        """Put the envs back where they were.
+
+        Returns why that cannot be done, or else the state that their wrappers, and they, have lost.
+        """
+        trails = saved["envs"]
+        if obstacle := self._against_replay(saved):
+            return obstacle, [], []
+        arrived = self._pool.each("replay", dict(enumerate(trails)))
+        if strayed := [index for index, same in arrived.items() if not same]:
+            return f"env {strayed[0]} did not repeat its episode", [], []
+        now = self._pool.each("fingerprints", dict.fromkeys(arrived))
+        of_wrappers, of_envs = (
+            [name for i in now for name in differing(trails[i].get(part, {}), now[i][part])]
+            if part in trails[0]
+            else []
+            for part in ("wrappers", "env")
+        )
+        return None, of_wrappers, of_envs
+
+    def _against_replay(self, saved: State) -> str | None:
+        trails = saved["envs"]
         if self._config.vecenv.batched:
             return f"vecenv={self._config.vecenv.name} cannot replay single envs"
         if self._config.checkpoint.replay_steps == 0:
             return "checkpoint.replay_steps is 0"
         if is_atari(self._config.env.id):
             return "the Atari emulator keeps random state of its own"
+        if saved.get("mid_step"):
+            return "a callback ended the run in the middle of a step"
         if None in trails:
-            return f"env {trails.index(None)}'s episode was longer than checkpoint.replay_steps"
-        arrived = self._pool.each("replay", dict(enumerate(trails)))
-        strayed = [index for index, same in arrived.items() if not same]
-        return f"env {strayed[0]} did not repeat its episode" if strayed else None
+            return (
+                f"env {trails.index(None)}'s episode was longer than checkpoint.replay_steps, or "
+                "began with options that cannot be saved"
+            )
+        return None
 
 
-def _unsaved(config: Config, model: Any) -> Iterator[str]:
-    """State that a checkpoint may have missed."""
-    buffer = getattr(model, "replay_buffer", None)
-    if buffer is not None and not type(buffer).__module__.startswith("stable_baselines3."):
-        yield "of a replay buffer of your own, only the arrays are restored"
-    if getattr(buffer, "copy_info_dict", False):
-        yield "the infos in HER's buffer are not restored"
-    if config.algo.class_:
-        yield "of an algorithm of your own, only the networks, optimisers and counters are restored"
-    if config.callbacks:
-        yield "your callbacks start afresh"
-
-
-def _conditions(plan: Plan, folder: RunFolder) -> dict[str, Any]:
-    """What the last bits of a result depend on, beyond the config."""
-    backend, on_cpu = plan.choices.get("backend"), plan.learner.device == "cpu"
-    return {
-        "the learner's device": "the CPU" if on_cpu else "a GPU",
-        "device.threads": plan.learner.threads if on_cpu else None,
-        "the engine": backend.value if backend else "sb3",
-        "the CPU": _cpu_type(),
-        **folder.record.versions,
-    }
-
-
-def _cpu_type() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+def _starts_afresh(names: list[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
+    return f"no checkpoint holds {', '.join(distinct[:3])}{more}, which had changed in training"

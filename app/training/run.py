@@ -28,6 +28,7 @@ from app.evaluation.evaluator import Evaluator, LocalEvaluator, RemoteEvaluator
 from app.runs.checkpoints import State
 from app.runs.folder import RunFolder
 from app.runs.signals import GracePeriod
+from app.runs.standing import model_timesteps
 from app.tracking.tracker import open_trackers
 from app.training.audit import audit, enforce
 from app.training.fillers import ReplaceFillers
@@ -77,7 +78,7 @@ def train(
             config, envs, policy, plan.learner.torch_device, _planned_backend(config, plan)
         )
         if start and not saved:
-            start.load_into(model)
+            start.load_into(model, config.env.id)
         enforce(audit(model))
         if isinstance(model, FastAlgorithm):
             _prove_engine(model, config, policy)
@@ -125,7 +126,10 @@ def _learn(model: Any, config: Config, folder: RunFolder, callback: Any) -> None
             check_not_from_nan(error, model)
         if not isinstance(error, EnvFailed):
             raise
-        if model._n_updates and model.num_timesteps > folder.record.saved_timesteps:
+        later = model.num_timesteps > max(
+            folder.record.saved_timesteps, model_timesteps(folder.path)
+        )
+        if model._n_updates and later and not folder.extends_finished_run:
             with contextlib.suppress(BerthError):
                 check_weights(model)
                 folder.write_files(policy_files(model))

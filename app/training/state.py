@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from app.algorithms.fast.base import FastAlgorithm
 from app.algorithms.randomness import get_streams, set_streams
+from app.algorithms.saving import plain_episodes, plain_figures
 from app.runs.archive import Bulk
 from app.runs.checkpoints import State
 
@@ -43,8 +44,8 @@ def capture(model: Any, rollout_begun: bool) -> State:
         "wrappers": [
             {name: getattr(owner, name) for name in names} for owner, names in _holders(model)
         ],
-        "episodes": [list(model.ep_info_buffer), list(map(float, model.ep_success_buffer))],
-        "unlogged": {name: float(value) for name, value in model.logger.name_to_value.items()},
+        "episodes": list(plain_episodes(model)),
+        "unlogged": plain_figures(model.logger.name_to_value),
         "nanoseconds": time.time_ns() - model.start_time,
         "streams": get_streams(model.device),
         "action_space": model.action_space.np_random.bit_generator.state,

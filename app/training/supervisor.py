@@ -47,7 +47,7 @@ class Supervisor(BaseCallback):
         self._scoring, self._witness, self._keeper = scoring, witness, keeper
         self._stop, self._saved = stop, saved
         self._next_progress = self._next_check = 0.0
-        self._optimizers_audited = False
+        self._optimizers_audited = self._collecting = False
 
     def _on_training_start(self) -> None:
         if self._saved is not None:
@@ -66,6 +66,7 @@ class Supervisor(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
+        self._collecting = False
         self._keeper.note_streams(self.model)
         # SB3 would count these iterations from the last resume, and so log at other steps.
         if isinstance(self.model, OnPolicyAlgorithm):
@@ -78,6 +79,7 @@ class Supervisor(BaseCallback):
         if self._saved is not None:
             restore_noise(self.model, self._saved["model"])
             self._saved = None
+        self._collecting = True
         check_losses(self.model)
         if not self._optimizers_audited and self.model._n_updates:
             self._optimizers_audited = True
@@ -98,7 +100,8 @@ class Supervisor(BaseCallback):
         with contextlib.suppress(Stopped):
             self._scoring.finish(self.model, self._stop.check)
             whole = True
-        self._keeper.save(self.model, self._scoring.scored_at, rollout_begun=False)
+        scored_at = self._scoring.scored_at
+        self._keeper.save(self.model, scored_at, rollout_begun=False, mid_step=self._collecting)
         if not whole:
             self._stop_if_asked(self.model.num_timesteps)
         self._witness.check()

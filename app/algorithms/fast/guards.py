@@ -226,7 +226,7 @@ def _on_networks(parts: Parts) -> Iterator[Guard]:
     settings = [(vars(module), name) for module in modules for name in _settings(module)]
     namespaces, names = zip(*settings, strict=True)
     lists = [value for value in map(getitem, namespaces, names) if type(value) is list]
-    children = [*(container._modules for container in containers), *lists]
+    children: list[Any] = [*(container._modules for container in containers), *lists]
     copies = [each.copy() for each in children]
     yield Guard("a module was replaced", lambda: children == copies)
     yield Guard("a module was changed", _same(lambda: [*map(getitem, namespaces, names)]))
