@@ -40,7 +40,9 @@ def policy_files(model: BaseAlgorithm) -> dict[str, bytes]:
             plain = (deque(values, window) for values in plain_episodes(model))
             model.ep_info_buffer, model.ep_success_buffer = plain
         # These would be pickled with their device, and loading makes them anew in any case.
-        model.save(archive, exclude=["weights", "_last_lstm_states"])
+        unsaved = ["weights", "_last_lstm_states"]
+        # And whoever trains the model further must not log into this run's folder.
+        model.save(archive, exclude=[*unsaved, "tensorboard_log"])
     finally:
         model.ep_info_buffer, model.ep_success_buffer = buffers
     files = {MODEL: archive.getvalue()}

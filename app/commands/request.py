@@ -14,6 +14,7 @@ from app.config.schema import Config
 from app.envs.catalog import check_env_id
 from app.errors import RequestError, check_extra
 from app.runs.folder import read_record
+from app.tracking.wandb_settings import check_settings
 
 
 def check_request(composed: DictConfig) -> Config:
@@ -63,4 +64,6 @@ def check_values(values: dict[str, Any]) -> Config:
         check_extra("A video", "video", "imageio_ffmpeg")
     if config.tracker.name == "tensorboard":
         check_extra("tracker=tensorboard", "tensorboard")
+    elif config.tracker.name == "wandb":
+        check_settings(config.tracker)
     return config

@@ -27,6 +27,7 @@ from app.launch.work import Needs, Work
 from app.runs.folder import check_unused, record_death
 from app.runs.journal import JOURNAL, STUDY
 from app.runs.lock import locked
+from app.tracking.wandb_settings import check_own_ids, for_sweep
 
 log = logging.getLogger(__name__)
 
@@ -94,8 +95,9 @@ class Training:
                 raise RequestError(f"{folder} is another job's too. Check hydra.sweep.subdir.")
             self._folders.add(folder)
         values = plain(composed)
-        if values["tracker"]["name"] == "wandb" and not values["tracker"].get("group"):
-            values["tracker"]["group"] = Path(composed.hydra.sweep.dir).absolute().name
+        if values["tracker"]["name"] == "wandb":
+            sweep = Path(composed.hydra.sweep.dir).absolute().name
+            values["tracker"] = for_sweep(values["tracker"], sweep)
         return TrainingWork(values, inventory, folder)
 
 
@@ -106,6 +108,7 @@ class TrainingWork(Work):
     def __init__(self, values: dict[str, Any], inventory: Inventory, folder: Path) -> None:
         self.values, self._folder = values, folder
         self.config = config = checked_config(values)
+        check_own_ids(config.tracker)
         # Any card will do to see what the job would make of one.
         trial = replace(inventory, grant=Grant(next(iter(inventory.usable), None)))
         make_plan(config, trial)

@@ -208,7 +208,7 @@ class Preset:
 @dataclass(frozen=True)
 class TrackerConfig:
     name: Annotated[str, one_of("local", "tensorboard", "wandb")]
-    project: MaybeText = "berth"
+    project: MaybeText = None
     entity: MaybeText = None
     group: MaybeText = None
     tags: Annotated[tuple[str, ...], list_of(text)] = ()

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from app import terminal
 from app.runs.metrics import EVAL_RETURN, TRAIN_RETURN
-from app.tracking.base import Row, Tracker
+from app.tracking.base import Ending, Row, Tracker
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class _Lines(Tracker):
 
     def log(self, row: Row) -> None:
         self._return = row.get(TRAIN_RETURN, self._return)
-        if EVAL_RETURN in row:
+        if "eval/capped_episodes" in row:  # which a callback's own evaluation does not log
             capped = row["eval/capped_episodes"]
             log.info(
                 "%s steps: evaluation return %.1f +/- %.1f%s",
@@ -72,5 +72,5 @@ class _Bar(_Lines):
     def _show(self, timesteps: int, line: str) -> None:
         self._bar.update(self._task, completed=timesteps, description=line, refresh=True)
 
-    def close(self, failed: bool) -> None:
+    def close(self, ending: Ending) -> None:
         self._bar.stop()

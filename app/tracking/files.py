@@ -9,12 +9,14 @@ from pathlib import Path
 
 from app.runs.folder import RunFolder
 from app.runs.metrics import METRICS, TRAIN_RETURN
-from app.tracking.base import Row, Tracker
+from app.tracking.base import Ending, Row, Tracker
 
 _PROGRESS_SECONDS = 2.0
 
 
 class MetricsFile(Tracker):
+    format = "json"
+
     def __init__(self, folder: Path, keep: int) -> None:
         """It goes on after the first `keep` bytes: later rows are about to be written again."""
         self._file = (folder / METRICS).open("a", buffering=1)
@@ -25,7 +27,7 @@ class MetricsFile(Tracker):
         valid = {name: value if math.isfinite(value) else None for name, value in row.items()}
         self._file.write(json.dumps(valid) + "\n")
 
-    def close(self, failed: bool) -> None:
+    def close(self, ending: Ending) -> None:
         with contextlib.suppress(OSError):  # a row that did not fit has been reported already
             self._file.close()
 

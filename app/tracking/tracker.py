@@ -2,65 +2,33 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from app.config.schema import Config
-from app.devices.plan import Plan
-from app.errors import describe
-from app.runs.checkpoints import State
-from app.runs.folder import RunFolder
-from app.tracking.base import Row, Tracker
-from app.tracking.console import console_tracker
-from app.tracking.files import MetricsFile, RunProgress
-from app.tracking.tensorboard import TensorBoard
-from app.tracking.wandb import WeightsAndBiases
+from app.errors import Stopped, describe
+from app.tracking.base import Ending, Row, Tracker
+from app.tracking.media import Media
 
-__all__ = ["Tracker", "open_trackers"]
+__all__ = ["Shielded", "Tracker", "Trackers"]
 
 log = logging.getLogger(__name__)
 
 
-@contextlib.contextmanager
-def open_trackers(
-    config: Config,
-    values: dict[str, Any],
-    plan: Plan,
-    placement: dict[str, Any],
-    run: RunFolder,
-    saved: State | None,
-) -> Iterator[Tracker]:
-    folder = run.path
-    start = saved["model"]["counters"]["num_timesteps"] if saved else 0
-    trackers: list[Tracker] = [
-        MetricsFile(folder, saved["metrics_size"] if saved else 0),
-        RunProgress(run),
-    ]
-    if config.tracker.name == "tensorboard":
-        trackers.append(_Optional("TensorBoard", lambda: TensorBoard(folder, start)))
-    elif config.tracker.name == "wandb":
-        described = {**values, "plan": placement}
-        trackers.append(
-            _Optional("W&B", lambda: WeightsAndBiases(config.tracker, described, plan.gpus, run))
-        )
-    trackers.append(_Optional("The console", lambda: console_tracker(config.rounded_timesteps)))
-    failed = True
-    try:
-        yield _All(trackers)
-        failed = False
-    finally:
-        for tracker in reversed(trackers):
-            tracker.close(failed)
-
-
-class _All(Tracker):
+class Trackers(Tracker):
     def __init__(self, trackers: list[Tracker]) -> None:
         self._trackers = trackers
+        self.shows_media = any(tracker.shows_media for tracker in trackers)
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Row, excluded: Mapping[str, Collection[str]] | None = None) -> None:
+        """`excluded` has, for some of the names, the formats that are not to get them."""
+        excluded = excluded or {}
         for tracker in self._trackers:
-            tracker.log(row)
+            tracker.log({k: v for k, v in row.items() if tracker.format not in excluded.get(k, ())})
+
+    def show(self, timesteps: int, name: str, media: Media, excluded: Collection[str] = ()) -> None:
+        for tracker in self._trackers:
+            if tracker.format not in excluded:
+                tracker.show(timesteps, name, media)
 
     def progress(self, timesteps: int) -> None:
         for tracker in self._trackers:
@@ -70,33 +38,56 @@ class _All(Tracker):
         for tracker in self._trackers:
             tracker.video(timesteps, path)
 
+    def close(self, ending: Ending) -> None:
+        for tracker in reversed(self._trackers):
+            tracker.close(ending)
 
-class _Optional(Tracker):
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """Close them, with how the work inside has ended."""
+        ending: Ending = "failed"
+        try:
+            yield
+            ending = "finished"
+        except Stopped:
+            ending = "stopped"
+            raise
+        finally:
+            self.close(ending)
+
+
+class Shielded(Tracker):
     """A tracker whose failure is reported once, and never stops training."""
 
     def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
-        self._name, self._broken, self._tracker = name, False, Tracker()
+        self._name, self._broken, self.inner = name, False, Tracker()
         with self._shield():
-            self._tracker = start()
+            self.inner = start()
+        self.format, self.shows_media = self.inner.format, self.inner.shows_media
 
     def log(self, row: Row) -> None:
         if not self._broken:
             with self._shield():
-                self._tracker.log(row)
+                self.inner.log(row)
+
+    def show(self, timesteps: int, name: str, media: Media) -> None:
+        """A failure here is the value's, so it is left to the caller and the tracker goes on."""
+        if not self._broken:
+            self.inner.show(timesteps, name, media)
 
     def progress(self, timesteps: int) -> None:
         if not self._broken:
             with self._shield():
-                self._tracker.progress(timesteps)
+                self.inner.progress(timesteps)
 
     def video(self, timesteps: int, path: Path) -> None:
         if not self._broken:
             with self._shield():
-                self._tracker.video(timesteps, path)
+                self.inner.video(timesteps, path)
 
-    def close(self, failed: bool) -> None:
+    def close(self, ending: Ending) -> None:
         with self._shield():
-            self._tracker.close(failed)
+            self.inner.close(ending)
 
     @contextlib.contextmanager
     def _shield(self) -> Iterator[None]:

@@ -1,102 +1,164 @@
 """Weights & Biases. It goes offline rather than prompt for a key or wait for a network."""
 
+import glob
+import io
 import logging
 import os
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from app.config.schema import TrackerConfig
 from app.devices.gpu import Gpu
 from app.runs.folder import RunFolder
-from app.tracking.base import Row, Tracker
+from app.tracking.base import Ending, Row, Tracker
+from app.tracking.media import Clip, Histogram, Hyperparameters, Media, Picture
+from app.tracking.wandb_settings import Identity
 
 log = logging.getLogger(__name__)
 
-_CONNECT_SECONDS = 20.0
+# Each gives way to W&B's variable of its name, such as WANDB_INIT_TIMEOUT.
+_DEFAULTS: dict[str, Any] = {
+    "init_timeout": 20.0,
+    "finish_timeout": 60.0,  # W&B's own is for ever, and the run holds its GPU meanwhile
+    "console": "off",  # it would capture the progress bar; the run has its own log
+    "quiet": True,
+}
+_NOT_ONLINE = ("offline", "dryrun", "disabled")
 
 
 class WeightsAndBiases(Tracker):
+    format = "wandb"
+    shows_media = True
+
     def __init__(
         self, config: TrackerConfig, described: dict[str, Any], gpus: Sequence[Gpu], run: RunFolder
     ) -> None:
         import wandb  # takes most of a second
 
-        folder = run.path
+        own = wandb.setup().settings
+        identity = Identity.of(config, own, run)
+        mode = config.mode or own.mode
+        # Under its agent, W&B takes these three from the agent, and warns if it is given them.
+        named: dict[str, Any] = {
+            key: getattr(identity, key) for key in ("id", "project", "entity") if not own.sweep_id
+        }
 
         def start(mode: Any) -> Any:
             settings = wandb.Settings(
                 # An empty list would mean every GPU of the node.
                 x_stats_gpu_device_ids=sorted({gpu.index for gpu in gpus}) or [-1],
-                init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", _CONNECT_SECONDS)),
-                console="off",  # it would capture the progress bar; the run has its own log
-                quiet=True,
+                finish_timeout_raises=True,
+                **{k: v for k, v in _DEFAULTS.items() if f"WANDB_{k.upper()}" not in os.environ},
             )
             return wandb.init(
-                project=config.project,
-                entity=config.entity,
-                group=config.group,
+                **named,
+                group=identity.group,
+                name=identity.name,
                 tags=config.tags or None,
-                id=run.record.id,
-                resume="allow" if mode == "online" else None,
-                name=f"{config.group}/{folder.name}" if config.group else folder.name,
+                resume="allow",  # offline too, or `wandb sync` would not join the pieces
                 config=described,
                 allow_val_change=True,
-                dir=folder,
+                dir=identity.dir or run.path,
                 mode=mode,
                 settings=settings,
             )
 
-        mode = config.mode or wandb.setup().settings.mode
         obstacle = None
-        if mode == "online" and not has_key():
+        if mode not in _NOT_ONLINE and not has_key():
             obstacle = "has no API key (run `wandb login`)"
         else:
             try:
                 self._run = start(mode)
             except wandb.Error as error:
-                if mode != "online":
+                if mode in _NOT_ONLINE:
                     raise
                 obstacle = f"cannot be reached ({str(error).splitlines()[0]})"
                 wandb.teardown()
         if obstacle:
-            log.warning(
-                "W&B %s, so this run is logged offline. Upload it later: wandb sync %s",
-                obstacle,
-                folder / "wandb" / "latest-run",
-            )
             self._run = start("offline")
-        self._wandb, self._folder, self._save_model = wandb, folder, config.save_model
+        self._wandb, self._folder, self._save_model = wandb, run.path, config.save_model
+        self._hyperparameters: dict[str, Any] = {}
+        if obstacle:
+            log.warning("W&B %s, so this run is logged offline. %s", obstacle, self._how_to_sync())
+        if mode != "disabled":
+            # The server has named the entity by now, if no one else did.
+            replace(identity, entity=self._run.entity or identity.entity).remember(run)
         # As a metric rather than as W&B's step, which drops rows that do not advance it.
         self._run.define_metric("*", step_metric="timesteps")
 
     def log(self, row: Row) -> None:
         self._run.log(dict(row))
 
+    def show(self, timesteps: int, name: str, media: Media) -> None:
+        shown: Any = media
+        match media:
+            case Hyperparameters(values):
+                self._hyperparameters |= values
+                self._run.config.update({"hparams": self._hyperparameters}, allow_val_change=True)
+                return
+            case Histogram(values):
+                shown = self._wandb.Histogram(values)  # type: ignore[arg-type]
+            case Picture(pixels):
+                import PIL.Image
+
+                shown = self._wandb.Image(PIL.Image.fromarray(pixels))
+            case Clip(gif):
+                shown = self._wandb.Video(io.BytesIO(gif), format="gif")
+        self._run.log({"timesteps": timesteps, name: shown})
+
     def video(self, timesteps: int, path: Path) -> None:
         clip = self._wandb.Video(str(path), format="mp4")
         self._run.log({"timesteps": timesteps, "eval/video": clip})
 
-    def close(self, failed: bool) -> None:
+    def close(self, ending: Ending) -> None:
+        piece = shlex.quote(self._run.settings.sync_dir)
         try:
-            if self._save_model and not failed:
-                artifact = self._wandb.Artifact(f"model-{self._run.id}", type="model")
-                for name in ("model.zip", "vecnormalize.pkl"):
-                    for path in filter(
-                        Path.exists, (self._folder / name, self._folder / "best" / name)
-                    ):
-                        artifact.add_file(str(path), str(path.relative_to(self._folder)))
-                self._run.log_artifact(artifact)
-            self._run.finish(exit_code=int(failed))
+            if self._save_model and ending == "finished":
+                self._log_model()
+            if ending == "stopped":
+                self._run.mark_preempting()  # with an exit code of 0 it would show as Finished
+            self._run.finish(exit_code=int(ending != "finished"))
+        except TimeoutError:
+            log.warning(
+                "W&B did not take the end of this run in time (WANDB_FINISH_TIMEOUT). "
+                "Upload it later: wandb sync --include-online %s",
+                piece,
+            )
         finally:
             self._wandb.teardown()  # ends its service process
+        if hint := self._how_to_sync():
+            log.info("%s", hint)
+
+    def _log_model(self) -> None:
+        artifact = self._wandb.Artifact(f"model-{self._run.id}", type="model")
+        for name in ("model.zip", "vecnormalize.pkl"):
+            for path in filter(Path.exists, (self._folder / name, self._folder / "best" / name)):
+                artifact.add_file(str(path), str(path.relative_to(self._folder)))
+        self._run.log_artifact(artifact)
+
+    def _how_to_sync(self) -> str:
+        """Each process that trained the run offline has left a piece of it."""
+        settings = self._run.settings
+        folder, id_ = Path(settings.wandb_dir), settings.run_id
+        pieces = folder.glob(f"offline-run-*/run-{glob.escape(id_)}.wandb")
+        if not self._run.offline and all(p.with_suffix(".wandb.synced").exists() for p in pieces):
+            return ""
+        pattern = f"{shlex.quote(str(folder))}/offline-run-*-{shlex.quote(id_)}*"
+        return f"To upload all that was logged offline: wandb sync {pattern}"
 
 
 def has_key() -> bool:
+    """It asks no server."""
     import wandb
-    from requests.utils import get_netrc_auth
+    from wandb.sdk.lib.wbauth import read_netrc_auth
 
     settings = wandb.setup().settings
-    return bool(
-        settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
-    )
+    if settings.api_key or settings.identity_token_file:
+        return True
+    try:
+        return bool(read_netrc_auth(host=settings.base_url))
+    except wandb.errors.AuthenticationError:  # what is stored is not a key
+        return False

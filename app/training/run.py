@@ -29,12 +29,12 @@ from app.runs.checkpoints import State
 from app.runs.folder import RunFolder
 from app.runs.signals import GracePeriod
 from app.runs.standing import model_timesteps
-from app.tracking.tracker import open_trackers
+from app.tracking.wandb_settings import needing_wandb
 from app.training.audit import audit, enforce
 from app.training.fillers import ReplaceFillers
 from app.training.health import check_buffer_fits, check_not_from_nan, check_weights
 from app.training.keeper import Keeper
-from app.training.metrics import sb3_logger
+from app.training.metrics import tracking
 from app.training.scoring import Scoring
 from app.training.supervisor import Supervisor
 from app.training.witness import Witness
@@ -83,23 +83,23 @@ def train(
         if isinstance(model, FastAlgorithm):
             _prove_engine(model, config, policy)
             plan = functools.reduce(Plan.after, model.engine_changes, plan)
-        callbacks = build_callbacks(config)
         sources = [pool.observe, *([evaluator.observe] if evaluator else [])]
         witness = Witness(plan, inventory.gpus, folder, sources)
         placement = witness.check()
         if isinstance(model, FastAlgorithm):
             model.on_engine_change = witness.note
 
-        trackers = open_trackers(config, values, plan, placement, folder, saved)
-        tracker = stack.enter_context(trackers)
-        model.set_logger(sb3_logger(tracker, model, config.env.info_keys))
+        described = {**values, "plan": placement}
+        tracker = stack.enter_context(tracking(model, config, described, plan, folder, saved))
+        with needing_wandb(config.tracker):  # W&B's own callback looks for an open run
+            callbacks = build_callbacks(config)
         keeper = Keeper(config, plan, folder, pool)
         scored_at = saved["evaluated_at"] if saved else 0
         scoring = Scoring(config.eval, folder, tracker, evaluator, scored_at)
         supervisor = Supervisor(config, folder, tracker, scoring, witness, keeper, stop, saved)
         if config.vecenv.name == "native" and not isinstance(config.algo, Ars):
             callbacks.insert(0, ReplaceFillers())
-        _learn(model, config, folder, [supervisor, *callbacks] if callbacks else supervisor)
+        _learn(model, config, folder, supervisor.around(callbacks))
 
 
 def _read_start(config: Config, folder: RunFolder, resuming: bool) -> Start | None:

@@ -17,6 +17,7 @@ from app.algorithms.randomness import get_streams, set_streams
 from app.algorithms.saving import plain_episodes, plain_figures
 from app.runs.archive import Bulk
 from app.runs.checkpoints import State
+from app.training.logged import exclusions
 
 _COUNTERS = (
     "num_timesteps",
@@ -46,6 +47,7 @@ def capture(model: Any, rollout_begun: bool) -> State:
         ],
         "episodes": list(plain_episodes(model)),
         "unlogged": plain_figures(model.logger.name_to_value),
+        "excluded": exclusions(model.logger),
         "nanoseconds": time.time_ns() - model.start_time,
         "streams": get_streams(model.device),
         "action_space": model.action_space.np_random.bit_generator.state,
@@ -69,7 +71,8 @@ def restore(model: Any, state: State) -> None:
     model.ep_info_buffer.extend(state["episodes"][0])
     model.ep_success_buffer.extend(state["episodes"][1])
     for name, value in state["unlogged"].items():
-        model.logger.record(name, int(value) if name == "train/n_updates" else value)
+        exclude = tuple(state.get("excluded", {}).get(name, ()))  # older checkpoints lack it
+        model.logger.record(name, int(value) if name == "train/n_updates" else value, exclude)
     model.start_time = time.time_ns() - state["nanoseconds"]
     if replay := state["replay"]:
         buffer = model.replay_buffer

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import shlex
 import time
+from collections.abc import Callable
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -48,6 +49,12 @@ class Supervisor(BaseCallback):
         self._stop, self._saved = stop, saved
         self._next_progress = self._next_check = 0.0
         self._optimizers_audited = self._collecting = False
+        self._alone = True
+
+    def around(self, callbacks: list[BaseCallback]) -> BaseCallback | list[BaseCallback]:
+        """For `learn`. As under SB3, a rollout is logged once the callbacks have seen its end."""
+        self._alone = not callbacks
+        return [self, *callbacks, _AtRolloutEnd(self._log_rollout)] if callbacks else self
 
     def _on_training_start(self) -> None:
         if self._saved is not None:
@@ -68,6 +75,10 @@ class Supervisor(BaseCallback):
     def _on_rollout_end(self) -> None:
         self._collecting = False
         self._keeper.note_streams(self.model)
+        if self._alone:
+            self._log_rollout()
+
+    def _log_rollout(self) -> None:
         # SB3 would count these iterations from the last resume, and so log at other steps.
         if isinstance(self.model, OnPolicyAlgorithm):
             iteration = self.model.num_timesteps // (self.model.n_steps * self.model.n_envs)
@@ -114,3 +125,15 @@ class Supervisor(BaseCallback):
                 shlex.quote(str(self._folder.path)),
             )
             self._stop.check()
+
+
+class _AtRolloutEnd(BaseCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        super().__init__()
+        self._action = action
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_end(self) -> None:
+        self._action()

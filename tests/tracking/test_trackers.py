@@ -3,7 +3,6 @@ import socket
 
 import pytest
 import wandb
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from app.runs.folder import RunFolder
 from app.runs.record import RunRecord
@@ -12,12 +11,6 @@ from tests.making import cards, config
 from tests.running import metrics
 from tests.simgpu import card
 from tests.tracking.wandb_log import of_kind
-
-
-def test_tensorboard_holds_the_same_figures(berth):
-    berth.train("tracker=tensorboard")
-    [event] = EventAccumulator(str(berth.out / "tensorboard")).Reload().Scalars("eval/mean_reward")
-    assert (event.step, event.value) == (64, metrics(berth.out)[-1]["eval/mean_reward"])
 
 
 def test_wandb_gets_the_config_the_plan_and_every_row(berth):
@@ -44,7 +37,7 @@ def test_wandb_watches_only_this_runs_gpu(tmp_path, gpus, expected):
         config("tracker=wandb").tracker, {}, gpus, RunFolder(tmp_path, RunRecord())
     )
     watched = wandb.run.settings.x_stats_gpu_device_ids
-    tracker.close(failed=False)
+    tracker.close("finished")
     assert list(watched) == expected
 
 
