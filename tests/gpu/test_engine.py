@@ -80,8 +80,8 @@ def test_the_start_up_check_takes_gsde_and_leaves_no_graph(algo):
 # and so takes one of each. Episodes that are cut short would add to them, so these have no limit.
 TRAFFIC = {
     # 2 rollouts end with a value, and have 2 epochs of 3 minibatches; their figures are 1 read.
-    "ppo discrete": (16 + 2 + 12, 16 + 2 + 2, 16 + 2 + 2 * 12),
-    "a2c discrete": (16 + 2 + 2, 16 + 2 + 2, 16 + 2 + 2 * 2),
+    "ppo discrete": (16 + 2 + 12, 16 + 2 + 2, 16 + 2 + 12),
+    "a2c discrete": (16 + 2 + 2, 16 + 2 + 2, 16 + 2 + 2),
     # 8 updates of 1 gradient step.
     "sac box": (16 + 8, 16 + 8, 16 + 8),
     "sac box env.normalize=true": (16 + 8, 16 + 8, 16 + 8),

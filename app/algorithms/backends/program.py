@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -29,6 +30,8 @@ Effect = Callable[[], None]
 _FREE_RECORDINGS = 40
 _REPLAYS_PER_RECORDING = 100
 _MOST_SIGNATURES = 16  # that one program keeps
+
+_shape_and_dtype = attrgetter("shape", "dtype")
 
 
 @dataclass(frozen=True)
@@ -206,8 +209,8 @@ class Program:
         self.calls: dict[tuple[Any, ...], Call] = {}  # by the inputs' shapes and dtypes
 
     def __call__(self, *inputs: Value) -> Value:
-        flat = _flatten(inputs)
-        signature = (*[(value.shape, value.dtype) for value in flat],)
+        flat = _flatten(inputs) if inputs and isinstance(inputs[0], dict) else inputs
+        signature = (*map(_shape_and_dtype, flat),)
         call = self.calls.get(signature)
         if call is None:
             if len(self.calls) == _MOST_SIGNATURES:
@@ -280,7 +283,7 @@ def _slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Tensor
         arrays = [slot.numpy() for slot in slots]
 
         def copy_in(inputs: Sequence[Value]) -> None:
-            for array, value in zip(arrays, inputs, strict=True):
+            for array, value in zip(arrays, inputs):  # noqa: B905 (it is slower, on every step)
                 array[...] = value if type(value) is np.ndarray else value.detach().numpy()
 
         return slots, copy_in
@@ -302,8 +305,6 @@ def _slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Tensor
 
 
 def _flatten(inputs: Sequence[Value]) -> Sequence[Value]:
-    if not inputs or not isinstance(inputs[0], dict):  # the observations come first
-        return inputs
     return [x for v in inputs for x in ([v[k] for k in sorted(v)] if isinstance(v, dict) else [v])]
 
 

@@ -27,8 +27,7 @@ class FastA2C(FastOnPolicy, A2C):
             return super().train()
         self._begin_training()
         for batch in self._minibatches(None):
-            figures = self._differentiate(*batch)
-            self._step()
+            figures = self._update(*batch)
         self._n_updates += 1
         names = ("policy_loss", "value_loss", "entropy_loss")
         return self._end_training(**dict(zip(names, to_host(figures), strict=True)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ from app.algorithms.fast.storage import (
     store,
 )
 
+_has_episode = methodcaller("__contains__", "episode")
+
 
 class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
     def read_parts(self) -> Sequence[Any]:
@@ -51,6 +54,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         self._loss_and_figures = compiled(self._loss)
         self._differentiate = program(self._gradient)
         self._step = program(self._apply)
+        self._update = program(self._minimise)
         self._with_entropy = bool(self.ent_coef) or getattr(self, "_with_entropy", False)
 
     def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
@@ -69,6 +73,11 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
     def _apply(self) -> Tensor:
         self._optimizer.step(self.max_grad_norm)
         return torch.empty(0, device=self.device)
+
+    def _minimise(self, *batch: Any) -> Tensor:
+        figures = self._gradient(*batch)
+        self._apply()
+        return figures
 
     def _check(self, *, updating: bool) -> bool:
         if updating and self.backend and self.ent_coef:
@@ -94,6 +103,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         continuous = isinstance(self.action_space, spaces.Box)
         one_choice = isinstance(self.action_space, spaces.Discrete)
         fast = not watched or self._check(updating=False)
+        plain = self._is_stock(rollout_buffer)
         values: Value
         log_probs: Value
         while n_steps < n_rollout_steps:
@@ -103,7 +113,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
                 obs_tensor = self._on_device(self._last_obs)
                 actions, values, log_probs = self._act_in_view(fast, obs_tensor, *form)
             else:
-                acted = to_host(self._act(self._last_obs, *self._noise()))
+                acted = to_host(self._act(self._last_obs, *(self._noise() if self.use_sde else ())))
                 actions = acted[:, 2:].astype(form[0]).reshape(form[1])
                 values, log_probs = acted[:, :1], acted[:, 1]
             clipped_actions = self._within_bounds(actions) if continuous else actions
@@ -114,17 +124,19 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
             if not callback.on_step():
                 return False
             fast = not watched or self._check(updating=False)
-            self._update_info_buffer(infos, dones)
             n_steps += 1
             if watched and one_choice:
                 actions = actions.reshape(-1, 1)
-            if watched or True in dones.tolist():
+            if watched or True in dones.tolist() or any(map(_has_episode, infos)):
+                self._update_info_buffer(infos, dones)
                 for idx, done in enumerate(dones):
                     # An episode that was cut short would have gone on to earn its last value.
                     if done and infos[idx].get("TimeLimit.truncated", False):
                         rewards[idx] += self.gamma * self._terminal_value(fast, infos[idx])
             step = self._last_obs, actions, rewards, self._last_episode_starts
-            if self._is_stock(rollout_buffer):
+            if not watched and plain:
+                store(rollout_buffer, *step, values, log_probs)
+            elif self._is_stock(rollout_buffer):
                 store(rollout_buffer, *step, to_host(values), to_host(log_probs))
             else:
                 rollout_buffer.add(*step, _tensor(values), _tensor(log_probs))
@@ -145,7 +157,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         return obs_as_tensor(observations, self.device)
 
     def _noise(self) -> tuple[Tensor, ...]:
-        return exploration_weights(self.policy.action_dist, self.n_envs) if self.use_sde else ()
+        return exploration_weights(self.policy.action_dist, self.n_envs)
 
     def _act_in_view(
         self, fast: bool, observations: Any, dtype: Any, shape: tuple[int, ...]

@@ -66,16 +66,15 @@ class FastPPO(FastOnPolicy, PPO):
             last_epoch = len(figures)
             self._n_updates += 1
             for batch in self._minibatches(self.batch_size):
+                if self.target_kl is None:
+                    figures.append(self._update(*batch))
+                    continue
                 figures.append(self._differentiate(*batch))
-                # The one place that waits for the device, and only with a target.
-                too_far = (
-                    self.target_kl is not None and to_host(figures[-1])[0] > 1.5 * self.target_kl
-                )
-                if too_far:
+                # The one place that waits for the device.
+                if too_far := to_host(figures[-1])[0] > 1.5 * self.target_kl:
                     break
                 self._step()
-                if self.target_kl is not None:  # the next gradient may be one that is not applied
-                    self._show_gradients()
+                self._show_gradients()  # now, since the next one may not be applied
             if too_far:
                 break
 

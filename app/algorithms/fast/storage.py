@@ -26,12 +26,23 @@ def each(function: Callable[[Any], Any], column: Value) -> Value:
     return function(column)
 
 
-def store(buffer: Any, observations: Value, actions: Array, *figures: Any) -> None:
+def store(
+    buffer: Any,
+    observations: Value,
+    actions: Array,
+    rewards: Array,
+    episode_starts: Any,
+    values: Array,
+    log_probs: Array,
+) -> None:
     """Add a step to a rollout buffer."""
-    row = buffer.pos
-    rewards, episode_starts, values, log_probs = figures
-    _store(buffer.observations, row, observations)
-    _store(buffer.actions, row, actions)
+    row, kept = buffer.pos, buffer.observations
+    if isinstance(kept, dict):
+        for key, array in kept.items():
+            array[row] = observations[key].reshape(array.shape[1:])
+    else:
+        kept[row] = observations.reshape(kept.shape[1:])
+    buffer.actions[row] = actions.reshape(len(actions), -1)
     buffer.rewards[row] = rewards
     buffer.episode_starts[row] = episode_starts
     buffer.values[row] = values[:, 0]
@@ -104,14 +115,6 @@ def replay_batch(
         buffer.device = device
     discounts = (1 - batch.dones) * (gamma if batch.discounts is None else batch.discounts)
     return [batch.observations, batch.actions, batch.rewards, batch.next_observations, discounts]
-
-
-def _store(arrays: Any, row: int, value: Any) -> None:
-    if isinstance(arrays, dict):
-        for key, array in arrays.items():
-            _store(array, row, value[key])
-    else:
-        arrays[row] = value.reshape(arrays.shape[1:])
 
 
 def _take(columns: Sequence[Value], rows: Array) -> list[Value]:
