@@ -48,7 +48,7 @@ def fingerprint(
         homes: list[Any] = [kind, sys.modules.get(kind.__module__)]
         for home in filter(None, homes):
             shared = {name: v for name, v in vars(home).items() if not name.startswith("__")}
-            values |= {f"{home.__name__}.{name}": value for name, value in shared.items()}
+            values = {f"{home.__name__}.{name}": v for name, v in shared.items()} | values
     found = {}
     for name, value in values.items():
         checksum, pieces = 0, _pieces(value, {id(thing), *held}, _DEPTH)

@@ -73,6 +73,7 @@ class Holder:
         (lambda holder: holder.tensor.add_(1), "Holder.tensor"),
         (lambda holder: holder.nested["deep"][0].append(0), "Holder.nested"),
         (lambda holder: holder.draws.random(), "Holder.draws"),
+        (lambda holder: setattr(holder, "made", -1), "Holder.made"),
         (lambda holder: setattr(holder, "late", 0), "Holder.late"),
         (lambda holder: setattr(Holder, "made", Holder.made + 1), "Holder.made"),
         (lambda holder: LEVELS.update(reached=LEVELS["reached"] + 1), ".LEVELS"),
