@@ -8,6 +8,7 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from app.algorithms import build
@@ -96,6 +97,15 @@ def test_a_method_that_is_replaced_in_sb3s_class_is_used(monkeypatch, owner, nam
     model = built("ppo box", TAPE)
     monkeypatch.setattr(owner, name, lambda *arguments: (calls.append(1), plain(*arguments))[1])
     assert (outcomes(train(model)), bool(calls)) == (["sb3"], True)
+
+
+def test_another_of_sb3s_own_distributions_is_not_taken_for_the_usual_one():
+    models = []
+    for backend in (None, TAPE):
+        model = built("ppo box64", backend)
+        model.policy.action_dist = SquashedDiagGaussianDistribution(2)
+        models.append(train(model))
+    assert_alike(*reversed(models))
 
 
 class Probabilities(BaseCallback):

@@ -1,6 +1,7 @@
 """Capture a tensor function as a CUDA graph."""
 
 import contextlib
+import functools
 import gc
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ _WARM_UPS = 2
 
 def capture(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Returns a function that replays `call`, and gives a copy of its result."""
-    main, side = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
     side.wait_stream(main)
     graph = torch.cuda.CUDAGraph()
     try:
@@ -60,6 +61,12 @@ def fresh_leaves(network: nn.Module) -> Iterator[dict[int, Tensor]]:
     finally:
         for owner, name, parameter in places:
             owner[name] = parameter
+
+
+@functools.cache
+def _side_stream(device: int) -> Any:
+    """One for all captures, since cuBLAS takes memory for each stream that it is used on."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _capturing(graph: Any, stream: Any) -> Any:

@@ -16,14 +16,11 @@ from app.algorithms.backends.hyperparameters import Hyperparameters, NotRecordab
 from app.algorithms.backends.lowering import lower
 from app.algorithms.backends.memory import share_memory
 from app.algorithms.backends.tape import record
-from app.algorithms.backends.transfer import Transfer
+from app.algorithms.backends.values import Call, Value, flatten, make_slots, nest, tensor_copy
 from app.algorithms.randomness import get_streams, set_streams
 from app.errors import describe
 
 F = TypeVar("F", bound=Callable[..., Any])
-# An array or a tensor, or a dict of them. Results stay on the device until `to_host`.
-Value = Any
-Call = Callable[[Sequence[Value]], Value]  # takes the inputs with their dicts flattened
 Effect = Callable[[], None]
 
 # Recording pays only if replays follow. After the first few, each must have earned this many.
@@ -121,12 +118,12 @@ class Runner:
     def prepare(self, program: "Program", inputs: Sequence[Value]) -> Call:
         """How to run the program on inputs with the shapes and dtypes of these."""
         function = program.function
-        slots, fill = _slots(_flatten(inputs), self.owner.device)
+        slots, fill = make_slots(flatten(inputs), self.owner.device)
         if self.backend != Backend():
             try:
                 if self.backend.records:
-                    return self._recorded(lambda: function(*_nest(slots, inputs)), fill)
-                self._find_hyperparameters(lambda: function(*_nest(slots, inputs)))
+                    return self._recorded(lambda: function(*nest(slots, inputs)), fill)
+                self._find_hyperparameters(lambda: function(*nest(slots, inputs)))
                 function = self._with_tensors(function)
             except Exception as error:
                 cause = describe(error).strip().splitlines()[0]
@@ -209,7 +206,7 @@ class Program:
         self.calls: dict[tuple[Any, ...], Call] = {}  # by the inputs' shapes and dtypes
 
     def __call__(self, *inputs: Value) -> Value:
-        flat = _flatten(inputs) if inputs and isinstance(inputs[0], dict) else inputs
+        flat = flatten(inputs) if inputs and isinstance(inputs[0], dict) else inputs
         signature = (*map(_shape_and_dtype, flat),)
         call = self.calls.get(signature)
         if call is None:
@@ -217,18 +214,6 @@ class Program:
                 self.calls.clear()
             call = self.calls[signature] = self._runner.prepare(self, inputs)
         return call(flat)
-
-
-def to_host(value: Value) -> NDArray[Any]:
-    array: NDArray[Any] = value if type(value) is np.ndarray else value.cpu().numpy()
-    return array
-
-
-def rows_to_host(values: Sequence[Value]) -> NDArray[Any]:
-    """Several results as one array, in one transfer."""
-    if all(isinstance(value, Tensor) for value in values):
-        return to_host(torch.stack(list(values)))
-    return np.array([to_host(value) for value in values])
 
 
 def _tape(call: Callable[[], Tensor]) -> Callable[[], NDArray[Any]]:
@@ -258,11 +243,11 @@ def _eager(
         # Copies that a user's module may keep. They are in torch's own memory, since a product's
         # last bits can depend on how it is aligned.
         if on_cpu:
-            tensors = list(map(_copy, inputs))
+            tensors = list(map(tensor_copy, inputs))
         else:
             fill(inputs)
             tensors = [slot.clone() for slot in slots]
-        result = function(*_nest(tensors, like))
+        result = function(*nest(tensors, like))
         if on_cpu and writes_back:
             for value, tensor in zip(inputs, tensors, strict=True):
                 if isinstance(value, np.ndarray):
@@ -270,50 +255,3 @@ def _eager(
         return result
 
     return call
-
-
-def _copy(value: Value) -> Tensor:
-    return torch.as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
-
-
-def _slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Tensor], Call]:
-    """Tensors on the device that hold `examples`, and a function that puts other inputs in them."""
-    if device.type == "cpu":
-        slots = list(map(_copy, examples))
-        arrays = [slot.numpy() for slot in slots]
-
-        def copy_in(inputs: Sequence[Value]) -> None:
-            for array, value in zip(arrays, inputs):  # noqa: B905 (it is slower, on every step)
-                array[...] = value if type(value) is np.ndarray else value.detach().numpy()
-
-        return slots, copy_in
-
-    hosted = [i for i, v in enumerate(examples) if isinstance(v, np.ndarray) or v.is_cpu]
-    transfer = Transfer([to_host(examples[i]) for i in hosted], device) if hosted else None
-    sent = dict(zip(hosted, transfer.tensors, strict=True)) if transfer else {}
-    slots = [sent[i] if i in sent else _copy(value) for i, value in enumerate(examples)]
-    others = [i for i in range(len(slots)) if i not in sent]
-
-    def send(inputs: Sequence[Value]) -> None:
-        if transfer:
-            transfer.send([to_host(inputs[i]) for i in hosted])
-        for i in others:
-            slots[i].copy_(inputs[i].detach())
-
-    send(examples)
-    return slots, send
-
-
-def _flatten(inputs: Sequence[Value]) -> Sequence[Value]:
-    return [x for v in inputs for x in ([v[k] for k in sorted(v)] if isinstance(v, dict) else [v])]
-
-
-def _nest(flat: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
-    """Undo `_flatten`. Each dict keeps its own order."""
-    parts = iter(flat)
-    return [
-        value | {key: next(parts) for key in sorted(value)}
-        if isinstance(value, dict)
-        else next(parts)
-        for value in like
-    ]

@@ -6,7 +6,7 @@ import torch
 from stable_baselines3 import A2C
 from torch import Tensor
 
-from app.algorithms.backends.program import to_host
+from app.algorithms.backends.values import to_host
 from app.algorithms.fast.actor_critic import evaluate, standardised
 from app.algorithms.fast.on_policy import FastOnPolicy
 

@@ -9,6 +9,13 @@ from torch import Tensor
 from app.algorithms.fast.distributions import Bernoulli, Categorical, Gaussian, StateDependent
 
 Distribution = Categorical | Bernoulli | Gaussian
+KINDS = (
+    stock.BernoulliDistribution,
+    stock.CategoricalDistribution,
+    stock.DiagGaussianDistribution,
+    stock.MultiCategoricalDistribution,
+    stock.StateDependentNoiseDistribution,
+)
 
 
 def forward(

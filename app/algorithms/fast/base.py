@@ -97,8 +97,10 @@ class FastAlgorithm(BaseAlgorithm):
         return [*self.policy.parameters(), *(t for o in self._optimizers for t in o.tensors())]
 
     def is_guarded(self, name: str, value: Any) -> bool:
-        own = name in self._unsaved and not isinstance(value, float | int | None)
-        return own or any(value is part for part in (*self.read_parts(), *self.policy.modules()))
+        if isinstance(value, float | int | None):
+            return False
+        parts = (*self.read_parts(), *self.policy.modules())
+        return name in self._unsaved or any(value is part for part in parts)
 
     def _prepare(self) -> None:
         """Make the optimisers and programs. Attributes that are set here are not saved."""

@@ -9,7 +9,7 @@ from stable_baselines3 import DQN
 from torch import Tensor
 from torch.nn import functional
 
-from app.algorithms.backends.program import rows_to_host
+from app.algorithms.backends.values import rows_to_host
 from app.algorithms.fast.distributions import pick
 from app.algorithms.fast.guards import Parts
 from app.algorithms.fast.off_policy import FastOffPolicy

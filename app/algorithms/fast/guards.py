@@ -65,6 +65,7 @@ class Parts:
     optimizers: Sequence[Optimizer]
     aliases: Mapping[str, Any]  # the model's own names for parts of its policy
     targets: Sequence[nn.Module] = ()
+    distributions: Sequence[type] = ()  # the kinds of action distribution that the engine has
 
 
 def against_engine(model: Any, parts: Parts) -> str | None:
@@ -77,6 +78,8 @@ def against_engine(model: Any, parts: Parts) -> str | None:
             return f"{replaced[0]} is replaced"
         if isinstance(part, nn.Module) and _has_hooks(part):
             return f"{describe_part(part)} has a hook"
+        if isinstance(part, Distribution) and type(part) not in parts.distributions:
+            return f"the actions come from a {type(part).__name__}"
         if isinstance(part, Distribution) and getattr(part, "epsilon", _EPSILON) != _EPSILON:
             return f"{describe_part(part)} has another epsilon"
     for name, alias in parts.aliases.items():

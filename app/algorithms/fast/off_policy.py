@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch import Tensor
 
-from app.algorithms.backends.program import Value, to_host
+from app.algorithms.backends.values import Value, to_host
 from app.algorithms.fast.base import FastAlgorithm
 from app.algorithms.fast.critics import Critics, Target, batchable, in_stack_order
 from app.algorithms.fast.layout import stacked

@@ -16,7 +16,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from app.algorithms.backends.program import Value, to_host
+from app.algorithms.backends.values import Value, to_host
 from app.algorithms.fast import actor_critic
 from app.algorithms.fast.base import FastAlgorithm
 from app.algorithms.fast.distributions import LatestDistribution, exploration_weights
@@ -40,7 +40,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
 
     def parts(self) -> Parts:
         *stood_in_for, buffer, optimizer = self.read_parts()
-        return Parts(self.policy, stood_in_for, buffer, [optimizer], aliases={})
+        return Parts(self.policy, stood_in_for, buffer, [optimizer], {}, (), actor_critic.KINDS)
 
     def _prepare(self) -> None:
         program, compiled = self._runner.program, self._runner.compiled

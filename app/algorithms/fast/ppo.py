@@ -7,7 +7,7 @@ import torch
 from stable_baselines3 import PPO
 from torch import Tensor
 
-from app.algorithms.backends.program import Value, rows_to_host, to_host
+from app.algorithms.backends.values import Value, rows_to_host, to_host
 from app.algorithms.fast.actor_critic import evaluate, standardised
 from app.algorithms.fast.on_policy import FastOnPolicy
 

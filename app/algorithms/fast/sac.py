@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 from stable_baselines3 import SAC
+from stable_baselines3.common.distributions import (
+    SquashedDiagGaussianDistribution,
+    StateDependentNoiseDistribution,
+)
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
-from app.algorithms.backends.program import rows_to_host
+from app.algorithms.backends.values import rows_to_host
 from app.algorithms.fast.critics import squared_error
 from app.algorithms.fast.distributions import (
     Gaussian,
@@ -28,7 +32,7 @@ from app.algorithms.fast.optimizer import minimise
 class FastSAC(FastActorCritics, SAC):
     def read_parts(self) -> Sequence[Any]:
         actor, critic = self.actor, self.critic
-        networks = self.policy, actor, actor.action_dist, critic, self.critic_target
+        networks = self.policy, actor, actor.action_dist, self.use_sde, critic, self.critic_target
         optimizers = actor.optimizer, critic.optimizer, self.ent_coef_optimizer
         return *networks, *optimizers, self.replay_buffer, *self.policy._modules.values()
 
@@ -41,6 +45,7 @@ class FastSAC(FastActorCritics, SAC):
             [optimizer for optimizer in optimizers if optimizer is not None],
             {"actor": self.actor, "critic": self.critic, "critic_target": self.critic_target},
             [self.critic_target],
+            [StateDependentNoiseDistribution if self.use_sde else SquashedDiagGaussianDistribution],
         )
 
     def _prepare(self) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from app.algorithms.backends.program import Value
+from app.algorithms.backends.values import Value
 
 Array = NDArray[Any]
 

@@ -10,7 +10,7 @@ from stable_baselines3 import DDPG, TD3
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
-from app.algorithms.backends.program import rows_to_host
+from app.algorithms.backends.values import rows_to_host
 from app.algorithms.fast.critics import Target, squared_error
 from app.algorithms.fast.guards import Parts
 from app.algorithms.fast.off_policy import FastActorCritics
