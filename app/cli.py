@@ -32,7 +32,7 @@ def _run() -> int:
         if sys.platform == "win32":
             raise RequestError("Berth does not run on Windows itself. Run it under WSL2.")
         command, arguments = _split(sys.argv[1:])
-        with handling(stop_now), explaining_storage():
+        with handling(stop_now), explaining_storage(resumable=command in ("train", "resume")):
             importlib.import_module(f"app.commands.{command}").main(arguments)
     except BerthError as error:
         log.error("%s", error)

@@ -55,15 +55,17 @@ def check_extra(subject: str, extra: str, *modules: str) -> None:
 
 
 @contextlib.contextmanager
-def explaining_storage() -> Iterator[None]:
+def explaining_storage(*, resumable: bool = True) -> Iterator[None]:
+    """Explain a disk that is full or read-only. Only training is `resumable`."""
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
             raise
+        then = "use `berth resume`" if resumable else "give the command again"
         raise BerthError(
             f"Cannot write {error.filename or 'to the run folder'}: {error.strerror}. What was "
-            "saved before is intact. Make room or move the folder, then use `berth resume`."
+            f"saved before is intact. Make room or move the folder, then {then}."
         ) from None
 
 

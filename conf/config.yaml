@@ -1,6 +1,7 @@
 # The defaults, except for hyperparameters and trackers. Types and ranges: app/config/schema.py.
 # Later entries win, and `algo` brings in the preset, so whatever you choose overrides it.
 defaults:
+  - hydra_defaults
   - _self_
   - algo: ppo
   - preset: tuned
@@ -11,9 +12,6 @@ defaults:
   - engine: fast
   - tracker: local
   - experiment: null
-  - override hydra/launcher: gpu
-  - override hydra/help: berth
-  - override hydra/job_logging: berth
 
 total_timesteps: 100_000
 seed: 0

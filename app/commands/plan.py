@@ -5,10 +5,12 @@ import json
 import logging
 
 from hydra._internal.hydra import Hydra
-from hydra.types import RunMode
+from omegaconf import DictConfig
 
-from app.commands.request import check_request, check_single
+from app.commands.hydra_job import with_env_set
+from app.commands.request import check_request, compose_single
 from app.config.compose import argument_parser, plain, start_hydra
+from app.config.origins import naming_files
 from app.devices.cards import is_free, who_has
 from app.devices.inventory import take_inventory
 from app.devices.plan import FORMAT
@@ -26,18 +28,17 @@ def main(arguments: list[str]) -> None:
     hydra = start_hydra(args)
     if args.help:
         hydra.app_help(args.config_name, parser, args)
-    elif args.multirun:
+    elif (composed := compose_single(hydra, args)) is None:
         _sweep(hydra, args)
     else:
-        _single_run(hydra, args)
+        _single_run(composed, args)
 
 
-def _single_run(hydra: Hydra, args: argparse.Namespace) -> None:
-    composed = hydra.compose_config(args.config_name, args.overrides, RunMode.RUN)
-    check_single(composed)
+def _single_run(composed: DictConfig, args: argparse.Namespace) -> None:
     config = check_request(composed)
-    inventory = with_rendering(config, take_inventory())
-    plan = make_plan(config, inventory)
+    with naming_files(composed):
+        inventory = with_rendering(config, with_env_set(take_inventory()))
+        plan = make_plan(config, inventory)
     if args.json:
         print(json.dumps(plan.as_json(), indent=2))
     else:

@@ -33,6 +33,9 @@ def main(arguments: list[str]) -> None:
         with atomic_files(*paths) as [page, table]:
             page.write(as_html(title, found).encode())
             table.write(as_csv(found).encode())
-    except PermissionError:
-        raise RequestError(f"Cannot write to {folders[0]}. Name a folder of yours first.") from None
+    except OSError as error:
+        raise RequestError(
+            f"Cannot write the report to {folders[0]}: {error.strerror}. It goes into the first "
+            "folder that you name, so name first one that is yours and has room."
+        ) from None
     log.info("Wrote %s and %s", *paths)

@@ -9,13 +9,15 @@ from typing import Any
 import yaml
 from hydra._internal.hydra import Hydra
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from app.commands.hydra_job import make_callbacks, restore_settings
 from app.commands.request import check_values, look_where_it_ran
 from app.commands.single import run_composed
 from app.commands.sweep import TrainingWork, holds_sweep
 from app.config.amend import amended, check_same_experiment
-from app.config.compose import argument_parser, plain, start_hydra
+from app.config.compose import argument_parser, as_written, plain, start_hydra
+from app.config.run_folder import escaped, with_folder
 from app.errors import RequestError, check_extra
 from app.launch.compose import freeze
 from app.launch.job import Job
@@ -30,6 +32,7 @@ from app.runs.standing import standing
 log = logging.getLogger(__name__)
 
 _FOR_LAUNCHER = re.compile(r"\+*hydra[./]launcher[.=]")
+_FINDING_IT = re.compile(r"\+*hydra\.(sweep\.dir|run\.dir|mode)=")
 
 
 def main(arguments: list[str]) -> None:
@@ -45,23 +48,28 @@ def main(arguments: list[str]) -> None:
         _single_run(hydra, folder, amended(_stored(folder), args.overrides))
 
 
-def same_run(hydra: Hydra, folder: Path, values: dict[str, Any]) -> None:
+def same_run(hydra: Hydra, folder: Path, composed: DictConfig) -> None:
     """For `resume=true`: the command that started the run has been given again."""
-    stored = _stored(folder)
-    keys = [f"{key}.{k}" for key, group in values.items() if isinstance(group, dict) for k in group]
-    keys += [key for key, value in values.items() if not isinstance(value, dict)]
+    stored, values = _stored(folder), plain(composed)
+    # The first release stored "None" for the run's folder.
+    changed = {k: v for k, v in values.items() if with_folder(v, Path("None")) != stored.get(k)}
+    keys = [f"{key}.{k}" for key, node in changed.items() if isinstance(node, dict) for k in node]
+    keys += [key for key, value in changed.items() if not isinstance(value, dict)]
     check_same_experiment(stored, values, [key for key in keys if not key.startswith("preset.")])
-    _single_run(hydra, folder, values)
+    _single_run(hydra, folder, values, composed)
 
 
 def same_sweep(hydra: Hydra, sweep: Path, master: DictConfig) -> None:
-    earlier = _earlier(sweep)
-    if earlier is not None and earlier.hydra.overrides.task != master.hydra.overrides.task:
+    given, earlier = as_written(master.hydra.overrides), _earlier(sweep)
+    before = given if earlier is None else as_written(earlier.hydra.overrides)
+    if before["task"] != given["task"]:
         raise RequestError(
-            f"{sweep} holds another sweep: {' '.join(earlier.hydra.overrides.task)}. "
+            f"{sweep} holds another sweep: {' '.join(before['task'])}. "
             "Choose another hydra.sweep.dir, or change that one with `berth resume`."
         )
-    _sweep(hydra, sweep, list(filter(_FOR_LAUNCHER.match, master.hydra.overrides.hydra)))
+    # A resume takes what it can of Hydra's keys that are new, and refuses the rest by name.
+    new = [o for o in given["hydra"] if o not in before["hydra"] and not _FINDING_IT.match(o)]
+    _sweep(hydra, sweep, [o for o in given["hydra"] if _FOR_LAUNCHER.match(o) or o in new])
 
 
 def _stored(folder: Path) -> dict[str, Any]:
@@ -73,10 +81,12 @@ def _stored(folder: Path) -> dict[str, Any]:
     return stored
 
 
-def _single_run(hydra: Hydra, folder: Path, values: dict[str, Any]) -> None:
+def _single_run(
+    hydra: Hydra, folder: Path, values: dict[str, Any], given: DictConfig | None = None
+) -> None:
     with locked(folder):
         if _is_unfinished(folder, values):
-            master = hydra.compose_config("config", [], RunMode.RUN)
+            master = given or hydra.compose_config("config", [], RunMode.RUN)
             run_composed(hydra, _composed(master, values, folder), values, folder, fresh=False)
         else:
             steps = f"{read_record(folder)['timesteps']:,}"
@@ -136,8 +146,13 @@ def _jobs(hydra: Hydra, sweep: Path, overrides: list[str]) -> None:
     if not jobs:
         log.info("Every job of %s has finished.", sweep)
         return
-    run_jobs(jobs, site, sweep, pickled_hydra())
+    whole = earlier or master
+    whole.hydra.sweep.dir = escaped(str(sweep))  # wherever it is now
+    callbacks, name = make_callbacks(whole), whole.hydra.job.config_name
+    callbacks.on_multirun_start(config=whole, config_name=name)
+    run_jobs(jobs, site, sweep, pickled_hydra(callbacks))
     raise_if_unfinished(jobs)
+    callbacks.on_multirun_end(config=whole, config_name=name)
 
 
 def _is_unfinished(folder: Path, values: dict[str, Any]) -> bool:
@@ -155,6 +170,8 @@ def _composed(master: DictConfig, values: dict[str, Any], folder: Path) -> DictC
     composed = OmegaConf.masked_copy(master, ["hydra"])
     with open_dict(composed):
         composed.merge_with(values)
+    restore_settings(composed, folder)
     if (folder / ".hydra").exists():
-        composed.hydra.output_subdir = None  # it goes on saying how the run was started
+        with read_write(composed.hydra):
+            composed.hydra.output_subdir = None  # it goes on saying how the run was started
     return composed

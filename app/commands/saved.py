@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from app.commands.hydra_job import kept_variables
 from app.commands.request import check_values, look_where_it_ran
 from app.config.amend import is_under, overridden, parse_overrides
+from app.config.run_folder import with_folder
 from app.config.schema import Config
 from app.config.stored import read_hydras_copy
 from app.devices import process
@@ -64,7 +66,8 @@ def read_request(path: Path, overrides: list[str]) -> Saved:
     fresh = {"device": _ANYWHERE, "tracker.name": "local", "vecenv.workers": "auto"}
     fresh |= {"eval.video": changes.pop("video", False), "callbacks": []}
     look_where_it_ran(run)
-    config = check_values(overridden(overridden(stored, fresh), changes))
+    process.set_as_users(kept_variables(run, stored))
+    config = check_values(with_folder(overridden(overridden(stored, fresh), changes), run))
     return Saved(run, model, _as_evaluation(config))
 
 

@@ -10,10 +10,11 @@ from typing import Any
 from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig, OmegaConf
 
+from app.commands.hydra_job import make_callbacks
 from app.commands.request import look_where_it_ran
 from app.commands.sweep import Training, TrainingWork, compose_master, holds_sweep
 from app.config.amend import amended
-from app.config.compose import argument_parser, plain, start_hydra
+from app.config.compose import argument_parser, as_written, plain, start_hydra
 from app.config.fields import read
 from app.errors import BerthError, RequestError
 from app.launch.compose import Composer
@@ -45,7 +46,7 @@ class Search:
         self.site = open_site(plain(master.hydra.launcher), resuming=holds_sweep(self.sweep))
         self._composer = Composer(hydra.config_loader, master, Training(fresh=False))
         listed = [f"{key}={value}" for key, value in (self.settings.params or {}).items()]
-        typed = [*listed, *master.hydra.overrides.task]
+        typed = [*listed, *as_written(master.hydra.overrides.task)]
         self.space = Space.parse(typed, hydra.config_loader)
         if not self.space.searched:
             algo = self._work(self.space.fixed).config.algo.name
@@ -64,6 +65,7 @@ class Search:
 
     def run(self, arguments: list[str], amendments: list[str]) -> None:
         """It stores the command's `arguments`, and the `amendments` of resumes, for a resume."""
+        callbacks, name = make_callbacks(self.master), self.master.hydra.job.config_name
         study = open_study(self.sweep)
         store_request(study, {"arguments": arguments, "amendments": amendments})
         configure(study, self.settings)
@@ -77,16 +79,19 @@ class Search:
                 job.work = TrainingWork(
                     amended(stored, amendments), self.site.inventory, job.folder
                 )
+            job.work.accept()
             jobs.append(job)
             return job
 
         first_seed = self.corners[0].config.seed
         trials = Trials(study, self.settings, self.space, first_seed, self.sweep, make_job)
         needs = [*dict.fromkeys(work.needs for work in self.corners)] * trials.count
+        callbacks.on_multirun_start(config=self.master, config_name=name)
         try:
             if needs:
                 title = f"Up to {trials.count} job(s) over {', '.join(self.space.searched)},"
-                run_jobs([], self.site, self.sweep, pickled_hydra(), (title, needs, trials.feed))
+                to_come = (title, needs, trials.feed)
+                run_jobs([], self.site, self.sweep, pickled_hydra(callbacks), to_come)
         finally:
             log.info("%s", trials.summary())
             if (self.sweep / WINNER).exists():
@@ -94,6 +99,7 @@ class Search:
         raise_if_unfinished(jobs)
         if trials.refused:
             raise BerthError(f"{trials.refused} trial(s) could not be started. Narrow the space.")
+        callbacks.on_multirun_end(config=self.master, config_name=name)
 
     def _work(self, overrides: list[str]) -> TrainingWork:
         work = self._composer.job(0, overrides, self.site.inventory).work

@@ -4,14 +4,23 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra.core.utils import JobStatus, run_job
 from hydra.types import HydraContext
-from omegaconf import DictConfig, read_write
+from omegaconf import DictConfig
 
 from app import terminal
 from app.commands import job
+from app.commands.hydra_job import (
+    enter_folder,
+    keep_settings,
+    make_callbacks,
+    runnable_config,
+    settings_of,
+    with_env_set,
+)
+from app.config.compose import settle_env_set
+from app.config.origins import naming_files
 from app.config.rules import checked_config
 from app.devices.claim import claim
 from app.devices.inventory import take_inventory
@@ -24,21 +33,24 @@ def run_composed(
     hydra: Hydra, composed: DictConfig, values: dict[str, Any], folder: Path, *, fresh: bool
 ) -> None:
     """A `fresh` run's folder is made and locked here; any other is locked by the caller."""
+    enter_folder(composed, folder)
+    callbacks, name = make_callbacks(composed), composed.hydra.job.config_name
     config = checked_config(values)
-    inventory = with_rendering(config, claim(config, take_inventory(), folder))
+    with naming_files(composed):
+        inventory = with_rendering(config, claim(config, with_env_set(take_inventory()), folder))
 
     def task(_: DictConfig) -> float | None:
         terminal.show_logs()
-        return job.run(config, values, inventory, folder)
+        with naming_files(composed):
+            return job.run(runnable_config(values, folder), values, inventory, folder)
 
-    callbacks, name = Callbacks(composed), composed.hydra.job.config_name
     callbacks.on_run_start(config=composed, config_name=name)
     context = HydraContext(hydra.config_loader, callbacks)
-    with read_write(composed.hydra):
-        composed.hydra.runtime.output_dir = str(folder)
     with locked(folder) if fresh else contextlib.nullcontext():
         if fresh:
             check_unused(folder)  # again: another run may have used it while this one waited
+        keep_settings(settings_of(composed), folder)
+        settle_env_set(composed)
         result = run_job(task, composed, "hydra.runtime.output_dir", None, context)
     callbacks.on_run_end(config=composed, config_name=name, job_return=result)
     if result.status == JobStatus.FAILED:

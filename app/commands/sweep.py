@@ -5,16 +5,26 @@ import functools
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode, TaskFunction
 from omegaconf import DictConfig
 
 from app import terminal
 from app.commands import job
-from app.commands.request import check_request
+from app.commands.hydra_job import (
+    Settings,
+    explaining_callbacks,
+    keep_settings,
+    runnable_config,
+    settings_of,
+    with_env_set,
+)
+from app.commands.request import check_request, output_folder
 from app.config.compose import plain
+from app.config.origins import naming_files
 from app.config.rules import checked_config
 from app.devices.inventory import Grant, Inventory
 from app.devices.mask import MASK
@@ -44,15 +54,20 @@ def main(hydra: Hydra, master: DictConfig, args: argparse.Namespace) -> None:
 
         search.start(hydra, master, args)
         return
+    overrides = list(args.overrides)
     if master.hydra.sweeper.get("max_batch_size"):
         log.warning(
             "hydra.sweeper.max_batch_size is ignored: batches would leave GPUs idle, "
             "and hide jobs from `resume`."
         )
-        args.overrides.append("hydra.sweeper.max_batch_size=null")
+        overrides.append("hydra.sweeper.max_batch_size=null")
     try:
-        hydra.multirun(args.config_name, Training(), args.overrides, with_log_configuration=False)
+        with explaining_callbacks():
+            hydra.multirun(args.config_name, Training(), overrides, with_log_configuration=False)
     except OSError as error:
+        # Hydra makes the folder and this one file. Any other failure has another cause.
+        if Path(str(error.filename)) not in (sweep / "multirun.yaml", sweep, *sweep.parents):
+            raise
         raise RequestError(f"Cannot write the sweep: {error}. Check hydra.sweep.dir.") from None
 
 
@@ -73,6 +88,9 @@ def compose_master(hydra: Hydra, args: argparse.Namespace) -> DictConfig:
             f"hydra/launcher={master.hydra.runtime.choices['hydra/launcher']} does not give each "
             "job a fresh process, so jobs would share the first one's GPU. Use hydra/launcher=gpu."
         )
+    if master.hydra.mode == RunMode.RUN:
+        log.warning("hydra.mode=RUN is overruled by -m.")
+    output_folder(master, "sweep")
     return master
 
 
@@ -88,25 +106,33 @@ class Training:
         raise TypeError("Each job runs the function that its `TrainingWork` prepares.")
 
     def work_for(self, composed: DictConfig, inventory: Inventory, folder: Path) -> "TrainingWork":
-        check_request(composed)
+        config = check_request(composed)
         if self._fresh:
             check_unused(folder)
             if folder in self._folders:
                 raise RequestError(f"{folder} is another job's too. Check hydra.sweep.subdir.")
             self._folders.add(folder)
         values = plain(composed)
-        if values["tracker"]["name"] == "wandb":
+        if config.tracker.name == "wandb":
             sweep = Path(composed.hydra.sweep.dir).absolute().name
             values["tracker"] = for_sweep(values["tracker"], sweep)
-        return TrainingWork(values, inventory, folder)
+        with naming_files(composed):
+            return TrainingWork(values, inventory, folder, settings_of(composed))
 
 
 class TrainingWork(Work):
     values: dict[str, Any]
     may_exit = False
 
-    def __init__(self, values: dict[str, Any], inventory: Inventory, folder: Path) -> None:
-        self.values, self._folder = values, folder
+    def __init__(
+        self,
+        values: dict[str, Any],
+        inventory: Inventory,
+        folder: Path,
+        settings: Settings | None = None,
+    ) -> None:
+        """`settings` are Hydra's for the job, if they are still to be kept for a resume."""
+        self.values, self._folder, self._settings = values, folder, settings
         self.config = config = checked_config(values)
         check_own_ids(config.tracker)
         # Any card will do to see what the job would make of one.
@@ -116,6 +142,10 @@ class TrainingWork(Work):
         cores = max(config.device.threads or 1, config.vecenv.workers or 1)
         self.needs = Needs(roles.named, roles.takes_any, cores)
         self.grace = config.checkpoint.grace
+
+    def accept(self) -> None:
+        if self._settings:
+            keep_settings(self._settings, self._folder)
 
     def prepare(self, slot: Inventory, grace: float) -> tuple[Variables, TaskFunction]:
         mask = make_plan(self.config, slot).learner.variables[MASK]
@@ -129,7 +159,7 @@ def _train(
     values: dict[str, Any], slot: Inventory, folder: Path, grace: float, _: DictConfig
 ) -> float | None:
     terminal.show_logs()
-    config = checked_config(values)
+    config = runnable_config(values, folder)
     config = replace(config, checkpoint=replace(config.checkpoint, grace=grace))
-    with locked(folder):
-        return job.run(config, values, with_rendering(config, slot), folder)
+    with locked(folder), naming_files(cast(DictConfig, HydraConfig.instance().cfg)):
+        return job.run(config, values, with_rendering(config, with_env_set(slot)), folder)

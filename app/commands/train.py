@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 
 from hydra._internal.hydra import Hydra
-from hydra.types import RunMode
+from omegaconf import DictConfig
 
 from app.commands import resume, sweep
-from app.commands.request import check_request, check_single
+from app.commands.request import check_request, compose_single, output_folder
 from app.commands.single import run_composed
 from app.config.compose import argument_parser, plain, start_hydra
+from app.errors import RequestError
 from app.runs.folder import check_unused, holds_run
 
 
@@ -28,10 +29,12 @@ def main(arguments: list[str]) -> None:
         hydra.show_info(args.info, name, overrides)
     elif args.shell_completion:
         hydra.shell_completion(name, overrides)
-    elif args.multirun or "hydra.mode=MULTIRUN" in overrides:
+    elif args.experimental_rerun:
+        raise RequestError("--experimental-rerun is not supported. Use `berth resume`.")
+    elif (composed := compose_single(hydra, args)) is None:
         _sweep(hydra, args)
     else:
-        _single_run(hydra, args)
+        _single_run(hydra, composed)
 
 
 def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
@@ -43,15 +46,12 @@ def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
         sweep.main(hydra, master, args)
 
 
-def _single_run(hydra: Hydra, args: argparse.Namespace) -> None:
+def _single_run(hydra: Hydra, composed: DictConfig) -> None:
     """As `Hydra.run`, but a request that cannot be met is refused before a folder is written."""
-    composed = hydra.compose_config(args.config_name, args.overrides, RunMode.RUN)
-    composed.hydra.mode = RunMode.RUN
-    check_single(composed)
     config = check_request(composed)
-    folder = Path(composed.hydra.run.dir).absolute()
+    folder = output_folder(composed, "run")
     if config.resume and holds_run(folder):
-        resume.same_run(hydra, folder, plain(composed))
+        resume.same_run(hydra, folder, composed)
     else:
         check_unused(folder)
         run_composed(hydra, composed, plain(composed), folder, fresh=True)

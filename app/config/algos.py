@@ -15,6 +15,7 @@ from app.config.fields import (
     Positive,
     Text,
     either,
+    keyword_of,
     number,
     one_of,
     optional,
@@ -40,6 +41,7 @@ class Noise:
 
 
 def _schedule(value: object) -> float | Linear:
+    value = keyword_of(value)
     try:
         if isinstance(value, str) and value.startswith("lin_"):
             return Linear(_positive(value.removeprefix("lin_")))
@@ -60,7 +62,7 @@ def _train_freq(value: object) -> tuple[int, str]:
 
 
 def _learned(value: object) -> str:
-    if value == "auto":
+    if (value := keyword_of(value)) == "auto":
         return "auto"
     if isinstance(value, str) and value.startswith("auto_"):
         return f"auto_{_positive(value.removeprefix('auto_'))}"

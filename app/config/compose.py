@@ -1,36 +1,46 @@
 """Hydra, set up for Berth. This is the one file that touches Hydra's internals for composing."""
 
 import argparse
+import contextlib
 import functools
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ResultDefault
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from app.config.device import parse_device
+from app.config.expansion import check_expansion
 from app.config.fields import unknown_key
 from app.config.files import FileConfigSource
+from app.config.origins import Origins, UsersFile, leaves, naming_files, note_layer, store_origins
 from app.config.overrides import GROUPS, normalise, quoted
 from app.config.presets import CONF, release_net_arch
+from app.config.run_folder import escaped
+from app.config.schema import policy_kind
 from app.config.source import OpenOptions
 from app.errors import RequestError, suggest
 from hydra_plugins.berth_launcher import GpuLauncher
 
 _PRESET = "preset@_global_"
+_JOBS_KEY = re.compile(r"(?<!\\)\$\{(?!hydra\.)(\w[\w.]*)\}")
 
 
 def argument_parser() -> argparse.ArgumentParser:
@@ -49,6 +59,9 @@ def start_hydra(args: argparse.Namespace) -> Hydra:
     Plugins.instance().register(OpenOptions)
     SourcesRegistry.instance().types["file"] = FileConfigSource
     Plugins.instance().register(GpuLauncher)  # Hydra's scan can miss it in an editable install
+    # Hydra's own Optuna and Ray plugins store schemas under the names of our options.
+    for ours in CONF.glob("hydra/*/*.yaml"):
+        ConfigStore.instance().repo["hydra"].get(ours.parent.name, {}).pop(ours.name, None)
     search_path = create_config_search_path(f"file://{CONF}")
     last = SearchPathQuery(provider="schema")
     if args.config_path is not None:
@@ -62,16 +75,42 @@ def start_hydra(args: argparse.Namespace) -> Hydra:
 def plain(node: DictConfig) -> dict[str, Any]:
     """The job's keys as plain values, with every interpolation resolved."""
     values: dict[str, Any] = {}
-    try:
+    with resolving():
         for key in cast(list[str], list(node)):
             if key != "hydra":
                 value = node[key]
                 if OmegaConf.is_config(value):
                     value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
                 values[key] = value
+    return values
+
+
+@contextlib.contextmanager
+def resolving() -> Iterator[None]:
+    """Turn an interpolation that fails into a refusal that names its key."""
+    try:
+        yield
     except OmegaConfBaseException as error:
         raise RequestError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    return values
+    except RecursionError:
+        raise RequestError("An interpolation refers to a group that holds it. Remove it.") from None
+
+
+def as_written(node: Any) -> Any:
+    """Plain values with interpolations left in, as overrides must be for each job to resolve."""
+    return OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
+
+
+def settle_env_set(config: DictConfig) -> None:
+    """Fill the job's keys into hydra.job.env_set, which Hydra resolves where it cannot see them.
+
+    The rest is left as written, so that no secret from `${oc.env:...}` is saved with the run.
+    """
+    with read_write(config.hydra):
+        for name, text in as_written(config.hydra.job.env_set).items():
+            config.hydra.job.env_set[name] = _JOBS_KEY.sub(
+                lambda match: escaped(str(OmegaConf.select(config, match[1]))), text
+            )
 
 
 def _folder(path: str) -> str:
@@ -83,6 +122,8 @@ def _folder(path: str) -> str:
 class _Loader(ConfigLoaderImpl):
     """Hydra's loader, taking overrides as people type them and explaining what it refuses."""
 
+    _layers: list[ConfigResult]  # of the config being composed
+
     def load_configuration(
         self,
         config_name: str | None,
@@ -92,13 +133,29 @@ class _Loader(ConfigLoaderImpl):
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
         overrides = list(map(normalise, overrides))
-        load = functools.partial(
+        compose = functools.partial(
             super().load_configuration,
             config_name,
             run_mode=run_mode,
             from_shell=from_shell,
             validate_sweep_overrides=validate_sweep_overrides,
         )
+
+        def load(overrides: list[str]) -> DictConfig:
+            try:
+                config = compose(overrides)
+            except KeyError as error:  # Hydra looks these up in os.environ
+                raise RequestError(
+                    f"hydra.job.env_copy names {error}, which is not set. Set it, or leave it out."
+                ) from None
+            origins: Origins = {}
+            for layer in self._layers:
+                note_layer(origins, layer)
+            store_origins(config, origins, map(_key, overrides))
+            with naming_files(config):
+                check_expansion(as_written(config))
+            return config
+
         try:
             if run_mode == RunMode.MULTIRUN:
                 return _sweep_config(load, overrides)
@@ -112,11 +169,36 @@ class _Loader(ConfigLoaderImpl):
             release_net_arch(config)
             return config
         except (HydraException, yaml.YAMLError, ValueError, TypeError, OSError) as error:
-            raise self._explain(error, config_name, overrides) from None
+            if (respelt := _respelt(error, overrides)) is None:
+                raise self._explain(error, config_name, overrides) from None
+        return self.load_configuration(
+            config_name, respelt, run_mode, from_shell, validate_sweep_overrides
+        )
+
+    def _compose_config_from_defaults_list(
+        self, defaults: list[ResultDefault], repo: IConfigRepository
+    ) -> DictConfig:
+        self._layers = []
+        try:
+            return super()._compose_config_from_defaults_list(defaults, repo)
+        except (HydraException, TypeError) as error:
+            if self._layers and isinstance(last := self._layers[-1], UsersFile):
+                cause = _clash(self._layers) or str(error)
+                raise RequestError(f"{last.file}: {cause}") from None
+            raise
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        self._layers.append(super()._load_single_config(default, repo))
+        return self._layers[-1]
 
     def _explain(self, error: Exception, name: str | None, overrides: list[str]) -> RequestError:
         if isinstance(error, MissingConfigException) and error.options is not None:
-            return _unknown_option(str(error.missing_cfg_file), list(error.options))
+            group, option = _missing(error)
+            refusal = _unknown_option(group, option, list(error.options))
+            typed = {_key(o): o.partition("=")[2].strip("'") for o in overrides}
+            if group not in typed and "experiment" in typed:
+                return RequestError(f"In the experiment {typed['experiment']}: {refusal}")
+            return refusal
         if isinstance(error, OverrideParseException):
             return RequestError(
                 f"Cannot read the override {error.override}: {str(error).splitlines()[0]}. "
@@ -153,7 +235,7 @@ def _sweep_config(load: Callable[[list[str]], DictConfig], overrides: list[str])
     config = load([f"++{o}" if o.startswith(swept) else o for o in overrides])
     config.hydra.overrides.task = [
         o[2:] if o.startswith("++") and o not in overrides else o
-        for o in config.hydra.overrides.task
+        for o in as_written(config.hydra.overrides.task)
         if not o.startswith(_PRESET)
     ]
     release_net_arch(config)
@@ -164,8 +246,52 @@ def _key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def _unknown_option(path: str, options: list[str]) -> RequestError:
+def _clash(layers: list[ConfigResult]) -> str | None:
+    """The key at which the last layer has a list in a mapping's place, or the reverse."""
+    *below, top = (as_written(layer.config) for layer in layers)
+    earlier = {key: value for layer in below for key, value in leaves(layer)}
+    for key, value in leaves(top):
+        for other, before in earlier.items():
+            if isinstance(value, list) and f"{other}.".startswith(f"{key}."):
+                if other != key or before == {}:
+                    return f"{key} takes `key: value` lines, not a list."
+            elif isinstance(before, list) and f"{key}.".startswith(f"{other}."):
+                return f"{other} takes a list: start each of its entries with a dash."
+    return None
+
+
+def _missing(error: MissingConfigException) -> tuple[str, str]:
+    """The group and the option."""
+    path = str(error.missing_cfg_file)
     group, _, name = path.rpartition("/") if path.startswith("hydra/") else path.partition("/")
+    return group, name
+
+
+def _respelt(error: Exception, overrides: list[str]) -> list[str] | None:
+    """The overrides again, if an option was missed only for its letter case or SB3's name."""
+    if not isinstance(error, MissingConfigException):
+        return None
+    group, name = _missing(error)
+    meant = {option.lower(): option for option in error.options or ()}.get(name.lower())
+    if group == "policy" and "lstm" not in name.lower():
+        meant = meant or policy_kind(name)
+    if group == "device":
+        with contextlib.suppress(ValueError):
+            meant = parse_device(name)
+    choice = f"{group}={meant}"
+    if meant is None or choice in overrides or not (group in GROUPS or "hydra/" in group):
+        return None
+    if f"{group}={name}" in overrides:
+        return [choice if override == f"{group}={name}" else override for override in overrides]
+    return [choice, *overrides]  # a file chose it; first, so that a sweep of the group still wins
+
+
+def _unknown_option(group: str, name: str, options: list[str]) -> RequestError:
+    if group in ("preset", "experiment") and name.lower().endswith(".py"):
+        return RequestError(
+            f"{group}={name}: Python files are not read, since they would have to be run. "
+            "Put its values into a YAML file, and give that."
+        )
     if group == "device":
         try:
             parse_device(name)

@@ -15,7 +15,7 @@ def parse_device(value: object) -> str:
 
     The text is checked here because torch does not: it reads `cuda:259` as GPU 3.
     """
-    match = _DEVICE.fullmatch(str(value))
+    match = _DEVICE.fullmatch(str(value)) or _DEVICE.fullmatch(str(value).lower())
     if match:
         return f"cuda:{match['index']}" if match["index"] else match[0]
     if isinstance(value, list) or "," in str(value):

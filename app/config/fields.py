@@ -125,11 +125,16 @@ def whole(low: int, high: int = 10**15) -> Parser:
     return parse
 
 
+def keyword_of(value: object) -> object:
+    """Text in lower case, as every keyword is. Any other value is left as it is."""
+    return value.lower() if isinstance(value, str) else value
+
+
 def one_of(*options: str) -> Parser:
     def parse(value: object) -> object:
-        if value not in options:
+        if (option := keyword_of(value)) not in options:
             raise ValueError(" or ".join(options))
-        return value
+        return option
 
     return parse
 

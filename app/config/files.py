@@ -2,23 +2,27 @@
 
 import codecs
 import contextlib
+import functools
 import io
+import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra._internal.core_plugins import file_config_source
-from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from app.config.device import parse_device
-from app.config.overrides import ENV_ID, GROUPS, is_path
+from app.config.expansion import MAX_BYTES, MAX_DEPTH, MAX_VALUES, check_expansion
+from app.config.experiment import arrange
+from app.config.origins import UsersFile
+from app.config.overrides import GROUPS, is_path
+from app.config.presets import CONF
 from app.errors import RequestError
 
-MAX_BYTES = 256 * 1024
-MAX_VALUES = 10_000  # with every alias expanded
-MAX_DEPTH = 32
+log = logging.getLogger(__name__)
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
@@ -34,21 +38,32 @@ class FileConfigSource(file_config_source.FileConfigSource):
         path = Path(self.path, self._normalize_file_name(config_path))
         if not path.exists():
             raise ConfigLoadError(f"Config not found: {path}")
-        config, header = load_file(path, experiment=config_path.startswith("experiment/"))
-        return ConfigResult(self.provider, self.full_path(), config, header)
+        return load_file(path, self, experiment=config_path.startswith("experiment/"))
 
 
-def load_file(path: Path, *, experiment: bool) -> tuple[DictConfig, dict[str, str | None]]:
-    """Its values and its header."""
+def load_file(path: Path, source: ConfigSource, *, experiment: bool) -> ConfigResult:
+    chosen: dict[str, str] = {}
     with reading_yaml(path) as text:
         config = OmegaConf.load(io.StringIO(text))
         header = FileConfigSource._get_header_dict(text.removeprefix("---"))
         if not isinstance(config, DictConfig):
             raise RequestError(f"{path}, line 1: expected `key: value` lines, not a list.")
         if experiment:
-            _lift_options(config)
+            if not config:
+                _warn_of_empty(path)
+            written: Any = OmegaConf.to_container(config)
+            try:
+                check_expansion(written)  # now, since the options that it chooses are resolved
+            except RequestError as error:
+                raise RequestError(f"{path}, {error}") from None
+            values, chosen = arrange(written)
+            config = OmegaConf.create(values)
             header["package"] = header["package"] or "_global_"
-    return config, header
+    found = (source.provider, source.full_path(), config, header)
+    if path.is_relative_to(CONF) and not experiment:
+        return ConfigResult(*found)
+    origins = {f"{group}.{GROUPS[group]}": str(path) for group in chosen}
+    return UsersFile(*found, file=str(path), origins=origins)
 
 
 @contextlib.contextmanager
@@ -63,23 +78,16 @@ def reading_yaml(path: Path) -> Iterator[str]:
         raise RequestError(f"{path}, line {line}: {error.problem}.") from None
     except (FileNotFoundError, IsADirectoryError):
         raise RequestError(f"There is no file {path}. Check the path.") from None
-    except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
+    except OmegaConfBaseException as error:
+        key = f", {error.full_key}" if error.full_key else ""
+        raise RequestError(f"{path}{key}: {str(error).splitlines()[0]}") from None
+    except (yaml.YAMLError, OSError, ValueError) as error:
         raise RequestError(f"{path}: {error}") from None
 
 
-def _lift_options(experiment: DictConfig) -> None:
-    """Turn `algo: sac` or `env: {id: ...}` into a choice, which the command line can overrule."""
-    for group, key in GROUPS.items():
-        node = experiment.get(group)
-        owner, key = (node, key) if isinstance(node, DictConfig) else (experiment, group)
-        if not isinstance(option := owner.get(key), str | int):
-            continue
-        if group == "device":
-            option = parse_device(option)
-        if group != "env" or owner is experiment or ENV_ID.fullmatch(str(option)):
-            del owner[key]
-            chosen = {f"override /{group}": str(option)}
-            experiment.defaults = [*experiment.get("defaults", ()), chosen]
+@functools.cache  # a file is read many times for one command
+def _warn_of_empty(path: Path) -> None:
+    log.warning("The experiment file %s sets nothing, so the defaults apply.", path)
 
 
 def _decode(path: Path) -> str:

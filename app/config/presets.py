@@ -1,12 +1,15 @@
 """The tuned values in conf/tuned/: a file for each family of envs, a section for each algorithm."""
 
+import contextlib
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
+from app.config.algos import ALGOS, OffPolicy
 from app.config.suites import is_atari, unversioned
 
 _PACKAGE = Path(__file__).parents[1]
@@ -37,6 +40,23 @@ def tuned_preset(algo: str, env_id: str) -> DictConfig | None:
         assert isinstance(merged, DictConfig)
         return merged
     return None
+
+
+def note_update_ratio(preset: DictConfig, algo: str) -> DictConfig:
+    """Record how many samples it has for each update, which the plan compares with the run's."""
+    if issubclass(ALGOS[algo], OffPolicy):
+        given: Any = OmegaConf.to_container(preset)
+        tuned = yaml.safe_load((CONF / f"algo/{algo}.yaml").read_bytes()) | given.get("algo", {})
+        n_envs = given.get("vecenv", {}).get("n_envs", 1)
+        steps = tuned["train_freq"]
+        if isinstance(steps, list) and steps[1:] == ["step"]:
+            steps = steps[0]
+        # Episodes have no fixed length, and a wrong value is reported when the config is checked.
+        with contextlib.suppress(TypeError, ValueError, ZeroDivisionError):
+            updates = float(tuned["gradient_steps"])
+            ratio = 1.0 if updates < 0 else float(steps) * float(n_envs) / updates
+            preset.preset.samples_per_update = ratio if 0 < ratio < math.inf else None
+    return preset
 
 
 def hold_net_arch(preset: DictConfig) -> DictConfig:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.config.algos import ALGOS, Ars, Clipped, Dqn, OffPolicy, OnPolicy, Trpo
-from app.config.fields import read
+from app.config.fields import keyword_of, read
 from app.config.schema import Config
 from app.config.suites import is_atari, known_actions
 from app.errors import RequestError
@@ -27,10 +27,10 @@ def _settled(values: dict[str, Any]) -> dict[str, Any]:
     if not all(isinstance(group, dict) for group in groups):
         return values
     algo, env, policy, evaluation = groups
-    if (algo.get("name"), policy.get("name")) == ("ppo", "lstm"):
+    if (algo.get("name"), keyword_of(policy.get("name"))) == ("ppo", "lstm"):
         algo = {key: value for key, value in algo.items() if value or "rollout_buffer" not in key}
         algo["name"] = "ppo_lstm"
-    if env.get("atari") == "auto":
+    if keyword_of(env.get("atari")) == "auto":
         own = re.search("Atari|obs_type", f"{env.get('wrappers')} {env.get('kwargs')}")
         env = env | {"atari": is_atari(str(env.get("id"))) and not own}
     if str(evaluation.get("video")).lower() == "true" and isinstance(env.get("kwargs"), dict):

@@ -40,17 +40,18 @@ MaybeDevice = Annotated[str | None, optional(parse_device)]
 
 def policy_kind(alias: str) -> str | None:
     """From one of SB3's names, such as MlpPolicy or CnnLstmPolicy."""
-    stem = alias.removesuffix("Policy").removesuffix("Lstm")
-    return next((kind for kind, start in POLICY_KINDS.items() if start == stem), None)
+    stem = alias.lower().removesuffix("policy").removesuffix("lstm")
+    return next((kind for kind, start in POLICY_KINDS.items() if start.lower() == stem), None)
 
 
 def _count_or_auto(high: int, low: int = 1) -> Any:
     parse = either(whole(low, high), one_of("auto"))
-    return lambda value: None if value == "auto" else parse(value)
+    return lambda value: None if str(value).lower() == "auto" else parse(value)
 
 
 def _seconds_or_auto(value: object) -> object:
-    return None if value == "auto" else either(number(0, 86_400), one_of("auto"))(value)
+    seconds = either(number(0, 86_400), one_of("auto"))(value)
+    return None if seconds == "auto" else seconds
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,13 @@ class EnvConfig:
 
 def _net_arch(value: object) -> list[int] | dict[str, list[int]]:
     layers = list_of(whole(1, MAX_WIDTH))
+    if isinstance(value, list) and any(isinstance(part, dict) for part in value):
+        if len(value) > 1:
+            raise ValueError(
+                "layer widths. SB3 no longer shares layers, so repeat them in each network, as in "
+                "{pi: [128,64], vf: [128,256]}"
+            )
+        value = value[0]  # the form of SB3 before 1.8, which it still takes
     if isinstance(value, dict):
         return {name: list(layers(widths)) for name, widths in value.items()}
     if isinstance(value, list):
@@ -203,6 +211,7 @@ class CheckpointConfig:
 class Preset:
     name: Text
     source: MaybeText = None  # set by the tuned file that was found, if any
+    samples_per_update: Annotated[float | None, optional(number(0))] = None  # as it was tuned
 
 
 @dataclass(frozen=True)

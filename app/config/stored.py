@@ -7,7 +7,10 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from app.config.run_folder import RUN_FOLDER
 from app.errors import RequestError, describe
+
+_HYDRAS_KEYS = {"runtime.output_dir": RUN_FOLDER}
 
 
 def read_hydras_copy(run: Path) -> dict[str, Any] | None:
@@ -20,6 +23,7 @@ def read_hydras_copy(run: Path) -> dict[str, Any] | None:
         if not isinstance(config, DictConfig):
             raise ValueError("it is not a mapping")
         config.callbacks = []
+        OmegaConf.register_new_resolver("hydra", _HYDRAS_KEYS.__getitem__, replace=True)
         values: Any = OmegaConf.to_container(config, resolve=True)
     except (OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
         raise RequestError(

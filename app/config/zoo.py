@@ -11,6 +11,7 @@ from app.config.amend import overridden
 from app.config.fields import field_names
 from app.config.files import reading_yaml
 from app.config.literals import parse_literal
+from app.config.origins import Origins, leaves
 from app.config.schema import PolicyConfig, policy_kind
 from app.config.suites import is_atari, unversioned
 from app.errors import RequestError, suggest
@@ -46,27 +47,33 @@ _TWINS = {
 _ATARI = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 
 
-def read_preset(path: Path, algo: str, env_id: str) -> Values:
+def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, Origins]:
+    """The values for the env, and where in the file each was set."""
     with reading_yaml(path) as text:
         entries = yaml.safe_load(text)
     if not isinstance(entries, dict):
         raise RequestError(f"{path}, line 1: expected an entry for each env, as RL Zoo has them.")
     if path.stem in ALGOS and path.stem != algo:
         raise RequestError(f"{path} is for {path.stem}, not {algo}. Add algo={path.stem}.")
-    name = _entry_for(env_id, list(map(str, entries)))
-    if name is None:
+    if (name := _entry_for(env_id, list(map(str, entries)))) is not None:
+        entry, where = entries[name], f"{path}, entry {name}"
+        source = f"the entry {name} of {path.name}"
+    elif entries.keys() & {"policy", *_MOVED, *_EXPRESSIONS, *field_names(ALGOS[algo])}:
+        entry, where, source = entries, str(path), path.name  # flat, as Isaac Lab's files are
+    else:
         raise RequestError(
             f"{path} has no entry for {env_id}, and no `default`."
             f"{suggest(env_id, map(str, entries))} Add one, or choose another env."
         )
     try:
-        values = translate(entries[name], algo)
+        values, written = _translate(entry, algo)
     except ValueError as error:
-        raise RequestError(f"{path}, entry {name}: {error}.") from None
+        raise RequestError(f"{where}: {error}.") from None
     if is_atari(env_id):  # as RL Zoo does: a fixed policy can leave a game standing still
         values["eval"] = {"deterministic": False}
         values.setdefault("env", {}).setdefault("atari", False)
-    return values | {"preset": {"source": f"the entry {name} of {path.name}"}}
+    origins = {ours: f"{where}, as {theirs}" for ours, theirs in written.items()}
+    return values | {"preset": {"source": source}}, origins
 
 
 def _entry_for(env_id: str, names: list[str]) -> str | None:
@@ -76,22 +83,28 @@ def _entry_for(env_id: str, names: list[str]) -> str | None:
     return next((name for name in wanted if name in names), None)
 
 
-def translate(entry: object, algo: str) -> Values:
-    """Raises `ValueError`, naming every key that cannot be honoured."""
+def _translate(entry: object, algo: str) -> tuple[Values, dict[str, str]]:
+    """The values, and the entry's key for each of ours.
+
+    Raises `ValueError`, naming every key that cannot be honoured.
+    """
     if not isinstance(entry, dict):
         raise ValueError("expected `key: value` lines")
     values: Values = {}
+    written: dict[str, str] = {}
     problems = []
     for key, value in entry.items():
         try:
             if key in _EXPRESSIONS and isinstance(value, str) and value.lower() not in _FLAGS:
                 value = parse_literal(value)
-            values = overridden(values, _places(str(key), value, algo))
+            places = _places(str(key), value, algo)
+            values = overridden(values, places)
+            written |= {ours: key for ours, _ in leaves(places)}
         except ValueError as error:
             problems.append(f"{key} cannot be honoured: {error}")
     if problems:
         raise ValueError(".\n".join(problems))
-    return values
+    return values, written
 
 
 def _places(key: str, value: Any, algo: str) -> Values:

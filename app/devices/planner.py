@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from app.config.algos import OffPolicy
 from app.config.schema import Config
 from app.config.suites import cpu_suite, suite_of
 from app.devices.cards import is_free, who_has
@@ -58,6 +59,8 @@ def make_plan(
         eval_worker = child("eval worker", "eval", roles.envs, range(judged))
 
     choices = {"vecenv": vecenv, "policy": _policy(config, policy), "preset": _preset(config)}
+    if updates := _updates(config):
+        choices["updates"] = updates
     engine, backend = choose_engine(config, policy, learner.device)
     choices |= {"engine": engine, **({"backend": backend} if backend else {})}
     plan = Plan(
@@ -178,6 +181,28 @@ def _preset(config: Config) -> Choice:
     if preset.name == "tuned":
         return Choice("none", f"nothing is tuned for {subject}, so SB3's defaults apply")
     return Choice(preset.name, "as asked")
+
+
+def _updates(config: Config) -> Choice | None:
+    """How often an off-policy algorithm learns, which more envs make rarer without a word."""
+    algo, n_envs = config.algo, config.vecenv.n_envs
+    if not isinstance(algo, OffPolicy) or algo.train_freq[1] != "step" or not algo.gradient_steps:
+        return None
+    samples = algo.train_freq[0] * n_envs
+    ratio = samples / algo.gradient_steps if algo.gradient_steps > 0 else 1
+    why = f"algo.gradient_steps={algo.gradient_steps} for {samples} sample(s) from {n_envs} env(s)"
+    tuned = config.preset.samples_per_update
+    usual = tuned or (ratio / n_envs if algo.gradient_steps > 0 else ratio)
+    if usual != ratio:
+        whose = "the preset was tuned for" if tuned else "one env would make"
+        steps = max(1, round(samples / usual))
+        why += f"; {whose} {_per_sample(usual)}, as algo.gradient_steps={steps} would here"
+    return Choice(_per_sample(ratio), why)
+
+
+def _per_sample(ratio: float) -> str:
+    """From the number of samples for each update."""
+    return f"1 per {ratio:.3g} samples" if ratio > 1 else f"{1 / ratio:.3g} per sample"
 
 
 def _warnings(plan: Plan, roles: Roles, inventory: Inventory) -> Iterator[str]:

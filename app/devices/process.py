@@ -49,6 +49,11 @@ def adopt(variables: Mapping[str, str]) -> None:
         os.environ[name] = value
 
 
+def set_as_users(variables: Mapping[str, str]) -> None:
+    """Give this process and its children variables, as if the user's shell had."""
+    os.environ.update(variables)
+
+
 def replace_inherited(variables: Variables) -> None:
     """Take these for what the user set, where a scheduler has had its own say."""
     _replaced.update(variables)

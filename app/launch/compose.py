@@ -6,6 +6,7 @@ import pickle
 import time
 import zlib
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
@@ -16,6 +17,8 @@ from hydra.types import TaskFunction
 from omegaconf import DictConfig, open_dict
 
 from app import terminal
+from app.config.compose import as_written, plain, resolving
+from app.config.origins import leaves, naming_files
 from app.devices.inventory import Inventory
 from app.errors import RequestError
 from app.launch.job import Job
@@ -33,7 +36,7 @@ def grid(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
     listed = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
     try:
         parsed = OverridesParser.create(loader).parse_overrides(
-            [*listed, *master.hydra.overrides.task]
+            [*listed, *as_written(master.hydra.overrides.task)]
         )
         last = {override.get_key_element(): override for override in parsed}
         sizes = [
@@ -61,10 +64,17 @@ def thaw(frozen: bytes) -> DictConfig:
     return config
 
 
+def _shared(config: DictConfig) -> dict[str, Any]:
+    nodes = {name: as_written(config.hydra.get(name)) or {} for name in ("sweeper", "callbacks")}
+    nodes["launcher"] = plain(config.hydra.launcher)
+    return {key: value for key, value in leaves(nodes, "hydra.") if value != {}}
+
+
 class Composer:
     def __init__(self, loader: ConfigLoader, master: DictConfig, task: TaskFunction) -> None:
         self.grid = grid(loader, master)
         self._master, self._task = master, task
+        self._shared = _shared(master)
         self._load = loader.load_sweep_config
         self._frozen: dict[tuple[str, ...], bytes] = {}
         self._count, self._said_at = 0, time.monotonic()
@@ -83,7 +93,10 @@ class Composer:
         before = HydraConfig.instance().cfg
         HydraConfig.instance().set_config(config)  # for ${hydra:...}
         try:
-            folder = Path(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir)).absolute()
+            with naming_files(config), resolving():
+                self._check_shared(config)
+                sweep = config.hydra.sweep
+                folder = Path(str(sweep.dir), str(sweep.subdir)).absolute()
             work_for = getattr(self._task, "work_for", None)
             work = work_for(config, inventory, folder) if work_for else Work(self._task, inventory)
         except RequestError as error:
@@ -92,6 +105,16 @@ class Composer:
             HydraConfig.instance().cfg = before
         self._show(f"Checked {number + 1:,}")
         return Job(number, overrides, folder, frozen, work)
+
+    def _check_shared(self, config: DictConfig) -> None:
+        """Hydra reads these once, before it composes any job, and would ignore a job's own."""
+        ours, theirs = _shared(config), self._shared
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                raise RequestError(
+                    f"{key} is the whole sweep's, so a swept file or key cannot set it. "
+                    "Give it one value on the command line, or start a sweep for each."
+                )
 
     def _compose(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         config = self._load(master_config, sweep_overrides)

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobStatus, run_job, setup_globals
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
+from app.config.compose import settle_env_set
 from app.devices import process
 from app.errors import BerthError, RequestError, describe
 
@@ -35,6 +37,8 @@ class Entry:
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = number
             config.hydra.runtime.output_dir = str(folder)  # resolved once, by the launcher
+        HydraConfig.instance().set_config(config)  # for ${hydra:...}
+        settle_env_set(config)
         context = HydraContext(None, callbacks)  # type: ignore[arg-type]
         result = run_job(pickle.loads(task), config, "hydra.runtime.output_dir", None, context)
         if result.status == JobStatus.COMPLETED:

@@ -66,6 +66,8 @@ class Launcher:
             for number, overrides in enumerate(batch, first_number)
         ]
         with locked(self._sweep):
+            for job in jobs:
+                job.work.accept()
             run_jobs(jobs, self._site, self._sweep, self._hydra)
         return [
             job.result

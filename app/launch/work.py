@@ -36,6 +36,9 @@ class Work:
         self._task = task
         self.needs = Needs(any_gpu=bool(inventory.usable))
 
+    def accept(self) -> None:
+        """Called once the job has been checked, just before it is queued."""
+
     def prepare(self, slot: Inventory, grace: float) -> tuple[Variables, TaskFunction]:
         """The variables that the job's process is born with, and the function that it runs.
 

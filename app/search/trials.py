@@ -12,6 +12,7 @@ import yaml
 from optuna.trial import TrialState
 
 from app.config.rules import checked_config
+from app.config.run_folder import escaped
 from app.config.schema import Config
 from app.errors import RequestError
 from app.launch.job import Job
@@ -158,4 +159,4 @@ class Trials:
             text = yaml.safe_dump({"preset": "none", **kept}, sort_keys=False, allow_unicode=True)
             with atomic_files(self._sweep / WINNER) as [file]:
                 file.write(f"# Trial {best.number}, with a return of {best.value:.6g}.\n".encode())
-                file.write(text.replace("${", "\\${").encode())
+                file.write(escaped(text).encode())

@@ -108,7 +108,7 @@ def test_the_preset_follows_the_algorithm_and_env_that_files_resolve_to(tmp_path
         ("env.wrappers=a.B", "a list"),
         ("algo=sac", "has Discrete actions. Use algo=ppo or a2c or dqn"),
         ("n_envs=4", "Did you mean vecenv.n_envs?"),
-        ("policy=MlpPolicy", "Did you mean mlp?"),
+        ("policy=MlpPolicyy", "Choose from auto, cnn"),
         ("tracker.project=x", "need tracker=wandb"),
         ("~seed", "seed has no value"),
     ],
@@ -125,7 +125,7 @@ def test_a_device_is_refused_or_has_one_spelling(text):
     except ValueError:
         return
     assert parse_device(device) == device
-    assert device in (text, f"cuda:{text}")
+    assert device in (text, text.lower(), f"cuda:{text}")
 
 
 @given(st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.lists(st.none()))
