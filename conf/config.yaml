@@ -45,6 +45,7 @@ env:
   frame_stack: 1
   atari: auto # the standard preprocessing, for Atari games; false, or AtariWrapper's arguments
   info_keys: [] # numbers in an episode's last info, to log
+  adapt_spaces: false # convert spaces that SB3 cannot train on, such as a Tuple or a Dict of actions
 
 # SB3's policy_kwargs. null: SB3's default for this algorithm and policy.
 policy:

@@ -1,5 +1,6 @@
 """Whether an algorithm and a policy fit an env's spaces."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -7,51 +8,141 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
 
-from app.config.algos import ALGOS
+from app.config.algos import ALGOS, Continuous, OffPolicy
 from app.config.schema import Config
-from app.envs.arrays import Space
+from app.envs.spaces import (
+    ADAPT,
+    OWN_WRAPPER,
+    SMALLEST_IMAGE,
+    Space,
+    action_refusal,
+    describe,
+    is_image,
+    is_too_small_for_cnn,
+    observation_refusal,
+    parts,
+    unusable_observations,
+)
 from app.errors import RequestError
 
-_ANY = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_FLATTEN = "Flatten it with env.wrappers=[gymnasium.wrappers.FlattenObservation]."
+log = logging.getLogger(__name__)
+
+_STOCK_EXTRACTORS = ("NatureCNN", "CombinedExtractor", "FlattenExtractor")
+_TOO_SMALL = f"too small for SB3's CNN, which needs {SMALLEST_IMAGE} pixels a side"
 
 
 def choose_policy(config: Config, observations: Space) -> str:
+    """The kind of policy for these observations. It refuses those that none can read."""
     has = f"{config.env.id} observes {observations}"
-    parts = observations.values() if isinstance(observations, spaces.Dict) else [observations]
-    if not all(isinstance(part, _ANY) for part in parts):
-        raise RequestError(f"{has}, which SB3's policies cannot read. {_FLATTEN}")
-    scaled = config.policy.normalize_images is False
-    image = is_image_space(observations, normalized_image=scaled)
-    fitting = "multi_input" if isinstance(observations, spaces.Dict) else "cnn" if image else "mlp"
+    own_extractor = _has_own_extractor(config)
+    _check_observations(config, observations, own_extractor)
+    image = is_image_space(observations, normalized_image=config.policy.normalize_images is False)
+    too_small = image and not own_extractor and is_too_small_for_cnn(observations)
+    fitting = "cnn" if image and not too_small else "mlp"
+    fitting = "multi_input" if isinstance(observations, spaces.Dict) else fitting
     asked = config.policy.name
     if asked in ("auto", "lstm"):
         asked = fitting if fitting in config.algo.policies else "mlp"
-    if fitting == "multi_input" and fitting not in config.algo.policies:
-        raise RequestError(f"{has}, and {config.algo.name} has no policy for a dict. {_FLATTEN}")
-    own_extractor = config.policy.features_extractor_class or config.policy.class_
     if (asked == "multi_input") != (fitting == "multi_input") or (
-        asked == "cnn" and not image and not own_extractor
+        asked == "cnn" and fitting != "cnn" and not own_extractor
     ):
-        raise RequestError(f"policy={asked} does not fit: {has}. Use policy={fitting}.")
+        why = f", an image that is {_TOO_SMALL}" if too_small else ""
+        raise RequestError(f"policy={asked} does not fit: {has}{why}. Use policy={fitting}.")
     return asked
+
+
+def _has_own_extractor(config: Config) -> bool:
+    extractor: Any = config.policy.features_extractor_class
+    name = getattr(extractor, "__name__", extractor)  # a class, if it came from a model file
+    stock = not name or name.rpartition(".")[2] in _STOCK_EXTRACTORS
+    return bool(config.policy.class_) or not stock
+
+
+def _check_observations(config: Config, observations: Space, own_extractor: bool) -> None:
+    has_parts = isinstance(observations, spaces.Dict | spaces.Tuple)
+    flattenable = not unusable_observations(observations)
+    if has_parts and flattenable and (limit := _why_no_dict(config)):
+        raise RequestError(
+            f"{config.env.id} observes {observations}, and {limit}. Flatten it with "
+            f"{_flattening(config)}."
+        )
+    refusal = observation_refusal(observations, own_extractor=own_extractor)
+    if not refusal and isinstance(observations, spaces.Dict) and not own_extractor:
+        refusal = _combined_extractor_refusal(config, observations)
+    if not refusal:
+        return
+    if refusal.endswith(ADAPT):
+        if config.env.adapt_spaces:
+            refusal = refusal.removesuffix(ADAPT) + OWN_WRAPPER.format("Observation")
+        elif has_parts:
+            refusal += f" Or make it one vector with {_flattening(config)}."
+    raise RequestError(f"In {config.env.id}, {refusal}")
+
+
+def _why_no_dict(config: Config) -> str | None:
+    algo = config.algo
+    if "multi_input" not in algo.policies:
+        return f"{algo.name} has no policy for one with parts"
+    if isinstance(algo, OffPolicy) and not algo.replay_buffer_class:
+        if algo.optimize_memory_usage:
+            return "SB3's buffer for one with parts cannot do algo.optimize_memory_usage"
+        if algo.n_steps != 1:
+            return "SB3's buffer for one with parts needs algo.n_steps=1"
+    return None
+
+
+def _flattening(config: Config) -> str:
+    wrapper = f"gymnasium.wrappers.{'vector.' if config.vecenv.batched else ''}FlattenObservation"
+    return (
+        f"{wrapper} at the end of env.wrappers"
+        if config.env.wrappers
+        else f"env.wrappers=[{wrapper}]"
+    )
+
+
+def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> str | None:
+    """SB3's extractor for a Dict has a network for each key, and a CNN for each image."""
+    scaled, networks = config.policy.normalize_images is False, nn.ModuleDict()
+    for path, part in parts(observations):
+        which = describe("observation", path, part)
+        try:
+            networks.add_module(path[0], None)
+        except (KeyError, TypeError):
+            return f"{which}, and torch cannot name a network after that key. {ADAPT}"
+        if is_image_space(part, normalized_image=scaled) and is_too_small_for_cnn(part):
+            remedy = ADAPT if is_image(part) else "Set policy.normalize_images=true."
+            return f"{which}, an image that is {_TOO_SMALL}. {remedy}"
+    return None
 
 
 def check_actions(config: Config, actions: Space) -> None:
     name, has = config.algo.name, f"{config.env.id} has the actions {actions}"
+    if refusal := action_refusal(actions):
+        raise RequestError(f"In {config.env.id}, {refusal}")
     kinds = {base.__name__ for base in type(actions).mro()}
     if kinds.isdisjoint(config.algo.actions):
         others = [other for other, schema in ALGOS.items() if not kinds.isdisjoint(schema.actions)]
-        remedy = f"Use algo={' or '.join(others)}." if others else "Flatten them with a wrapper."
-        raise RequestError(f"algo={name} does not fit: {has}. {remedy}")
-    if np.any(getattr(actions, "start", 0)):
-        raise RequestError(f"SB3 counts actions from 0, but {has}. Shift them with a wrapper.")
+        raise RequestError(f"algo={name} does not fit: {has}. Use algo={' or '.join(others)}.")
     if not isinstance(actions, spaces.Box):
         if getattr(config.algo, "use_sde", False):
             raise RequestError(f"algo.use_sde needs continuous actions, but {has}. Leave it off.")
-    elif not np.isfinite([actions.low, actions.high]).all():
-        raise RequestError(f"SB3 needs bounded actions, but {has}. Give the space finite bounds.")
+        return
+    if isinstance(config.algo, Continuous) or config.policy.squash_output:
+        with np.errstate(over="ignore"):
+            widths = actions.high - actions.low
+        if not (np.isfinite(widths).all() and widths.all()):
+            raise RequestError(
+                f"algo={name} divides each action by the width of its bounds, but {has}. Give the "
+                "space finite bounds, with each high above its low."
+            )
+    if actions.low.dtype.kind != "f":
+        log.warning(
+            "%s. SB3 learns badly from those, since it cuts off their fractions. %s",
+            has,
+            ADAPT,
+        )
 
 
 def check_goals(config: Config, envs: VecEnv) -> None:

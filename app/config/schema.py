@@ -123,6 +123,7 @@ class EnvConfig:
     frame_stack: Annotated[int, whole(1, 1024)]
     atari: Annotated[Atari | None, _atari] = None
     info_keys: Annotated[tuple[str, ...], list_of(text)] = ()
+    adapt_spaces: Flag = False
 
 
 def _net_arch(value: object) -> list[int] | dict[str, list[int]]:

@@ -1,7 +1,8 @@
-"""What the state of the GPUs adds to a failure's own message."""
+"""What the plan and the state of the GPUs add to a failure's own message."""
 
 import contextlib
 import os
+import re
 
 import psutil
 
@@ -9,7 +10,10 @@ from app.devices import nvml
 from app.devices.gpu import MIB, Gpu
 from app.devices.inventory import Inventory
 from app.devices.leases import lease_key, read_holders
+from app.devices.mask import MASK
 from app.devices.plan import Plan
+
+_EGL_ID = "MUJOCO_EGL_DEVICE_ID"
 
 
 def explain(plan: Plan, inventory: Inventory, failure: str) -> str:
@@ -17,6 +21,16 @@ def explain(plan: Plan, inventory: Inventory, failure: str) -> str:
     if plan.gpus and any(words in text for words in ("out of memory", "resource_exhausted")):
         lines = "\n".join(map(_tenants, plan.gpus))
         return f"A GPU ran out of memory.\n{lines}\nUse a free GPU, or smaller batches or networks."
+    if "must call wandb.init()" in text:
+        return (
+            "A W&B run exists only in the learner's process, and only with tracker=wandb; workers "
+            "have none. Put an env's numbers in its info and name them in env.info_keys, or log "
+            "from a callback."
+        )
+    if re.search(r"(?s)(robosuite|\begl\b|mujoco_egl).*assertionerror", text) and (
+        clash := _egl_clash(plan)
+    ):
+        return clash
     exclusive = list(filter(inventory.is_exclusive, plan.gpus))
     if exclusive and any(word in text for word in ("cuda", "context", "unavailable")):
         return (
@@ -24,6 +38,21 @@ def explain(plan: Plan, inventory: Inventory, failure: str) -> str:
             "it. Keep the run in one process with vecenv=dummy, put a role on the CPU with "
             "device.envs=cpu or device.learner=cpu, or choose another GPU."
         )
+    return ""
+
+
+def _egl_clash(plan: Plan) -> str:
+    for process in plan.processes:
+        number, mask = process.variables.get(_EGL_ID), process.variables.get(MASK)
+        if number and mask and number not in mask:
+            return (
+                f"The {process.name} has {_EGL_ID}={number} and {MASK}={mask}. Both name "
+                f"{process.gpu}, but robosuite 1.4 insists that the first occur in the text of the "
+                "second. In your env's module, hide it during that import:\n"
+                f"    egl = os.environ.pop({_EGL_ID!r})\n"
+                "    import robosuite\n"
+                f"    os.environ[{_EGL_ID!r}] = egl"
+            )
     return ""
 
 

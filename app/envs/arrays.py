@@ -11,9 +11,10 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import DTypeLike, NDArray
 
+from app.envs.spaces import Space as Space
+from app.envs.spaces import observation_refusal, parts
 from app.errors import RequestError
 
-Space = spaces.Space[Any]
 _ALIGNMENT = 64
 _ACTION_TYPES = (np.float32, np.float64, np.int64)
 
@@ -29,6 +30,8 @@ def anonymous_file() -> int:
 class StepArrays:
     def __init__(self, observations: Space, actions: Space, n_envs: int, fd: int | None) -> None:
         """With `fd`, every process that passes the same arguments sees the same arrays."""
+        if any(part.shape is None or part.dtype is None for _, part in parts(observations)):
+            raise RequestError(f"In this env, {observation_refusal(observations)}")
         size = 0
 
         def measure(shape: tuple[int, ...], dtype: DTypeLike) -> None:
@@ -61,11 +64,6 @@ def _lay_out(observations: Space, actions: Space, make: Callable[..., Any]) -> t
             return {key: nest(part) for key, part in space.items()}
         if isinstance(space, spaces.Tuple):
             return tuple(map(nest, space))
-        if space.shape is None or space.dtype is None:
-            raise RequestError(
-                f"Observations of {space} have no fixed size. Turn them into arrays with a wrapper "
-                "in env.wrappers."
-            )
         return make(space.shape, space.dtype)
 
     rewards, dones = make((), np.float32), make((), np.bool_)

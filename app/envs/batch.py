@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from numpy.typing import NDArray
 
+from app.envs.adapt import AdaptBatch
 from app.envs.arrays import copy_of
 from app.envs.envpool import EnvPool
-from app.envs.group import EnvGroup, Info, StepInfos, episode_figures
+from app.envs.failures import MADE
+from app.envs.group import EnvGroup, StepInfos
+from app.envs.infos import Info, episode_figures, settle_episode, settle_success, split_by_env
 from app.envs.recipe import Recipe
 from app.envs.seeds import Stream, derive_seed, seed_globals
-from app.envs.values import BadValue, check_finite, leaves, write_all
+from app.envs.spaces import parts
+from app.envs.values import BadValue, check_choices, check_finite, leaves, write_all
 from app.envs.vector import Source, Vector, make_vector
+from app.errors import RequestError
 
 # Marks a step in which an env only reset itself. The learner replaces that transition.
 FILLER = "berth.filler"
@@ -28,6 +32,7 @@ def make_group(recipe: Recipe, indices: range) -> EnvGroup:
 class BatchGroup(EnvGroup):
     def __init__(self, recipe: Recipe, indices: range) -> None:
         self._recipe, self._rows, count = recipe, slice(None), len(indices)
+        self._meters, self.steps = {}, 0
         seed_globals(derive_seed(recipe.seed, Stream.GLOBALS, 0))
         self.vector: Vector
         self._source: Source
@@ -36,29 +41,40 @@ class BatchGroup(EnvGroup):
                 self.vector = self._source = EnvPool(recipe.env, count, recipe.threads)
             else:
                 self.vector, self._source = make_vector(recipe.env, count)
+            if recipe.env.adapt_spaces:
+                self.vector = AdaptBatch(self.vector)
             self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
             if self._mode == AutoresetMode.NEXT_STEP and _resets_singly(self.vector):
                 self._mode = AutoresetMode.DISABLED
         except Exception as error:
-            raise self._failure(error, 0, "while it was made") from None
+            raise self._failure(error, 0, MADE) from None
         rows: dict[int, Any] = {index: _Row(self, index) for index in indices}
         self._envs = self._meters = rows
         self.returns, self.lengths, self.born = np.zeros(count), np.zeros(count, int), time.time()
         self._waiting = np.zeros(count, bool)  # for the step in which they reset themselves
 
+    def live_envs(self) -> None:
+        return None
+
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         try:
             observations, info = self.vector.reset(**arguments[0])
             write_all(self.arrays.observations, observations)
+            check_choices(
+                self.vector.single_observation_space, self.arrays.observations, self._rows
+            )
         except Exception as error:
             raise self._failure(error, 0, "in reset") from None
         self.returns[:], self.lengths[:], self._waiting[:] = 0, 0, False
         self._check_finite()
-        return dict(enumerate(_by_env(info, len(self._envs))))
+        self._answer = infos = dict(enumerate(split_by_env(info, len(self._envs))))
+        return infos
 
     def step(self, actions: Any) -> StepInfos:
         try:
-            return self._step(actions)
+            self._answer = answer = self._step(actions)
+            self.steps += 1
+            return answer
         except Exception as error:
             raise self._failure(error, 0, "in step") from None
 
@@ -79,21 +95,29 @@ class BatchGroup(EnvGroup):
         self.lengths += ~fillers
         self._check_finite()
         ended = np.logical_or(terminated, truncated) & ~fillers
-        infos, reset_infos = _by_env(info, len(ended)), {}
+        infos, reset_infos = split_by_env(info, len(ended)), {}
         for index, last in before.items():
             infos[index] = {FILLER: True, "terminal_observation": last}
         for index in np.flatnonzero(ended).tolist():
             if self._mode == AutoresetMode.SAME_STEP:
                 reset_infos[index] = first = infos[index]
                 last = _pop_final(first)
-                infos[index] = first.pop("final_info", None) or dict(first)
+                final = first.pop("final_info", None)
+                infos[index] = dict(final if isinstance(final, dict) and final else first)
             else:
                 last = copy_of(arrays.observations, index)
             infos[index]["terminal_observation"] = last
+            figures = episode_figures(infos[index], self._recipe.env.info_keys)
+            settle_success(infos[index])
+            if "episode" in infos[index]:
+                settle_episode(infos[index])
             if np.broadcast_to(self._source.games_over, ended.shape)[index]:
-                figures = episode_figures(infos[index], self._recipe.env.info_keys)
                 infos[index]["episode"] = self._meters[index].episode_so_far() | figures
                 self.returns[index] = self.lengths[index] = 0
+        if "episode" in info:
+            for index in np.flatnonzero(~ended).tolist():
+                if "episode" in infos[index]:
+                    settle_episode(infos[index])
         for each, cut in zip(infos, ended & ~np.asarray(terminated, bool), strict=True):
             each["TimeLimit.truncated"] = bool(cut)
         arrays.dones[:] = ended | fillers
@@ -103,7 +127,9 @@ class BatchGroup(EnvGroup):
             observations, info = self.vector.reset(options={"reset_mask": ended})
             write_all(arrays.observations, observations)
             self._check_finite()
-            reset_infos = {i: each for i, each in enumerate(_by_env(info, len(ended))) if ended[i]}
+            reset_infos = {
+                i: each for i, each in enumerate(split_by_env(info, len(ended))) if ended[i]
+            }
         return infos, reset_infos
 
     def _check_finite(self) -> None:
@@ -130,6 +156,9 @@ class _Row:
         score, elapsed = round(float(group.returns[index]), 6), round(time.time() - group.born, 6)
         return {"r": score, "l": int(group.lengths[index]), "t": elapsed}
 
+    def at_first_results(self) -> bool:
+        return not self._group.steps
+
     def render(self) -> Any:
         frames: Any = self._group.vector.render()
         return frames[self._index]
@@ -152,6 +181,8 @@ def _resets_singly(vector: Vector) -> bool:
 
     if vector.num_envs == 1:
         return True
+    if not _has_only_arrays(vector):
+        return False  # it is about to be refused, with a better message than a trial would give
     vector.action_space.seed(0)
     vector.reset(seed=0)
     moved = last_env(vector.step(vector.action_space.sample())[0])
@@ -163,22 +194,14 @@ def _resets_singly(vector: Vector) -> bool:
     return spared and last_env(vector.reset()[0]) != moved
 
 
+def _has_only_arrays(vector: Vector) -> bool:
+    return all(part.shape is not None for _, part in parts(vector.single_observation_space))
+
+
 def _pop_final(info: Info) -> Any:
     if "final_obs" not in info:
-        raise BadValue("no info['final_obs'], which its autoreset_mode of SAME_STEP promises")
+        raise RequestError(
+            "The env gave no info['final_obs'], which its autoreset_mode of SAME_STEP promises. "
+            "Put there the observations on which its episodes end."
+        )
     return info.pop("final_obs")
-
-
-def _by_env(info: Info, count: int) -> list[Info]:
-    """A vector env's info has an array for each key, and under `_key` the envs that it is for."""
-    infos: list[Info] = [{} for _ in range(count)]
-    for key, value in info.items():
-        if key.startswith("_") and key[1:] in info:
-            continue
-        rows: Any = _by_env(value, count) if isinstance(value, dict) else value
-        if not isinstance(rows, list | np.ndarray) or np.shape(rows[:1])[:1] != (1,):
-            rows = [value] * count
-        present: NDArray[Any] = info.get(f"_{key}", np.ones(len(rows), bool))
-        for index in np.flatnonzero(present[:count]):
-            infos[index][key] = rows[index]
-    return infos

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import sys
 
 import gymnasium as gym
 from gymnasium.envs.registration import parse_env_id
@@ -37,6 +38,10 @@ def check_registered(name: str, typed: str) -> None:
     hint = f" Did you mean {versions[-1]}?" if versions else suggest(name, gym.registry)
     if module := typed.rpartition(":")[0]:
         hint = hint.replace("mean ", f"mean {module}:")
+        if "gym" in sys.modules:
+            hint += (
+                " An env that is registered with the old Gym is not seen: use gymnasium.register."
+            )
         raise RequestError(f"env={typed}: {module} registers no env of that name.{hint}")
     raise RequestError(
         f"env={typed}: Gymnasium has no env of that name.{hint} For an env of your own, name the "

@@ -22,7 +22,7 @@ class EnvPool(Source):
         self._id, arguments = _task(config)
         self._arguments = {"num_envs": n_envs, "num_threads": threads, **arguments, **config.kwargs}
         self._atari = is_atari(config.id)
-        super().__init__(self._make(0))
+        super().__init__(self._make(0), config.id)
         self.metadata = {**self.env.metadata, "autoreset_mode": AutoresetMode.DISABLED}
         if self._atari:  # channels last, as the other vec-envs have them
             channels, *size = self.env.single_observation_space.shape or ()

@@ -3,49 +3,38 @@
 import contextlib
 import copyreg
 import logging
-import traceback
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from gymnasium.error import DependencyNotInstalled
 from numpy.typing import NDArray
 
 from app.devices.observe import Sighting, observe
 from app.envs.arrays import Space, StepArrays
+from app.envs.failures import MADE, explain
+from app.envs.failures import EnvFailed as EnvFailed
+from app.envs.infos import INFO as INFO
+from app.envs.infos import Info, episode_figures, pack, settle_episode, settle_success
 from app.envs.make import Env, EpisodeMeter, make_env
 from app.envs.recipe import Recipe
 from app.envs.seeds import Stream, derive_seed, seed_globals
 from app.envs.trail import Trail
-from app.envs.values import BadValue, check_finite, leaves, write_row
-from app.errors import BerthError, RequestError
+from app.envs.values import NotFinite, as_number, check_choices, check_finite, leaves, write_row
+from app.errors import BerthError
 
 log = logging.getLogger(__name__)
 
 _LARGEST = float(np.finfo(np.float32).max)
 
-INFO = "info/"
-Info = dict[str, Any]
 # Each env's info, and by index the reset info of those that began a new episode.
 StepInfos = tuple[list[Info], dict[int, Info]]
 
 
-class EnvFailed(BerthError):
-    pass
-
-
-def episode_figures(info: Info, keys: tuple[str, ...]) -> dict[str, float]:
-    """The chosen numbers of an episode's last info, as they are kept beside its return."""
-    try:
-        return {f"{INFO}{key}": float(info[key]) for key in keys if key in info}
-    except (TypeError, ValueError):
-        found = {key: info[key] for key in keys if key in info}
-        raise RequestError(f"env.info_keys must name numbers, and the env gave {found}.") from None
-
-
 class EnvGroup:
     """Envs `indices` of a vec-env. Every method speaks of them by their index in the whole."""
+
+    _answer: StepInfos | dict[int, Info]  # of the latest step or reset
 
     def __init__(self, recipe: Recipe, indices: range) -> None:
         self._envs: dict[int, Env] = {}
@@ -56,13 +45,17 @@ class EnvGroup:
             try:
                 self._envs[index], self._meters[index] = make_env(recipe.env, recipe.masks)
             except Exception as error:
-                raise self._failure(error, index, "while it was made") from None
+                raise self._failure(error, index, MADE) from None
         self._trails = {i: Trail(env, recipe.replay_steps) for i, env in self._envs.items()}
         # Again, since making an env may have imported torch.
         seed_globals(derive_seed(recipe.seed, Stream.GLOBALS, indices.stop))
 
     def spaces(self) -> list[tuple[Space, Space]]:
         return [(env.observation_space, env.action_space) for env in self._envs.values()]
+
+    def live_envs(self) -> list[Env] | None:
+        """The envs themselves, if each is an object of its own."""
+        return list(self._envs.values())
 
     def attach(self, n_envs: int, fd: int | None) -> None:
         self.arrays = arrays = StepArrays(*self.spaces()[0], n_envs, fd)
@@ -84,9 +77,11 @@ class EnvGroup:
             try:
                 observation, infos[index] = self._trails[index].reset(**named)
                 self._write_checked(index, observation)
+                check_choices(self._envs[index].observation_space, self.arrays.observations, index)
             except Exception as error:
                 raise self._failure(error, index, "in reset") from None
             self._meters[index].finished = None
+        self._answer = infos
         return infos
 
     def step(self, actions: Any) -> StepInfos:
@@ -105,12 +100,17 @@ class EnvGroup:
                 observation, reward, terminated, truncated, info = env.step(actions[len(infos)])
                 # A copy, because an env may hand out the same dict again.
                 info = {**info, "TimeLimit.truncated": bool(truncated and not terminated)}
-                if not -_LARGEST <= reward <= _LARGEST:  # type: ignore[operator]
-                    raise BadValue(f"a reward of {'NaN' if reward != reward else reward}")
-                rewards[index] = reward
-                dones[index] = done = terminated or truncated
-                if done:
+                try:
+                    rewards[index] = reward if -_LARGEST <= reward <= _LARGEST else _checked(reward)  # type: ignore[operator]
+                except (TypeError, ValueError):
+                    rewards[index] = _checked(reward)
+                if terminated or truncated:
+                    dones[index] = True
                     observation, reset_infos[index] = self._end_episode(index, observation, info)
+                else:
+                    dones[index] = False
+                    if "episode" in info:
+                        settle_episode(info)
                 if (
                     type(observation) is np.ndarray
                     and (observation.shape, observation.dtype) == form
@@ -125,7 +125,12 @@ class EnvGroup:
                         check_finite(observations, index, "an observation")
         except Exception as error:
             raise self._failure(error, index, "in step") from None
-        return infos, reset_infos
+        self._answer = answer = infos, reset_infos
+        return answer
+
+    def packed_infos(self) -> Any:
+        """The latest infos again, for a learner that could not get them as they were."""
+        return pack(self._answer)
 
     def step_shared(self, dtype: str) -> StepInfos:
         """`step`, with the actions that the learner has left in the shared arrays."""
@@ -176,8 +181,14 @@ class EnvGroup:
         meter = self._meters[index]
         meter.finished = None
         first = self._trails[index].reset()
-        if meter.finished is not None:
-            info["episode"] = meter.finished | episode_figures(info, self._recipe.env.info_keys)
+        whole = meter.finished and meter.finished | episode_figures(
+            info, self._recipe.env.info_keys
+        )
+        settle_success(info)
+        if "episode" in info:
+            settle_episode(info)
+        if whole:
+            info["episode"] = whole
         return first
 
     def _write_checked(self, index: int, observation: Any) -> None:
@@ -186,14 +197,18 @@ class EnvGroup:
             check_finite(self.arrays.observations, index, "an observation")
 
     def _failure(self, error: Exception, index: int, phase: str) -> BerthError:
-        if isinstance(error, BerthError):
-            return error
-        if isinstance(error, DependencyNotInstalled):  # a renderer's, which is loaded late
-            return RequestError(str(error))
-        if isinstance(error, BadValue):
-            step = self._meters[index].episode_so_far()["l"]
-            return EnvFailed(f"Env {index} returned {error}, at step {step} of its episode.")
-        return EnvFailed(f"Env {index} failed {phase}:\n{traceback.format_exc().rstrip()}")
+        meter = self._meters.get(index)
+        step, first = (
+            (meter.episode_so_far()["l"], meter.at_first_results()) if meter else (0, True)
+        )
+        return explain(error, self._recipe, index, phase, int(step), first)
+
+
+def _checked(reward: Any) -> float:
+    number = as_number(reward, "a reward")
+    if not -_LARGEST <= number <= _LARGEST:
+        raise NotFinite(f"a reward of {'NaN' if number != number else number}")
+    return number
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:

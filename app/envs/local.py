@@ -9,7 +9,9 @@ import numpy as np
 from app.devices.observe import Sighting
 from app.envs.arrays import Space
 from app.envs.batch import make_group
+from app.envs.debugger import clear_the_way_for_breakpoints
 from app.envs.group import StepInfos
+from app.envs.make import Env
 from app.envs.pool import Pool, common_spaces
 from app.envs.recipe import Recipe
 from app.envs.stall import StallWatch
@@ -20,6 +22,7 @@ class LocalPool(Pool):
         self.n_envs = n_envs
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
         self._closed = False
+        clear_the_way_for_breakpoints()
         with self._watched():
             self._group = make_group(recipe, range(n_envs))
 
@@ -44,6 +47,9 @@ class LocalPool(Pool):
         with self._watched():
             results: dict[int, Any] = getattr(self._group, method)(by_env, *shared)
         return results
+
+    def live_envs(self) -> list[Env] | None:
+        return self._group.live_envs()
 
     def observe(self) -> dict[str, Sighting]:
         return {}

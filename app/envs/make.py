@@ -6,18 +6,21 @@ from collections.abc import Iterator
 from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium as gym
-import numpy as np
 
 from app.config.dotted import construct, import_users_module
 from app.config.schema import EnvConfig
 from app.config.suites import suite_of
+from app.envs.adapt import AdaptSpaces
+from app.envs.api import NEW_API, check_first_results
 from app.envs.atari import AtariGame, emulator_arguments
 from app.envs.catalog import check_registered
+from app.envs.masks import ActionMasker, MaskReporter
+from app.envs.values import as_number
 from app.errors import RequestError, missing_extra
 
 Env = gym.Env[Any, Any]
 E = TypeVar("E")
-MASKS = "action_masks"  # sb3-contrib's name for the method
+_NOT_GYMNASIUMS = ("Gym is incompatible", "must inherit from the gymnasium.Env")
 
 
 class EpisodeMeter(gym.Wrapper[Any, Any, Any, Any]):
@@ -32,6 +35,11 @@ class EpisodeMeter(gym.Wrapper[Any, Any, Any, Any]):
         self._started = time.time()
         self._return, self._length = 0.0, 0
         self.finished: dict[str, float] | None = None
+        self._steps_before = 0  # in earlier episodes
+
+    def at_first_results(self) -> bool:
+        """Whether the env has yet to go past its first step."""
+        return not self._steps_before and self._length <= 1
 
     def episode_so_far(self) -> dict[str, float]:
         elapsed = time.time() - self._started
@@ -40,30 +48,19 @@ class EpisodeMeter(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         if self._length and self.finished is None:
             self.finished = self.episode_so_far()
+        self._steps_before += self._length
         self._return, self._length = 0.0, 0
         return self.env.reset(**arguments)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         result = self.env.step(action)
-        self._return += float(result[1])
+        try:
+            self._return += float(result[1])
+        except (TypeError, ValueError):
+            result = result[0], as_number(result[1], "a reward"), *result[2:]
+            self._return += float(result[1])
         self._length += 1
         return result
-
-
-class MaskReporter(gym.Wrapper[Any, Any, Any, Any]):
-    """Puts in each info the actions that are allowed next, so that they travel with the step."""
-
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**arguments)
-        return observation, self._with_masks(info)
-
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        info = info if terminated or truncated else self._with_masks(info)
-        return observation, reward, terminated, truncated, info
-
-    def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {**info, MASKS: np.array(self.env.get_wrapper_attr(MASKS)())}
 
 
 def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]:
@@ -73,7 +70,10 @@ def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]
     ours |= emulator_arguments(config.atari) if config.atari else {}
     with creating(config):
         meter = EpisodeMeter(gym.make(name, **ours | config.kwargs))
+    if not suite_of(config.id):
+        check_first_results(meter, config.id)
     env = wrapped(_preprocessed(meter, config), config)
+    env = AdaptSpaces(env) if config.adapt_spaces else env
     return MaskReporter(env) if masks else env, meter
 
 
@@ -103,8 +103,19 @@ def creating(config: EnvConfig) -> Iterator[None]:
         else:
             raise
         raise RequestError(f"env={config.id} {remedy}.") from None
+    except AttributeError as error:
+        if "The environment must specify" not in str(error):
+            raise
+        raise RequestError(
+            f"env={config.id} lacks a space. Give it an observation_space and an action_space."
+        ) from None
     except TypeError as error:
         cause = str(error).partition(" was raised")[0]
+        if any(words in cause for words in _NOT_GYMNASIUMS):
+            raise RequestError(
+                f"env={config.id} is not written for Gymnasium. Import gymnasium in place of the "
+                f"old Gym. {NEW_API}"
+            ) from None
         if "'render_mode'" in cause:
             raise RequestError(
                 f"env={config.id}: {cause}. To be filmed, it must take one."
@@ -119,6 +130,8 @@ def wrapped(env: E, config: EnvConfig) -> E:
     for dotted, named in config.wrappers:
         if dotted.startswith("gymnasium."):  # they insist on tuples, which YAML does not have
             named = {k: tuple(v) if isinstance(v, list) else v for k, v in named.items()}
+        if dotted.startswith("sb3_contrib.") and dotted.endswith("ActionMasker"):
+            dotted = f"{ActionMasker.__module__}.ActionMasker"
         env = construct(dotted, "env.wrappers", env, **named)
     return env
 

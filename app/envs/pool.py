@@ -8,6 +8,7 @@ from typing import Any
 from app.devices.observe import Sighting
 from app.envs.arrays import Space, StepArrays
 from app.envs.group import StepInfos
+from app.envs.make import Env
 from app.errors import RequestError
 
 
@@ -35,6 +36,10 @@ class Pool(AbstractContextManager["Pool"]):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def live_envs(self) -> list[Env] | None:
+        """The envs themselves, if each is an object in this process."""
+        return None
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -13,3 +13,4 @@ class Recipe:
     vecenv: str = "dummy"
     threads: int = 1  # EnvPool's
     masks: bool = False  # whether each step reports the actions that are allowed next
+    purpose: str = "training"  # or "periodic evaluation", or "evaluation" of a saved policy

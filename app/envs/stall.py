@@ -28,7 +28,12 @@ class StallWatch:
         while not self._over.wait(PATIENCE):
             if self.calls % 2 and reported != self.calls == before:
                 reported = self.calls
-                stack = "".join(traceback.format_stack(sys._current_frames()[self._owner], 8))
+                frame = sys._current_frames()[self._owner]
+                if any(
+                    f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(frame)
+                ):
+                    continue  # someone is at a debugger's prompt
+                stack = "".join(traceback.format_stack(frame, 8))
                 log.warning(
                     "Still waiting for %s after %g s. To give up on a stuck env, set "
                     "vecenv.step_timeout. It is at:\n%s",

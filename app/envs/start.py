@@ -19,6 +19,7 @@ def start_pool(
     cores: int = 1,
 ) -> Pool:
     kept = training and config.checkpoint.every != 0
+    evaluation = "periodic evaluation" if config.eval.every else "evaluation"
     recipe = Recipe(
         config.env,
         config.seed,
@@ -26,6 +27,7 @@ def start_pool(
         vecenv=config.vecenv.name,
         threads=min(n_envs, config.vecenv.workers or cores),
         masks=config.algo.name == "maskable_ppo",
+        purpose="training" if training else evaluation,
     )
     if workers:
         return WorkerPool(recipe, workers, config.vecenv.step_timeout, config.vecenv.restarts)

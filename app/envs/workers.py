@@ -14,7 +14,9 @@ from app.devices.plan import ProcessPlan
 from app.devices.process import Child, ChildLost, close_all
 from app.envs.arrays import Space, StepArrays, anonymous_file, copy_of
 from app.envs.batch import make_group
-from app.envs.group import EnvFailed, StepInfos
+from app.envs.failures import EnvFailed
+from app.envs.group import StepInfos
+from app.envs.infos import unpack
 from app.envs.pool import Pool, common_spaces
 from app.envs.recipe import Recipe
 from app.envs.seeds import Stream, derive_seed
@@ -68,7 +70,7 @@ class WorkerPool(Pool):
         infos, reset_infos = [], {}
         for number in range(len(self._workers)):
             try:
-                some, reset = self._result(number, self._step_timeout)
+                some, reset = self._result(number, self._step_timeout, infos=True)
             except EnvFailed as failure:
                 if not self._restarts_left:
                     raise
@@ -83,7 +85,8 @@ class WorkerPool(Pool):
             if share := {index: by_env[index] for index in plan.envs if index in by_env}:
                 self._workers[number].request(method, share, *shared)
                 asked.append(number)
-        return {index: value for some in self._gather(asked) for index, value in some.items()}
+        answers = self._gather(asked, infos=method == "reset")
+        return {index: value for some in answers for index, value in some.items()}
 
     def observe(self) -> dict[str, Sighting]:
         names = (worker.name for worker in self._workers)
@@ -126,11 +129,11 @@ class WorkerPool(Pool):
             worker.request(method, *arguments)
         return self._gather(range(len(self._workers)))
 
-    def _gather(self, numbers: Sequence[int]) -> list[Any]:
+    def _gather(self, numbers: Sequence[int], infos: bool = False) -> list[Any]:
         results, failures = [], []
         for number in numbers:
             try:
-                results.append(self._result(number, self._timeout))
+                results.append(self._result(number, self._timeout, infos))
             except Failure as failure:
                 # The caller may carry on, as after a missing attribute: read the other answers.
                 failures.append(failure)
@@ -138,7 +141,8 @@ class WorkerPool(Pool):
             raise failures[0].original() from failures[0]
         return results
 
-    def _result(self, number: int, timeout: float | None) -> Any:
+    def _result(self, number: int, timeout: float | None, infos: bool = False) -> Any:
+        """`infos` says that the answer is a step's or a reset's."""
         try:
             return self._workers[number].result(timeout)
         except ChildLost as loss:
@@ -148,4 +152,11 @@ class WorkerPool(Pool):
         except Failure as failure:
             if isinstance(error := failure.original(), BerthError):
                 raise error from None
-            raise
+            if not infos:
+                raise
+        except Exception:
+            if not infos:
+                raise
+        # An env's own exceptions arrive as BerthError, so an info failed to pickle or unpickle.
+        self._workers[number].request("packed_infos")
+        return unpack(self._result(number, timeout))

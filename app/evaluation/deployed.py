@@ -10,7 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 from torch import Tensor, nn
 
-from app.envs.make import MASKS
+from app.envs.masks import MASKS
 
 WHOLE = "observation"  # the name of an observation that is not a dict
 PAST, NEXT = "past_", "next_past_"
@@ -23,9 +23,9 @@ def parts(value: Any) -> dict[str, Any]:
 class Deployed(nn.Module):
     """With a frame stack, it also takes the earlier frames, and returns them for the next call."""
 
-    def __init__(self, policy: BasePolicy, envs: VecEnv) -> None:
+    def __init__(self, policy: BasePolicy, envs: VecEnv, masked: bool) -> None:
         super().__init__()
-        self.policy = policy
+        self.policy, self.masked = policy, masked
         self._layers: list[VecEnvWrapper] = []
         while isinstance(envs, VecEnvWrapper):
             self._layers.insert(0, envs)
@@ -64,7 +64,7 @@ class Deployed(nn.Module):
                         seen[key].permute(0, 3, 1, 2) if is_image_space(space) else seen[key]
                     )
         is_dict = isinstance(self.policy.observation_space, spaces.Dict)
-        masks = {MASKS: inputs[MASKS]} if MASKS in inputs else {}
+        masks = {MASKS: inputs[MASKS]} if self.masked else {}
         actions = self.policy._predict(
             seen if is_dict else seen[WHOLE], deterministic=True, **masks
         )

@@ -16,8 +16,8 @@ from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 from app.algorithms.fit import check_fits
 from app.algorithms.randomness import separate_streams
 from app.config.schema import Config
-from app.envs.group import INFO
-from app.envs.make import MASKS
+from app.envs.infos import INFO
+from app.envs.masks import MASKS
 from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
 from app.evaluation.video import filming, frame
@@ -118,7 +118,7 @@ class Arena:
                 observations, _, starts, infos = self.envs.step(actions)
                 on_step()
                 for i, info in enumerate(infos[: len(numbers)]):
-                    if "terminal_observation" in info and "episode" in info and i not in done:
+                    if starts[i] and "episode" in info and i not in done:
                         success = None if "is_success" not in info else bool(info["is_success"])
                         whole = info["episode"]
                         done[i] = Episode(whole["r"], whole["l"], success=success, figures=whole)

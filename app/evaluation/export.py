@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from app.config.schema import Config
 from app.envs.arrays import copy_of
-from app.envs.make import MASKS
+from app.envs.masks import MASKS
 from app.envs.pool import Pool
 from app.errors import RequestError, describe
 from app.evaluation.deployed import NEXT, PAST, Deployed, parts
@@ -33,9 +34,9 @@ def export(
     arena.prepare(policy, normalizer)
     envs = BaseAlgorithm._wrap_env(arena.envs)
     policy.set_training_mode(False)
-    deployed = Deployed(policy, envs).eval()
     envs.seed(config.seed)
     envs.reset()
+    deployed = Deployed(policy, envs, masked=bool(arena.masks())).eval()
     example = _inputs(pool, arena) | deployed.blank_past(envs.num_envs)
     try:
         graph = _trace(deployed, {name: value[[0, 0]] for name, value in example.items()})
@@ -65,6 +66,7 @@ def _inputs(pool: Pool, arena: Arena) -> dict[str, Any]:
 
 def _trace(deployed: Deployed, example: dict[str, Any]) -> bytes:
     torch.distributions.Distribution.set_default_validate_args(False)  # they branch on values
+    action = "next_action" if "action" in example else "action"  # an observation may have that key
     batch = torch.export.Dim("batch")
     for noisy in ("torch.onnx", "torch._export", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
@@ -75,7 +77,7 @@ def _trace(deployed: Deployed, example: dict[str, Any]) -> bytes:
             (),
             kwargs={"inputs": {name: torch.from_numpy(value) for name, value in example.items()}},
             input_names=list(example),
-            output_names=["action", *(f"{NEXT}{n[len(PAST) :]}" for n in deployed.blank_past(1))],
+            output_names=[action, *(f"{NEXT}{n[len(PAST) :]}" for n in deployed.blank_past(1))],
             dynamic_shapes={"inputs": {name: {0: batch} for name in example}},
             dynamo=True,
             verbose=False,
@@ -90,7 +92,7 @@ def _check(session: Any, deployed: Deployed, envs: VecEnv, pool: Pool, arena: Ar
     past, differences = deployed.blank_past(envs.num_envs), []
     for _ in range(_STEPS):
         inputs = _inputs(pool, arena) | past
-        masks = {MASKS: inputs[MASKS]} if MASKS in inputs else {}
+        masks = {MASKS: inputs[MASKS]} if deployed.masked else {}
         wanted, _ = deployed.policy.predict(observations, deterministic=True, **masks)
         found, *later = session.run(None, inputs)
         alone, *_ = session.run(None, {name: value[:1] for name, value in inputs.items()})
@@ -99,8 +101,9 @@ def _check(session: Any, deployed: Deployed, envs: VecEnv, pool: Pool, arena: Ar
         past = dict(zip(past, later, strict=True))
         for frames in past.values():
             frames[dones] = 0
-    if high := np.max(np.abs(getattr(envs.action_space, "high", 0))):
-        size, limit = float(np.abs(differences).max()), _TOLERANCE * max(high, 1)
+    if isinstance(space := envs.action_space, spaces.Box):
+        largest = float(np.abs([space.low, space.high]).max())
+        size, limit = float(np.abs(differences).max()), _TOLERANCE * max(largest, 1)
     else:
         size, limit = np.count_nonzero(differences) / len(differences), _TIES
     if not size <= limit:

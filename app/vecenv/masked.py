@@ -9,7 +9,8 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 
 from app.config.schema import Config
-from app.envs.make import MASKS
+from app.envs.make import Env
+from app.envs.masks import MASKS
 from app.envs.pool import Pool
 from app.errors import RequestError
 from app.vecenv.pooled import PooledVecEnv
@@ -29,6 +30,12 @@ def vec_env_over(pool: Pool, config: Config) -> PooledVecEnv:
 
 class MaskedVecEnv(PooledVecEnv):
     _masks: list[Any] | None = None
+    _lent = False  # once a callback holds the envs, what they allow may change at any time
+
+    @property
+    def envs(self) -> list[Env]:
+        self._lent = True
+        return super().envs
 
     def reset(self) -> VecEnvObs:
         self._masks = None
@@ -48,7 +55,7 @@ class MaskedVecEnv(PooledVecEnv):
     def env_method(
         self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **named: Any
     ) -> list[Any]:
-        if method_name == MASKS and self._masks is not None:
+        if method_name == MASKS and self._masks is not None and not self._lent:
             return [self._masks[index] for index in self._get_indices(indices)]
         self._masks = None  # any other method may change what is allowed
         return super().env_method(method_name, *arguments, indices=indices, **named)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -17,8 +17,18 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 
 from app.envs import group
 from app.envs.arrays import copy_of
+from app.envs.make import Env
 from app.envs.pool import Pool
 from app.envs.seeds import Stream, derive_seed
+from app.errors import RequestError
+
+
+class _LiveEnvs(list[Env]):
+    def __setitem__(self, *_: Any) -> NoReturn:
+        raise RequestError(
+            "An env in training_env.envs can be changed, but not replaced. Name its wrapper in "
+            "env.wrappers."
+        )
 
 
 class PooledVecEnv(VecEnv):
@@ -26,6 +36,18 @@ class PooledVecEnv(VecEnv):
         self.pool = pool
         super().__init__(pool.n_envs, *pool.open())
         self.metadata = self.get_attr("metadata", 0)[0]
+
+    @property
+    def envs(self) -> list[Env]:
+        """The live envs, as SB3's `DummyVecEnv` has them."""
+        if (envs := self.pool.live_envs()) is None:
+            # Not an AttributeError: a callback that asks with `hasattr` would then do nothing.
+            raise RequestError(
+                "training_env.envs exists only with vecenv=dummy, and here the envs are in other "
+                "processes or in one batch. Set vecenv=dummy, or reach them with "
+                "training_env.get_attr, set_attr and env_method, which work with every vec-env."
+            )
+        return _LiveEnvs(envs)
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         if seed is None:

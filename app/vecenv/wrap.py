@@ -40,7 +40,8 @@ def _normalised(envs: VecEnv, normalize: Normalize, gamma: float, training: bool
 def _stacked(envs: VecEnv, frames: int) -> VecEnv:
     try:
         return VecFrameStack(envs, frames) if frames > 1 else envs
-    except (AssertionError, TypeError):
+    except (AssertionError, TypeError, ValueError):
         raise RequestError(
-            f"env.frame_stack needs Box observations, not {envs.observation_space}. Leave it at 1."
+            f"env.frame_stack needs Box observations with an axis to stack on, not "
+            f"{envs.observation_space}. Set env.frame_stack=1."
         ) from None

@@ -51,13 +51,14 @@ def test_her_needs_a_whole_episode(berth):
 
 def test_chosen_infos_and_the_success_rate_are_logged(berth):
     task = ("env=my_tasks:Doors-v0", "algo=maskable_ppo", "vecenv=subproc")
-    assert "ended with dor yet" in berth.train(*task, "env.info_keys=[door,dor]").stderr
+    stderr = berth.train(*task, "env.info_keys=[door,dor,word]").stderr
+    assert "ended with dor yet" in stderr
+    assert "a str in info['word'] that is not one finite number" in stderr
     row = {name: value for row in metrics(berth.out) for name, value in row.items()}
     for section in ("rollout", "eval"):
         assert 0 < row[f"{section}/info/door"] <= 4
         assert 0 <= row[f"{section}/success_rate"] <= 1
-    failed = berth.train(*task, "env.info_keys=[word]", "hydra.run.dir=other", code=2)
-    assert "must name numbers" in failed.stderr
+    assert "eval/info/word" not in row
 
 
 def test_a_users_own_algorithm_policy_and_callback(berth):

@@ -1,0 +1,71 @@
+"""Turn an exception from an env into the error that its user should read."""
+
+import bdb
+import re
+import traceback
+
+from gymnasium.error import DependencyNotInstalled
+from gymnasium.utils import passive_env_checker
+
+from app.envs.api import NEW_API
+from app.envs.recipe import Recipe
+from app.envs.values import BadValue, NotFinite
+from app.errors import BerthError, RequestError
+
+MADE = "while it was made"
+_OLD_API = re.compile(r"expected 5, got 4|reset\(\) got an unexpected keyword argument '(seed|opt)")
+
+
+class EnvFailed(BerthError):
+    pass
+
+
+def explain(
+    error: Exception, recipe: Recipe, index: int, phase: str, step: int, first: bool
+) -> BerthError:
+    """`step` is where its episode stands, and `first` whether these are the env's first results.
+
+    First results of the wrong form are the request's fault, and later ones a failure of the run.
+    """
+    if isinstance(error, BerthError):
+        return error
+    subject, frames = f"env={recipe.env.id}", traceback.extract_tb(error.__traceback__)
+    if isinstance(error, DependencyNotInstalled):  # a renderer's, which is loaded late
+        return RequestError(str(error))
+    if isinstance(error, bdb.BdbQuit):
+        return RequestError(
+            f"The debugger in env {index} was quit, or had no terminal to read from, as in any "
+            "worker or sweep job. For a prompt, start a single run in a terminal with vecenv=dummy."
+        )
+    if isinstance(error, BadValue):
+        if first and not isinstance(error, NotFinite):
+            return RequestError(f"{subject} returned {error}. {error.remedy}")
+        return EnvFailed(f"Env {index} returned {error}, at step {step} of its episode.")
+    if frames and frames[-1].filename == passive_env_checker.__file__:
+        return RequestError(
+            f"{subject} fails Gymnasium's check: {str(error).rstrip('.')}. Make its spaces "
+            "Gymnasium's, none of them empty, and its observations as they declare."
+        )
+    if first and frames and _OLD_API.search(str(error)):
+        return RequestError(
+            f"{subject} or a wrapper of it seems to have the old Gym API: {error} "
+            f"({frames[-1].filename}, line {frames[-1].lineno}). {NEW_API}"
+        )
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return EnvFailed(f"Env {index} failed {phase}:\n{trace}{_which_copy(recipe, index, phase)}")
+
+
+def _which_copy(recipe: Recipe, index: int, phase: str) -> str:
+    """Some simulators allow one client, and so fail only in their second copy."""
+    if recipe.purpose == "periodic evaluation":
+        return (
+            "\nThis env is a second one, made for evaluation beside those that train. "
+            "With eval.every=0, none is made."
+        )
+    if phase != MADE or not index:
+        return ""
+    one = "vecenv.n_envs=1 eval.every=0" if recipe.purpose == "training" else "eval.episodes=1"
+    return (
+        "\nThis is not the env's first copy. If it allows one in a process, give each a worker "
+        f"with vecenv.workers; if only one at all, use {one}."
+    )

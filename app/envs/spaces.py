@@ -1,0 +1,134 @@
+"""Find the part of a space that SB3 cannot train on, and say what to do about it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+Space = spaces.Space[Any]
+Path = tuple[Any, ...]
+
+ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+SMALLEST_IMAGE = 36  # the side that the three convolutions of SB3's NatureCNN need
+ADAPT = "Set env.adapt_spaces=true, and Berth converts between the env's spaces and SB3's."
+OWN_WRAPPER = (
+    "Give it a Box or a Discrete space with a gymnasium.{}Wrapper of yours, in env.wrappers."
+)
+
+
+def parts(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each space inside any `Dict` and `Tuple`, with the keys that lead to it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from parts(part, (*path, key))
+    else:
+        yield path, space
+
+
+def describe(whole: str, path: Path, space: Space) -> str:
+    return f"{whole}{''.join(f'[{key!r}]' for key in path)} is {space}"
+
+
+def is_empty(space: Space) -> bool:
+    return space.shape is not None and not math.prod(space.shape)
+
+
+def is_image(space: Space) -> bool:
+    """SB3's own rule, for processes that do not load torch."""
+    return (
+        isinstance(space, spaces.Box)
+        and len(space.shape) == 3
+        and space.dtype == np.uint8
+        and bool((space.low == 0).all() and (space.high == 255).all())
+    )
+
+
+def has_channels_last(space: Any) -> bool:
+    return is_image(space) and int(np.argmin(space.shape)) != 0
+
+
+def is_too_small_for_cnn(space: Any) -> bool:
+    return bool(
+        min(space.shape[:2] if has_channels_last(space) else space.shape[1:]) < SMALLEST_IMAGE
+    )
+
+
+def mixes_channel_orders(space: Space) -> bool:
+    return len({has_channels_last(part) for _, part in parts(space) if is_image(part)}) > 1
+
+
+def unusable_observations(space: Space) -> str | None:
+    """Why not even `env.adapt_spaces` can make arrays of them, if it cannot."""
+    for path, part in parts(space):
+        encodable = isinstance(part, spaces.Text | spaces.OneOf) and part.is_np_flattenable
+        if not (encodable or isinstance(part, ARRAYS)):
+            return f"{describe('observation', path, part)}, which has no fixed size or form"
+    if all(is_empty(part) for _, part in parts(space)):
+        return f"{describe('observation', (), space)}, which holds nothing"
+    return None
+
+
+def unusable_actions(space: Space) -> str | None:
+    """Why not even `env.adapt_spaces` can make them of arrays, if it cannot."""
+    for path, part in parts(space):
+        if not isinstance(part, ARRAYS):
+            return f"{describe('action', path, part)}, which no policy of SB3's can produce"
+    if all(is_empty(part) for _, part in parts(space)):
+        return f"{describe('action', (), space)}, which holds nothing"
+    return None
+
+
+def observation_refusal(space: Space, *, own_extractor: bool = False) -> str | None:
+    """The part at fault and the remedy, if SB3 cannot read these observations as they are."""
+    if fault := unusable_observations(space):
+        return f"{fault}. {OWN_WRAPPER.format('Observation')}"
+    outer = (
+        [((k,), v) for k, v in space.items()] if isinstance(space, spaces.Dict) else [((), space)]
+    )
+    for path, part in outer:
+        why = _fault(part)
+        if isinstance(part, spaces.Box) and not part.shape and not own_extractor:
+            why = "and SB3's networks need a shape with at least one axis, not ()"
+        if why:
+            return f"{describe('observation', path, part)}, {why}. {ADAPT}"
+    if mixes_channel_orders(space):
+        shapes = {path[0]: part.shape for path, part in parts(space) if is_image(part)}
+        return f"the images {shapes} mix channels first and last, which SB3 cannot. {ADAPT}"
+    return None
+
+
+def action_refusal(space: Space) -> str | None:
+    """The part at fault and the remedy, if SB3 cannot produce these actions as they are."""
+    if fault := unusable_actions(space):
+        return f"{fault}. {OWN_WRAPPER.format('Action')}"
+    for path, part in parts(space):
+        if isinstance(part, spaces.Box) and not np.isfinite([part.low, part.high]).all():
+            fault = describe("action", path, part)
+            return f"{fault}, and SB3 needs bounded actions. Give the space finite bounds."
+    why = _fault(space)
+    if isinstance(space, spaces.MultiBinary) and not isinstance(space.n, int):
+        why = "and SB3 needs its n to be one number"
+    if isinstance(space, spaces.Box) and space.dtype == bool:
+        why = "and SB3 takes a Box to hold real numbers"
+    return f"{describe('action', (), space)}, {why}. {ADAPT}" if why else None
+
+
+def _fault(space: Any) -> str | None:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return "and SB3 takes no parts but those of one flat Dict of observations"
+    if not isinstance(space, ARRAYS):
+        return "which has no fixed size"
+    if is_empty(space):
+        return "which holds nothing"
+    if np.any(getattr(space, "start", 0)):
+        return "and SB3 counts from 0, not from its start"
+    if np.dtype(space.dtype).itemsize > 8:
+        return "and torch has no such type"
+    if isinstance(space, spaces.MultiDiscrete):
+        if space.nvec.ndim != 1:
+            return "and SB3 needs its nvec to be one-dimensional"
+        if sum(space.nvec.tolist()) > np.iinfo(space.nvec.dtype).max:
+            return f"and the sum of its nvec overflows {space.dtype}"
+    return None
