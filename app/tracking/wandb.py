@@ -12,6 +12,7 @@ from typing import Any
 
 from app.config.schema import TrackerConfig
 from app.devices.gpu import Gpu
+from app.errors import Stopped
 from app.runs.folder import RunFolder
 from app.tracking.base import Ending, Row, Tracker
 from app.tracking.media import Clip, Histogram, Hyperparameters, Media, Picture
@@ -76,7 +77,7 @@ class WeightsAndBiases(Tracker):
                 if mode in _NOT_ONLINE:
                     raise
                 obstacle = f"cannot be reached ({str(error).splitlines()[0]})"
-                wandb.teardown()
+                _end_service(0)
         if obstacle:
             self._run = start("offline")
         self._wandb, self._folder, self._save_model = wandb, run.path, config.save_model
@@ -115,12 +116,13 @@ class WeightsAndBiases(Tracker):
 
     def close(self, ending: Ending) -> None:
         piece = shlex.quote(self._run.settings.sync_dir)
+        code = int(ending != "finished")
         try:
             if self._save_model and ending == "finished":
                 self._log_model()
             if ending == "stopped":
                 self._run.mark_preempting()  # with an exit code of 0 it would show as Finished
-            self._run.finish(exit_code=int(ending != "finished"))
+            self._run.finish(exit_code=code)
         except TimeoutError:
             log.warning(
                 "W&B did not take the end of this run in time (WANDB_FINISH_TIMEOUT). "
@@ -128,7 +130,7 @@ class WeightsAndBiases(Tracker):
                 piece,
             )
         finally:
-            self._wandb.teardown()  # ends its service process
+            _end_service(code)
         if hint := self._how_to_sync():
             log.info("%s", hint)
 
@@ -137,7 +139,10 @@ class WeightsAndBiases(Tracker):
         for name in ("model.zip", "vecnormalize.pkl"):
             for path in filter(Path.exists, (self._folder / name, self._folder / "best" / name)):
                 artifact.add_file(str(path), str(path.relative_to(self._folder)))
-        self._run.log_artifact(artifact)
+        try:
+            self._run.log_artifact(artifact)
+        except self._wandb.Error as error:  # it asks the server first
+            log.warning("W&B did not take the model (%s). It is in the run's folder.", error)
 
     def _how_to_sync(self) -> str:
         """Each process that trained the run offline has left a piece of it."""
@@ -148,6 +153,17 @@ class WeightsAndBiases(Tracker):
             return ""
         pattern = f"{shlex.quote(str(folder))}/offline-run-*-{shlex.quote(id_)}*"
         return f"To upload all that was logged offline: wandb sync {pattern}"
+
+
+def _end_service(code: int) -> None:
+    import wandb
+
+    try:
+        wandb.teardown(code)
+    except SystemExit as error:  # which is how it says that its service process had died
+        if isinstance(error, Stopped):
+            raise
+        log.warning("W&B's service ended with status %s, so its data may be cut short.", error.code)
 
 
 def has_key() -> bool:

@@ -99,15 +99,23 @@ def test_the_hint_joins_the_offline_pieces_into_one_run(server, folder, caplog):
 
 def test_an_outage_at_the_end_is_not_waited_out(server, folder, caplog, monkeypatch):
     monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "1")
-    tracker = started(folder)
+    monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "1")
+    tracker = started(folder, overrides=["tracker.save_model=true"])
     server.down = True
     tracker.log({"timesteps": 1})
     tracker.close("finished")
     run = server.runs["berth", folder.record.id]
     assert not run.rows
+    assert "did not take the model" in caplog.text
     server.down = False
     follow_hint(caplog.text)
     assert (steps(run), run.ending) == ([1], {"exitcode": 0})
+
+
+def test_the_death_of_wandbs_service_does_not_fail_the_run(berth):
+    stderr = berth.train("tracker=wandb", "callbacks=[my_logging.KillsWandb]").stderr
+    assert "W&B failed" in stderr
+    assert berth.read("run.json")["status"] == "finished"
 
 
 def test_the_manuals_sweep_runs_under_wandbs_agent(server, berth):

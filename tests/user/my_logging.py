@@ -5,6 +5,7 @@ import signal
 from fractions import Fraction
 
 import numpy as np
+import psutil
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
@@ -89,4 +90,14 @@ class StopOnce(BaseCallback):
     def _on_step(self):
         if self.num_timesteps == 10:
             os.kill(os.getpid(), signal.SIGTERM)
+        return True
+
+
+class KillsWandb(BaseCallback):
+    """As the kernel might, short of memory."""
+
+    def _on_step(self):
+        if self.num_timesteps == 10:
+            [service] = [each for each in psutil.Process().children() if "wandb" in each.name()]
+            service.kill()
         return True
