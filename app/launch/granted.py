@@ -71,10 +71,17 @@ class Scheduler(Site):
         job.folder.mkdir(parents=True, exist_ok=True)
         for name in (BEGUN, STOP):
             (job.folder / name).unlink(missing_ok=True)
-        threads = {name: os.environ.get(name) for name in THREADS}
-        here = (os.getcwd(), sys.path, threads)
-        granted = (job.work.needs.gpu, self._cores, self._memory, self._grace)
-        return Order(cloudpickle.dumps(job), self._hydra, *here, *granted)
+        return Order(
+            job=cloudpickle.dumps(job),
+            hydra=self._hydra,
+            working_dir=os.getcwd(),
+            path=sys.path,
+            threads={name: os.environ.get(name) for name in THREADS},
+            gpu=job.work.needs.gpu,
+            cores=self._cores,
+            memory=self._memory,
+            grace=self._grace,
+        )
 
 
 def describe_share(needs: Sequence[Needs], gpu: str, cores: int) -> str:

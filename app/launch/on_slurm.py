@@ -56,6 +56,7 @@ _UNREACHABLE = re.compile(r"Unable to contact|Socket timed out")
 class _Refusal:
     message: str
     final: bool  # whether waiting cannot help
+    queued: int  # how many of the sweep's jobs Slurm had then
     pause: float
     until: float
 
@@ -98,7 +99,7 @@ class Slurm(Scheduler):
     def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
         needs, queued = line[0].work.needs, len(running)
         refusal = self._refusals.get(needs)
-        if refusal and time.monotonic() < refusal.until:
+        if refusal and queued >= refusal.queued and time.monotonic() < refusal.until:
             return
         size = 1 if refusal else self._max_array
         # Slurm throttles each array by itself, so only one that is alone may be over the limit.
@@ -157,8 +158,10 @@ class Slurm(Scheduler):
             self._listing.refresh()
             final = not self._listing.error and not self._submitted & self._listing.jobs
         earlier = self._refusals.get(needs)
-        pause = min(2 * earlier.pause, _LONGEST_PAUSE) if earlier else 1.0
-        self._refusals[needs] = _Refusal(message, final, pause, time.monotonic() + pause)
+        pause = 1.0
+        if earlier and queued >= earlier.queued:  # no job has ended since, to make room
+            pause = min(2 * earlier.pause, _LONGEST_PAUSE)
+        self._refusals[needs] = _Refusal(message, final, queued, pause, time.monotonic() + pause)
 
     def _submit(self, jobs: Sequence[Job]) -> list[Any]:
         """Submit one array, and return submitit's handles. Raises `SlurmError` if it is refused."""

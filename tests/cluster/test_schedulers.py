@@ -75,7 +75,8 @@ def test_slurm_requeues_a_job_at_its_time_limit_and_it_ends_as_if_undisturbed(be
     (berth.cwd / "slowly").touch()
     finish(sweep)
     record = read_record(berth.cwd / "sweep/0")
-    assert (len(record["stays"]), record["exact"]) == (2, True)
+    # No checkpoint holds the env's count of its steps, so Berth cannot know what the weights show.
+    assert (len(record["stays"]), record["exact"]) == (2, None)
     assert "Resuming exactly" in (berth.cwd / "sweep/0/output.log").read_text()
     (berth.cwd / "go").touch()
     assert weights(berth.cwd / "sweep/0") == weights(undisturbed(berth))
@@ -115,11 +116,11 @@ def test_slurms_refusal_is_passed_on(berth, slurm):
     assert "invalid partition" in said.lower()
 
 
-def test_a_search_shares_gpus_on_an_existing_ray_cluster(berth, ray):
+def test_a_search_shares_gpus_on_an_existing_ray_cluster_and_asks_for_more(berth, ray):
     command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--port=6399"]
-    command += ["--num-gpus=2", "--num-cpus=4", "--include-dashboard=false"]
+    command += ["--num-gpus=2", "--num-cpus=3", "--include-dashboard=false"]
     command += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-    search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "algo.gamma=interval(0.5,1)")
+    search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=4", "algo.gamma=interval(0.5,1)")
     there = (ray[0], "hydra.launcher.address=127.0.0.1:6399", "hydra.launcher.num_gpus=0.5")
     token = [command[0], "get-auth-token", "--generate"]  # into the test's own HOME
     subprocess.run(token, env=berth.env, check=True, capture_output=True)
@@ -128,7 +129,12 @@ def test_a_search_shares_gpus_on_an_existing_ray_cluster(berth, ray):
             sweep = berth.start(*SWEEP, *there, *GATED, *search)
             workers = set(at_gate(berth, 3))
             assert sorted(len(pids & workers) for pids in berth.node.contexts().values()) == [1, 2]
+            # The demand for which an autoscaler would add a node.
+            status = [command[0], "status", "--address=127.0.0.1:6399"]
+            wait_until(
+                lambda: b"1+ pending tasks" in subprocess.check_output(status, env=berth.env)
+            )
             (berth.cwd / "go").touch()
-            assert "3 complete" in finish(sweep).stdout
+            assert "4 complete" in finish(sweep).stdout
         finally:
             head.terminate()
