@@ -68,9 +68,11 @@ def _check_observations(config: Config, observations: Space, own_extractor: bool
             f"{config.env.id} observes {observations}, and {limit}. Flatten it with "
             f"{_flattening(config)}."
         )
-    refusal = observation_refusal(observations, own_extractor=own_extractor)
+    refusal = observation_refusal(observations, scalars=own_extractor)
     if not refusal and isinstance(observations, spaces.Dict) and not own_extractor:
         refusal = _combined_extractor_refusal(config, observations)
+    if not refusal and config.algo.name == "ppo_lstm" and not own_extractor:
+        refusal = _recurrent_refusal(config, observations)
     if not refusal:
         return
     if refusal.endswith(ADAPT):
@@ -117,6 +119,15 @@ def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> st
     return None
 
 
+def _recurrent_refusal(config: Config, observations: Space) -> str | None:
+    """sb3-contrib gives torch's LSTM a NumPy integer for the size of a MultiDiscrete."""
+    for path, part in parts(observations):
+        if isinstance(part, spaces.MultiDiscrete):
+            which = describe("observation", path, part)
+            return f"{which}, which ppo_lstm cannot read. Flatten it with {_flattening(config)}."
+    return None
+
+
 def check_actions(config: Config, actions: Space) -> None:
     name, has = config.algo.name, f"{config.env.id} has the actions {actions}"
     if refusal := action_refusal(actions):
@@ -125,6 +136,11 @@ def check_actions(config: Config, actions: Space) -> None:
     if kinds.isdisjoint(config.algo.actions):
         others = [other for other, schema in ALGOS.items() if not kinds.isdisjoint(schema.actions)]
         raise RequestError(f"algo={name} does not fit: {has}. Use algo={' or '.join(others)}.")
+    if name == "ppo_lstm" and isinstance(actions, spaces.MultiBinary):
+        raise RequestError(
+            f"{has}, on which ppo_lstm fails. Use algo=ppo without policy=lstm, or give the env "
+            f"MultiDiscrete({[2] * actions.shape[0]})."
+        )
     if not isinstance(actions, spaces.Box):
         if getattr(config.algo, "use_sde", False):
             raise RequestError(f"algo.use_sde needs continuous actions, but {has}. Leave it off.")

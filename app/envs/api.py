@@ -44,10 +44,10 @@ def check_first_results(env: gym.Wrapper[Any, Any, Any, Any], env_id: str) -> No
     except TypeError:
         if holder is not env:  # Gymnasium's wrappers pass both
             raise old_api(env_id, "its reset does not take seed and options") from None
-    holder.env = _FirstResults(holder, env_id)
+    holder.env = FirstResults(holder, env_id)
 
 
-class _FirstResults(gym.Wrapper[Any, Any, Any, Any]):
+class FirstResults(gym.Wrapper[Any, Any, Any, Any]):
     """It takes itself out after one step, unless the reward or the flags need converting."""
 
     def __init__(self, holder: gym.Wrapper[Any, Any, Any, Any], env_id: str) -> None:

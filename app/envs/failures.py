@@ -52,20 +52,18 @@ def explain(
             f"({frames[-1].filename}, line {frames[-1].lineno}). {NEW_API}"
         )
     trace = "".join(traceback.format_exception(error)).rstrip()
-    return EnvFailed(f"Env {index} failed {phase}:\n{trace}{_which_copy(recipe, index, phase)}")
+    # The traceback comes last, since its last line is what `status` gives as the cause.
+    return EnvFailed(f"Env {index} failed {phase}{_which_copy(recipe, index, phase)}:\n{trace}")
 
 
 def _which_copy(recipe: Recipe, index: int, phase: str) -> str:
     """Some simulators allow one client, and so fail only in their second copy."""
     if recipe.purpose == "periodic evaluation":
-        return (
-            "\nThis env is a second one, made for evaluation beside those that train. "
-            "With eval.every=0, none is made."
-        )
+        return " (it is a second env, made for evaluation; with eval.every=0, none is made)"
     if phase != MADE or not index:
         return ""
     one = "vecenv.n_envs=1 eval.every=0" if recipe.purpose == "training" else "eval.episodes=1"
     return (
-        "\nThis is not the env's first copy. If it allows one in a process, give each a worker "
-        f"with vecenv.workers; if only one at all, use {one}."
+        " (it is not the first copy: if the env allows one in a process, give each a worker with "
+        f"vecenv.workers, and if only one at all, use {one})"
     )

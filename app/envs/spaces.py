@@ -80,8 +80,11 @@ def unusable_actions(space: Space) -> str | None:
     return None
 
 
-def observation_refusal(space: Space, *, own_extractor: bool = False) -> str | None:
-    """The part at fault and the remedy, if SB3 cannot read these observations as they are."""
+def observation_refusal(space: Space, *, scalars: bool = False) -> str | None:
+    """The part at fault and the remedy, if SB3 cannot read these observations as they are.
+
+    `scalars` allows a `Box` of shape (), which a feature extractor of the user's may read.
+    """
     if fault := unusable_observations(space):
         return f"{fault}. {OWN_WRAPPER.format('Observation')}"
     outer = (
@@ -89,7 +92,7 @@ def observation_refusal(space: Space, *, own_extractor: bool = False) -> str | N
     )
     for path, part in outer:
         why = _fault(part)
-        if isinstance(part, spaces.Box) and not part.shape and not own_extractor:
+        if isinstance(part, spaces.Box) and not part.shape and not scalars:
             why = "and SB3's networks need a shape with at least one axis, not ()"
         if why:
             return f"{describe('observation', path, part)}, {why}. {ADAPT}"

@@ -10,12 +10,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from app.envs.api import FirstResults
 from app.envs.make import Env, EpisodeMeter
 from app.runs.archive import is_storable
 from app.runs.fingerprint import fingerprint, is_users
 
 # Nothing that these keep has a say in what the env returns.
-_BOOKKEEPERS = (EpisodeMeter, gym.wrappers.PassiveEnvChecker, gym.wrappers.RecordEpisodeStatistics)
+_BOOKKEEPERS = (
+    EpisodeMeter,
+    FirstResults,
+    gym.wrappers.PassiveEnvChecker,
+    gym.wrappers.RecordEpisodeStatistics,
+)
 _DESCRIPTIONS = ("spec", "_cached_spec", "_saved_kwargs", "_np_random_seed", "render_mode")
 
 

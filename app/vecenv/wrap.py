@@ -7,11 +7,17 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from app.config.algos import OffPolicy
 from app.config.schema import Config, Normalize
+from app.envs.spaces import observation_refusal
 from app.errors import RequestError
 
 
 def wrap(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:
     normalize, frames = config.env.normalize, config.env.frame_stack
+    # SB3's wrappers trip over such spaces before the policy is chosen; a stack needs an axis.
+    if (normalize or frames > 1) and (
+        refusal := observation_refusal(envs.observation_space, scalars=frames == 1)
+    ):
+        raise RequestError(f"In {config.env.id}, {refusal}")
     if normalize is None:
         return _stacked(envs, frames)
     gamma = getattr(config.algo, "gamma", 0.99)
@@ -40,8 +46,8 @@ def _normalised(envs: VecEnv, normalize: Normalize, gamma: float, training: bool
 def _stacked(envs: VecEnv, frames: int) -> VecEnv:
     try:
         return VecFrameStack(envs, frames) if frames > 1 else envs
-    except (AssertionError, TypeError, ValueError):
+    except (AssertionError, TypeError):
         raise RequestError(
-            f"env.frame_stack needs Box observations with an axis to stack on, not "
+            f"env.frame_stack needs Box observations, not "
             f"{envs.observation_space}. Set env.frame_stack=1."
         ) from None

@@ -160,7 +160,7 @@ def test_a_second_copy_that_cannot_be_made_is_called_that(monkeypatch):
     settings = config(*TOY, "env=my_odd:OneClient-v0")
     with pytest.raises(EnvFailed, match=r"vecenv.n_envs=1 eval.every=0"):
         start_pool(settings, 2)
-    with pytest.raises(EnvFailed, match=r"(?s)has a client.*made for evaluation.*eval.every=0"):
+    with pytest.raises(EnvFailed, match=r"(?s)made for evaluation.*eval.every=0.*has a client"):
         start_pool(settings, 1, training=False)
 
 

@@ -32,6 +32,7 @@ ALGOS = {
     "dqn": OFF_POLICY,
     "sac": OFF_POLICY,
     "crossq": OFF_POLICY,
+    "ppo_lstm": "algo.n_steps=4 algo.batch_size=8 algo.n_epochs=1 policy.lstm_hidden_size=4",
 }
 
 
@@ -109,7 +110,7 @@ def train(settings):
     with start_pool(settings, 2) as pool, start_pool(settings, 2, training=False) as eval_pool:
         envs = wrap(vec_env_over(pool, settings), settings, training=True)
         policy = choose_policy(settings, envs.observation_space)
-        backend = Backend("tape") if settings.algo.name != "crossq" else None
+        backend = Backend("tape") if settings.algo.name in ("ppo", "dqn", "sac") else None
         model = build_model(settings, envs, policy, "cpu", backend).learn(8)
         episodes = Arena(settings, eval_pool).play(model.policy, model.get_vec_normalize_env())
     assert model._n_updates
@@ -135,7 +136,7 @@ def follow(message, settings):
         return wrapper(f"my_odd.Own{found[1]}s")
     if found := re.search(r"Use algo=([\w ]+)", message):
         other = next(name for name in found[1].split() if name in ALGOS)
-        return replace(settings, algo=base(other).algo)
+        return replace(settings, algo=base(other).algo, policy=base(other).policy)
     assert "Give the space finite bounds" in message
     my_odd.SPACES["act"] = bounded(my_odd.SPACES["act"])
     return settings
@@ -163,6 +164,7 @@ def refusals_before_it_trains(observe, act, settings):
 )
 @example(spaces.Dict(a=image(36, 36, 1), b=image(1, 36, 36)), CHOICE, "ppo")
 @example(VECTOR, spaces.Box(-3e38, 3e38, (1,)), "sac")
+@example(spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2), "ppo_lstm")
 def test_any_space_trains_or_is_refused_with_a_remedy_that_works(observe, act, algo):
     refusals_before_it_trains(observe, act, base(algo))
 
@@ -182,6 +184,13 @@ def test_any_space_trains_or_is_refused_with_a_remedy_that_works(observe, act, a
 def test_a_refusal_names_the_part_at_fault(observe, act, words):
     [refusal] = refusals_before_it_trains(observe, act, base("ppo"))
     assert words in refusal
+
+
+@pytest.mark.parametrize("override", ["env.normalize=true", "env.frame_stack=2"])
+def test_spaces_are_checked_before_sb3s_wrappers_see_them(override):
+    observe = spaces.Dict(arm=spaces.Dict(charge=spaces.Box(0, 1, ())))
+    [refusal] = refusals_before_it_trains(observe, CHOICE, base("dqn", override))
+    assert "observation['arm'] is" in refusal
 
 
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
