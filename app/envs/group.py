@@ -13,8 +13,6 @@ from numpy.typing import NDArray
 from app.devices.observe import Sighting, observe
 from app.envs.arrays import Space, StepArrays
 from app.envs.failures import MADE, explain
-from app.envs.failures import EnvFailed as EnvFailed
-from app.envs.infos import INFO as INFO
 from app.envs.infos import Info, episode_figures, pack, settle_episode, settle_success
 from app.envs.make import Env, EpisodeMeter, make_env
 from app.envs.recipe import Recipe

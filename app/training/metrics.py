@@ -10,7 +10,7 @@ from stable_baselines3.common.logger import KVWriter, Logger, SeqWriter, TensorB
 
 from app.config.schema import Config
 from app.devices.plan import Plan
-from app.envs.group import INFO
+from app.envs.infos import INFO
 from app.errors import describe
 from app.evaluation.episodes import mean_figures
 from app.runs.checkpoints import State

@@ -21,7 +21,7 @@ from app.devices.engine import uses_graphs
 from app.devices.inventory import Inventory
 from app.devices.plan import Plan
 from app.devices.planner import make_plan
-from app.envs.group import EnvFailed
+from app.envs.failures import EnvFailed
 from app.envs.pool import Pool
 from app.errors import BerthError, RequestError
 from app.evaluation.evaluator import Evaluator, LocalEvaluator, RemoteEvaluator
