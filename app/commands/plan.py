@@ -29,7 +29,11 @@ def main(arguments: list[str]) -> None:
     if args.help:
         hydra.app_help(args.config_name, parser, args)
     elif (composed := compose_single(hydra, args)) is None:
-        _sweep(hydra, args)
+        # Not at the top: it would slow down the plan of a single run.
+        from app.commands.sweep import compose_master
+
+        with naming_files(master := compose_master(hydra, args)):
+            _sweep(hydra, master, args)
     else:
         _single_run(composed, args)
 
@@ -49,14 +53,13 @@ def _single_run(composed: DictConfig, args: argparse.Namespace) -> None:
         log.warning("The run would wait for a free GPU:\n%s", who_has(inventory.usable, inventory))
 
 
-def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
+def _sweep(hydra: Hydra, master: DictConfig, args: argparse.Namespace) -> None:
     # Not at the top: they would slow down the plan of a single run.
-    from app.commands.sweep import Training, TrainingWork, compose_master, is_search
+    from app.commands.sweep import Training, TrainingWork, is_search
     from app.launch.compose import Composer
     from app.launch.launcher import open_site
     from app.launch.local import Node
 
-    master = compose_master(hydra, args)
     if is_search(master):
         from app.commands.search import Search
 

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import logging
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -23,7 +24,7 @@ from app.commands.hydra_job import (
     with_env_set,
 )
 from app.commands.request import check_request, output_folder
-from app.config.compose import plain
+from app.config.compose import as_written, plain
 from app.config.origins import naming_files
 from app.config.rules import checked_config
 from app.devices.inventory import Grant, Inventory
@@ -91,7 +92,25 @@ def compose_master(hydra: Hydra, args: argparse.Namespace) -> DictConfig:
     if master.hydra.mode == RunMode.RUN:
         log.warning("hydra.mode=RUN is overruled by -m.")
     output_folder(master, "sweep")
+    with naming_files(master):
+        _check_params(master)
     return master
+
+
+def _check_params(master: DictConfig) -> None:
+    """Hydra resolves hydra.sweeper.params once, so every job would get a swept key's default."""
+    params = as_written(master.hydra.sweeper).get("params")
+    if not isinstance(params, dict):
+        return
+    typed = [override.partition("=") for override in as_written(master.hydra.overrides.task)]
+    swept = [*params, *(key for key, _, value in typed if re.search("^[^[{'\"]*[,(]", value))]
+    for name, value in params.items():
+        for key in (str(key).lstrip("+") for key in swept):
+            if f"${{{key}}}" in str(value) or f"${{{key}." in str(value):
+                raise RequestError(
+                    f"hydra.sweeper.params refers to {key}, which has no value until a job is "
+                    f"composed. Set {str(name).lstrip('+')} outside params, as an ordinary key."
+                )
 
 
 class Training:

@@ -10,6 +10,7 @@ from app.commands import resume, sweep
 from app.commands.request import check_request, compose_single, output_folder
 from app.commands.single import run_composed
 from app.config.compose import argument_parser, plain, start_hydra
+from app.config.origins import naming_files
 from app.errors import RequestError
 from app.runs.folder import check_unused, holds_run
 
@@ -40,10 +41,11 @@ def main(arguments: list[str]) -> None:
 def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
     master = sweep.compose_master(hydra, args)
     folder = Path(master.hydra.sweep.dir).absolute()
-    if str(master.get("resume")).lower() == "true" and sweep.holds_sweep(folder):
-        resume.same_sweep(hydra, folder, master)
-    else:
-        sweep.main(hydra, master, args)
+    with naming_files(master):
+        if str(master.get("resume")).lower() == "true" and sweep.holds_sweep(folder):
+            resume.same_sweep(hydra, folder, master)
+        else:
+            sweep.main(hydra, master, args)
 
 
 def _single_run(hydra: Hydra, composed: DictConfig) -> None:

@@ -136,6 +136,19 @@ def test_a_swept_file_cannot_set_what_is_the_whole_sweeps(here, text, key):
         jobs_of("experiment=left.yaml,right.yaml")
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hydra.sweeper.params: {seed: '1,2', +env.kwargs.b: 'x${seed}'}", "b outside params"),
+        ("hydra.launcher.jobs_per_gpu: 0", "jobs_per_gpu is set in mine.yaml"),
+    ],
+)
+def test_a_sweeps_own_keys_are_refused_by_name(here, text, message):
+    Path("mine.yaml").write_text(text)
+    with pytest.raises(RequestError, match=message):
+        plan.main(["-m", "experiment=mine.yaml"])
+
+
 def test_an_experiment_file_can_ask_for_a_sweep(here, capsys):
     Path("many.yaml").write_text("hydra: {mode: MULTIRUN, sweeper: {params: {seed: '1,2'}}}")
     for typed, count in (([], 2), (["algo.gamma=0.5,0.9"], 4)):
