@@ -21,6 +21,7 @@ from app.runs.atomic import atomic_files
 from app.runs.checkpoints import Checkpoints
 from app.runs.folder import read_record
 from app.runs.metrics import Evaluations
+from app.runs.standing import standing
 from app.search.space import Space
 from app.search.study import SearchSettings
 
@@ -118,7 +119,7 @@ class Trials:
             return
         for job in jobs:
             job.name = f"trial {asked.number}" + f", seed {job.overrides[-1][5:]}" * (seeds > 1)
-            if read_record(job.folder).get("status") == "finished":
+            if standing(job.folder).status == "finished":
                 job.status = "finished"
         queue.add([job for job in jobs if job.status != "finished"])
         config = checked_config(jobs[0].work.values or {})
