@@ -36,7 +36,7 @@ def policy_files(model: BaseAlgorithm) -> dict[str, bytes]:
     buffers = model.ep_info_buffer, model.ep_success_buffer
     try:
         if model.ep_info_buffer is not None:
-            window = model.ep_info_buffer.maxlen
+            window = getattr(model.ep_info_buffer, "maxlen", None)  # ARS keeps a list
             plain = (deque(values, window) for values in plain_episodes(model))
             model.ep_info_buffer, model.ep_success_buffer = plain
         # These would be pickled with their device, and loading makes them anew in any case.
