@@ -51,7 +51,8 @@ class Trail:
         while isinstance(layers[-1], gym.Wrapper):
             layers.append(layers[-1].env)
         *wrappers, bare = layers
-        held = set(map(id, layers))
+        # The learner seeds and samples the action space, and saves its random state itself.
+        held = {*map(id, layers), id(self._env.action_space)}
         of_wrappers: dict[str, int] = {}
         for wrapper in wrappers:
             if type(wrapper) not in _BOOKKEEPERS:
