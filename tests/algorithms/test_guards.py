@@ -35,7 +35,9 @@ def test_a_change_is_adopted_or_stepped_down_from(case, name):
         assert outcomes(fast) == ([expected] if expected else [])
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize(
+    "seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 120))]
+)
 def test_random_changes_at_random_moments(seed):
     case, plan = random_trial(seed)
     compare(case, plan, random.Random(seed).choice([TAPE, TAPE, Backend()]))

@@ -42,6 +42,7 @@ def test_every_activation_that_is_recorded_matches_sb3(case, activation):
 
 
 @pytest.mark.parametrize("case", ["ppo discrete", "sac box64"])
+@pytest.mark.slow
 def test_compiled_updates_match_sb3(case):
     case += " algo.batch_size=8"
     fast = trained(case, Backend("compile"))
@@ -65,6 +66,7 @@ def test_stock_sb3_carries_on_from_a_saved_model_as_it_would_from_its_own(case):
 
 
 @pytest.mark.parametrize("case", CASES[::2])
+@pytest.mark.slow
 def test_the_start_up_check_passes_a_right_update(case):
     assert start_up_check(case, Backend()) == ""
 

@@ -14,6 +14,7 @@ NOT_OURS = {"policy", "env", "policy_kwargs", "tensorboard_log", "verbose", "see
 
 
 @pytest.mark.parametrize(("algo", "name"), catalogue())
+@pytest.mark.slow
 def test_every_preset_composes_and_builds_its_model(algo, name):
     ids = [spec.id for spec in gym.registry.values() if (spec.namespace, spec.name) == (None, name)]
     chosen = [f"algo={algo}", f"env={'ALE/Pong-v5' if name == ATARI else max(ids)}"]

@@ -121,6 +121,7 @@ def exported(overrides):
         ("env=my_tasks:Doors-v0 algo=maskable_ppo", "action_masks"),
     ],
 )
+@pytest.mark.slow
 def test_an_export_passes_its_own_check(overrides, ports):
     graph, description = exported(overrides)
     assert graph

@@ -68,6 +68,7 @@ def test_images_dicts_and_gsde_resume_exactly(berth, task):
     assert weights(copy) == weights(berth.out)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
     assert sum(soak(6, tmp_path).values()) == 6
 
