@@ -1,5 +1,7 @@
+"""`python -m app` is the `berth` command."""
+
 import sys
 
-from app.cli import main
+from .cli import main
 
 sys.exit(main())

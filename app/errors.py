@@ -20,6 +20,13 @@ class RequestError(BerthError):
     """The request is wrong or cannot be met. The message names the cause and the remedy."""
 
     exit_code = 2
+    # The config keys at fault, where the message also names others, such as the valid ones.
+    keys: tuple[str, ...] = ()
+
+    def about(self, *keys: str) -> "RequestError":
+        """Return this error, with the config keys at fault recorded."""
+        self.keys = keys
+        return self
 
 
 class Stopped(SystemExit):

@@ -63,4 +63,4 @@ def show_logs() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for accents under an ASCII locale
     logging.getLogger().addHandler(_HANDLER)
-    logging.getLogger("app").setLevel(logging.INFO)
+    logging.getLogger("berth").setLevel(logging.INFO)

@@ -13,13 +13,13 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from app.algorithms.backends.program import Backend
-from app.algorithms.build import build_model
-from app.algorithms.fit import choose_policy
-from app.envs.start import start_pool
-from app.vecenv.masked import vec_env_over
 from benchmarks.configs import config_for
 from benchmarks.workloads import WORKLOADS
+from berth.algorithms.build import build_model
+from berth.algorithms.compatibility import choose_policy
+from berth.engine.program import Backend
+from berth.envs.pool import start_pool
+from berth.envs.vecenv import vec_env_over
 
 CONTENDERS = {
     "sb3": None,

@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from app.terminal import columns
 from benchmarks.workloads import WORKLOADS
+from berth.terminal import columns
 
 # Long enough for a checkpoint by steps or by time, as well as the last one.
 RUNS = {"ppo-tuned": 400_000, "dqn": 120_000, "sac": 11_000}
@@ -22,19 +22,19 @@ def main() -> None:
             command += [f"total_timesteps={steps}", f"hydra.run.dir={folder}"]
             start = time.perf_counter()
             subprocess.run(
-                [*command, "hydra.verbose=app.training.keeper"],
+                [*command, "hydra.verbose=berth.training.checkpointer"],
                 check=True,
                 stdout=subprocess.DEVNULL,
             )
             seconds, log = time.perf_counter() - start, Path(folder, "train.log").read_text()
         saves = list(map(float, re.findall(r"Saved at .* in (\S+) s", log)))
-        figures = [
+        metrics = [
             f"{seconds:.1f}",
             str(len(saves)),
             f"{sum(saves):.2f}",
             f"{sum(saves) / seconds:.2%}",
         ]
-        rows.append([name, f"{steps:,}", *figures])
+        rows.append([name, f"{steps:,}", *metrics])
     print(columns(rows))
 
 

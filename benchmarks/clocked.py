@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from app import cli
-from app.commands import job
+from berth.__init__ import cli
+from berth.training import run as job
 
 
 def main() -> None:
@@ -24,9 +24,10 @@ def main() -> None:
 
     def train_with_clock(*arguments: Any) -> None:
         # Here rather than at the top, since torch must wait for the mask.
-        from app.training import run, supervisor
+        from berth.training import assemble as run
+        from berth.training import trainer as supervisor
 
-        watched: Any = supervisor.Supervisor
+        watched: Any = supervisor.Trainer
         watched.on_rollout_end = lambda callback: (mark(callback), callback._on_rollout_end())
         run.train(*arguments)
 

@@ -2,9 +2,9 @@
 
 from hydra.types import RunMode
 
-from app.commands.request import check_request
-from app.config.compose import argument_parser, start_hydra
-from app.config.schema import Config
+from berth.config.schema import Config
+from berth.hydra_adapter.compose import argument_parser, start_hydra
+from berth.hydra_adapter.request import check_request
 
 
 def config_for(*overrides: str) -> Config:

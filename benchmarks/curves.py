@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib import pyplot
 
-from app.runs.metrics import METRICS
-from app.terminal import columns
+from berth.runs.metrics import METRICS
+from berth.terminal import columns
 
 SEEDS = 5
 ENGINES = ("sb3", "fast")

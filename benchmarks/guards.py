@@ -7,16 +7,15 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from app.algorithms.backends.program import Backend
-from app.algorithms.build import build_model
-from app.algorithms.device import use_device
-from app.devices.inventory import take_inventory
-from app.devices.planner import make_plan
-from app.envs.start import start_pool
-from app.terminal import columns
-from app.vecenv.masked import vec_env_over
 from benchmarks.configs import config_for
 from benchmarks.workloads import WORKLOADS, Workload
+from berth.algorithms.build import build_model, use_device
+from berth.devices.inventory import take_inventory
+from berth.devices.planner import make_plan
+from berth.engine.program import Backend
+from berth.envs.pool import start_pool
+from berth.envs.vecenv import vec_env_over
+from berth.terminal import columns
 
 _A2C = Workload("a2c", "CartPole-v1", 1, 200, 6000, 0, {"ent_coef": 0.01})
 

@@ -11,8 +11,8 @@ import tempfile
 from datetime import datetime
 from pathlib import Path
 
-from app.runs.folder import read_record
-from app.terminal import columns
+from berth.runs.folder import read_record
+from berth.terminal import columns
 
 SEEDS = 3
 # The floor is RL Zoo's published mean less its deviation; for CartPole's 500 +/- 0, it is 475.

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from app.devices.gpu import MIB
-from app.devices.host import usable_cores
-from app.runs.journal import JOURNAL
+from berth.devices.gpu import MIB
+from berth.devices.host import usable_cores
+from berth.runs.journal import JOURNAL
 
 HERE = Path(__file__).parent
 QUIET = subprocess.DEVNULL

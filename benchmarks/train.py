@@ -12,9 +12,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from app.devices.host import usable_cores
-from app.terminal import columns
 from benchmarks.workloads import WORKLOADS
+from berth.devices.host import usable_cores
+from berth.terminal import columns
 
 
 @dataclass(frozen=True)

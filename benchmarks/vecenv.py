@@ -12,17 +12,17 @@ import psutil
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from app.config.dotted import locate
-from app.config.schema import Config
-from app.devices.gpu import MIB
-from app.devices.inventory import take_inventory
-from app.devices.planner import make_plan
-from app.envs.catalog import check_env_id
-from app.envs.make import Env
-from app.envs.start import start_pool
-from app.terminal import columns
-from app.vecenv.pooled import PooledVecEnv
 from benchmarks.configs import config_for
+from berth.config.dotted import locate
+from berth.config.schema import Config
+from berth.config.suites import check_env_id
+from berth.devices.gpu import MIB
+from berth.devices.inventory import take_inventory
+from berth.devices.planner import make_plan
+from berth.envs.make import Env
+from berth.envs.pool import start_pool
+from berth.envs.vecenv import PooledVecEnv
+from berth.terminal import columns
 
 N_ENVS = 8
 WORKLOADS = {

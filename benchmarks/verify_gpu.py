@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from app.devices import nvml
-from app.devices.inventory import take_inventory
-from app.devices.mask import MASK
-from app.runs.record import now, versions
-from app.terminal import columns
+from berth.devices import nvml
+from berth.devices.gpu import MASK
+from berth.devices.inventory import take_inventory
+from berth.runs.folder import now, versions
+from berth.terminal import columns
 
 ROOT = Path(__file__).parents[1]
 _CONTENDERS = ("sb3", "eager", "graphs", "compile")

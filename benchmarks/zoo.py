@@ -17,13 +17,13 @@ import yaml
 from hydra.types import RunMode
 from rl_zoo3 import exp_manager
 
-from app.algorithms.build import algorithm_class, sb3_arguments
-from app.config.algos import ALGOS
-from app.config.compose import argument_parser, plain, start_hydra
-from app.config.rules import checked_config
-from app.config.schema import Config, Normalize
-from app.config.suites import suite_of
-from app.errors import RequestError
+from berth.algorithms.build import algorithm_class, sb3_arguments
+from berth.config.algorithms import ALGOS
+from berth.config.rules import checked_config
+from berth.config.schema import Config, Normalize
+from berth.config.suites import suite_of
+from berth.errors import RequestError
+from berth.hydra_adapter.compose import argument_parser, resolved, start_hydra
 
 ENVS: Any = SimpleNamespace(action_space=gym.spaces.Box(-1, 1, (1,)))
 STAND_INS = {"atari": "ALE/Pong-v5", "default": "Unlisted-v0"}
@@ -31,7 +31,7 @@ HYDRA = start_hydra(argument_parser().parse_args([]))
 
 
 def compose(*overrides: str) -> Config:
-    return checked_config(plain(HYDRA.compose_config("config", list(overrides), RunMode.RUN)))
+    return checked_config(resolved(HYDRA.compose_config("config", list(overrides), RunMode.RUN)))
 
 
 def comparable(value: Any) -> Any:

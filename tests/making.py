@@ -4,16 +4,15 @@ import functools
 
 from hydra.types import RunMode
 
-from app.algorithms.build import build_model
-from app.algorithms.fit import choose_policy
-from app.config.compose import argument_parser, plain, start_hydra
-from app.config.rules import checked_config
-from app.devices.gpu import GIB, Gpu
-from app.devices.inventory import Inventory
-from app.devices.planner import make_plan
-from app.envs.start import start_pool
-from app.vecenv.masked import vec_env_over
-from app.vecenv.wrap import wrap
+from berth.algorithms.build import build_model
+from berth.algorithms.compatibility import choose_policy
+from berth.config.rules import checked_config
+from berth.devices.gpu import GIB, Gpu
+from berth.devices.inventory import Inventory
+from berth.devices.planner import make_plan
+from berth.envs.pool import start_pool
+from berth.envs.vecenv import vec_env_over, wrap
+from berth.hydra_adapter.compose import argument_parser, resolved, start_hydra
 from tests.simgpu import card
 
 OPEN_POOLS = []  # closed after each test
@@ -23,7 +22,7 @@ OPEN_POOLS = []  # closed after each test
 def config(*arguments):
     args = argument_parser().parse_intermixed_args(arguments)
     composed = start_hydra(args).compose_config(args.config_name, args.overrides, RunMode.RUN)
-    return checked_config(plain(composed))
+    return checked_config(resolved(composed))
 
 
 def cards(count=4, **changes):

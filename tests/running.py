@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from app.runs.checkpoints import Checkpoints
-from app.runs.folder import read_record
+from berth.runs.checkpoints import Checkpoints
+from berth.runs.folder import read_record
 from tests.simgpu import Node, python_path
 
 ROOT = Path(__file__).parents[1]

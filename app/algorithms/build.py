@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,28 +16,18 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
+from threadpoolctl import ThreadpoolController
 
-from app.algorithms.backends.program import Backend
-from app.algorithms.fast.a2c import FastA2C
-from app.algorithms.fast.base import FastAlgorithm
-from app.algorithms.fast.dqn import FastDQN
-from app.algorithms.fast.ppo import FastPPO
-from app.algorithms.fast.sac import FastSAC
-from app.algorithms.fast.td3 import FastDDPG, FastTD3
-from app.algorithms.fit import check_actions, check_goals
-from app.config.algos import Algo, Linear, Noise
-from app.config.dotted import construct, locate
-from app.config.schema import POLICY_KINDS, Config, PolicyConfig
-from app.errors import RequestError
+from ..config.algorithms import Algo, Linear, Noise
+from ..config.dotted import construct, locate
+from ..config.schema import POLICY_KINDS, Config, PolicyConfig
+from ..devices.device_plan import ProcessPlan
+from ..engine.base import FastAlgorithm
+from ..engine.program import Backend
+from ..errors import RequestError
+from ..process.parent import inherited_environ
+from .compatibility import check_actions, check_goals
 
-_FAST: dict[str, Any] = {
-    "ppo": FastPPO,
-    "a2c": FastA2C,
-    "dqn": FastDQN,
-    "sac": FastSAC,
-    "td3": FastTD3,
-    "ddpg": FastDDPG,
-}
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 # Keys that name a class, and where a bare name such as ReLU is looked for.
 _CLASS_HOMES = {
@@ -60,11 +51,11 @@ def build_model(
 ) -> BaseAlgorithm:
     """On the fast engine if a `backend` is given, else on stock SB3."""
     check_actions(config, envs.action_space)
-    algorithm = _FAST[config.algo.name] if backend else algorithm_class(config)
+    algorithm = _fast_class(config) if backend else algorithm_class(config)
     arguments = sb3_arguments(config, envs)
     if issubclass(arguments.get("replay_buffer_class", object), HerReplayBuffer):
         check_goals(config, envs)
-    chosen: Any = f"{POLICY_KINDS[policy]}{'Lstm' * (config.algo.name == 'ppo_lstm')}Policy"
+    chosen: Any = POLICY_KINDS[policy] + ("LstmPolicy" if config.algo.recurrent else "Policy")
     if config.policy.class_:
         chosen = _subclass(config.policy.class_, "policy.class", BasePolicy)
     with warnings.catch_warnings():
@@ -95,6 +86,11 @@ def build_callbacks(config: Config) -> list[BaseCallback]:
         if not isinstance(callback, BaseCallback):
             raise RequestError(f"callbacks: {name} must be a subclass of SB3's BaseCallback.")
     return callbacks
+
+
+def _fast_class(config: Config) -> type[BaseAlgorithm]:
+    found: type[BaseAlgorithm] = locate(f"{__package__}.{config.algo.fast_class}", "algo")
+    return found
 
 
 def _subclass(name: Any, key: str, base: Any = object, home: str | None = None) -> Any:
@@ -143,3 +139,29 @@ def _blame_arguments(error: TypeError, config: Config) -> None:
             raise RequestError(
                 f"{error}. {group}.class gets the keys under `{group}`, and {group}.kwargs."
             ) from None
+
+
+def use_device(process: ProcessPlan) -> str:
+    """Set this process up as planned, and return the device to give SB3."""
+    assert process.threads is not None
+    _leave_the_compiler_unloaded()
+    torch.set_num_threads(process.threads)
+    if "OPENBLAS_NUM_THREADS" not in inherited_environ():
+        # NumPy's pool and torch's would stall each other, so torch's alone gets the threads.
+        ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)
+    if process.device != "cpu":
+        try:
+            (torch.ones(1, device=process.torch_device) + 1).item()
+        except (RuntimeError, AssertionError) as error:
+            raise RequestError(
+                f"torch {torch.__version__} cannot compute on {process.gpu}: {error}\nCheck that "
+                f"this torch fits the driver and the card, or set device.{process.role}=cpu."
+            ) from None
+    return process.torch_device
+
+
+def _leave_the_compiler_unloaded() -> None:
+    """Making or saving an optimiser would import it, in seconds, only to tell it to keep out."""
+    for name in ("add_param_group", "state_dict", "load_state_dict"):
+        method = getattr(torch.optim.Optimizer, name)
+        setattr(torch.optim.Optimizer, name, getattr(method, "__wrapped__", method))

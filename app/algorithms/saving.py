@@ -6,11 +6,19 @@ import pickle
 import warnings
 from collections import deque
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
+
+from ..config.schema import Config
+from ..devices.device_plan import ProcessPlan
+from ..errors import RequestError, describe
+from ..runs.checkpoints import Checkpoints, read_archive
+from .build import algorithm_class, use_device
 
 MODEL = "model.zip"
 NORMALIZER = "vecnormalize.pkl"
@@ -53,12 +61,12 @@ def policy_files(model: BaseAlgorithm) -> dict[str, bytes]:
 
 def plain_episodes(model: Any) -> tuple[list[Any], list[Any]]:
     """The numbers in SB3's recent episodes and successes. An env's infos may hold anything."""
-    episodes = [plain_figures(each) for each in model.ep_info_buffer if isinstance(each, Mapping)]
+    episodes = [plain_metrics(each) for each in model.ep_info_buffer if isinstance(each, Mapping)]
     successes = (_number(each) for each in model.ep_success_buffer)
     return episodes, [each for each in successes if each is not None]
 
 
-def plain_figures(values: Mapping[Any, Any]) -> dict[str, float]:
+def plain_metrics(values: Mapping[Any, Any]) -> dict[str, float]:
     numbers = {name: _number(value) for name, value in values.items() if isinstance(name, str)}
     return {name: number for name, number in numbers.items() if number is not None}
 
@@ -69,3 +77,40 @@ def _number(value: Any) -> float | None:
     if isinstance(value, bool | float):
         return float(value)
     return value if isinstance(value, int) else None
+
+
+def load_saved(
+    run: Path, which: str, config: Config, process: ProcessPlan
+) -> tuple[BasePolicy, VecNormalize | None]:
+    checkpoints = {str(int(path.stem)): path for path in Checkpoints(run).files()}
+    folders = {"last": run, "best": run / "best"} | dict.fromkeys(checkpoints, run)
+    folders = {name: folder for name, folder in folders.items() if (folder / MODEL).exists()}
+    which = str(int(which)) if which.isdecimal() else which
+    if which not in folders:
+        remedy = f"Choose model= from {', '.join(folders)}" if folders else "Let it train further"
+        raise RequestError(f"{run} has saved no policy called {which}. {remedy}.")
+    algorithm, device = algorithm_class(config), use_device(process)
+    try:
+        names = (MODEL, NORMALIZER) if config.env.normalize else (MODEL,)
+        files = {name: (folders[which] / name).read_bytes() for name in names}
+        policy, normalizer = load_policy(algorithm, files, device)
+        if which in checkpoints:
+            _rewind(policy, normalizer, read_archive(checkpoints[which])["model"])
+    except Exception as error:
+        raise RequestError(
+            f"The {which} policy of {run} cannot be loaded ({describe(error)}). Run this where "
+            "your own modules can be imported, or choose another with model=."
+        ) from None
+    return policy, normalizer
+
+
+def _rewind(policy: BasePolicy, normalizer: VecNormalize | None, state: dict[str, Any]) -> None:
+    weights = state["parameters"]["policy"]
+    policy.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    if normalizer is not None and normalizer.norm_obs:
+        ours = normalizer.obs_rms
+        _, *saved = (part for part in state["wrappers"] if "mean" in part)  # the returns' is first
+        for moments, part in zip(
+            ours.values() if isinstance(ours, dict) else [ours], saved, strict=True
+        ):
+            vars(moments).update(part)

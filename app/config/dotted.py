@@ -7,7 +7,7 @@ import pkgutil
 import sys
 from typing import Any
 
-from app.errors import RequestError, suggest
+from ..errors import RequestError, suggest
 
 
 def check_findable(module: str, key: str) -> None:
@@ -59,5 +59,5 @@ def construct(name: str, key: str, /, *given: Any, **named: Any) -> Any:
         signature.bind(*given, **named)
     except TypeError as error:
         takes = ", ".join(list(signature.parameters)[len(given) :]) or "no arguments"
-        raise RequestError(f"{key}: {name}: {error}. It takes {takes}.") from None
+        raise RequestError(f"{key}: {name}: {error}. It takes {takes}.").about(key) from None
     return maker(*given, **named)

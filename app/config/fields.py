@@ -4,14 +4,15 @@ A parser returns the clean value, or raises `ValueError` with what it expected.
 """
 
 import dataclasses
+import enum
 import functools
 import keyword
 import math
 import re
-from collections.abc import Callable, Hashable, Mapping
-from typing import Annotated, Any, TypeVar, cast, get_type_hints
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_type_hints
 
-from app.errors import RequestError, suggest
+from ..errors import RequestError, suggest
 
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
@@ -27,6 +28,30 @@ _ELSEWHERE = {
     "policy_kwargs": "policy.<name>",
     "seed": "seed",
 }
+FORMS = "auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid> or MIG-<uuid>"
+
+_DEVICE = re.compile(
+    r"auto|cpu|cuda|(cuda:)?(?P<index>0|[1-9][0-9]{0,8})"
+    r"|(GPU|MIG|MIG-GPU)-[0-9a-fA-F-]+(/[0-9]+/[0-9]+)?"
+)
+
+
+class Mark(enum.Flag):
+    """What a key means for a run. A mark on a group holds for every key in it."""
+
+    RESUMABLE = enum.auto()  # a resume may change it
+    INCIDENTAL = (
+        enum.auto()
+    )  # runs that differ only in it are one experiment, and reports pool them
+    PERSONAL = (
+        enum.auto()
+    )  # it does not carry over to an experiment file, such as a search's winner
+    SCORING = (
+        enum.auto()
+    )  # a search's trials are compared under it, so its resume may not change it
+    EVALUATION = enum.auto()  # `evaluate` and `export` may change it
+    # It says where or how a run is made, and not what the experiment is.
+    OPERATIONAL = RESUMABLE | INCIDENTAL
 
 
 def read(schema: type[T], values: object, prefix: str = "") -> T:
@@ -38,7 +63,7 @@ def read(schema: type[T], values: object, prefix: str = "") -> T:
         if key not in fields:
             raise unknown_key(f"{prefix}{key}", list(fields))
     clean: dict[str, Any] = {}
-    for key, (parse, required) in fields.items():
+    for key, (parse, required, _) in fields.items():
         if key not in values:
             if required:
                 raise RequestError(f"{prefix}{key} has no value. Set it with ++{prefix}{key}=...")
@@ -71,20 +96,50 @@ def unknown_key(key: str, siblings: list[str]) -> RequestError:
     return RequestError(
         f"There is no key {key}.{hint} The keys{f' under {parent}' if parent else ''} are: "
         f"{', '.join(siblings)}."
-    )
+    ).about(key)
+
+
+def marked_keys(schema: type, mark: Mark) -> list[str]:
+    """List the dotted keys of a dataclass that carry `mark`."""
+    keys = []
+    for key, field in _fields(schema).items():
+        if mark in field.marks:
+            keys.append(key)
+        elif isinstance(field.parser, type):
+            keys += [f"{key}.{inner}" for inner in marked_keys(field.parser, mark)]
+    return keys
+
+
+def is_under(key: str, groups: Iterable[str]) -> bool:
+    """Say whether a dotted key is one of `groups`, or lies inside one."""
+    return f"{key}.".startswith(tuple(f"{group}." for group in groups))
+
+
+def leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of a nested mapping, with its dotted key."""
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+class _Field(NamedTuple):
+    parser: Parser | type  # a type is a nested dataclass
+    required: bool
+    marks: Mark
 
 
 @functools.cache
-def _fields(schema: Any) -> dict[str, tuple[Any, bool]]:
-    """Each field's parser (or nested dataclass), and whether it must be given."""
-    hints = get_type_hints(schema, include_extras=True)
-    return {
-        field.name.removesuffix("_"): (
-            getattr(hints[field.name], "__metadata__", [hints[field.name]])[0],
-            field.default is dataclasses.MISSING,
-        )
-        for field in dataclasses.fields(schema)
-    }
+def _fields(schema: Any) -> dict[str, _Field]:
+    hints, found = get_type_hints(schema, include_extras=True), {}
+    for field in dataclasses.fields(schema):
+        if field.compare:  # any other is not a key
+            kind, *notes = get_args(hints[field.name]) or [hints[field.name]]
+            marks = notes.pop() if notes and isinstance(notes[-1], Mark) else Mark(0)
+            required = field.default is dataclasses.MISSING
+            found[field.name.removesuffix("_")] = _Field((*notes, kind)[0], required, marks)
+    return found
 
 
 def _finite(value: object) -> float:
@@ -214,3 +269,30 @@ MaybeCount = Annotated[int | None, optional(whole(1))]
 MaybeText = Annotated[str | None, optional(text)]
 MaybeClass = Annotated[str | None, optional(dotted_name)]
 MaybeArguments = Annotated[dict[str, Any] | None, optional(arguments)]
+
+
+def parse_device(value: object) -> str:
+    """The device in its one spelling (`3` becomes `cuda:3`).
+
+    The text is checked here because torch does not: it reads `cuda:259` as GPU 3.
+    """
+    match = _DEVICE.fullmatch(str(value)) or _DEVICE.fullmatch(str(value).lower())
+    if match:
+        return f"cuda:{match['index']}" if match["index"] else match[0]
+    if isinstance(value, list) or "," in str(value):
+        raise ValueError(
+            "one device. Give a role its own with device.learner, device.envs or device.eval, "
+            "or sweep with -m device=cuda:0,cuda:1"
+        )
+    near = re.fullmatch(r"(?:gpu|cuda):?0*([0-9]{1,9})?", str(value).lower())
+    if near:
+        raise ValueError(f"{FORMS}. You may mean {f'cuda:{near[1]}' if near[1] else 'cuda'}")
+    raise ValueError(FORMS)
+
+
+def is_device(value: str) -> bool:
+    return _DEVICE.fullmatch(value) is not None
+
+
+def names_a_gpu(device: str) -> bool:
+    return device not in ("auto", "cpu", "cuda")

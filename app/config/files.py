@@ -2,68 +2,27 @@
 
 import codecs
 import contextlib
-import functools
-import io
-import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
-from hydra._internal.core_plugins import file_config_source
-from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from app.config.expansion import MAX_BYTES, MAX_DEPTH, MAX_VALUES, check_expansion
-from app.config.experiment import arrange
-from app.config.origins import UsersFile
-from app.config.overrides import GROUPS, is_path
-from app.config.presets import CONF
-from app.errors import RequestError
+from ..errors import RequestError, describe
+from .schema import RUN_FOLDER
 
-log = logging.getLogger(__name__)
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 10_000  # with every alias expanded
+MAX_DEPTH = 32
 
+Key = tuple[str, ...]
 
-class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra lets a source stand in for its own only under the same name."""
-
-    def is_config(self, config_path: str) -> bool:
-        group, _, option = config_path.partition("/")
-        # `OpenOptions` reads those, from the current folder.
-        by_path = group in ("preset", "experiment") and "/" in option and is_path(option)
-        return not by_path and super().is_config(config_path)
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
-        if not path.exists():
-            raise ConfigLoadError(f"Config not found: {path}")
-        return load_file(path, self, experiment=config_path.startswith("experiment/"))
-
-
-def load_file(path: Path, source: ConfigSource, *, experiment: bool) -> ConfigResult:
-    chosen: dict[str, str] = {}
-    with reading_yaml(path) as text:
-        config = OmegaConf.load(io.StringIO(text))
-        header = FileConfigSource._get_header_dict(text.removeprefix("---"))
-        if not isinstance(config, DictConfig):
-            raise RequestError(f"{path}, line 1: expected `key: value` lines, not a list.")
-        if experiment:
-            if not config:
-                _warn_of_empty(path)
-            written: Any = OmegaConf.to_container(config)
-            try:
-                check_expansion(written)  # now, since the options that it chooses are resolved
-            except RequestError as error:
-                raise RequestError(f"{path}, {error}") from None
-            values, chosen = arrange(written)
-            config = OmegaConf.create(values)
-            header["package"] = header["package"] or "_global_"
-    found = (source.provider, source.full_path(), config, header)
-    if path.is_relative_to(CONF) and not experiment:
-        return ConfigResult(*found)
-    origins = {f"{group}.{GROUPS[group]}": str(path) for group in chosen}
-    return UsersFile(*found, file=str(path), origins=origins)
+# What `${...}` refers to, directly or through one of the resolvers that take a key.
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?([\w.\[\]-]+)")
+_HYDRAS_KEYS = {"runtime.output_dir": RUN_FOLDER}
 
 
 @contextlib.contextmanager
@@ -83,11 +42,6 @@ def reading_yaml(path: Path) -> Iterator[str]:
         raise RequestError(f"{path}{key}: {str(error).splitlines()[0]}") from None
     except (yaml.YAMLError, OSError, ValueError) as error:
         raise RequestError(f"{path}: {error}") from None
-
-
-@functools.cache  # a file is read many times for one command
-def _warn_of_empty(path: Path) -> None:
-    log.warning("The experiment file %s sets nothing, so the defaults apply.", path)
 
 
 def _decode(path: Path) -> str:
@@ -127,3 +81,100 @@ def _check_size(text: str, path: Path) -> None:
                 f"{path}, line {event.start_mark.line + 1}: a config file may hold "  # type: ignore[union-attr]
                 f"{MAX_VALUES:,} values, counting what its aliases stand for, {MAX_DEPTH} deep."
             )
+
+
+class _Size(NamedTuple):
+    values: int = 0
+    characters: int = 0
+    depth: int = 0  # of references to references
+
+
+def check_expansion(values: dict[str, Any]) -> None:
+    """`values` is a config, unresolved."""
+    measure = _Measure(values)
+    total = _Size()
+    for key in measure.interpolations:
+        try:
+            total = _sum([total, measure.size(key)])
+        except RecursionError:
+            total = _Size(depth=MAX_DEPTH + 1)
+        if total.values > MAX_VALUES or total.characters > MAX_BYTES or total.depth > MAX_DEPTH:
+            raise RequestError(
+                f"{'.'.join(key)}: interpolations may stand for {MAX_VALUES:,} values and "
+                f"{MAX_BYTES // 1024} KiB in all, {MAX_DEPTH} deep. Write fewer of them."
+            )
+
+
+class _Measure:
+    """The size of each key with its interpolations expanded.
+
+    OmegaConf resolves a reference anew each time, so forty lines that each double the one before
+    would take for ever. Here each key is measured once.
+    """
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._leaves: dict[Key, str] = {}
+        self._children: dict[Key, list[Key]] = {}
+        self._sizes: dict[Key, _Size] = {}
+        self._index((), values)
+        self.interpolations = [key for key, text in self._leaves.items() if "${" in text]
+
+    def size(self, key: Key) -> _Size:
+        if key not in self._sizes:
+            self._sizes[key] = _Size()  # a loop is OmegaConf's to report
+            if key in self._children:
+                self._sizes[key] = _sum([_Size(1), *map(self.size, self._children[key])])
+            else:
+                text = self._leaves[key]
+                targets = [self._target(key, name) for name in _REFERENCE.findall(text)]
+                inner = _sum([self.size(target) for target in targets if target])
+                self._sizes[key] = _Size(
+                    inner.values + 1, inner.characters + len(text), inner.depth + bool(targets)
+                )
+        return self._sizes[key]
+
+    def _index(self, key: Key, value: Any) -> None:
+        if isinstance(value, dict | list):
+            self._children[key] = []
+            for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+                self._children[key].append((*key, str(name)))
+                self._index((*key, str(name)), part)
+        else:
+            self._leaves[key] = str(value)
+
+    def _target(self, source: Key, name: str) -> Key | None:
+        """The key that `name` means, or the interpolation that it leads through."""
+        dots = len(name) - len(name.lstrip("."))
+        key = source[:-dots] if dots else ()
+        for part in re.findall(r"[\w-]+", name):
+            if (key := (*key, part)) in self._leaves:
+                return key
+        return key if key in self._children and key != source[: len(key)] else None
+
+
+def _sum(sizes: list[_Size]) -> _Size:
+    return _Size(
+        sum(size.values for size in sizes),
+        sum(size.characters for size in sizes),
+        max((size.depth for size in sizes), default=0),
+    )
+
+
+def read_hydras_copy(run: Path) -> dict[str, Any] | None:
+    """Without its callbacks, which often refer to Hydra's own keys and only serve training."""
+    path = run / ".hydra/config.yaml"
+    if not path.is_file():
+        return None
+    try:
+        config = OmegaConf.load(path)
+        if not isinstance(config, DictConfig):
+            raise ValueError("it is not a mapping")
+        config.callbacks = []
+        OmegaConf.register_new_resolver("hydra", _HYDRAS_KEYS.__getitem__, replace=True)
+        values: Any = OmegaConf.to_container(config, resolve=True)
+    except (OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
+        raise RequestError(
+            f"{run} has no config.json, and {path} cannot stand in for it "
+            f"({describe(error).splitlines()[0]}). Write plain values into that file."
+        ) from None
+    return dict(values)

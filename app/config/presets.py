@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from app.config.algos import ALGOS, OffPolicy
-from app.config.suites import is_atari, unversioned
+from .algorithms import ALGOS, OffPolicy
+from .suites import is_atari, unversioned
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.

@@ -1,15 +1,16 @@
 """The typed, frozen config that everything below the commands takes. Defaults are in conf/."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
-from app.config.algos import Algo, OffPolicy, OnPolicy, parse_algo
-from app.config.device import parse_device
-from app.config.fields import (
+from .algorithms import Algo, parse_algo
+from .fields import (
     Calls,
     Count,
     CountOrZero,
     Flag,
+    Mark,
     MaybeArguments,
     MaybeClass,
     MaybeCount,
@@ -21,13 +22,17 @@ from app.config.fields import (
     either,
     flag,
     list_of,
+    marked_keys,
     number,
     one_of,
     optional,
+    parse_device,
     read,
     text,
     whole,
 )
+
+Values = dict[str, Any]  # a config as plain, nested values
 
 MAX_ENVS = 4096
 MAX_WIDTH = 65_536
@@ -35,7 +40,11 @@ MAX_WIDTH = 65_536
 # Each kind of policy, and how the name of SB3's class for it starts.
 POLICY_KINDS = {"mlp": "Mlp", "cnn": "Cnn", "multi_input": "MultiInput", "linear": "Linear"}
 
+_PLACEMENT = Mark.OPERATIONAL | Mark.EVALUATION
 MaybeDevice = Annotated[str | None, optional(parse_device)]
+# A stored config keeps this as it was written, and it is filled in only as a job starts. So a run
+# can be moved, and seeds have equal configs.
+RUN_FOLDER = "${hydra:runtime.output_dir}"
 
 
 def policy_kind(alias: str) -> str | None:
@@ -65,11 +74,11 @@ class Devices:
 
 @dataclass(frozen=True)
 class VecEnvConfig:
-    name: Annotated[str, one_of("auto", "dummy", "subproc", "native", "envpool")]
+    name: Annotated[str, one_of("auto", "dummy", "subproc", "native", "envpool"), _PLACEMENT]
     n_envs: Annotated[int, whole(1, MAX_ENVS)]
-    workers: Annotated[int | None, _count_or_auto(MAX_ENVS)]
-    step_timeout: Annotated[float | None, optional(number(0, above=True))]
-    restarts: CountOrZero
+    workers: Annotated[int | None, _count_or_auto(MAX_ENVS), _PLACEMENT]
+    step_timeout: Annotated[float | None, optional(number(0, above=True)), Mark.OPERATIONAL]
+    restarts: Annotated[CountOrZero, Mark.OPERATIONAL]
 
     @property
     def batched(self) -> bool:
@@ -116,13 +125,13 @@ def _atari(value: object) -> Atari | None:
 
 @dataclass(frozen=True)
 class EnvConfig:
-    id: Text
-    kwargs: Annotated[dict[str, Any], lambda value: arguments({} if value is None else value)]
-    wrappers: Calls
+    id: Annotated[Text, Mark.EVALUATION]
+    kwargs: Annotated[dict[str, Any], lambda v: arguments({} if v is None else v), Mark.EVALUATION]
+    wrappers: Annotated[Calls, Mark.EVALUATION]
     normalize: Annotated[Normalize | None, _normalize]
     frame_stack: Annotated[int, whole(1, 1024)]
     atari: Annotated[Atari | None, _atari] = None
-    info_keys: Annotated[tuple[str, ...], list_of(text)] = ()
+    info_keys: Annotated[tuple[str, ...], list_of(text), Mark.EVALUATION] = ()
     adapt_spaces: Flag = False
 
 
@@ -185,18 +194,18 @@ class PolicyConfig:
 @dataclass(frozen=True)
 class EngineConfig:
     name: Annotated[str, one_of("fast", "sb3")]
-    backend: Annotated[str, one_of("auto", "tape", "eager", "compile")]
-    cuda_graphs: Flag
+    backend: Annotated[str, one_of("auto", "tape", "eager", "compile"), Mark.OPERATIONAL]
+    cuda_graphs: Annotated[Flag, Mark.OPERATIONAL]
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every: CountOrZero
-    episodes: Annotated[int, whole(1, 100_000)]
-    max_steps: Count
-    deterministic: Flag
-    background: Flag = False
-    video: Flag = False
+    every: Annotated[CountOrZero, Mark.OPERATIONAL | Mark.SCORING]
+    episodes: Annotated[int, whole(1, 100_000), Mark.EVALUATION]
+    max_steps: Annotated[Count, Mark.EVALUATION]
+    deterministic: Annotated[Flag, Mark.EVALUATION]
+    background: Annotated[Flag, Mark.OPERATIONAL] = False
+    video: Annotated[Flag, Mark.OPERATIONAL] = False
 
 
 @dataclass(frozen=True)
@@ -228,28 +237,47 @@ class TrackerConfig:
 
 @dataclass(frozen=True)
 class Config:
-    total_timesteps: Count
-    seed: Annotated[int, whole(0, 2**32 - 1)]
-    device: Devices
+    """Everything that a run is asked to do. A key with no `Mark` defines the experiment."""
+
+    total_timesteps: Annotated[Count, Mark.RESUMABLE | Mark.SCORING]
+    seed: Annotated[int, whole(0, 2**32 - 1), Mark.INCIDENTAL | Mark.EVALUATION]
+    device: Annotated[Devices, _PLACEMENT | Mark.PERSONAL]
     vecenv: VecEnvConfig
     env: EnvConfig
     algo: Annotated[Algo, parse_algo]
     policy: PolicyConfig
     engine: EngineConfig
     eval: EvalConfig
-    checkpoint: CheckpointConfig
-    preset: Preset
-    tracker: TrackerConfig
+    checkpoint: Annotated[CheckpointConfig, Mark.OPERATIONAL]
+    preset: Annotated[Preset, Mark.INCIDENTAL | Mark.PERSONAL]
+    tracker: Annotated[TrackerConfig, Mark.OPERATIONAL | Mark.PERSONAL]
     callbacks: Calls = ()
     init_from: MaybeText = None
-    resume: Flag = False
+    resume: Annotated[Flag, Mark.OPERATIONAL | Mark.PERSONAL] = False
+    # The plain values that it was read from, which is the form that is stored and shown.
+    written: Values = field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def keys_with(cls, mark: Mark) -> list[str]:
+        """List the dotted keys that carry a mark."""
+        return marked_keys(cls, mark)
 
     @property
     def rounded_timesteps(self) -> int:
-        """Where training really ends, since SB3 always finishes a rollout."""
-        rollout = self.vecenv.n_envs
-        if isinstance(self.algo, OnPolicy):
-            rollout *= self.algo.n_steps
-        elif isinstance(self.algo, OffPolicy) and self.algo.train_freq[1] == "step":
-            rollout *= self.algo.train_freq[0]
+        """The timestep at which training really ends, since SB3 always finishes a rollout."""
+        rollout = self.vecenv.n_envs * self.algo.rollout_steps
         return -(-self.total_timesteps // rollout) * rollout
+
+
+def with_folder(values: Any, folder: Path) -> Any:
+    """A copy of a plain config, with the run's folder filled in."""
+    if isinstance(values, dict):
+        return {key: with_folder(value, folder) for key, value in values.items()}
+    if isinstance(values, list):
+        return [with_folder(value, folder) for value in values]
+    return values.replace(RUN_FOLDER, str(folder)) if isinstance(values, str) else values
+
+
+def escaped(text: str) -> str:
+    """Resolved text as OmegaConf must be given it, so that only the run's folder is resolved."""
+    return RUN_FOLDER.join(part.replace("${", "\\${") for part in text.split(RUN_FOLDER))

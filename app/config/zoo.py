@@ -1,22 +1,19 @@
 """An entry of an RL Zoo hyperparameter file, in Berth's keys."""
 
+import ast
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from app.config.algos import ALGOS
-from app.config.amend import overridden
-from app.config.fields import field_names
-from app.config.files import reading_yaml
-from app.config.literals import parse_literal
-from app.config.origins import Origins, leaves
-from app.config.schema import PolicyConfig, policy_kind
-from app.config.suites import is_atari, unversioned
-from app.errors import RequestError, suggest
-
-Values = dict[str, Any]
+from ..errors import RequestError, suggest
+from .algorithms import ALGOS
+from .fields import field_names, leaves
+from .files import reading_yaml
+from .resume_overrides import overridden
+from .schema import PolicyConfig, Values, policy_kind
+from .suites import is_atari, unversioned
 
 _MOVED = {
     "n_timesteps": "total_timesteps",
@@ -47,7 +44,7 @@ _TWINS = {
 _ATARI = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 
 
-def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, Origins]:
+def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, dict[str, str]]:
     """The values for the env, and where in the file each was set."""
     with reading_yaml(path) as text:
         entries = yaml.safe_load(text)
@@ -116,7 +113,7 @@ def _places(key: str, value: Any, algo: str) -> Values:
         raise ValueError(f"{algo} takes no action noise")
     if key == "noise_type":
         value = str(value).strip().replace("-", "_")
-    if key == "n_envs" and algo == "ars":
+    if key == "n_envs" and ALGOS[algo].population_based:
         value = 1  # RL Zoo's ARS has one env too; there, this counts its helper processes
     if key in _MOVED:
         return {_MOVED[key]: value}
@@ -166,3 +163,30 @@ def _named(value: object) -> Values:
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def parse_literal(text: str) -> Any:
+    """Constants, lists, `{...}` and `dict(...)`. A name such as `nn.ReLU` comes back as text."""
+    try:
+        return _value(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError, TypeError):
+        raise ValueError("it is not a Python expression that can be read") from None
+
+
+def _value(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=None | bool() | int() | float() | str() as value):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)):
+            return -value
+        case ast.List(elts=parts) | ast.Tuple(elts=parts):
+            return list(map(_value, parts))
+        case ast.Dict(keys=keys, values=values) if all(keys):
+            return {_value(k): _value(v) for k, v in zip(keys, values, strict=True) if k}
+        case ast.Call(func=ast.Name("dict"), args=[], keywords=named) if all(n.arg for n in named):
+            return {n.arg: _value(n.value) for n in named}
+        case ast.Name(id=name):
+            return name
+        case ast.Attribute(value=ast.Name() | ast.Attribute() as owner, attr=name):
+            return f"{_value(owner)}.{name}"
+    raise ValueError(f"`{ast.unparse(node)}` would have to be run. Write its value instead")

@@ -5,12 +5,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from app.config.schema import Config
-from app.devices import process
-from app.devices.cards import who_has
-from app.devices.inventory import Inventory, refreshed
-from app.devices.leases import LeaseError, take_lease, taking_turn
-from app.devices.planner import make_plan
+from ..config.schema import Config
+from ..process.parent import keep_open
+from .inventory import Inventory, refreshed, who_has
+from .leases import LeaseError, take_lease, taking_turn
+from .planner import make_plan
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def claim(config: Config, inventory: Inventory, folder: Path) -> Inventory:
                 inventory = replace(inventory, holders=holders)
                 plan = make_plan(config, inventory)
                 if not plan.waits:
-                    process.keep_open([take_lease(gpu, folder) for gpu in plan.gpus])
+                    keep_open([take_lease(gpu, folder) for gpu in plan.gpus])
                     break
         except LeaseError as error:
             log.warning("%s This run goes on without a lease.", error)

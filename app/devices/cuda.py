@@ -2,6 +2,10 @@
 
 import ctypes
 import os
+import sys
+from dataclasses import dataclass
+
+from .gpu import MASK
 
 _LIBRARY = "libcuda.so.1"
 
@@ -54,3 +58,27 @@ def _has_context(cuda: ctypes.CDLL, device: ctypes.c_int) -> bool:
     if get_state := getattr(cuda, "cuDevicePrimaryCtxGetState", None):
         get_state(device, ctypes.byref(flags), ctypes.byref(active))
     return bool(active.value)
+
+
+@dataclass(frozen=True)
+class ProcessReport:
+    pid: int
+    mask: str | None
+    cuda: dict[str, bool] | None  # see `cuda.current_cards`
+    torch_imported: bool
+    threads: int | None  # torch's
+
+
+def observe() -> ProcessReport:
+    # CUDA reads C's environment, which native code can change behind `os.environ`.
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    mask = getenv(MASK.encode())
+    torch = sys.modules.get("torch")
+    return ProcessReport(
+        pid=os.getpid(),
+        mask=None if mask is None else os.fsdecode(mask),
+        cuda=current_cards(),
+        torch_imported=torch is not None,
+        threads=torch.get_num_threads() if torch else None,
+    )

@@ -5,7 +5,7 @@ from ctypes import byref, c_char_p, c_int, c_ssize_t, c_uint, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
-from app.devices.gpu import bare
+from .gpu import bare
 
 _CUDA_DEVICE, _DEVICE_UUID, _DRIVER_NAME = 0x323A, 0x335C, 0x335E
 _MAX_DEVICES = 64

@@ -21,9 +21,9 @@ from pathlib import Path
 
 import psutil
 
-from app.devices.gpu import Gpu
-from app.errors import RequestError
-from app.runs.lock import try_lock
+from ..errors import RequestError
+from ..runs.lock import try_lock
+from .gpu import Gpu
 
 FOLDER_VARIABLE = "BERTH_LEASE_DIR"
 # Not TMPDIR, which is often private to a user or a job.

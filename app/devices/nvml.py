@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from app.devices.gpu import Gpu
+from .gpu import Gpu
 
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 

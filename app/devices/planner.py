@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from app.config.algos import OffPolicy
-from app.config.schema import Config
-from app.config.suites import cpu_suite, suite_of
-from app.devices.cards import is_free, who_has
-from app.devices.engine import choose_engine
-from app.devices.inventory import Inventory
-from app.devices.plan import AT_START, Choice, Plan, ProcessPlan
-from app.devices.roles import SMALL, Role, Roles, assign_roles
-from app.devices.variables import users_threads, variables_for
-from app.devices.workload import gains_from_gpu, policy_in_advance, useful_threads
-from app.errors import RequestError
+from ..config.algorithms import OffPolicy
+from ..config.schema import Config
+from ..config.suites import cpu_suite, suite_of
+from ..errors import RequestError
+from .device_plan import AT_START, Choice, Plan, ProcessPlan
+from .inventory import Inventory, is_free, who_has
+from .learner_setup import choose_engine, gains_from_gpu, policy_in_advance, useful_threads
+from .roles import SMALL, Role, Roles, assign_roles
+from .variables import users_threads, variables_for
 
 # Evaluation plays its episodes side by side. The known suites are cheap enough for this many.
 _CHEAP_EVAL_ENVS = 10

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from app.config.schema import Config
-from app.config.suites import cpu_suite, suite_of
-from app.devices import host, process
-from app.devices.egl import find_egl_device
-from app.devices.inventory import Inventory
-from app.devices.mask import MASK
-from app.devices.planner import make_plan
-from app.errors import RequestError
+from ..config.schema import Config
+from ..config.suites import cpu_suite, suite_of
+from ..errors import RequestError
+from ..process.parent import call_in_child
+from . import host
+from .egl import find_egl_device
+from .gpu import MASK
+from .inventory import Inventory
+from .planner import make_plan
 
 
 def with_rendering(config: Config, inventory: Inventory) -> Inventory:
@@ -21,7 +22,7 @@ def with_rendering(config: Config, inventory: Inventory) -> Inventory:
     cards = {p.gpu for p in make_plan(config, inventory).processes if p.envs}
     egl = {}
     for gpu in filter(None, cards):
-        if found := process.ask(find_egl_device, gpu.uuid, variables={MASK: gpu.uuid}):
+        if found := call_in_child(find_egl_device, gpu.uuid, variables={MASK: gpu.uuid}):
             egl[gpu.uuid] = found
     software = software_renderer(inventory) if len(egl) < len(cards) else None
     ours = suite_of(config.env.id)
@@ -40,6 +41,6 @@ def software_renderer(inventory: Inventory) -> str | None:
     if not inventory.gpus:  # or EGL would find them, whatever the mask
         libraries["egl"] = "libEGL_mesa.so.0"
     for name, library in libraries.items():
-        if process.ask(host.has_library, library, variables={MASK: ""}):
+        if call_in_child(host.has_library, library, variables={MASK: ""}):
             return name
     return None

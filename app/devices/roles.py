@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from app.config.device import names_a_card
-from app.config.schema import Config
-from app.config.suites import cpu_suite
-from app.devices.cards import emptiest_card, is_filled, is_free, named_gpus, no_gpu, why_no_gpu
-from app.devices.gpu import Gpu
-from app.devices.inventory import Inventory
-from app.devices.workload import gains_from_gpu, policy_in_advance
-from app.errors import RequestError
+from ..config.fields import names_a_gpu
+from ..config.schema import Config
+from ..config.suites import cpu_suite
+from ..errors import RequestError
+from .gpu import Gpu
+from .inventory import Inventory, emptiest_gpu, is_filled, is_free, named_gpus, no_gpu, why_no_gpu
+from .learner_setup import gains_from_gpu, policy_in_advance
 
 SMALL = "a small on-policy MLP is faster on the CPU"
 
@@ -43,11 +42,11 @@ def assign_roles(config: Config, inventory: Inventory) -> Roles:
     named = {
         role: named_gpus(key, asked, inventory)[0]
         for role, (key, asked) in requests.items()
-        if asked is not None and names_a_card(asked)
+        if asked is not None and names_a_gpu(asked)
     }
     # `cuda` and `auto` mean one card for the whole job: the one that it names, if it names one.
     own = named.get("job") or named.get("learner") or named.get("envs")
-    card = own or (inventory.grant.gpu if inventory.grant else emptiest_card(inventory))
+    card = own or (inventory.grant.gpu if inventory.grant else emptiest_gpu(inventory))
     taken = bool(card and not own and not inventory.grant and not is_free(card, inventory))
 
     def assign(role: str) -> Role:
@@ -80,8 +79,8 @@ def assign_roles(config: Config, inventory: Inventory) -> Roles:
     learner, envs = assign("learner"), assign("envs")
     evaluation = assign("eval") if evaluates_apart else None
     placed = [(role.gpu, role.asked) for role in (learner, envs, evaluation) if role and role.gpu]
-    floating = [asked for _, asked in placed if not own and not names_a_card(asked)]
-    fixed = dict.fromkeys(gpu for gpu, asked in placed if own or names_a_card(asked))
+    floating = [asked for _, asked in placed if not own and not names_a_gpu(asked)]
+    fixed = dict.fromkeys(gpu for gpu, asked in placed if own or names_a_gpu(asked))
     waits = taken and "cuda" in floating
     return Roles(learner, envs, evaluation, tuple(fixed), bool(floating), waits)
 

@@ -1,8 +1,7 @@
 """The environment variables that hold a process to its device."""
 
-from app.devices.gpu import Gpu
-from app.devices.inventory import Inventory
-from app.devices.mask import MASK
+from .gpu import MASK, Gpu
+from .inventory import Inventory
 
 THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

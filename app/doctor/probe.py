@@ -3,7 +3,7 @@
 import gymnasium as gym
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from app.devices import cuda
+from ..devices import cuda
 
 
 class Probe(CartPoleEnv):

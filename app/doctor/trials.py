@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from app.devices.child import Failure
-from app.devices.gpu import Gpu
-from app.devices.inventory import Inventory
-from app.devices.process import Child, ChildLost
-from app.doctor.findings import Finding
-from app.errors import describe
+from ..devices.gpu import Gpu
+from ..devices.inventory import Inventory
+from ..errors import describe
+from ..process.child import ChildError
+from ..process.parent import Child, ChildLost
+from .checks import Finding
 
 Train = Callable[[list[str]], None]  # the bare command
 
@@ -19,7 +19,7 @@ _SECONDS = 300
 _GRAPHS = "engine.cuda_graphs=true"
 _NO_GRAPHS = "engine.cuda_graphs=false"
 _SHORT = ("total_timesteps=96", "algo.batch_size=16", "eval.every=0", "checkpoint.every=0")
-_PPO = ("env=app.doctor.probe:Probe-v0", "vecenv=subproc", "algo.n_steps=32", "algo.n_epochs=2")
+_PPO = ("env=berth.doctor.probe:Probe-v0", "vecenv=subproc", "algo.n_steps=32", "algo.n_epochs=2")
 _SAC = ("algo=sac", "env=Pendulum-v1", "preset=none", "algo.learning_starts=90")
 
 
@@ -50,8 +50,8 @@ def _trial(
         try:
             child.result(_SECONDS)
             plan = json.loads(Path(folder, "run/plan.json").read_bytes())
-        except (Failure, ChildLost) as error:
-            cause = describe(error.original() if isinstance(error, Failure) else error)
+        except (ChildError, ChildLost) as error:
+            cause = describe(error.original() if isinstance(error, ChildError) else error)
             return Finding(subject, cause, "problem", _rerun(command))
         finally:
             child.kill()

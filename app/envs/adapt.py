@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from app.envs.spaces import (
+from .spaces import (
     Path,
     Space,
     action_refusal,

@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from app.envs.values import as_number
-from app.errors import RequestError
+from ..errors import RequestError
+from .arrays import as_number
 
 NEW_API = (
     "In Gymnasium's API, an env is a gymnasium.Env with Gymnasium's spaces, "

@@ -7,10 +7,10 @@ import traceback
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.utils import passive_env_checker
 
-from app.envs.api import NEW_API
-from app.envs.recipe import Recipe
-from app.envs.values import BadValue, NotFinite
-from app.errors import BerthError, RequestError
+from ..errors import BerthError, RequestError
+from .api import NEW_API
+from .arrays import BadValue, NotFinite
+from .make import Recipe
 
 MADE = "while it was made"
 _OLD_API = re.compile(r"expected 5, got 4|reset\(\) got an unexpected keyword argument '(seed|opt)")

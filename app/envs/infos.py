@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from app.envs.values import as_number
+from .arrays import as_number
 
 log = logging.getLogger(__name__)
 
@@ -18,19 +18,19 @@ INFO = "info/"
 Info = dict[str, Any]
 
 
-def episode_figures(info: Info, keys: tuple[str, ...]) -> dict[str, float]:
+def episode_metrics(info: Info, keys: tuple[str, ...]) -> dict[str, float]:
     """The chosen numbers of an episode's last info, as they are kept beside its return."""
-    figures = {}
+    metrics = {}
     for key in keys:
         if key in info:
             if (number := _finite(info[key])) is not None:
-                figures[f"{INFO}{key}"] = number
+                metrics[f"{INFO}{key}"] = number
             else:
                 _warn_once(
                     f"env.info_keys: an episode ended with a {type(info[key]).__name__} in "
                     f"info[{key!r}] that is not one finite number. The mean leaves it out."
                 )
-    return figures
+    return metrics
 
 
 def settle_episode(info: Info) -> None:

@@ -1,26 +1,36 @@
-"""Make and wrap one env."""
+"""All that a process needs to make its share of a run's envs."""
 
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium as gym
 
-from app.config.dotted import construct, import_users_module
-from app.config.schema import EnvConfig
-from app.config.suites import suite_of
-from app.envs.adapt import AdaptSpaces
-from app.envs.api import NEW_API, check_first_results
-from app.envs.atari import AtariGame, emulator_arguments
-from app.envs.catalog import check_registered
-from app.envs.masks import ActionMasker, MaskReporter
-from app.envs.values import as_number
-from app.errors import RequestError, missing_extra
+from ..config.dotted import construct, import_users_module
+from ..config.schema import EnvConfig
+from ..config.suites import check_registered, suite_of
+from ..errors import RequestError, missing_extra
+from .adapt import AdaptSpaces
+from .api import NEW_API, check_first_results
+from .arrays import as_number
+from .wrappers import ActionMasker, AtariGame, MaskReporter, emulator_arguments
 
 Env = gym.Env[Any, Any]
 E = TypeVar("E")
 _NOT_GYMNASIUMS = ("Gym is incompatible", "must inherit from the gymnasium.Env")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    env: EnvConfig
+    seed: int
+    replay_steps: int = 0
+    vecenv: str = "dummy"
+    threads: int = 1  # EnvPool's
+    masks: bool = False  # whether each step reports the actions that are allowed next
+    purpose: str = "training"  # or "periodic evaluation", or "evaluation" of a saved policy
 
 
 class EpisodeMeter(gym.Wrapper[Any, Any, Any, Any]):

@@ -1,61 +1,153 @@
-"""What the learner may ask of a set of envs, wherever they live."""
+"""Start a pool of envs: in worker processes if the plan has any, else in this one."""
 
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import contextlib
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from app.devices.observe import Sighting
-from app.envs.arrays import Space, StepArrays
-from app.envs.group import StepInfos
-from app.envs.make import Env
-from app.errors import RequestError
+import numpy as np
+from rich.file_proxy import FileProxy
+
+from .. import terminal
+from ..config.schema import Config
+from ..devices.cuda import ProcessReport
+from ..devices.device_plan import ProcessPlan
+from ..process.parent import PATIENCE
+from .arrays import Space
+from .batched import make_group
+from .make import Env, Recipe
+from .protocols import Pool, common_spaces
+from .single import StepInfos
+from .workers import WorkerPool
+
+log = logging.getLogger(__name__)
 
 
-class Pool(AbstractContextManager["Pool"]):
-    n_envs: int
-    arrays: StepArrays
+def start_pool(
+    config: Config,
+    n_envs: int,
+    workers: Sequence[ProcessPlan] = (),
+    *,
+    training: bool = True,
+    cores: int = 1,
+) -> Pool:
+    kept = training and config.checkpoint.every != 0
+    evaluation = "periodic evaluation" if config.eval.every else "evaluation"
+    recipe = Recipe(
+        config.env,
+        config.seed,
+        replay_steps=config.checkpoint.replay_steps if kept else 0,
+        vecenv=config.vecenv.name,
+        threads=min(n_envs, config.vecenv.workers or cores),
+        masks=config.algo.uses_masks,
+        purpose="training" if training else evaluation,
+    )
+    if workers:
+        return WorkerPool(recipe, workers, config.vecenv.step_timeout, config.vecenv.restarts)
+    return LocalPool(recipe, n_envs)
 
-    @abstractmethod
+
+class LocalPool(Pool):
+    def __init__(self, recipe: Recipe, n_envs: int) -> None:
+        self.n_envs = n_envs
+        self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
+        self._closed = False
+        clear_the_way_for_breakpoints()
+        with self._watched():
+            self._group = make_group(recipe, range(n_envs))
+
     def open(self) -> tuple[Space, Space]:
-        """Wait for the envs, set up `arrays`, and return the observation and action spaces."""
+        spaces = common_spaces(self._group.spaces())
+        self._group.attach(self.n_envs, None)
+        self.arrays = self._group.arrays
+        return spaces
 
-    @abstractmethod
-    def begin_step(self, actions: Any) -> None: ...
+    def begin_step(self, actions: Any) -> None:
+        # A worker gets a copy too, so an env that changes its action in place changes nothing else.
+        self._actions = actions.copy() if isinstance(actions, np.ndarray) else actions
 
-    @abstractmethod
-    def finish_step(self) -> StepInfos: ...
+    def finish_step(self) -> StepInfos:
+        self._watch.calls += 1  # `_watched`, without its cost
+        try:
+            return self._group.step(self._actions)
+        finally:
+            self._watch.calls += 1
 
-    @abstractmethod
     def each(self, method: str, by_env: Mapping[int, Any], *shared: Any) -> dict[int, Any]:
-        """Call a method of `EnvGroup` that takes, and returns, one entry for each env."""
-
-    @abstractmethod
-    def observe(self) -> dict[str, Sighting]:
-        """What the pool's own processes see, by their names in the plan."""
-
-    @abstractmethod
-    def close(self) -> None: ...
+        with self._watched():
+            results: dict[int, Any] = getattr(self._group, method)(by_env, *shared)
+        return results
 
     def live_envs(self) -> list[Env] | None:
-        """The envs themselves, if each is an object in this process."""
-        return None
+        return self._group.live_envs()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def observe(self) -> dict[str, ProcessReport]:
+        return {}
 
-    def name_env(self, group: range) -> str:
-        """The env that a group was last at work on, or all of them if it has not begun."""
-        if hasattr(self, "arrays") and (index := int(self.arrays.at_work[group.start])) in group:
-            return f"env {index}"
-        return f"env {group[0]}" if len(group) == 1 else f"envs {group[0]} to {group[-1]}"
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with self._watched():
+                self._group.close()
+            self._watch.close()
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        self._watch.calls += 1
+        try:
+            yield
+        finally:
+            self._watch.calls += 1
 
 
-def common_spaces(spaces: Sequence[tuple[Space, Space]]) -> tuple[Space, Space]:
-    for index, pair in enumerate(spaces):
-        if [(type(s), s.shape) for s in pair] != [(type(s), s.shape) for s in spaces[0]]:
-            raise RequestError(
-                f"Env {index} has the spaces {pair}, but env 0 has {spaces[0]}. "
-                "Make every copy of the env alike."
-            )
-    return spaces[0]
+class StallWatch:
+    """`calls` is odd while a call into the envs is under way; its owner counts it up."""
+
+    def __init__(self, name_env: Callable[[], str]) -> None:
+        self.calls = 0
+        self._name_env, self._owner = name_env, threading.get_ident()
+        self._over = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def close(self) -> None:
+        self._over.set()
+
+    def _watch(self) -> None:
+        before = reported = None
+        while not self._over.wait(PATIENCE):
+            if self.calls % 2 and reported != self.calls == before:
+                reported = self.calls
+                frame = sys._current_frames()[self._owner]
+                if any(
+                    f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(frame)
+                ):
+                    continue  # someone is at a debugger's prompt
+                stack = "".join(traceback.format_stack(frame, 8))
+                log.warning(
+                    "Still waiting for %s after %g s. To give up on a stuck env, set "
+                    "vecenv.step_timeout. It is at:\n%s",
+                    self._name_env(),
+                    PATIENCE,
+                    stack.rstrip(),
+                )
+            before = self.calls
+
+
+def clear_the_way_for_breakpoints() -> None:
+    """A debugger that the user has chosen, or switched off, is left as it is."""
+    if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _debug
+
+
+def _debug(*_: Any, header: str = "", **__: Any) -> None:
+    import pdb
+
+    if isinstance(sys.stdout, FileProxy):  # the bar's, which holds back an unfinished line
+        sys.stdout = sys.stdout.rich_proxied_file
+    terminal.out.show_cursor()
+    print(f"\n{header}")
+    pdb.Pdb().set_trace(sys._getframe(1))

@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 
-class Stream(IntEnum):
+class SeedFor(IntEnum):
     TRAINING = 0  # by env
     EVALUATION = 1  # by episode
     GLOBALS = 2  # by env
@@ -15,7 +15,7 @@ class Stream(IntEnum):
     RESTART = 4  # by restart
 
 
-def derive_seed(seed: int, stream: Stream, index: int) -> int:
+def derive_seed(seed: int, stream: SeedFor, index: int) -> int:
     """31 bits, which every simulator accepts."""
     return int(np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(1)[0] >> 1)
 

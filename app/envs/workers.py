@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from app.devices.channel import encode
-from app.devices.child import Failure
-from app.devices.observe import Sighting
-from app.devices.plan import ProcessPlan
-from app.devices.process import Child, ChildLost, close_all
-from app.envs.arrays import Space, StepArrays, anonymous_file, copy_of
-from app.envs.batch import make_group
-from app.envs.failures import EnvFailed
-from app.envs.group import StepInfos
-from app.envs.infos import unpack
-from app.envs.pool import Pool, common_spaces
-from app.envs.recipe import Recipe
-from app.envs.seeds import Stream, derive_seed
-from app.errors import BerthError
+from ..devices.cuda import ProcessReport
+from ..devices.device_plan import ProcessPlan
+from ..errors import BerthError
+from ..process.child import ChildError, encode
+from ..process.parent import Child, ChildLost, close_all
+from .arrays import Space, StepArrays, anonymous_file, copy_of
+from .batched import make_group
+from .failures import EnvFailed
+from .infos import unpack
+from .make import Recipe
+from .protocols import Pool, common_spaces
+from .seeds import SeedFor, derive_seed
+from .single import StepInfos
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +87,7 @@ class WorkerPool(Pool):
         answers = self._gather(asked, infos=method == "reset")
         return {index: value for some in answers for index, value in some.items()}
 
-    def observe(self) -> dict[str, Sighting]:
+    def observe(self) -> dict[str, ProcessReport]:
         names = (worker.name for worker in self._workers)
         return dict(zip(names, self._call_all("observe"), strict=True))
 
@@ -116,8 +115,8 @@ class WorkerPool(Pool):
         worker = self._workers[number] = self._start(plan)
         worker.request("attach", self.n_envs, self._memory)
         self._gather([number, number])
-        seed = derive_seed(self._recipe.seed, Stream.RESTART, self._restarts_left)
-        seeds = {index: {"seed": derive_seed(seed, Stream.TRAINING, index)} for index in plan.envs}
+        seed = derive_seed(self._recipe.seed, SeedFor.RESTART, self._restarts_left)
+        seeds = {index: {"seed": derive_seed(seed, SeedFor.TRAINING, index)} for index in plan.envs}
         reset_infos = self.each("reset", seeds)
         self.arrays.rewards[plan.envs], self.arrays.dones[plan.envs] = 0, True
         ends = [copy_of(self._before, index) for index in plan.envs]
@@ -134,7 +133,7 @@ class WorkerPool(Pool):
         for number in numbers:
             try:
                 results.append(self._result(number, self._timeout, infos))
-            except Failure as failure:
+            except ChildError as failure:
                 # The caller may carry on, as after a missing attribute: read the other answers.
                 failures.append(failure)
         if failures:
@@ -149,7 +148,7 @@ class WorkerPool(Pool):
             raise EnvFailed(
                 f"While running {self.name_env(self._plans[number].envs)}: {loss}"
             ) from None
-        except Failure as failure:
+        except ChildError as failure:
             if isinstance(error := failure.original(), BerthError):
                 raise error from None
             if not infos:

@@ -3,27 +3,29 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
-from app.algorithms.fit import check_fits
-from app.algorithms.randomness import separate_streams
-from app.config.schema import Config
-from app.envs.infos import INFO
-from app.envs.masks import MASKS
-from app.envs.pool import Pool
-from app.envs.seeds import Stream, derive_seed
-from app.evaluation.video import filming, frame
-from app.runs.metrics import EVAL_RETURN
-from app.vecenv.masked import MaskedVecEnv, vec_env_over
-from app.vecenv.wrap import wrap
+from ..algorithms.compatibility import check_fits
+from ..config.schema import Config
+from ..engine.rng import separate_rng
+from ..envs.infos import INFO
+from ..envs.protocols import Pool
+from ..envs.seeds import SeedFor, derive_seed
+from ..envs.vecenv import MaskedVecEnv, PooledVecEnv, vec_env_over, wrap
+from ..envs.wrappers import MASKS
+from ..errors import BerthError, RequestError, describe
+from ..runs.metrics import EVAL_RETURN
+
+_REMEDY = "Its render() must return an image under render_mode='rgb_array'."
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Episode:
     capped: bool = False
     success: bool | None = None
     seed: int | None = None
-    figures: dict[str, float] = field(default_factory=dict)  # those that env.info_keys names
+    metrics: dict[str, float] = field(default_factory=dict)  # those that env.info_keys names
 
 
 def summarise(episodes: list[Episode]) -> dict[str, float]:
@@ -48,10 +50,10 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
     # One that was cut short has not succeeded.
     if any(episode.success is not None for episode in episodes):
         metrics["eval/success_rate"] = fmean(bool(episode.success) for episode in episodes)
-    return metrics | mean_figures("eval", [episode.figures for episode in episodes])
+    return metrics | mean_metrics("eval", [episode.metrics for episode in episodes])
 
 
-def mean_figures(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
+def mean_metrics(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
     found = defaultdict(list)
     for name, value in itertools.chain.from_iterable(each.items() for each in episodes):
         if name.startswith(INFO):
@@ -59,7 +61,7 @@ def mean_figures(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[
     return {name: fmean(values) for name, values in found.items()}
 
 
-class Arena:
+class EvaluationEnvs:
     """Evaluation's own envs. Episode N always starts from the same seed, so scores compare."""
 
     def __init__(self, config: Config, pool: Pool) -> None:
@@ -92,7 +94,7 @@ class Arena:
         self.prepare(policy, normalizer)
         wanted, width = self._config.eval.episodes, self.envs.num_envs
         episodes: list[Episode] = []
-        with separate_streams(derive_seed(self._config.seed, Stream.EVALUATION, wanted)):
+        with separate_rng(derive_seed(self._config.seed, SeedFor.EVALUATION, wanted)):
             for first in range(0, wanted, width):
                 numbers = range(first, min(first + width, wanted))
                 episodes += self._round(policy, numbers, on_step, None if first else video)
@@ -103,7 +105,7 @@ class Arena:
     ) -> list[Episode]:
         """One episode for each env, so that short episodes are not favoured."""
         config, width = self._config, self.envs.num_envs
-        seeds = [derive_seed(config.seed, Stream.EVALUATION, numbers[0] + i) for i in range(width)]
+        seeds = [derive_seed(config.seed, SeedFor.EVALUATION, numbers[0] + i) for i in range(width)]
         self._bare.use_seeds(seeds)
         observations: Any = self.envs.reset()
         done: dict[int, Episode] = {}
@@ -121,7 +123,7 @@ class Arena:
                     if starts[i] and "episode" in info and i not in done:
                         success = None if "is_success" not in info else bool(info["is_success"])
                         whole = info["episode"]
-                        done[i] = Episode(whole["r"], whole["l"], success=success, figures=whole)
+                        done[i] = Episode(whole["r"], whole["l"], success=success, metrics=whole)
                 if len(done) == len(numbers):
                     break
         for i in set(range(len(numbers))) - set(done):
@@ -129,3 +131,41 @@ class Arena:
             done[i] = Episode(partial["r"], partial["l"], capped=True)
         own_seeds = not config.vecenv.batched
         return [replace(done[i], seed=seeds[i] if own_seeds else None) for i in sorted(done)]
+
+
+def frame(envs: PooledVecEnv) -> NDArray[np.uint8]:
+    """Env 0's."""
+    try:
+        [image] = envs.env_method("render", indices=0)
+    except BerthError:
+        raise
+    except Exception as error:
+        raise RequestError(f"The env cannot be filmed ({describe(error)}). {_REMEDY}") from None
+    if np.ndim(image) != 3 or np.shape(image)[2] != 3:
+        raise RequestError(f"The env cannot be filmed: it renders no RGB image. {_REMEDY}")
+    return np.ascontiguousarray(image, np.uint8)
+
+
+@contextlib.contextmanager
+def filming(envs: PooledVecEnv, path: Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that adds the present frame. The file is named once it is whole."""
+    import imageio_ffmpeg  # an extra
+
+    height, width, _ = frame(envs).shape
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    writer = imageio_ffmpeg.write_frames(
+        str(partial),
+        (width, height),
+        fps=envs.metadata.get("render_fps") or 30,
+        macro_block_size=2,  # H.264 needs even sizes
+        ffmpeg_log_level="error",
+        output_params=["-f", "mp4", "-movflags", "+faststart", "-threads", "1"],
+    )
+    try:
+        with contextlib.closing(writer):
+            writer.send(None)
+            yield lambda: writer.send(frame(envs))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

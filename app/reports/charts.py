@@ -1,15 +1,19 @@
 """Lay out the learning curves, as coordinates for the page's SVG."""
 
+import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from app.reports.groups import Group
-from app.reports.statistics import interval, mean
+from .groups import Group, Section
+from .reading import Run
+from .statistics import interval, mean
 
 COLOURED = 8  # groups; the next ones are drawn faintly, and the rest not at all
 _DRAWN = 100
@@ -18,6 +22,7 @@ LEFT, RIGHT, TOP, BOTTOM = 52, 520, 10, 270
 STEPS, SECONDS = 0, 1
 
 Ticks = list[tuple[float, str]]
+LANES_LEFT, LANES_RIGHT = 150, 1080
 
 
 @dataclass(frozen=True)
@@ -88,3 +93,53 @@ def scale(
 
     marks = (step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1))
     return place, [(round(place(m), 1), f"{m / unit:g}{suffix}" if m else "0") for m in marks]
+
+
+@dataclass(frozen=True)
+class Bar:
+    x: float
+    width: float
+    run: Run
+    section: int
+    group: int
+
+
+@dataclass(frozen=True)
+class Timeline:
+    began: str
+    lanes: list[tuple[str, list[Bar]]]  # a device has several where runs shared it
+    ticks: Ticks
+
+
+def timeline(sections: list[Section]) -> Timeline | None:
+    held: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    for s, section in enumerate(sections):
+        for g, group in enumerate(section.groups):
+            for run in group.runs:
+                with contextlib.suppress(KeyError, TypeError, ValueError):
+                    for stay in run.record["stays"]:
+                        times = [
+                            datetime.fromisoformat(stay[k]).timestamp() for k in ("from", "until")
+                        ]
+                        for device in stay["gpus"] or ["CPU"]:
+                            held[stay["host"], device].append((*times, run, s, g))
+    if not held:
+        return None
+    first = min(stay[0] for stays in held.values() for stay in stays)
+    last = max(stay[1] for stays in held.values() for stay in stays)
+    place, ticks = scale(0, last - first, LANES_LEFT, LANES_RIGHT, clock=True)
+    several = len({host for host, _ in held}) > 1
+    lanes = []
+    for (host, device), stays in sorted(held.items()):
+        ends: list[float] = []
+        rows: list[list[Bar]] = []
+        for start, end, *whose in sorted(stays, key=lambda stay: stay[0]):
+            row = next((n for n, free in enumerate(ends) if free <= start), len(ends))
+            ends[row : row + 1] = [end]
+            rows += [[]] * (row == len(rows))
+            x = place(start - first)
+            rows[row].append(Bar(round(x, 1), round(max(place(end - first) - x, 0.5), 1), *whose))
+        name = f"{host}: {device}" if several else device
+        lanes += [(name * (n == 0), bars) for n, bars in enumerate(rows)]
+    began = datetime.fromtimestamp(first, timezone.utc)
+    return Timeline(f"{began:%Y-%m-%d %H:%M} UTC", lanes, ticks)

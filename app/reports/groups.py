@@ -6,16 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from app.config.amend import is_under
-from app.reports.runs import Run
-from app.reports.statistics import interquartile_mean, interval, mean
-
-# These say where or how a run was made, not what the experiment is.
-_INCIDENTAL = (
-    *("seed", "resume", "device", "tracker", "checkpoint", "preset"),
-    *("eval.every", "eval.background", "eval.video", "engine.backend", "engine.cuda_graphs"),
-    *("vecenv.name", "vecenv.workers", "vecenv.step_timeout", "vecenv.restarts"),
-)
+from ..config.fields import Mark, is_under
+from ..config.schema import Config
+from .reading import Run
+from .statistics import interquartile_mean, interval, mean
 
 
 @dataclass
@@ -54,8 +48,9 @@ def tally(runs: Iterable[Run]) -> str:
 
 def sections(runs: Iterable[Run]) -> list[Section]:
     by_env: dict[str, dict[Any, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    incidental = Config.keys_with(Mark.INCIDENTAL)
     for run in runs:
-        kept = {k: _exact(v) for k, v in run.settings.items() if not is_under(k, _INCIDENTAL)}
+        kept = {k: _exact(v) for k, v in run.settings.items() if not is_under(k, incidental)}
         by_env[kept.get("env.id", "unknown env")][frozenset(kept.items())].append(run)
     return [
         _section(env, [Group(same, dict(sorted(key))) for key, same in by_env[env].items()])

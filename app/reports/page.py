@@ -5,11 +5,11 @@ from pathlib import Path
 
 import jinja2
 
-from app.reports import charts, timeline
-from app.reports.groups import Section, tally
-from app.reports.tables import figure, span
-from app.runs.metrics import EVAL_RETURN, TRAIN_RETURN
-from app.terminal import printable
+from ..runs.metrics import EVAL_RETURN, TRAIN_RETURN
+from ..terminal import printable
+from . import charts
+from .groups import Section, tally
+from .tables import figure, span
 
 _METRICS = {EVAL_RETURN: "Evaluation return", TRAIN_RETURN: "Training return"}
 _AXES = {charts.STEPS: "timesteps", charts.SECONDS: "wall time"}
@@ -29,9 +29,8 @@ def as_html(title: str, sections: list[Section]) -> str:
         tally=tally(run for s in sections for group in s.groups for run in group.runs),
         written=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
         sections=[(section, _charts(section), _whiskers(section)) for section in sections],
-        timeline=timeline.timeline(sections),
+        timeline=charts.timeline(sections),
         frame=charts,
-        lanes=timeline,
     )
     return printable(page)
 

@@ -4,8 +4,8 @@ import csv
 import io
 from typing import Any
 
-from app.reports.groups import Section
-from app.terminal import columns, printable
+from ..terminal import columns, printable
+from .groups import Section
 
 _SHOWN = 20
 _FIGURES = ("mean", "mean_low", "mean_high", "iqm", "iqm_low", "iqm_high")

@@ -16,7 +16,7 @@ import numpy as np
 
 _LIBRARIES = (
     "abc",
-    "app",
+    "berth",
     "builtins",
     "gymnasium",
     "sb3_contrib",

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from app.runs.record import now
+from .folder import now
 
 JOURNAL = "sweep.jsonl"
 STUDY = "study.jsonl"  # beside it, in a search

@@ -1,17 +1,67 @@
-"""The trackers of a run, behind one object."""
+"""What can be logged besides numbers, in forms that need no torch."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from app.errors import Stopped, describe
-from app.tracking.base import Ending, Row, Tracker
-from app.tracking.media import Media
+import numpy as np
+from numpy.typing import NDArray
 
+from ..errors import Stopped, describe
+
+Row = Mapping[str, float]  # always has "timesteps"
+Ending = Literal["finished", "stopped", "failed"]
 __all__ = ["Shielded", "Tracker", "Trackers"]
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    values: NDArray[np.float64]  # finite, and at least one
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: NDArray[np.uint8]  # height, width, and RGB or RGBA
+
+
+@dataclass(frozen=True)
+class Clip:
+    gif: bytes
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    values: dict[str, bool | float | str | None]
+    metrics: tuple[str, ...]  # those that TensorBoard shows beside them
+
+
+Media = str | Histogram | Picture | Clip | Hyperparameters
+
+
+class Tracker:
+    # Its name in the `exclude` of SB3's `logger.record`, if it has one.
+    format: str | None = None
+    shows_media = False
+
+    def log(self, row: Row) -> None:
+        pass
+
+    def show(self, timesteps: int, name: str, media: Media) -> None:
+        pass
+
+    def progress(self, timesteps: int) -> None:
+        """Called a few times a second."""
+
+    def video(self, timesteps: int, path: Path) -> None:
+        """An evaluation's MP4 file."""
+
+    def close(self, ending: Ending) -> None:
+        pass
 
 
 class Trackers(Tracker):

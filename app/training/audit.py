@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import Distribution
 from torch import nn
 
-from app.errors import RequestError
+from ..errors import RequestError
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from app.config.algos import OffPolicy, OnPolicy
-from app.config.schema import Config
-from app.devices.gpu import GIB
-from app.devices.inventory import Inventory
-from app.errors import BerthError, RequestError
+from ..config.algorithms import OffPolicy, OnPolicy
+from ..config.schema import Config
+from ..devices.gpu import GIB
+from ..devices.inventory import Inventory
+from ..errors import BerthError, RequestError
 
 _LOSSES = ("loss", "policy_loss", "value_loss", "actor_loss", "critic_loss", "ent_coef_loss")
 

@@ -1,167 +1,123 @@
-"""A run from start to end, once its processes have their masks."""
+"""One training job: give each process its mask, and only then import torch."""
 
 import contextlib
-import functools
+import gc
 import logging
+import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from app.algorithms.backends.program import Backend
-from app.algorithms.build import build_callbacks, build_model
-from app.algorithms.check import disagreement, needs_check
-from app.algorithms.device import use_device
-from app.algorithms.fast.base import FastAlgorithm
-from app.algorithms.fit import choose_policy
-from app.algorithms.saving import policy_files
-from app.algorithms.start import COPY, Start
-from app.config.algos import Ars, OnPolicy
-from app.config.schema import Config
-from app.devices.engine import uses_graphs
-from app.devices.inventory import Inventory
-from app.devices.plan import Plan
-from app.devices.planner import make_plan
-from app.envs.failures import EnvFailed
-from app.envs.pool import Pool
-from app.errors import BerthError, RequestError
-from app.evaluation.evaluator import Evaluator, LocalEvaluator, RemoteEvaluator
-from app.runs.checkpoints import State
-from app.runs.folder import RunFolder
-from app.runs.signals import GracePeriod
-from app.runs.standing import model_timesteps
-from app.tracking.wandb_settings import needing_wandb
-from app.training.audit import audit, enforce
-from app.training.fillers import ReplaceFillers
-from app.training.health import check_buffer_fits, check_not_from_nan, check_weights
-from app.training.keeper import Keeper
-from app.training.metrics import tracking
-from app.training.scoring import Scoring
-from app.training.supervisor import Supervisor
-from app.training.witness import Witness
-from app.vecenv.masked import vec_env_over
-from app.vecenv.wrap import wrap
+from .. import terminal
+from ..config.schema import Config
+from ..devices.device_plan import Plan
+from ..devices.diagnose import diagnose
+from ..devices.inventory import Inventory
+from ..devices.planner import make_plan
+from ..envs.pool import start_pool
+from ..envs.protocols import Pool
+from ..errors import BerthError, Stopped, describe
+from ..process.parent import set_planned_variables
+from ..process.signals import GracePeriod
+from ..runs.checkpoints import Checkpoints, State
+from ..runs.folder import RunFolder
+from ..runs.metrics import cut_metrics
 
 log = logging.getLogger(__name__)
 
 
-def train(
-    config: Config,
-    values: dict[str, Any],
-    inventory: Inventory,
-    folder: RunFolder,
-    stop: GracePeriod,
-    pool: Pool,
-    eval_pool: Pool | None,
-    saved: State | None,
-) -> None:
-    """`values` is the config as the user would write it, for the trackers."""
-    with contextlib.ExitStack() as stack:
-        envs = wrap(vec_env_over(pool, config), config, training=True)
-        start = _read_start(config, folder, resuming=saved is not None)
-        config = start.adopted(config) if start else config
-        policy = choose_policy(config, envs.observation_space)
-        check_buffer_fits(config, envs, inventory)
-        plan = _settle(config, inventory, policy)
-        log.info("%s\n", plan.table())
-        for warning in plan.warnings:
-            log.warning("%s", warning)
+def run_training(
+    config: Config, values: dict[str, Any], inventory: Inventory, path: Path
+) -> float | None:
+    """Train in the folder `path`, from its last checkpoint if it has one.
 
-        evaluator: Evaluator | None = None
-        if plan.evaluator is not None:
-            evaluator = RemoteEvaluator(config, plan.evaluator)
-            stack.callback(evaluator.close)
-            evaluator.wait_until_ready()
-        elif eval_pool is not None:
-            evaluator = LocalEvaluator(config, eval_pool)
+    Returns the final evaluation's mean return.
+    """
+    log.info("Run folder: %s\n", path)
+    checkpoints = Checkpoints(path)
+    saved = checkpoints.latest()
+    checkpoints.write_config(values)
+    if saved and config.device.threads is None:
+        threads = saved["conditions"]["device.threads"]
+        config = replace(config, device=replace(config.device, threads=threads))
+    plan = make_plan(config, inventory)
+    set_planned_variables(plan.learner.variables)
+    folder = RunFolder.open(path, config.total_timesteps)
 
-        model = build_model(
-            config, envs, policy, plan.learner.torch_device, _planned_backend(config, plan)
+    def last_words(stopped: Stopped) -> None:
+        folder.abandon()
+        terminal.out.show_cursor()
+        log.info("%s The last save is at %s steps.", stopped, f"{folder.record.timesteps:,}")
+
+    stop = GracePeriod(last_words)
+    recorded = folder.running(list(map(str, plan.gpus)))
+    with (
+        stop.watching(),
+        _undoing_a_failed_extension(folder, values, saved),
+        recorded,
+        contextlib.ExitStack() as pools,
+        _diagnosing(plan, inventory),
+    ):
+        folder.write_json("plan.json", plan.as_json())
+        pool = pools.enter_context(
+            start_pool(config, config.vecenv.n_envs, plan.workers, cores=plan.cores)
         )
-        if start and not saved:
-            start.load_into(model, config.env.id)
-        enforce(audit(model))
-        if isinstance(model, FastAlgorithm):
-            _prove_engine(model, config, policy)
-            plan = functools.reduce(Plan.after, model.engine_changes, plan)
-        sources = [pool.observe, *([evaluator.observe] if evaluator else [])]
-        witness = Witness(plan, inventory.gpus, folder, sources)
-        placement = witness.check()
-        if isinstance(model, FastAlgorithm):
-            model.on_engine_change = witness.note
-
-        described = {**values, "plan": placement}
-        tracker = stack.enter_context(tracking(model, config, described, plan, folder, saved))
-        with needing_wandb(config.tracker):  # W&B's own callback looks for an open run
-            callbacks = build_callbacks(config)
-        keeper = Keeper(config, plan, folder, pool)
-        scored_at = saved["evaluated_at"] if saved else 0
-        scoring = Scoring(config.eval, folder, tracker, evaluator, scored_at)
-        supervisor = Supervisor(config, folder, tracker, scoring, witness, keeper, stop, saved)
-        if config.vecenv.name == "native" and not isinstance(config.algo, Ars):
-            callbacks.insert(0, ReplaceFillers())
-        _learn(model, config, folder, supervisor.around(callbacks))
+        eval_pool: Pool | None = None
+        if plan.eval_envs and plan.evaluator is None:
+            workers = [plan.eval_worker] if plan.eval_worker else []
+            eval_pool = pools.enter_context(
+                start_pool(config, plan.eval_envs, workers, training=False, cores=plan.cores)
+            )
+        import_and_train(config, values, inventory, folder, stop, pool, eval_pool, saved)
+    log.info("Finished %s steps. Saved %s", f"{folder.record.timesteps:,}", path / "model.zip")
+    return folder.record.eval_return
 
 
-def _read_start(config: Config, folder: RunFolder, resuming: bool) -> Start | None:
-    if config.init_from is None:
-        return None
-    original = Path(config.init_from).expanduser()
-    if not resuming and original.is_file():
-        folder.write_files({COPY: original.read_bytes()})
-    return Start.read(config.init_from, folder.path / COPY)
+def import_and_train(*arguments: Any) -> None:
+    gc.disable()  # torch's million objects are here to stay: sweeping them takes a second
+    from .assemble import train
 
-
-def _learn(model: Any, config: Config, folder: RunFolder, callback: Any) -> None:
-    own_logging = {"log_interval": None} if isinstance(config.algo, OnPolicy) else {}
+    gc.freeze()
+    gc.enable()
     try:
-        model.learn(config.total_timesteps, callback, **own_logging)
+        train(*arguments)
+    except BaseException:
+        gc.unfreeze()  # the traceback holds the envs, and some simulators complain if left at exit
+        raise
+
+
+@contextlib.contextmanager
+def _undoing_a_failed_extension(
+    folder: RunFolder, values: dict[str, Any], saved: State | None
+) -> Iterator[None]:
+    """The record of such a run says that it has finished, so its config and metrics must too."""
+    try:
+        yield
+    except Exception:
+        if saved and folder.record.status == "finished":
+            with contextlib.suppress(OSError):
+                total = {"total_timesteps": folder.record.total_timesteps}
+                Checkpoints(folder.path).write_config(values | total)
+                cut_metrics(folder.path, saved["metrics_size"])
+            log.info("The run stays finished, at %s steps.", f"{folder.record.timesteps:,}")
+        raise
+
+
+@contextlib.contextmanager
+def _diagnosing(plan: Plan, inventory: Inventory) -> Iterator[None]:
+    try:
+        yield
+    except Stopped:
+        raise
+    except SystemExit as error:
+        where = traceback.format_tb(error.__traceback__)[-1].rstrip()
+        raise BerthError(
+            f"Training was cut short by sys.exit({error.code!r}) at:\n{where}"
+        ) from None
     except Exception as error:
-        reached = max(model.num_timesteps, folder.record.saved_timesteps)
-        folder.record = replace(folder.record, timesteps=reached)
-        if "before the end of the first episode" in str(error):
-            raise RequestError(
-                "HER needs a whole episode first. Raise algo.learning_starts."
-            ) from None
-        if not isinstance(error, BerthError):
-            check_not_from_nan(error, model)
-        if not isinstance(error, EnvFailed):
+        if not (explanation := diagnose(plan, inventory, describe(error))):
             raise
-        later = model.num_timesteps > max(
-            folder.record.saved_timesteps, model_timesteps(folder.path)
-        )
-        if model._n_updates and later and not folder.extends_finished_run:
-            with contextlib.suppress(BerthError):
-                check_weights(model)
-                folder.write_files(policy_files(model))
-        raise EnvFailed(f"At timestep {model.num_timesteps:,}: {error}") from None
-
-
-def _settle(config: Config, inventory: Inventory, policy: str) -> Plan:
-    """The plan with nothing left open, and this process set up for its part in it."""
-    plan = make_plan(config, inventory, policy)
-    try:
-        use_device(plan.learner)
-    except RequestError as error:
-        if (config.device.learner or config.device.spec) != "auto" or inventory.grant:
-            raise
-        log.warning("%s", error)
-        plan = make_plan(config, inventory, policy, gpu_computes=False)
-        use_device(plan.learner)
-    return plan
-
-
-def _planned_backend(config: Config, plan: Plan) -> Backend | None:
-    if plan.choices["engine"].value != "fast":
-        return None
-    return Backend(plan.choices["backend"].value, uses_graphs(config, plan.learner.device))
-
-
-def _prove_engine(model: FastAlgorithm, config: Config, policy: str) -> None:
-    """Step down until the engine agrees with SB3 on this device."""
-    while model.backend and needs_check(model.backend, str(model.device)):
-        assert model.env is not None
-        problem = disagreement(config, model.env, policy, str(model.device), model.backend)
-        if not problem:
-            break
-        slower = None if model.backend == Backend() else Backend()
-        model.step_down(slower, f"{model.backend} failed its check ({problem})")
+        log.debug("The failure that the next message explains", exc_info=True)
+        kind = type(error) if isinstance(error, BerthError) else BerthError
+        raise kind(f"{describe(error)}\n{explanation}") from error

@@ -12,12 +12,11 @@ from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from app.algorithms.fast.base import FastAlgorithm
-from app.algorithms.randomness import get_streams, set_streams
-from app.algorithms.saving import plain_episodes, plain_figures
-from app.runs.archive import Bulk
-from app.runs.checkpoints import State
-from app.training.logged import exclusions
+from ..algorithms.saving import plain_episodes, plain_metrics
+from ..engine.base import FastAlgorithm
+from ..engine.rng import get_rng_state, set_rng_state
+from ..runs.checkpoints import Bulk, State
+from .logger import exclusions
 
 _COUNTERS = (
     "num_timesteps",
@@ -31,7 +30,7 @@ _SDE = ("exploration_mat", "exploration_matrices")
 _OBSERVATIONS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
 
 
-def capture(model: Any, rollout_begun: bool) -> State:
+def capture_state(model: Any, rollout_begun: bool) -> State:
     """Between updates only, when the rollout buffer holds nothing that is still needed."""
     tensors = {"parameters": model.get_parameters(), "variables": _variables(model), "sde": None}
     if model.use_sde and rollout_begun:
@@ -46,16 +45,16 @@ def capture(model: Any, rollout_begun: bool) -> State:
             {name: getattr(owner, name) for name in names} for owner, names in _holders(model)
         ],
         "episodes": list(plain_episodes(model)),
-        "unlogged": plain_figures(model.logger.name_to_value),
+        "unlogged": plain_metrics(model.logger.name_to_value),
         "excluded": exclusions(model.logger),
         "nanoseconds": time.time_ns() - model.start_time,
-        "streams": get_streams(model.device),
+        "streams": get_rng_state(model.device),
         "action_space": model.action_space.np_random.bit_generator.state,
         "replay": buffer and {"pos": buffer.pos, "full": buffer.full, "arrays": _filled(buffer)},
     }
 
 
-def restore(model: Any, state: State) -> None:
+def restore_state(model: Any, state: State) -> None:
     """Into a model whose `learn` has just set itself up."""
     tensors = tree_map_only(np.ndarray, torch.from_numpy, [state["parameters"], state["variables"]])
     model.set_parameters(tensors[0])
@@ -80,7 +79,7 @@ def restore(model: Any, state: State) -> None:
         for name, array in _arrays(buffer).items():
             replay["arrays"][name].read_into(array)
     model.action_space.np_random.bit_generator.state = state["action_space"]
-    set_streams(state["streams"], model.device)
+    set_rng_state(state["streams"], model.device)
 
 
 def restore_noise(model: Any, state: State) -> None:
@@ -88,7 +87,7 @@ def restore_noise(model: Any, state: State) -> None:
     if state["sde"] is not None:
         for name, matrix in state["sde"].items():
             setattr(_sde(model), name, torch.as_tensor(matrix, device=model.device))
-        set_streams(state["streams"], model.device)
+        set_rng_state(state["streams"], model.device)
 
 
 def start_fresh_episodes(model: Any, seed: int) -> None:

@@ -1,9 +1,7 @@
 """Berth's launchers. Every Hydra program runs this file, so it imports nothing until used."""
 
 import importlib
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -27,13 +25,7 @@ ConfigStore.instance().store(
 
 class GpuLauncher(Launcher):
     def __init__(self, **settings: Any) -> None:
-        # The program that uses us may well have an app.py of its own in front of ours.
-        sys.path.insert(0, str(Path(__file__).parents[2]))
-        try:
-            importlib.import_module("app")
-        finally:
-            del sys.path[0]
-        self._launcher = importlib.import_module("app.launch.launcher").Launcher(settings)
+        self._launcher = importlib.import_module("berth.hydra_adapter.launcher").Launcher(settings)
 
     def setup(self, **context: Any) -> None:
         self._launcher.setup(**context)

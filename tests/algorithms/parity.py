@@ -6,10 +6,10 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from app.algorithms.build import build_model
-from app.algorithms.check import disagreement
-from app.algorithms.fit import choose_policy
-from app.vecenv.wrap import wrap
+from berth.algorithms.build import build_model
+from berth.algorithms.compatibility import choose_policy
+from berth.algorithms.startup_check import disagreement
+from berth.envs.vecenv import wrap
 from tests.making import config, vec_env
 
 TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from app.errors import RequestError
+from berth.errors import RequestError
 from tests.making import build
 
 SHAPES = "env=my_envs:Shapes-v0"

@@ -7,13 +7,13 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.logger import Logger
 
-from app.algorithms.backends.program import Backend
-from app.algorithms.check import TESTED, needs_check
-from app.algorithms.fast import distributions
-from app.algorithms.fast.ppo import FastPPO
-from app.algorithms.fast.td3 import FastTD3
-from app.algorithms.fit import choose_policy
-from app.devices.engine import ACTIVATIONS, choose_engine
+from berth.algorithms.compatibility import choose_policy
+from berth.algorithms.ppo import FastPPO
+from berth.algorithms.startup_check import TESTED, needs_check
+from berth.algorithms.td3 import FastTD3
+from berth.devices.learner_setup import ACTIVATIONS, choose_engine
+from berth.engine import distributions
+from berth.engine.program import Backend
 from tests.algorithms.parity import CASES, assert_alike, settings_for, start_up_check, trained
 from tests.making import vec_env
 

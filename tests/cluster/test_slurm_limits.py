@@ -9,18 +9,18 @@ from pathlib import Path
 
 import pytest
 
-from app.runs.folder import read_record
-from app.runs.journal import read_jobs
+from berth.runs.folder import read_record
+from berth.runs.journal import read_jobs
 from tests.running import SHORT, finish, read_until, wait_until
 
 SWEEP = ("-m", *SHORT, "device.learner=cpu", "hydra.sweep.dir=sweep")
 GATED = ("env=my_tasks:Gated-v0", "vecenv=dummy")
 
 # A launcher that asks squeue more often than a shared controller would like.
-HASTY = "import runpy; from app.launch import on_slurm; on_slurm._SQUEUE_SECONDS = 0.5; "
+HASTY = "import runpy; from berth.sweep.executors import slurm; slurm._SQUEUE_SECONDS = 0.5; "
 BERTH = HASTY + "runpy.run_module('app', run_name='__main__')"
 # This one gives a missing result only three seconds.
-MY_APP = HASTY + "on_slurm.LATE_SECONDS = 3; runpy.run_path('my_app.py', run_name='__main__')"
+MY_APP = HASTY + "slurm.LATE_SECONDS = 3; runpy.run_path('my_app.py', run_name='__main__')"
 
 # MaxSubmitJobs needs an accounting database, so this refuses in Slurm's words instead.
 MAX_SUBMIT = """

@@ -1,6 +1,6 @@
 import pytest
 
-from app.errors import RequestError
+from berth.errors import RequestError
 from tests.making import config
 
 CLEAN = """# @package _global_

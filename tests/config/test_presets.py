@@ -1,10 +1,10 @@
 import pytest
 
-from app.config.algos import ALGOS, Linear, Noise
-from app.config.presets import ATARI, catalogue
-from app.config.schema import Atari
-from app.devices.planner import make_plan
-from app.errors import RequestError
+from berth.config.algorithms import ALGOS, Linear, Noise
+from berth.config.presets import ATARI, catalogue
+from berth.config.schema import Atari
+from berth.devices.planner import make_plan
+from berth.errors import RequestError
 from tests.making import config, node
 
 

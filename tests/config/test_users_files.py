@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from app.commands import report
-from app.commands.request import check_request, compose_single
-from app.config.algos import Linear
-from app.config.compose import argument_parser, start_hydra
-from app.devices.planner import make_plan
-from app.errors import RequestError
+from berth.cli import report
+from berth.config.algorithms import Linear
+from berth.devices.planner import make_plan
+from berth.errors import RequestError
+from berth.hydra_adapter.compose import argument_parser, start_hydra
+from berth.hydra_adapter.request import check_request, compose_single
 from tests.making import config, node
 from tests.running import ROOT
 

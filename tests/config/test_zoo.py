@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.config.algos import Linear, Noise
-from app.config.literals import parse_literal
-from app.config.schema import Atari, Normalize
-from app.errors import RequestError
+from berth.config.algorithms import Linear, Noise
+from berth.config.schema import Atari, Normalize
+from berth.config.zoo import parse_literal
+from berth.errors import RequestError
 from tests.making import config
 
 FILE = """

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from app.devices import host
+from berth.devices import host
 
 V2, V1 = "0::/job/step\n", "4:memory:/job/step\n1:cpu,cpuacct:/job/step\n"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from app.devices import leases
-from app.errors import RequestError
+from berth.devices import leases
+from berth.errors import RequestError
 from tests.making import cards
 
 GPU = cards()[0]

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.devices.gpu import Gpu
-from app.devices.mask import apply_mask
+from berth.devices.gpu import Gpu, apply_mask
 
 CARDS = [Gpu(f"GPU-{name}-ff", i, "A100") for i, name in enumerate(["a1", "a2", "b3", "c4"])]
 SLICE = replace(CARDS[3], uuid="MIG-d5-ff", parent=CARDS[3].uuid, alias="MIG-GPU-c4-ff/1/0")

@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.devices.egl import EglDevice
-from app.devices.gpu import GIB
-from app.devices.leases import Holder
-from app.devices.mask import MASK
-from app.devices.plan import AT_START
-from app.devices.planner import make_plan
-from app.errors import RequestError
+from berth.devices.device_plan import AT_START
+from berth.devices.egl import EglDevice
+from berth.devices.gpu import GIB, MASK
+from berth.devices.leases import Holder
+from berth.devices.planner import make_plan
+from berth.errors import RequestError
 from tests.making import cards, config, node
 from tests.simgpu import card, mig_slice
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from app.config.algos import ALGOS
+from berth.config.algorithms import ALGOS
 from tests.running import SHORT, cut_short, finish, metrics, timeless, wait_until, weights
 from tests.simgpu import card
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from app.doctor.node import has_kernels
-from app.doctor.trials import judge
+from berth.doctor.checks import has_kernels
+from berth.doctor.trials import judge
 from tests.making import cards
 from tests.simgpu import card
 

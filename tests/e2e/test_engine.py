@@ -56,8 +56,8 @@ def test_when_torch_cannot_use_the_card_auto_trains_as_it_would_on_the_cpu(berth
 def test_an_engine_that_disagrees_with_sb3_is_replaced_by_it(berth):
     (berth.cwd / "broken.py").write_text(
         "import my_envs\n"
-        "from app.algorithms.fast.ppo import FastPPO\n"
-        "import app.training.run as run\n"
+        "from berth.algorithms.ppo import FastPPO\n"
+        "import berth.training.assemble as run\n"
         "FastPPO._total_loss = lambda self, policy, entropy, value: policy - value\n"
         "run.needs_check = lambda backend, device: True  # as on a GPU\n"
     )

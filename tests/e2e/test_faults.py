@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from app.runs.checkpoints import Checkpoints
-from app.runs.folder import read_record
+from berth.runs.checkpoints import Checkpoints
+from berth.runs.folder import read_record
 from tests.running import SHORT, assert_all_end, finish, wait_until, weights
 
 FAULTY = ("env=my_envs:Faulty-v0", "total_timesteps=160", "checkpoint.every=32")
@@ -200,7 +200,7 @@ def test_a_small_dev_shm_does_not_matter(berth):
 
 
 def test_a_buffer_that_cannot_fit_is_refused_with_every_parallel_job_counted(berth):
-    from app.devices.host import usable_memory
+    from berth.devices.host import usable_memory
 
     assert "algo.n_steps=" in berth("algo.n_steps=1e12", code=2).stderr
     berth.on_node(gpus=2)

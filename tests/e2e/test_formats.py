@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from app.runs.folder import read_record
-from app.runs.journal import read_jobs
-from app.search.study import open_study
+from berth.runs.folder import read_record
+from berth.runs.journal import read_jobs
+from berth.sweep.search import open_study
 from tests.running import ROOT, metrics, weights
 
 

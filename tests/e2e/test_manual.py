@@ -9,7 +9,7 @@ from tests.running import ROOT, finish
 
 # The script must need nothing but what it imports itself.
 ALONE = (
-    "import runpy, sys; sys.modules.update(dict.fromkeys(['app', 'torch', 'stable_baselines3']));"
+    "import runpy, sys; sys.modules.update(dict.fromkeys(['berth', 'torch', 'stable_baselines3']));"
     "sys.argv.pop(0); runpy.run_path(sys.argv[0])"
 )
 

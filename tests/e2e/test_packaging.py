@@ -8,7 +8,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from app.errors import RequestError
+from berth.errors import RequestError
 from tests.manual import commands
 from tests.running import ROOT
 

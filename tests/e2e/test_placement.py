@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.devices.proof import pids_are_the_hosts
+from berth.devices.verification import pids_are_the_hosts
 from tests.simgpu import card, mig_slice
 
 SIMULATOR = ("env=my_envs:Simulator-v0", "device.learner=cpu", "vecenv=subproc", "vecenv.workers=2")

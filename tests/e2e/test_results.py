@@ -7,9 +7,9 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
-from app.algorithms.saving import load_policy, policy_files
-from app.errors import RequestError
-from app.evaluation.export import export
+from berth.algorithms.saving import load_policy, policy_files
+from berth.errors import RequestError
+from berth.evaluation.onnx_export import export
 from tests.making import OPEN_POOLS, build, config, vec_env
 from tests.running import metrics
 from tests.simgpu import card

@@ -2,9 +2,9 @@ import signal
 
 import pytest
 
-from app.runs.checkpoints import Checkpoints
-from app.runs.folder import read_record
-from app.runs.journal import read_jobs
+from berth.runs.checkpoints import Checkpoints
+from berth.runs.folder import read_record
+from berth.runs.journal import read_jobs
 from tests.running import SHORT, cut_short, finish, metrics, timeless, wait_until, weights
 from tests.simgpu import card
 from tests.soak import soak

@@ -10,7 +10,7 @@ from tests.running import SHORT, assert_all_end, finish, metrics, wait_until, we
 
 LOAD_WITHOUT_BERTH = """
 import sys
-sys.modules["app"] = None
+sys.modules["berth"] = None
 import stable_baselines3 as sb3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy

@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 
-from app.envs.make import make_env
+from berth.envs.make import make_env
 from tests.making import config, vec_env
 
 GAME = "SpaceInvadersNoFrameskip-v4"

@@ -10,14 +10,14 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 
-from app.devices import blame
-from app.devices.planner import make_plan
-from app.envs import infos as infos_module
-from app.envs.failures import EnvFailed
-from app.envs.start import start_pool
-from app.errors import RequestError
-from app.evaluation import export as exporting
-from app.evaluation.episodes import Arena, summarise
+from berth.devices import diagnose as blame
+from berth.devices.planner import make_plan
+from berth.envs import infos as infos_module
+from berth.envs.failures import EnvFailed
+from berth.envs.pool import start_pool
+from berth.errors import RequestError
+from berth.evaluation import onnx_export as exporting
+from berth.evaluation.episodes import EvaluationEnvs, summarise
 from tests.making import build, config, node, vec_env
 from tests.running import SHORT, finish
 
@@ -27,13 +27,13 @@ WORKERS = ("vecenv=subproc", "vecenv.workers=1")
 MASKER = "env.wrappers=[{sb3_contrib.common.wrappers.ActionMasker: {action_mask_fn: %s}}]"
 
 
-def figures(*overrides):
+def metrics(*overrides):
     """What training and an evaluation would log."""
     model, settings = build(*TOY, *overrides), config(*TOY, *overrides)
     model.set_logger(Logger(None, []))
     model.learn(16)
     with start_pool(settings, 2, training=False) as pool:
-        found = summarise(Arena(settings, pool).play(model.policy, None))
+        found = summarise(EvaluationEnvs(settings, pool).play(model.policy, None))
     successes = list(model.ep_success_buffer)
     return found | {"returns": [each["r"] for each in model.ep_info_buffer], "successes": successes}
 
@@ -48,7 +48,7 @@ def figures(*overrides):
     ],
 )
 def test_a_reward_or_flag_in_an_array_is_its_element(override):
-    found = figures(override)
+    found = metrics(override)
     assert (found["returns"], found["eval/mean_reward"]) == ([2] * 4, 2)
 
 
@@ -88,7 +88,7 @@ def test_first_results_that_cannot_be_trained_on_are_refused(override, message):
 
 @pytest.mark.parametrize("value", [name for name in my_odd.VALUES if name != "figures"])
 def test_no_value_in_an_info_stops_training_or_evaluation(value):
-    found = figures(f"env.kwargs.value='{value}'", "env.info_keys=[other,age]")
+    found = metrics(f"env.kwargs.value='{value}'", "env.info_keys=[other,age]")
     verdict = 1 if value in ("count", "one") else None
     assert (found["returns"], found["eval/mean_reward"], found["eval/info/age"]) == ([2] * 4, 2, 4)
     assert (found.get("eval/success_rate"), found.get("eval/info/other")) == (verdict, verdict)
@@ -121,7 +121,7 @@ def test_a_batchs_info_is_split_only_where_it_has_a_row_for_each_env():
     assert (rewards.tolist(), info["mean"], info["each"]) == ([0.5] * 3, 0.25, 2)
     assert (info["fewer"].tolist(), info["more"]) == ([0, 1], [0, 1, 2, 3])
     assert info["env_episode"] == {"reward/speed": 1}
-    found = figures(*batched)
+    found = metrics(*batched)
     assert (found["returns"], found["successes"]) == ([2] * 4, [1] * 4)
     assert (found["eval/info/mean"], found["eval/info/half"]) == (0.25, 0.5)
 
@@ -200,7 +200,7 @@ def test_an_env_that_logs_to_wandb_from_a_worker_is_told_what_to_do():
     envs.reset()
     with pytest.raises(EnvFailed) as failure:
         envs.step(np.zeros(2, int))
-    advice = blame.explain(make_plan(settings, node([])), node([]), str(failure.value))
+    advice = blame.diagnose(make_plan(settings, node([])), node([]), str(failure.value))
     assert "workers have none" in advice and "env.info_keys" in advice
 
 

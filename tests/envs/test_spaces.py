@@ -12,15 +12,14 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from app.algorithms.backends.program import Backend
-from app.algorithms.build import build_model
-from app.algorithms.fit import choose_policy
-from app.envs.adapt import AdaptSpaces, adapt_actions, adapt_observations
-from app.envs.start import start_pool
-from app.errors import RequestError
-from app.evaluation.episodes import Arena
-from app.vecenv.masked import vec_env_over
-from app.vecenv.wrap import wrap
+from berth.algorithms.build import build_model
+from berth.algorithms.compatibility import choose_policy
+from berth.engine.program import Backend
+from berth.envs.adapt import AdaptSpaces, adapt_actions, adapt_observations
+from berth.envs.pool import start_pool
+from berth.envs.vecenv import vec_env_over, wrap
+from berth.errors import RequestError
+from berth.evaluation.episodes import EvaluationEnvs
 from tests.making import config
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -112,7 +111,9 @@ def train(settings):
         policy = choose_policy(settings, envs.observation_space)
         backend = Backend("tape") if settings.algo.name in ("ppo", "dqn", "sac") else None
         model = build_model(settings, envs, policy, "cpu", backend).learn(8)
-        episodes = Arena(settings, eval_pool).play(model.policy, model.get_vec_normalize_env())
+        episodes = EvaluationEnvs(settings, eval_pool).play(
+            model.policy, model.get_vec_normalize_env()
+        )
     assert model._n_updates
     assert all(weight.isfinite().all() for weight in model.policy.parameters())
     assert [episode.reward for episode in episodes] == [3, 3]

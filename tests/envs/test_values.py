@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from app.envs.values import BadValue, write_row
+from berth.envs.arrays import BadValue, write_row
 
 IMAGES, PARTS = np.zeros((2, 3, 3), np.uint8), {"a": np.zeros((2, 1)), "b": np.zeros(2, int)}
 

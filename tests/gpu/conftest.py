@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from app.devices.inventory import take_inventory
+from berth.devices.inventory import take_inventory
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,8 +5,7 @@ import gc
 import pytest
 import torch
 
-from app.algorithms.backends.program import Backend
-from tests.algorithms.changes import compare, random_trial
+from berth.engine.program import Backend
 from tests.algorithms.parity import (
     CASES,
     Unseeing,
@@ -16,6 +15,7 @@ from tests.algorithms.parity import (
     train,
     trained,
 )
+from tests.engine.changes import compare, random_trial
 
 CARD = "cuda:0"
 EAGER, GRAPHS = Backend("eager"), Backend("eager", cuda_graphs=True)

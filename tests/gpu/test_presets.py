@@ -3,15 +3,15 @@ import importlib.util
 import gymnasium as gym
 import pytest
 
-from app.algorithms.backends.program import Backend
-from app.algorithms.build import build_model
-from app.algorithms.fit import choose_policy
-from app.config.algos import ALGOS, OffPolicy, OnPolicy
-from app.config.presets import ATARI, catalogue
-from app.config.suites import suite_of
-from app.devices.engine import choose_engine, uses_graphs
-from app.training.audit import audit
-from app.vecenv.wrap import wrap
+from berth.algorithms.build import build_model
+from berth.algorithms.compatibility import choose_policy
+from berth.config.algorithms import ALGOS, OffPolicy, OnPolicy
+from berth.config.presets import ATARI, catalogue
+from berth.config.suites import suite_of
+from berth.devices.learner_setup import choose_engine, uses_graphs
+from berth.engine.program import Backend
+from berth.envs.vecenv import wrap
+from berth.training.audit import audit
 from tests.making import config, vec_env
 
 MODULES = {"atari": "ale_py", "box2d": "Box2D", "mujoco": "mujoco"}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from app.reports.statistics import interquartile_mean, interval, mean
+from berth.reports.statistics import interquartile_mean, interval, mean
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,15 @@ import sys
 
 import pytest
 
-from app.errors import RequestError
-from app.runs import heartbeat
-from app.runs.lock import in_use, locked
+from berth.errors import RequestError
+from berth.runs import lock as heartbeat
+from berth.runs.lock import in_use, locked
 from tests.running import ROOT, wait_until
 
 WRITER = """
 import errno, fcntl, pathlib, sys
-from app.runs import heartbeat
-from app.runs.lock import locked
+from berth.runs import lock as heartbeat
+from berth.runs.lock import locked
 
 def missing(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")

@@ -4,9 +4,8 @@ import socket
 import pytest
 import wandb
 
-from app.runs.folder import RunFolder
-from app.runs.record import RunRecord
-from app.tracking.wandb import WeightsAndBiases
+from berth.runs.folder import RunFolder, RunRecord
+from berth.tracking.wandb import WeightsAndBiases
 from tests.making import cards, config
 from tests.running import metrics
 from tests.simgpu import card

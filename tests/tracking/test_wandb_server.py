@@ -10,11 +10,9 @@ from pathlib import Path
 import pytest
 import wandb
 
-from app.errors import RequestError
-from app.runs.folder import RunFolder
-from app.runs.record import RunRecord
-from app.tracking.wandb import WeightsAndBiases
-from app.tracking.wandb_settings import check_own_ids, check_settings, for_sweep
+from berth.errors import RequestError
+from berth.runs.folder import RunFolder, RunRecord
+from berth.tracking.wandb import WeightsAndBiases, check_own_ids, check_settings, for_sweep
 from tests.making import config
 from tests.running import ROOT, SHORT, finish, metrics
 from tests.tracking.wandb_server import KEY, Server

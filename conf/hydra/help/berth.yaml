@@ -28,7 +28,7 @@ template: |
   Groups (the first option is the default)
     device    auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid>, MIG-<uuid>
     vecenv    auto, dummy, subproc, native (a Gymnasium vector env), envpool
-    algo      ppo, a2c, dqn, sac, td3, ddpg, tqc, qrdqn, trpo, crossq, ars, ppo_lstm, maskable_ppo
+    algo      ${algorithms:}
     policy    auto, mlp, cnn, multi_input, lstm, linear
     env       CartPole-v1, or any Gymnasium id: ALE/Pong-v5, my_module:MyEnv-v0
     preset    tuned, none, or the path of an RL Zoo file

@@ -1,4 +1,4 @@
-_target_: app.commands.search.Search
+_target_: berth.hydra_adapter.searches.Search
 n_trials: 20
 seeds: 1 # for each trial, counting up from `seed`
 pruner: median # or none

@@ -1,1 +1,0 @@
-"""The fast engine: subclasses of SB3's algorithms with the same maths and far less overhead."""

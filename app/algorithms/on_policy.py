@@ -1,0 +1,266 @@
+"""Collecting rollouts, and serving them in minibatches, for PPO and A2C."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+from stable_baselines3.common import distributions as stock
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor
+
+from ..engine.base import FastAlgorithm
+from ..engine.buffers import each, estimate_advantages, explained_variance, minibatches, store
+from ..engine.distributions import (
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    LatestDistribution,
+    StateDependent,
+    exploration_weights,
+)
+from ..engine.guards import Parts
+from ..engine.transfer import Value, to_host
+
+_has_episode = methodcaller("__contains__", "episode")
+Distribution = Categorical | Bernoulli | Gaussian
+DISTRIBUTIONS = (
+    stock.BernoulliDistribution,
+    stock.CategoricalDistribution,
+    stock.DiagGaussianDistribution,
+    stock.MultiCategoricalDistribution,
+    stock.StateDependentNoiseDistribution,
+)
+
+
+class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
+    def read_parts(self) -> Sequence[Any]:
+        policy = self.policy
+        stood_in_for = policy, policy._modules["mlp_extractor"], policy.action_dist
+        return *stood_in_for, self.rollout_buffer, policy.optimizer
+
+    def parts(self) -> Parts:
+        *stood_in_for, buffer, optimizer = self.read_parts()
+        return Parts(self.policy, stood_in_for, buffer, [optimizer], {}, (), DISTRIBUTIONS)
+
+    def _prepare(self) -> None:
+        program, compiled = self._runner.program, self._runner.compiled
+        self._stock_buffer &= type(self.rollout_buffer) in (RolloutBuffer, DictRolloutBuffer)
+        self._on_cpu = self.device.type == "cpu"
+        self._optimizer = self._optimizer_for(self.policy.optimizer)
+        # SB3 hands a user's module the very array that it then stores.
+        acting = partial(program, writes_back=not self._flat)
+        self._act = acting(compiled(partial(act, self.policy)))
+        self._value = acting(torch.no_grad()(self.policy.predict_values))
+        self._loss_and_metrics = compiled(self._loss)
+        self._differentiate = program(self._gradient)
+        self._step = program(self._apply)
+        self._update = program(self._minimise)
+        self._with_entropy = bool(self.ent_coef) or getattr(self, "_with_entropy", False)
+
+    def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
+        """The loss of a minibatch, and the figures to log."""
+        raise NotImplementedError
+
+    def _total_loss(self, policy: Tensor, entropy: Tensor, value: Tensor) -> Tensor:
+        loss = policy + self.vf_coef * value
+        return loss + self.ent_coef * entropy if self._with_entropy else loss
+
+    def _gradient(self, *batch: Any) -> Tensor:
+        loss, metrics = self._loss_and_metrics(*batch)
+        self._optimizer.differentiate(loss)
+        return metrics.detach()
+
+    def _apply(self) -> Tensor:
+        self._optimizer.step(self.max_grad_norm)
+        return torch.empty(0, device=self.device)
+
+    def _minimise(self, *batch: Any) -> Tensor:
+        metrics = self._gradient(*batch)
+        self._apply()
+        return metrics
+
+    def _check(self, *, updating: bool) -> bool:
+        if updating and self.backend and self.ent_coef:
+            self._with_entropy = True  # for good, so that passing through zero costs nothing
+        return super()._check(updating=updating)
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int
+    ) -> bool:
+        """Callbacks read this function's locals, so they have the names that SB3 gives them."""
+        if self.backend is None:
+            return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+        watched = getattr(callback, "reads_locals", True)
+        if self.policy.training or not self._flat:
+            self.policy.set_training_mode(False)
+        n_steps = 0
+        rollout_buffer.reset()
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+        choices = isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete)
+        form = np.int64 if choices else np.float32, (env.num_envs, *(self.action_space.shape or ()))
+        continuous = isinstance(self.action_space, spaces.Box)
+        one_choice = isinstance(self.action_space, spaces.Discrete)
+        fast = not watched or self._check(updating=False)
+        plain = self._is_stock(rollout_buffer)
+        values: Value
+        log_probs: Value
+        while n_steps < n_rollout_steps:
+            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                self.policy.reset_noise(env.num_envs)
+            if watched:
+                obs_tensor = self._on_device(self._last_obs)
+                actions, values, log_probs = self._act_in_view(fast, obs_tensor, *form)
+            else:
+                acted = to_host(self._act(self._last_obs, *(self._noise() if self.use_sde else ())))
+                actions = acted[:, 2:].astype(form[0]).reshape(form[1])
+                values, log_probs = acted[:, :1], acted[:, 1]
+            clipped_actions = self._within_bounds(actions) if continuous else actions
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self.num_timesteps += env.num_envs
+            if watched:
+                callback.update_locals(locals())
+            if not callback.on_step():
+                return False
+            fast = not watched or self._check(updating=False)
+            n_steps += 1
+            if watched and one_choice:
+                actions = actions.reshape(-1, 1)
+            if watched or True in dones.tolist() or any(map(_has_episode, infos)):
+                self._update_info_buffer(infos, dones)
+                for idx, done in enumerate(dones):
+                    # An episode that was cut short would have gone on to earn its last value.
+                    if done and infos[idx].get("TimeLimit.truncated", False):
+                        rewards[idx] += self.gamma * self._terminal_value(fast, infos[idx])
+            step = self._last_obs, actions, rewards, self._last_episode_starts
+            if not watched and plain:
+                store(rollout_buffer, *step, values, log_probs)
+            elif self._is_stock(rollout_buffer):
+                store(rollout_buffer, *step, to_host(values), to_host(log_probs))
+            else:
+                rollout_buffer.add(*step, _tensor(values), _tensor(log_probs))
+            self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+        values = self._values(fast, new_obs)
+        if self._is_stock(rollout_buffer):
+            estimate_advantages(rollout_buffer, to_host(values)[:, 0], dones)
+        else:
+            rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
+        if watched:
+            callback.update_locals(locals())
+        callback.on_rollout_end()
+        return True
+
+    def _on_device(self, observations: Any) -> Any:
+        if self._on_cpu and type(observations) is np.ndarray:
+            return torch.from_numpy(observations)
+        return obs_as_tensor(observations, self.device)
+
+    def _noise(self) -> tuple[Tensor, ...]:
+        return exploration_weights(self.policy.action_dist, self.n_envs)
+
+    def _act_in_view(
+        self, fast: bool, observations: Any, dtype: Any, shape: tuple[int, ...]
+    ) -> tuple[NDArray[Any], Tensor, Tensor]:
+        """The actions as an array, and their values and log-probabilities on the model's device."""
+        if not fast:
+            with torch.no_grad():
+                actions, values, log_probs = self.policy(observations)
+            return to_host(actions), values, log_probs
+        acted = self._act(self._last_obs if self._on_cpu else observations, *self._noise())
+        self.policy.action_dist.distribution = LatestDistribution(self.policy, observations)
+        values, log_probs = _tensor(acted[:, :1]), _tensor(acted[:, 1])
+        return to_host(acted)[:, 2:].astype(dtype).reshape(shape), values, log_probs
+
+    def _within_bounds(self, actions: NDArray[Any]) -> Any:
+        if self.policy.squash_output:
+            return self.policy.unscale_action(actions)
+        space: Any = self.action_space
+        return np.minimum(np.maximum(actions, space.low), space.high)
+
+    def _values(self, fast: bool, observations: Any) -> Tensor:
+        if fast:
+            return _tensor(self._value(observations))
+        with torch.no_grad():
+            values: Tensor = self.policy.predict_values(self._on_device(observations))
+        return values
+
+    def _terminal_value(self, fast: bool, info: dict[str, Any]) -> Any:
+        if (last := info.get("terminal_observation")) is None:
+            return 0
+        space: Any = self.observation_space
+        if isinstance(last, np.ndarray) and last.shape == space.shape:
+            batch = np.array([last])
+        else:  # SB3 knows the other forms that it may have
+            batch = each(to_host, self.policy.obs_to_tensor(last)[0])
+        return to_host(self._values(fast, batch))[0, 0]
+
+    def _is_stock(self, buffer: Any) -> bool:
+        return self._stock_buffer and buffer is self.rollout_buffer and self.backend is not None
+
+    def _minibatches(self, size: int | None) -> Iterator[Sequence[Value]]:
+        if self._stock_buffer:
+            return minibatches(self.rollout_buffer, size)
+        fields = ("observations", "actions", "old_values", "old_log_prob", "advantages", "returns")
+        return ([getattr(batch, f) for f in fields] for batch in self.rollout_buffer.get(size))
+
+    def _end_training(self, **metrics: Any) -> None:
+        values, returns = self.rollout_buffer.values, self.rollout_buffer.returns
+        metrics["explained_variance"] = explained_variance(values.ravel(), returns.ravel())
+        if hasattr(self.policy, "log_std"):
+            metrics["std"] = self.policy.log_std.detach().exp().mean().item()
+        super()._end_training(**metrics)
+
+
+def _tensor(value: Value) -> Tensor:
+    tensor: Tensor = torch.from_numpy(value) if type(value) is np.ndarray else value
+    return tensor
+
+
+def forward(
+    policy: Any, observations: Any, weights: Tensor | None = None
+) -> tuple[Distribution, Tensor]:
+    """The distribution over actions, and the values."""
+    features = policy.extract_features(observations)
+    for_actor, for_critic = (features, features) if policy.share_features_extractor else features
+    latent = policy.mlp_extractor.forward_actor(for_actor)
+    values = policy.value_net(policy.mlp_extractor.forward_critic(for_critic)).squeeze(1)
+    outputs, kind = policy.action_net(latent), policy.action_dist
+    if isinstance(kind, stock.CategoricalDistribution):
+        return Categorical(outputs, [kind.action_dim]), values
+    if isinstance(kind, stock.MultiCategoricalDistribution):
+        return Categorical(outputs, list(map(int, kind.action_dims))), values
+    if isinstance(kind, stock.BernoulliDistribution):
+        return Bernoulli(outputs), values
+    if isinstance(kind, stock.StateDependentNoiseDistribution):
+        return StateDependent(kind, outputs, policy.log_std, latent, weights), values
+    return Gaussian(outputs, policy.log_std), values
+
+
+@torch.no_grad()
+def act(policy: Any, observations: Any, weights: Tensor | None = None) -> Tensor:
+    """A row for each env, so that one transfer brings it all: value, log-probability, action."""
+    distribution, values = forward(policy, observations, weights)
+    actions = distribution.sample()
+    return torch.cat([values[:, None], distribution.log_prob(actions)[:, None], actions.float()], 1)
+
+
+def evaluate(policy: Any, observations: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The values, the log-probabilities of `actions`, and the entropy loss."""
+    distribution, values = forward(policy, observations)
+    log_probs, entropy = distribution.log_prob(actions), distribution.entropy()
+    return values, log_probs, log_probs.mean() if entropy is None else -entropy.mean()
+
+
+def standardised(advantages: Tensor) -> Tensor:
+    centred = advantages - advantages.mean()
+    return centred / (((centred**2).sum() / (len(centred) - 1)).sqrt() + 1e-8)

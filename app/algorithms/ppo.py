@@ -1,0 +1,84 @@
+"""Proximal policy optimisation."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from torch import Tensor
+
+from ..engine.transfer import Value, rows_to_host, to_host
+from .on_policy import FastOnPolicy, evaluate, standardised
+
+
+class FastPPO(FastOnPolicy, PPO):
+    clip_range: Any
+    clip_range_vf: Any
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._clip, self._value_clip = 0.0, 0.0  # what the schedules say for this update
+        self._clips_values = self.clip_range_vf is not None
+
+    def _check(self, *, updating: bool) -> bool:
+        if updating and self.backend:
+            self._clips_values = self.clip_range_vf is not None
+        return super()._check(updating=updating)
+
+    def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
+        observations, actions, old_values, old_log_probs, advantages, returns = batch
+        clip, value_clip = self._clip, self._value_clip
+        values, log_probs, entropy_loss = evaluate(self.policy, observations, actions)
+        if self.normalize_advantage and len(advantages) > 1:
+            advantages = standardised(advantages)
+
+        log_ratio = log_probs - old_log_probs
+        ratio = log_ratio.exp()
+        # The smaller of the two objectives; the clipped one has no gradient.
+        plain, clipped = advantages * ratio, advantages * ratio.detach().clamp(1 - clip, 1 + clip)
+        policy_loss = -torch.where(plain <= clipped, plain, clipped).mean()
+
+        if self._clips_values:
+            values = old_values + (values - old_values).clamp(-value_clip, value_clip)
+        value_loss = ((values - returns) ** 2).mean()
+        loss = self._total_loss(policy_loss, entropy_loss, value_loss)
+
+        with torch.no_grad():
+            kl = (ratio - 1 - log_ratio).mean()
+            clip_fraction = ((ratio - 1).abs() > clip).float().mean()
+            metrics = torch.stack([kl, loss, policy_loss, value_loss, entropy_loss, clip_fraction])
+        return loss, metrics
+
+    def train(self) -> None:
+        if not self._check(updating=True):
+            return super().train()
+        clips = {"clip_range": self.clip_range(self._current_progress_remaining)}
+        if self.clip_range_vf is not None:
+            clips["clip_range_vf"] = self.clip_range_vf(self._current_progress_remaining)
+        self._clip = float(clips["clip_range"])
+        self._value_clip = float(clips.get("clip_range_vf", 0))
+        self._begin_training()
+
+        too_far = False
+        metrics: list[Value] = []
+        for _ in range(self.n_epochs):
+            last_epoch = len(metrics)
+            self._n_updates += 1
+            for batch in self._minibatches(self.batch_size):
+                if self.target_kl is None:
+                    metrics.append(self._update(*batch))
+                    continue
+                metrics.append(self._differentiate(*batch))
+                # The one place that waits for the device.
+                if too_far := to_host(metrics[-1])[0] > 1.5 * self.target_kl:
+                    break
+                self._step()
+                self._show_gradients()  # now, since the next one may not be applied
+            if too_far:
+                break
+
+        kls, losses, *others = rows_to_host(metrics).T
+        names = ("policy_gradient_loss", "value_loss", "entropy_loss", "clip_fraction")
+        means = dict(zip(names, map(np.mean, others), strict=True))
+        last = {"approx_kl": kls[last_epoch:].mean(), "loss": losses[-1]}
+        return self._end_training(**last, **means, **clips)

@@ -1,0 +1,138 @@
+"""Soft actor-critic."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from stable_baselines3 import SAC
+from stable_baselines3.common.distributions import (
+    SquashedDiagGaussianDistribution,
+    StateDependentNoiseDistribution,
+)
+from stable_baselines3.common.utils import polyak_update
+from torch import Tensor
+
+from ..engine.distributions import (
+    Gaussian,
+    LatestDistribution,
+    StateDependent,
+    exploration_weights,
+    squash_correction,
+    weights_std,
+)
+from ..engine.guards import Parts
+from ..engine.optimizer import minimise
+from ..engine.transfer import rows_to_host
+from .off_policy import FastActorCritics, squared_error
+
+
+class FastSAC(FastActorCritics, SAC):
+    def read_parts(self) -> Sequence[Any]:
+        actor, critic = self.actor, self.critic
+        networks = self.policy, actor, actor.action_dist, self.use_sde, critic, self.critic_target
+        optimizers = actor.optimizer, critic.optimizer, self.ent_coef_optimizer
+        return *networks, *optimizers, self.replay_buffer, *self.policy._modules.values()
+
+    def parts(self) -> Parts:
+        optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
+        return Parts(
+            self.policy,
+            [self.policy, self.actor, self.actor.action_dist],
+            self.replay_buffer,
+            [optimizer for optimizer in optimizers if optimizer is not None],
+            {"actor": self.actor, "critic": self.critic, "critic_target": self.critic_target},
+            [self.critic_target],
+            [StateDependentNoiseDistribution if self.use_sde else SquashedDiagGaussianDistribution],
+        )
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        learned = self.ent_coef_optimizer
+        self._temperature_optimizer = learned and self._optimizer_for(learned)
+        parts: list[Any] = [self._sample, self._critic_loss, self._actor_loss]
+        self._losses = [self._runner.compiled(part) for part in parts]
+        self._updates = {
+            flags: self._runner.program(partial(self._update, *flags))
+            for flags in itertools.product((False, True), repeat=2)
+        }
+
+    def _distribution(self, observations: Any, *weights: Tensor) -> Gaussian:
+        mean, log_std, extra = self.actor.get_action_dist_params(observations)
+        if not weights:
+            return Gaussian(mean, log_std)
+        return StateDependent(self.actor.action_dist, mean, log_std, extra["latent_sde"], *weights)
+
+    def _choose(self, observations: Any, *weights: Tensor) -> Tensor:
+        drawn = self._distribution(observations, *weights).sample()
+        return drawn if weights else drawn.tanh()
+
+    def _explore(self, observations: Any, *weights: Tensor) -> Any:
+        distribution = self.actor.action_dist
+        if self._watched:
+            distribution.distribution = LatestDistribution(self.actor, observations)
+        return super()._explore(observations, *exploration_weights(distribution, self.n_envs))
+
+    def _sample(self, observations: Any, *weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions, and their log-probabilities as a column."""
+        distribution = self._distribution(observations, *weights)
+        drawn = distribution.sample()
+        if weights:
+            return drawn, distribution.log_prob(drawn)[:, None]
+        actions = drawn.tanh()
+        return actions, (distribution.log_prob(drawn) - squash_correction(actions))[:, None]
+
+    def _critic_loss(self, batch: Any, temperature: Tensor, *weights: Tensor) -> Tensor:
+        observations, actions, rewards, next_observations, discounts = batch
+        with torch.no_grad():
+            next_actions, log_probs = self._sample(next_observations, *weights)
+            next_values = self._target_critics(next_observations, next_actions).amin(0)
+            targets = rewards + discounts * (next_values - temperature * log_probs)
+        return 0.5 * squared_error(self._critics(observations, actions), targets)
+
+    def _actor_loss(self, observations: Any, actions: Tensor, entropy_term: Tensor) -> Tensor:
+        return (entropy_term - self._critics(observations, actions).amin(0)).mean()
+
+    def _update(self, move_targets: bool, shown: bool, *batch: Any) -> Tensor:
+        """If its gradients will be `shown`, the critics' include the actor loss's, as in SB3."""
+        sample, critic_loss_of, actor_loss_of = self._losses
+        weights = []
+        if self.use_sde:
+            std = weights_std(self.actor.action_dist, self.actor.log_std)
+            weights.append(std * torch.randn(std.shape, device=self.device))
+            torch.randn(std.shape, device=self.device)  # SB3 draws a second one, and never uses it
+        actions, log_probs = sample(batch[0], *weights)
+
+        if self._temperature_optimizer and self.log_ent_coef is not None:
+            temperature = self.log_ent_coef.detach().exp()
+            temperature_loss = -(
+                self.log_ent_coef * (log_probs.detach() + self.target_entropy)
+            ).mean()
+            minimise(self._temperature_optimizer, temperature_loss)
+        else:
+            temperature = self.ent_coef_tensor
+            temperature_loss = temperature.sum()
+
+        critic_loss = critic_loss_of(batch, temperature, *weights)
+        minimise(self._critic_optimizer, critic_loss)
+        actor_loss = actor_loss_of(batch[0], actions, temperature * log_probs)
+        minimise(self._actor_optimizer, actor_loss, self._critic_optimizer if shown else None)
+        if move_targets:
+            self._critic_follower.follow(self.tau)
+            if not self._flat:
+                polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+        return torch.stack([temperature.sum(), actor_loss, critic_loss, temperature_loss]).detach()
+
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        if not self._check(updating=True):
+            return super().train(gradient_steps, batch_size)
+        self._begin_training()
+        metrics = []
+        for step, batch in enumerate(self._batches(gradient_steps, batch_size)):
+            shown = self._watched and step == gradient_steps - 1
+            metrics.append(self._updates[step % self.target_update_interval == 0, shown](*batch))
+        self._n_updates += gradient_steps
+        names = ["ent_coef", "actor_loss", "critic_loss"]
+        names += ["ent_coef_loss"] if self._temperature_optimizer else []
+        return self._end_training(**dict(zip(names, rows_to_host(metrics).mean(0), strict=False)))

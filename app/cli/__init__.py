@@ -1,0 +1,59 @@
+"""Pick a command, and turn errors into exit codes."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+
+from .. import terminal
+from ..errors import BerthError, RequestError, Stopped, explaining_storage, suggest
+from ..process.signals import exit_despite_threads, handling, stop_now
+
+log = logging.getLogger(__name__)
+
+COMMANDS = ("plan", "resume", "evaluate", "export", "status", "report", "doctor")
+
+
+def main() -> int:
+    code = _run()
+    exit_despite_threads(code)
+    return code
+
+
+def _run() -> int:
+    terminal.show_logs()
+    logging.raiseExceptions = False  # a full disk is reported once, not for every line of the log
+    # `python -m app` imports from the current folder, so the console script must too.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        if sys.platform == "win32":
+            raise RequestError("Berth does not run on Windows itself. Run it under WSL2.")
+        command, arguments = _split(sys.argv[1:])
+        with handling(stop_now), explaining_storage(resumable=command in ("train", "resume")):
+            importlib.import_module(f".{command}", __name__).main(arguments)
+    except BerthError as error:
+        log.error("%s", error)
+        return error.exit_code
+    except Stopped as stop:
+        log.info("%s", stop)
+        return stop.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception:
+        log.exception("The run failed.")
+        return 1
+    return 0
+
+
+def _split(arguments: list[str]) -> tuple[str, list[str]]:
+    if not arguments or not arguments[0].isidentifier():
+        return "train", arguments
+    first, *rest = arguments
+    if first not in COMMANDS:
+        raise RequestError(
+            f"'{first}' is not a command.{suggest(first, COMMANDS)} To train, give only key=value "
+            f"overrides. The other commands are: {', '.join(COMMANDS)}. See --help."
+        )
+    return first, rest

@@ -1,0 +1,33 @@
+"""`export`: write RUN/policy.onnx, which takes an env's observations and gives its actions."""
+
+import logging
+from dataclasses import replace
+
+from ..errors import RequestError, check_extra
+from ..runs.atomic import atomic_files
+from .saved_policy import policy_parser, read_request, running
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> None:
+    args = policy_parser("export", __doc__).parse_intermixed_args(arguments)
+    check_extra("export", "export", "onnx", "onnxruntime", "onnxscript")
+    request = read_request(args.run, args.overrides)
+    config = request.config
+    if config.algo.recurrent:
+        raise RequestError(
+            f"A recurrent policy ({config.algo.name}) cannot be exported. Use its model.zip."
+        )
+    # The graph is the same wherever it is traced, and is checked on the CPU.
+    request = replace(request, config=replace(config, device=replace(config.device, learner="cpu")))
+    with running(request) as (plan, pool):
+        from ..algorithms.saving import load_saved
+        from ..evaluation.onnx_export import export
+
+        policy = load_saved(request.run, request.model, request.config, plan.learner)
+        graph, description = export(request.config, pool, *policy)
+    path = request.run / "policy.onnx"
+    with atomic_files(path) as [file]:
+        file.write(graph)
+    log.info("%s\nWrote the %s policy to %s", description, request.model, path)

@@ -1,1 +1,0 @@
-"""One file a command: compose, plan, and only then import torch."""

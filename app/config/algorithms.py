@@ -1,0 +1,499 @@
+"""One spec for each algorithm: its class, what it can do, and its hyperparameters' types.
+
+No other file tells algorithms apart by name. To add one, write its spec here, list it in `ALGOS`,
+and put its defaults in conf/algo/.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+from ..errors import RequestError, suggest
+from .fields import (
+    Count,
+    CountOrZero,
+    Flag,
+    Fraction,
+    MaybeArguments,
+    MaybeClass,
+    MaybeCount,
+    NonNegative,
+    Positive,
+    Text,
+    either,
+    keyword_of,
+    number,
+    one_of,
+    optional,
+    read,
+    whole,
+)
+
+_positive = number(0, above=True)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A schedule that falls from `start` to zero over the run."""
+
+    start: float
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Noise that is added to the actions while exploring."""
+
+    type: Annotated[str, one_of("normal", "ornstein_uhlenbeck")] = "normal"
+    std: NonNegative = 0.1
+
+
+def _schedule(value: object) -> float | Linear:
+    value = keyword_of(value)
+    try:
+        if isinstance(value, str) and value.startswith("lin_"):
+            return Linear(_positive(value.removeprefix("lin_")))
+        return float(number(0)(value))
+    except ValueError:
+        raise ValueError(
+            "a number of 0 or more, or a linear schedule such as lin_3e-4 (the only schedule)"
+        ) from None
+
+
+def _train_freq(value: object) -> tuple[int, str]:
+    if isinstance(value, list) and len(value) == 2:
+        return whole(1)(value[0]), one_of("step", "episode")(value[1])
+    try:
+        return whole(1)(value), "step"
+    except ValueError:
+        raise ValueError("a number of steps, or a pair such as [1, episode]") from None
+
+
+def _learned(value: object) -> str:
+    if (value := keyword_of(value)) == "auto":
+        return "auto"
+    if isinstance(value, str) and value.startswith("auto_"):
+        return f"auto_{_positive(value.removeprefix('auto_'))}"
+    raise ValueError("auto, or auto_0.1 to start it from 0.1")
+
+
+def _noise(value: object) -> Noise:
+    if not isinstance(value, dict):
+        raise ValueError("null, or a noise such as {type: normal, std: 0.1}")
+    return read(Noise, value, "algo.action_noise.")
+
+
+Names = tuple[str, ...]
+Schedule = Annotated[float | Linear, _schedule]
+CountOrAll = Annotated[int, whole(-1)]
+
+
+@dataclass(frozen=True)
+class Algo:
+    """The spec that all others extend. Class variables describe it, and fields are its config."""
+
+    # Its class in SB3 or in sb3-contrib.
+    target: ClassVar[str]
+    # Its class on the fast engine, under berth.algorithms, if it has one.
+    fast_class: ClassVar[str | None] = None
+    # The Gymnasium spaces that it can act in.
+    actions: ClassVar[Names] = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+    # The kinds of policy that it has.
+    policies: ClassVar[Names] = ("mlp", "cnn", "multi_input")
+    # The policy_kwargs that its policies take beyond the common ones.
+    policy_keys: ClassVar[Names] = ()
+    # How the names of the common policy_kwargs that they do not take begin.
+    refused_policy_keys: ClassVar[Names] = ()
+    # What `net_arch` calls its critic; None if it has one network.
+    critic: ClassVar[str | None] = None
+    # The widest layer of its default networks.
+    default_width: ClassVar[int] = 64
+    # The algorithm that `policy=lstm` turns it into.
+    recurrent_variant: ClassVar[str | None] = None
+    recurrent: ClassVar[bool] = False
+    uses_masks: ClassVar[bool] = False
+    # Whether it plays whole episodes with random candidates, and so has no buffer.
+    population_based: ClassVar[bool] = False
+
+    name: Text
+    learning_rate: Schedule
+    class_: MaybeClass = field(default=None, kw_only=True)  # the user's own, in place of `target`
+    kwargs: MaybeArguments = field(default=None, kw_only=True)  # its further arguments
+
+    @property
+    def contrib(self) -> bool:
+        """Whether it needs sb3-contrib."""
+        return self.target.startswith("sb3_contrib.")
+
+    @property
+    def default_optimizer(self) -> str:
+        """The optimiser that it uses unless the policy names another."""
+        return "Adam"
+
+    @property
+    def rollout_steps(self) -> int:
+        """How many steps each env takes between updates, or 1 where that varies."""
+        return 1
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        """Yield a message for each way in which its values do not go together."""
+        if self.kwargs and not self.class_:
+            yield "algo.kwargs is for a class of your own. Name it in algo.class, or leave it out."
+
+
+@dataclass(frozen=True)
+class Sde:
+    """The keys of state-dependent exploration (gSDE)."""
+
+    use_sde: Flag
+    sde_sample_freq: CountOrAll
+
+
+@dataclass(frozen=True)
+class RolloutBuffer:
+    """The keys that choose a rollout buffer."""
+
+    rollout_buffer_class: MaybeClass
+    rollout_buffer_kwargs: MaybeArguments
+
+
+@dataclass(frozen=True)
+class OnPolicy(Algo):
+    """An algorithm that learns from each rollout once it is collected, and then drops it."""
+
+    critic = "vf"
+    log_interval: ClassVar[int] = 1  # in rollouts, as SB3 has it
+    policy_keys: ClassVar[Names] = (
+        "share_features_extractor",
+        "ortho_init",
+        "log_std_init",
+        "full_std",
+        "use_expln",
+        "squash_output",
+    )
+
+    gamma: Fraction
+    n_steps: Count
+    gae_lambda: Fraction
+    normalize_advantage: Flag
+    stats_window_size: Count
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.n_steps
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        yield from super().problems(n_envs)
+        if self.normalize_advantage and self._smallest_batch(n_envs) < 2:
+            yield (
+                "Advantages cannot be normalised over one sample. Raise algo.batch_size or "
+                "algo.n_steps, or set algo.normalize_advantage=false."
+            )
+
+    def _smallest_batch(self, n_envs: int) -> int:
+        return self.n_steps * n_envs
+
+
+@dataclass(frozen=True)
+class ActorCritic(OnPolicy):
+    """An on-policy algorithm with one loss for its actor and its critic."""
+
+    ent_coef: Annotated[float, number()]
+    vf_coef: NonNegative
+    max_grad_norm: Positive
+
+
+@dataclass(frozen=True)
+class A2c(ActorCritic, Sde, RolloutBuffer):
+    """Advantage actor-critic."""
+
+    target = "stable_baselines3.A2C"
+    fast_class = "a2c.FastA2C"
+    log_interval = 100
+
+    rms_prop_eps: Positive
+    use_rms_prop: Flag
+
+    @property
+    def default_optimizer(self) -> str:
+        return "RMSprop" if self.use_rms_prop else "Adam"
+
+
+@dataclass(frozen=True)
+class Clipped(ActorCritic):
+    """The keys that PPO and its variants share."""
+
+    batch_size: Count
+    n_epochs: Count
+    clip_range: Schedule
+    clip_range_vf: Annotated[float | Linear | None, optional(_schedule)]
+    target_kl: Annotated[float | None, optional(_positive)]
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        yield from super().problems(n_envs)
+        if self.clip_range_vf == 0:
+            yield "algo.clip_range_vf=0 would freeze the values. Use null for no clipping."
+
+    def _smallest_batch(self, n_envs: int) -> int:
+        return min(self.n_steps * n_envs, self.batch_size)
+
+
+@dataclass(frozen=True)
+class Ppo(Clipped, Sde, RolloutBuffer):
+    """Proximal policy optimisation."""
+
+    target = "stable_baselines3.PPO"
+    fast_class = "ppo.FastPPO"
+    recurrent_variant = "ppo_lstm"
+
+
+@dataclass(frozen=True)
+class PpoLstm(Clipped, Sde):
+    """PPO with a recurrent policy."""
+
+    target = "sb3_contrib.RecurrentPPO"
+    recurrent = True
+    policy_keys = (
+        *OnPolicy.policy_keys,
+        *("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm"),
+    )
+    default_width = 256
+    policies = (*Algo.policies, "lstm")
+
+
+@dataclass(frozen=True)
+class MaskablePpo(Clipped, RolloutBuffer):
+    """PPO that never picks an action which the env has masked."""
+
+    target = "sb3_contrib.MaskablePPO"
+    uses_masks = True
+    policy_keys = ("share_features_extractor", "ortho_init")
+    actions = ("Discrete", "MultiDiscrete", "MultiBinary")
+
+
+@dataclass(frozen=True)
+class Trpo(OnPolicy, Sde, RolloutBuffer):
+    """Trust region policy optimisation."""
+
+    target = "sb3_contrib.TRPO"
+
+    batch_size: Count
+    cg_max_steps: Count
+    cg_damping: NonNegative
+    line_search_shrinking_factor: Fraction
+    line_search_max_iter: Count
+    n_critic_updates: Count
+    target_kl: Positive
+    sub_sampling_factor: Count
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        yield from super().problems(n_envs)
+        if self.sub_sampling_factor >= self.n_steps * n_envs:
+            yield "algo.sub_sampling_factor leaves under two samples of a rollout. Lower it."
+
+
+@dataclass(frozen=True)
+class OffPolicy(Algo):
+    """An algorithm that learns from a replay buffer."""
+
+    gamma: Fraction
+    n_steps: Count
+    buffer_size: Count
+    learning_starts: CountOrZero
+    batch_size: Count
+    train_freq: Annotated[tuple[int, str], _train_freq]
+    gradient_steps: CountOrAll
+    replay_buffer_class: MaybeClass
+    replay_buffer_kwargs: MaybeArguments
+    optimize_memory_usage: Flag
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.train_freq[0] if self.train_freq[1] == "step" else 1
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        yield from super().problems(n_envs)
+        if self.train_freq[1] == "episode" and n_envs > 1:
+            yield "algo.train_freq in episodes needs vecenv.n_envs=1. Or give it in steps."
+        timeouts = (self.replay_buffer_kwargs or {}).get("handle_timeout_termination", True)
+        if self.optimize_memory_usage and timeouts:
+            yield (
+                "algo.optimize_memory_usage needs "
+                "algo.replay_buffer_kwargs.handle_timeout_termination=false."
+            )
+
+
+@dataclass(frozen=True)
+class Dqn(OffPolicy):
+    """Deep Q-learning."""
+
+    target = "stable_baselines3.DQN"
+    fast_class: ClassVar[str | None] = "dqn.FastDQN"
+    actions = ("Discrete",)
+
+    tau: Fraction
+    target_update_interval: Count
+    exploration_fraction: Fraction
+    exploration_initial_eps: Fraction
+    exploration_final_eps: Fraction
+    max_grad_norm: Annotated[float | None, _positive]
+    stats_window_size: Count
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        yield from super().problems(n_envs)
+        if self.exploration_fraction == 0:
+            yield "algo.exploration_fraction must be above 0. Use 1e-9 to start at the final rate."
+
+
+@dataclass(frozen=True)
+class QrDqn(Dqn):
+    """DQN with quantile regression."""
+
+    target = "sb3_contrib.QRDQN"
+    fast_class = None
+    policy_keys = ("n_quantiles",)
+
+    max_grad_norm: Annotated[float | None, optional(_positive)]
+
+
+@dataclass(frozen=True)
+class Continuous(OffPolicy):
+    """An off-policy actor and critics, for continuous actions."""
+
+    policy_keys: ClassVar[Names] = ("share_features_extractor", "n_critics")
+    actions = ("Box",)
+    critic = "qf"
+
+    action_noise: Annotated[Noise | None, optional(_noise)]
+
+
+@dataclass(frozen=True)
+class Ddpg(Continuous):
+    """Deep deterministic policy gradient."""
+
+    target = "stable_baselines3.DDPG"
+    fast_class = "td3.FastDDPG"
+    default_width = 400
+
+    tau: Fraction
+
+
+@dataclass(frozen=True)
+class Td3(Ddpg):
+    """Twin delayed DDPG."""
+
+    target = "stable_baselines3.TD3"
+    fast_class = "td3.FastTD3"
+
+    policy_delay: Count
+    target_policy_noise: NonNegative
+    target_noise_clip: NonNegative
+    stats_window_size: Count
+
+
+@dataclass(frozen=True)
+class Soft(Continuous, Sde):
+    """The keys that SAC and its variants share."""
+
+    policy_keys: ClassVar[Names] = (
+        *Continuous.policy_keys,
+        "log_std_init",
+        "use_expln",
+        "clip_mean",
+    )
+    default_width = 256
+
+    ent_coef: Annotated[float | str, either(number(0), _learned)]
+    target_entropy: Annotated[float | str, either(number(), one_of("auto"))]
+    use_sde_at_warmup: Flag
+    stats_window_size: Count
+
+
+@dataclass(frozen=True)
+class Sac(Soft):
+    """Soft actor-critic."""
+
+    target = "stable_baselines3.SAC"
+    fast_class: ClassVar[str | None] = "sac.FastSAC"
+
+    tau: Fraction
+    target_update_interval: Count
+
+
+@dataclass(frozen=True)
+class Tqc(Sac):
+    """SAC with truncated quantile critics."""
+
+    target = "sb3_contrib.TQC"
+    fast_class = None
+    policy_keys = (*Soft.policy_keys, "n_quantiles")
+
+    top_quantiles_to_drop_per_net: CountOrZero
+
+
+@dataclass(frozen=True)
+class CrossQ(Soft):
+    """SAC with batch normalisation in place of target networks."""
+
+    target = "sb3_contrib.CrossQ"
+    default_width = 1024
+    policies = ("mlp",)
+
+    policy_delay: Count
+
+
+@dataclass(frozen=True)
+class Ars(Algo):
+    """Augmented random search."""
+
+    target = "sb3_contrib.ARS"
+    population_based = True
+    refused_policy_keys = ("features_extractor_", "optimizer_", "normalize_")
+    policy_keys = ("squash_output",)
+    actions = ("Box", "Discrete")
+    policies = ("mlp", "linear")
+
+    n_delta: Count
+    n_top: MaybeCount
+    delta_std: Schedule
+    zero_policy: Flag
+    alive_bonus_offset: Annotated[float, number()]
+    n_eval_episodes: Count
+    stats_window_size: Count
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        yield from super().problems(n_envs)
+        if n_envs > 1:
+            yield "ars plays its candidates one after another. Set vecenv.n_envs=1."
+
+
+ALGOS: dict[str, type[Algo]] = {
+    "ppo": Ppo,
+    "a2c": A2c,
+    "dqn": Dqn,
+    "sac": Sac,
+    "td3": Td3,
+    "ddpg": Ddpg,
+    "tqc": Tqc,
+    "qrdqn": QrDqn,
+    "trpo": Trpo,
+    "crossq": CrossQ,
+    "ars": Ars,
+    "ppo_lstm": PpoLstm,
+    "maskable_ppo": MaskablePpo,
+}
+
+
+def parse_algo(values: Any) -> Algo:
+    """Read the `algo` group into the spec that it names."""
+    name = str(values.get("name") if isinstance(values, dict) else values)
+    if name not in ALGOS:
+        raise RequestError(
+            f"There is no algorithm {name}.{suggest(name, ALGOS)} Choose from {', '.join(ALGOS)}; "
+            "a file of your own starts from one of them with `defaults: [ppo]`."
+        )
+    return read(ALGOS[name], values, "algo.")
+
+
+def algorithms_for(action_space: str) -> str:
+    """Name the algorithms that can act in a kind of space, for a message."""
+    return " or ".join(name for name, spec in ALGOS.items() if action_space in spec.actions)

@@ -1,0 +1,65 @@
+"""Overrides for a stored config: where and how long it runs may change, but not the experiment."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from ..errors import RequestError
+from .fields import Mark, field_for, is_under
+from .rules import checked_config
+from .schema import Config, Values
+
+
+def overridden(stored: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    values = copy.deepcopy(stored)
+    for key, value in changes.items():
+        *parents, last = key.split(".")
+        node = values
+        for parent in parents:
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {}
+            node = node[parent]
+        node[last] = copy.deepcopy(value)
+    return values
+
+
+def with_resume_overrides(stored: Values, changes: Values) -> Values:
+    """Apply a resume's dotted `changes`, unless they would make it another experiment."""
+    moved: dict[str, Any] = {}
+    if "device.spec" in changes:  # the roles move with it, except one that was kept off GPUs
+        for role in ("learner", "envs", "eval"):
+            if stored["device"][role] not in (None, "auto", "cpu"):
+                moved[f"device.{role}"] = None
+    values = overridden(stored, moved | changes)
+    check_same_experiment(stored, values, changes)
+    return values
+
+
+def check_same_experiment(
+    stored: dict[str, Any], values: dict[str, Any], keys: Iterable[str]
+) -> None:
+    """`keys` are those in which the two may differ."""
+    free = Config.keys_with(Mark.RESUMABLE)
+    for key in keys:
+        if not is_under(key, free) and not _changes_nothing(stored, values, key):
+            raise RequestError(
+                f"{key} would change the experiment, so start a new run for it. "
+                f"A resume may change: {', '.join(free).replace('vecenv.name', 'vecenv')}."
+            )
+    before, after = checked_config(stored), checked_config(values)
+    if after.vecenv.name != before.vecenv.name and (before.vecenv.batched or after.vecenv.batched):
+        raise RequestError(
+            f"vecenv={after.vecenv.name} would train on other envs than "
+            f"vecenv={before.vecenv.name} did, so start a new run for it."
+        )
+
+
+def _changes_nothing(stored: dict[str, Any], values: dict[str, Any], key: str) -> bool:
+    """So that the overrides which started a run can be given again."""
+    try:
+        configs: list[Any] = [checked_config(stored), checked_config(values)]
+    except RequestError:
+        return False
+    for name in key.split(".")[:2]:
+        configs = [getattr(config, field_for(name), None) for config in configs]
+    return bool(configs[0] == configs[1])

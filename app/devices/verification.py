@@ -1,0 +1,153 @@
+"""Hold what each process sees, and what NVML lists, against the plan."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..errors import BerthError
+from ..runs.folder import RunFolder
+from . import nvml
+from .cuda import ProcessReport, observe
+from .device_plan import EngineChange, Plan, ProcessPlan
+from .gpu import MASK, Gpu, bare
+from .nvml import Context
+
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the Linux kernel
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Verdict:
+    observed: dict[str, dict[str, Any]] = field(default_factory=dict)  # by process name
+    violations: list[str] = field(default_factory=list)  # confirmed: these stop the run
+    doubts: list[str] = field(default_factory=list)
+
+
+def verify(plan: Plan, reports: Mapping[str, ProcessReport], gpus: Sequence[Gpu]) -> Verdict:
+    contexts = nvml.read_contexts() if gpus else []
+    ours = {report.pid for report in reports.values()}
+    trusted = pids_are_the_hosts()
+    verdict = Verdict()
+    for process in plan.processes:
+        if report := reports.get(process.name):
+            family = _family(report.pid, ours) if contexts else set()
+            listed = [context for context in contexts if context.pid in family]
+            judge(process, report, listed, trusted, gpus, verdict)
+    return verdict
+
+
+def judge(
+    process: ProcessPlan,
+    report: ProcessReport,
+    listed: Sequence[Context],
+    trusted: bool,
+    gpus: Sequence[Gpu],
+    verdict: Verdict,
+) -> None:
+    """Add one process to `verdict`. `listed` is what NVML has under its PID and its children's."""
+    own_word = report.cuda or {}
+    sees = [gpu for gpu in gpus if bare(gpu.uuid) in own_word]
+    graphics = {context.gpu.uuid for context in listed if context.graphics}
+    compute = {context.gpu.uuid for context in listed if not context.graphics}
+    confirmed = {gpu.uuid for gpu in sees if own_word[bare(gpu.uuid)] or gpu.uuid in compute}
+    if trusted:
+        confirmed |= compute - graphics  # drivers list some renderers as both
+
+    who = f"The {process.name} (pid {report.pid})"
+    planned = str(process.gpu or "no GPU")
+    for gpu in gpus:
+        if process.gpu and gpu.uuid in (process.gpu.uuid, process.gpu.parent):
+            continue
+        if gpu.uuid in confirmed:
+            verdict.violations.append(
+                f"{who} opened a CUDA context on {gpu}, but its plan gives it {planned}. Look for "
+                f'code that sets {MASK}; an env should use plain "cuda".'
+            )
+        elif gpu.uuid in graphics:
+            verdict.doubts.append(
+                f"{who} seems to render on {gpu}, but its plan gives it {planned}. Check "
+                "MUJOCO_EGL_DEVICE_ID, or render in software with MUJOCO_GL=osmesa."
+            )
+        elif gpu.uuid in compute:
+            verdict.doubts.append(
+                f"{who} may have a context on {gpu}: NVML lists its PID there, but inside a "
+                "container that may be another process. Docker's --pid=host would settle it."
+            )
+        elif gpu in sees:
+            verdict.doubts.append(f"{who} can see {gpu}, but its plan gives it {planned}.")
+    if report.mask != process.variables[MASK]:
+        verdict.doubts.append(
+            f"{who} changed its {MASK} from {process.variables[MASK]!r} to {report.mask!r}."
+        )
+    verdict.observed[process.name] = {
+        "pid": report.pid,
+        "mask": report.mask,
+        "cuda_started": report.cuda is not None,
+        "cuda_sees": [gpu.uuid for gpu in sees],
+        "contexts": sorted(confirmed),
+        "graphics": sorted(graphics),
+        "nvml_pids_trusted": trusted,
+        "torch_imported": report.torch_imported,
+        "threads": report.threads,
+    }
+
+
+def pids_are_the_hosts() -> bool:
+    """Whether NVML's PIDs are this process's kind. In a container or WSL2 they may not be."""
+    try:
+        wsl = "microsoft" in Path("/proc/version").read_text().lower()
+        return os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE and not wsl
+    except OSError:
+        return False
+
+
+def _family(pid: int, planned: Collection[int]) -> set[int]:
+    """`pid` and its descendants, without the branches that have a plan of their own."""
+    family = {pid}
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children():
+            if child.pid not in planned:
+                family |= _family(child.pid, planned)
+    return family
+
+
+class PlacementMonitor:
+    def __init__(
+        self,
+        plan: Plan,
+        gpus: Sequence[Gpu],
+        folder: RunFolder,
+        sources: Sequence[Callable[[], dict[str, ProcessReport]]],
+    ) -> None:
+        self._plan, self._gpus, self._folder, self._sources = plan, gpus, folder, sources
+        self._observed: dict[str, dict[str, Any]] = {}
+        self._warned: set[str] = set()
+
+    def note(self, change: EngineChange) -> None:
+        self._plan = self._plan.after(change)
+        self._folder.write_json("plan.json", self._plan.as_json(self._observed))
+
+    def check(self) -> dict[str, Any]:
+        """Ask every process what it sees. Returns what plan.json now holds."""
+        reports = {self._plan.learner.name: observe()}
+        for source in self._sources:
+            reports |= source()
+        verdict = verify(self._plan, reports, self._gpus)
+        observed = self._observed | verdict.observed
+        document = self._plan.as_json(observed)
+        if observed != self._observed:
+            self._observed = observed
+            self._folder.write_json("plan.json", document)
+        if verdict.violations:
+            raise BerthError("\n".join(verdict.violations))
+        for doubt in verdict.doubts:
+            if doubt not in self._warned:
+                self._warned.add(doubt)
+                log.warning("%s", doubt)
+        return document

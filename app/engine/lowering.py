@@ -1,0 +1,234 @@
+"""Turn a tape's operations into calls with every argument, and the output's memory, bound.
+
+NumPy's calls cost a fifth of torch's, so the common operations use them. The table is only for
+speed: any other operation is replayed by torch itself.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .tape import Operation
+
+Step = Callable[[], object]
+Array = NDArray[Any]
+
+# Operations on more numbers than this stay in torch, which spreads them over its threads. NumPy's
+# own pool is kept at one thread: two pools that take turns on the same cores stall each other.
+_LARGE = 32_768
+# From this many numbers, the passes over memory matter more than the calls.
+_MEDIUM = 2048
+
+
+def lower(operation: Operation) -> list[Step]:
+    name = operation.op.overloadpacket.__name__.removesuffix("_")
+    if name.startswith("empty"):
+        return []
+    if name == "_foreach_copy":
+        return [
+            step
+            for pair in zip(*map(_to_numpy, operation.args), strict=True)
+            for step in _copy(*pair)
+        ]
+    out, tensors = operation.result, operation.tensors()
+    rule = _RULES.get(name)
+    plain = name in _ANY_TYPE or all(t.dtype in (torch.float32, torch.bool) for t in tensors)
+    one_row = name == "addmm" and len(out) == 1  # too little work to share
+    small = name in _ANY_SIZE or one_row or all(t.numel() <= _LARGE for t in tensors)
+    if rule and plain and small and isinstance(out, Tensor):
+        options = {k: v for k, v in operation.kwargs.items() if k not in _PLACEMENT}
+        steps = rule(out.numpy(), *map(_to_numpy, operation.args), **options)
+        if steps is not None:
+            return steps
+    return [_in_torch(operation)]
+
+
+def _to_numpy(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_to_numpy, value))
+    return value.numpy() if isinstance(value, Tensor) else value
+
+
+def _in_torch(operation: Operation) -> Step:
+    op, args, kwargs = operation.op, operation.args, operation.kwargs
+    if op._schema.is_mutable:
+        return partial(op._op, *args, **kwargs)
+    results = operation.result if isinstance(operation.result, tuple) else (operation.result,)
+    signature = [(a.name, str(a.type)) for a in op._schema.arguments]
+    for overload in op.overloadpacket.overloads():
+        variant = getattr(op.overloadpacket, overload)
+        outs = [a.name for a in variant._schema.arguments if a.is_out]
+        others = [(a.name, str(a.type)) for a in variant._schema.arguments if not a.is_out]
+        # Some losses use a scalar output as scratch space, and would resize it.
+        if outs and others == signature and all(result.ndim for result in results):
+            return partial(variant._op, *args, **kwargs, **dict(zip(outs, results, strict=True)))
+
+    def compute_and_copy() -> None:
+        fresh = op(*args, **kwargs)
+        for kept, value in zip(results, fresh if len(results) > 1 else [fresh], strict=True):
+            kept.copy_(value)
+
+    return compute_and_copy
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Step:
+    """Numbers become arrays now, which NumPy would otherwise do on every call."""
+    ready = (np.array(a, np.float32) if isinstance(a, int | float) else a for a in arguments)
+    return partial(function, *ready)
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[..., list[Step] | None]:
+    def rule(out: Array, *inputs: Any, **options: Any) -> list[Step] | None:
+        return None if options else [_call(function, *inputs, out)]
+
+    return rule
+
+
+def _copy(out: Array, source: Any) -> list[Step]:
+    return [partial(out.__setitem__, ..., source)]
+
+
+def _linear(out: Array, bias: Array, a: Array, b: Array, **options: Any) -> list[Step] | None:
+    return None if options else [*_product(out, a, b), _call(np.add, out, bias, out)]
+
+
+def _product(out: Array, a: Array, b: Array) -> list[Step]:
+    if out.ndim == 3:
+        return [step for parts in zip(out, a, b, strict=True) for step in _product(*parts)]
+    # `dot` has less overhead, and `matmul` leaves BLAS out for outer products.
+    direct = out.flags.c_contiguous and all(m.flags.forc for m in (a, b))
+    return [_call(np.dot if direct else np.matmul, a, b, out)]
+
+
+def _sum(out: Array, x: Array, dims: Any = None, _keep: bool = False, scale: float = 1) -> Any:
+    """As a product with a vector of ones, which is several times quicker than a reduction."""
+    axes = sorted(dim % max(x.ndim, 1) for dim in dims) if dims else list(range(x.ndim))
+    if x.dtype != np.float32 or not axes or axes != list(range(axes[0], axes[-1] + 1)):
+        return None
+    before, count = int(np.prod(x.shape[: axes[0]])), x.size // out.size
+    if not (x.flags.c_contiguous and out.flags.c_contiguous):
+        return None
+    ones, blocks = np.full(count, scale, np.float32), x.reshape(before, count, -1)
+    if blocks.shape[2] == 1:
+        return [_call(np.dot, blocks[..., 0], ones, out.reshape(-1))]
+    if before > 8:
+        return None
+    return [_call(np.dot, ones, b, o) for b, o in zip(blocks, out.reshape(before, -1), strict=True)]
+
+
+def _power(out: Array, x: Array, exponent: Any) -> list[Step] | None:
+    if isinstance(exponent, np.ndarray) or exponent not in (1, 2):
+        return None
+    return [_call(np.square, x, out)] if exponent == 2 else _copy(out, x)
+
+
+def _clamp(out: Array, x: Array, low: Any = None, high: Any = None) -> list[Step]:
+    steps: list[Step] = []
+    for limit, function in ((low, np.maximum), (high, np.minimum)):
+        if limit is not None:
+            steps.append(
+                partial(function, out if steps else x, np.asarray(limit, out.dtype), out=out)
+            )
+    return steps
+
+
+def _tanh(out: Array, x: Array) -> list[Step]:
+    if out.size < _MEDIUM:
+        return [_call(np.tanh, x, out)]
+    # 2 sigmoid(2x) - 1 takes half the time of either library's tanh.
+    sigmoid = torch.from_numpy(out).sigmoid_
+    return [
+        _call(np.add, x, x, out),
+        sigmoid,
+        _call(np.add, out, out, out),
+        _call(np.subtract, out, 1, out),
+    ]
+
+
+def _relu(out: Array, x: Array) -> list[Step]:
+    if out.size <= _LARGE:
+        return _clamp(out, x, np.zeros_like(x))  # NumPy's vector code wants two arrays
+    return [partial(torch.clamp_min, torch.from_numpy(x), 0, out=torch.from_numpy(out))]
+
+
+def _norm(out: Array, x: Array, *options: Any) -> list[Step] | None:
+    if x.ndim != 1 or options:
+        return None
+    return [_call(np.dot, x[None], x, out.reshape(1)), _call(np.sqrt, out, out)]
+
+
+def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Step] | None:
+    if out.size > 4 * _MEDIUM:
+        return None
+    return [
+        _call(np.square, y, out),
+        _call(np.subtract, 1, out, out),
+        _call(np.multiply, out, grad, out),
+    ]
+
+
+def _join(out: Array, parts: Sequence[Array], dim: int = 0) -> list[Step]:
+    return [partial(np.concatenate, parts, dim, out)]
+
+
+def _where(out: Array, condition: Array, a: Array, b: Array) -> list[Step]:
+    return [*_copy(out, b), partial(np.copyto, out, a, "same_kind", condition)]
+
+
+_UFUNCS: dict[str, Any] = {
+    "abs": np.abs,
+    "add": np.add,
+    "div": np.divide,
+    "eq": np.equal,
+    "exp": np.exp,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "log": np.log,
+    "logical_and": np.logical_and,
+    "lt": np.less,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "reciprocal": np.reciprocal,
+    "sqrt": np.sqrt,
+    "sub": np.subtract,
+}
+_RULES: dict[str, Callable[..., list[Step] | None]] = {
+    **{name: _elementwise(ufunc) for name, ufunc in _UFUNCS.items()},
+    "arange": lambda out, _: _copy(out, out.copy()),
+    "rsub": lambda out, x, other, alpha=1: (
+        [_call(np.subtract, other, x, out)] if alpha == 1 else None
+    ),
+    "minimum": lambda out, a, b: _clamp(out, a, None, b),
+    "maximum": _clamp,
+    "clamp": _clamp,
+    "relu": _relu,
+    "pow": _power,
+    "tanh": _tanh,
+    "linalg_vector_norm": _norm,
+    "tanh_backward": _tanh_backward,
+    "mm": _product,
+    "bmm": _product,
+    "addmm": _linear,
+    "baddbmm": _linear,
+    "sum": _sum,
+    "mean": lambda out, x, dims=None, keep=False: _sum(out, x, dims, keep, out.size / x.size),
+    "where": _where,
+    "cat": _join,
+    "stack": lambda out, parts, dim=0: _join(out, [np.expand_dims(p, dim) for p in parts], dim),
+    "argmax": lambda out, x, dim, keep=False: [partial(x.argmax, dim, out, keepdims=keep)],
+    "clone": _copy,
+    "_to_copy": _copy,
+    "copy": lambda out, _, source: _copy(out, source),
+    "ones_like": lambda out, _: [partial(out.fill, 1)],
+    "scalar_tensor": lambda out, value: [partial(out.fill, value)],
+}
+_ANY_TYPE = ("arange", "argmax", "clone", "_to_copy", "copy", "eq")
+_ANY_SIZE = ("sum", "mean", "linalg_vector_norm", "tanh", "relu")
+# Options that the output's memory has settled already.
+_PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")

@@ -1,0 +1,308 @@
+"""Gradient steps: on flat vectors where the model allows it, or else by its own optimiser.
+
+`FlatOptimizer` works on the memory that the parameters and the torch optimiser's state have, and
+never moves either. Saving, loading and callbacks therefore see what they would in stock SB3.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer, RMSprop
+
+from .program import Runner
+
+_ADAM = ("exp_avg", "exp_avg_sq"), ("betas", "eps", "weight_decay")
+_RMSPROP = ("square_avg",), ("alpha", "eps", "weight_decay")
+# The optimisers that `FlatOptimizer` stands in for: their state, and their numbers beside the rate.
+OPTIMIZERS = {Adam: _ADAM, AdamW: _ADAM, RMSprop: _RMSPROP, RMSpropTFLike: _RMSPROP}
+# Their options that it does not have.
+UNSUPPORTED = (
+    *("amsgrad", "capturable", "centered", "differentiable"),
+    *("fused", "maximize", "momentum"),
+)
+
+
+_STEPS = itertools.count(1)
+_first = itemgetter(0)
+# Parameters of one shape, such as the same layer of each critic, that are used as one tensor.
+Stack = Sequence[Tensor]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class TorchOptimizer:
+    """Steps as SB3 does, so it serves for any optimiser and any network."""
+
+    def __init__(self, original: Optimizer, clipped: torch.nn.Module) -> None:
+        self.original, self._clipped = original, clipped
+
+    def differentiate(self, loss: Tensor, also: Any = None) -> None:
+        """It waits for `step`, since a gradient that is never applied would show in `.grad`."""
+        self._loss = loss
+
+    def step(self, max_norm: float | None = None) -> None:
+        self.original.zero_grad()
+        self._loss.backward()  # type: ignore[no-untyped-call]
+        del self._loss
+        if max_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self._clipped.parameters(), max_norm)
+        self.original.step()
+
+
+class FlatOptimizer:
+    """Takes over the steps of `original`, which is one of `KINDS`."""
+
+    def __init__(self, original: Optimizer, runner: Runner, stacks: Sequence[Stack] = ()) -> None:
+        self.original, self._runner = original, runner
+        self._adam = isinstance(original, Adam)
+        in_stacks = [member for stack in stacks for member in stack]
+        apart = set(map(id, in_stacks))
+        alone = [p for p in parameters_of(original) if p.requires_grad and id(p) not in apart]
+        self._members = [*alone, *in_stacks]
+        self.stacked = [stacked(stack).requires_grad_() for stack in stacks]  # type: ignore[union-attr]
+        self._leaves = [*alone, *self.stacked]
+        self._members_per_leaf = [1] * len(alone) + list(map(len, stacks))
+
+        self._gradient = self._members[0].new_zeros(sum(m.numel() for m in self._members))
+        self._gradients = split_like(self._gradient, self._leaves)
+        self._states = self._find_states()
+        # torch counts steps on the host. These are views of its counts, and what they should say.
+        self._counters = [memoryview(state["step"].view(1).numpy()) for state in self._states]
+        self._counts = [counter[0] for counter in self._counters]
+        self._steps = self._gradient.new_tensor(self._counts)
+        self._options = [self._read_options(group) for group in original.param_groups]
+
+        self._used: list[bool] = []  # whether each leaf gets a gradient
+        self._unpublished = True
+        self.stepped_at = 0  # its last step since `show_gradients`, counted over all optimisers
+
+    def tensors(self) -> list[Tensor]:
+        moments = (
+            state[name] for state in self._states for name in OPTIMIZERS[type(self.original)][0]
+        )
+        return [*self._members, *moments, self._gradient, self._steps]
+
+    def inputs_of(self, group: int) -> list[str]:
+        """The options of a parameter group that may change under a recording."""
+        varies = not self._options[group]["fixed"]
+        return ["lr", *(OPTIMIZERS[type(self.original)][1] if varies else ())]
+
+    def counts_agree(self) -> bool:
+        return [*map(_first, self._counters)] == self._counts
+
+    def differentiate(self, loss: Tensor, also: "FlatOptimizer | None" = None) -> None:
+        """The gradient by the parameters of `also` is added to theirs, as `backward` would."""
+        leaves = [*self._leaves, *(also._leaves if also else ())]
+        gradients = torch.autograd.grad(loss, [*map(self._runner.leaf, leaves)], allow_unused=True)
+        own, others = gradients[: len(self._leaves)], gradients[len(self._leaves) :]
+        if (used := [gradient is not None for gradient in own]) != self._used:
+            self._arrange(used)
+        if any(used):
+            homes = list(itertools.compress(self._gradients, used))
+            torch._foreach_copy_(homes, list(itertools.compress(own, used)))
+        for kept, gradient in zip(also._gradients if also else (), others, strict=True):
+            if gradient is not None:
+                kept += gradient
+
+    def step(self, max_norm: Any = None) -> None:
+        if max_norm is not None:
+            norm = torch.linalg.vector_norm(self._gradient)
+            self._gradient *= (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        if self._adam:
+            self._steps += self._increments
+        for options, step, runs in self._runs:
+            if self._adam and options["fixed"]:
+                _fused_adam(options, step, runs)
+            else:
+                for run in runs:
+                    (_adam if self._adam else _rmsprop)(options, step, *run)
+        self._runner.on_host(self._count_step)
+
+    def show_gradients(self) -> None:
+        """Leave in `.grad` what SB3's last step would have: new tensors, which may be kept."""
+        gradients = split_like(self._gradient.clone(), self._members)
+        for index in self._stepping:
+            self._members[index].grad = gradients[index]
+        for parameter in self._idle:
+            parameter.grad = None
+        self.stepped_at = 0
+
+    def _find_states(self) -> list[dict[str, Any]]:
+        """Each member's state. One that has none gets what torch would make at its first step."""
+        start = float(isinstance(self.original, RMSpropTFLike))
+        states = [self.original.state.get(member) or {} for member in self._members]
+        for name in OPTIMIZERS[type(self.original)][0]:
+            if not all(name in state for state in states):
+                views = split_like(torch.full_like(self._gradient, start), self._members)
+                for state, view in zip(states, views, strict=True):
+                    state.setdefault(name, view)
+        for state in states:
+            step = state.get("step", 0)
+            if not (torch.is_tensor(step) and step.is_cpu and step.dtype == torch.float32):
+                state["step"] = torch.tensor(float(step))
+        return states
+
+    def _read_options(self, group: dict[str, Any]) -> dict[str, Any]:
+        """Numbers that are as the optimiser was made are constants, which allows a fused step."""
+        as_input = self._runner.hyperparameters.input
+        names = OPTIMIZERS[type(self.original)][1]
+        options = {name: group[name] for name in names}
+        fixed = all(options[name] == self.original.defaults[name] for name in names)
+        for name in () if fixed else names:
+            if name == "betas":
+                options[name] = [as_input(partial(_beta, group, index)) for index in (0, 1)]
+            else:
+                options[name] = as_input(partial(group.get, name))
+        return options | {
+            "lr": as_input(partial(group.get, "lr")),
+            "fixed": fixed,
+            "decoupled": group.get("decoupled_weight_decay", False),
+            "like_tensorflow": isinstance(self.original, RMSpropTFLike),
+        }
+
+    def _arrange(self, used: list[bool]) -> None:
+        """Join the members that get a gradient into runs, each of which steps as one vector."""
+        if self._used:
+            self._runner.refuse_recording("which parameters get a gradient varies")
+            self._gradient.zero_()
+        self._used, self._unpublished = used, True
+        flags = [u for u, n in zip(used, self._members_per_leaf, strict=True) for _ in range(n)]
+        self._stepping = [index for index, flag in enumerate(flags) if flag]
+        stepping = {id(self._members[index]) for index in self._stepping}
+        self._idle = [p for p in parameters_of(self.original) if id(p) not in stepping]
+        self._increments = self._gradient.new_tensor(flags)
+        groups = self.original.param_groups
+        group_of = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
+        gradients = split_like(self._gradient, self._members)
+        alike: dict[tuple[int, float], list[int]] = {}
+        for index in self._stepping:
+            key = group_of[id(self._members[index])], self._counts[index]
+            alike.setdefault(key, []).append(index)
+
+        def row(index: int) -> list[Tensor]:
+            moments = (self._states[index][name] for name in OPTIMIZERS[type(self.original)][0])
+            return [self._members[index], gradients[index], *moments]
+
+        self._runs = [
+            (self._options[group], self._steps[indices[0]], joined(list(map(row, indices))))
+            for (group, _), indices in alike.items()
+        ]
+
+    def _count_step(self) -> None:
+        if self._unpublished:
+            self._unpublished = False
+            for index in self._stepping:
+                self.original.state[self._members[index]] = self._states[index]
+        counters, counts = self._counters, self._counts
+        for index in self._stepping:
+            counters[index][0] += 1
+            counts[index] = counters[index][0]
+        self.stepped_at = next(_STEPS)
+
+
+AnyOptimizer = FlatOptimizer | TorchOptimizer
+
+
+def minimise(optimizer: AnyOptimizer, loss: Tensor, also: Any = None) -> None:
+    optimizer.differentiate(loss, also)
+    optimizer.step()
+
+
+def _beta(group: dict[str, Any], index: int) -> Any:
+    return group["betas"][index]
+
+
+def _fused_adam(options: dict[str, Any], step: Tensor, runs: Iterable[list[Tensor]]) -> None:
+    fused: Any = torch._fused_adamw_ if options["decoupled"] else torch._fused_adam_
+    columns = [list(column) for column in zip(*runs, strict=True)]
+    fused(
+        *columns,
+        [],
+        [step] * len(columns[0]),
+        lr=options["lr"],
+        beta1=options["betas"][0],
+        beta2=options["betas"][1],
+        weight_decay=options["weight_decay"],
+        eps=options["eps"],
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def _adam(options: dict[str, Any], step: Tensor, *run: Tensor) -> None:
+    weights, gradient, mean, square = run
+    rate, (beta1, beta2), decay = options["lr"], options["betas"], options["weight_decay"]
+    if options["decoupled"]:
+        weights *= 1 - rate * decay
+    else:
+        gradient = gradient + decay * weights
+    mean += (1 - beta1) * (gradient - mean)
+    square += (1 - beta2) * (gradient * gradient - square)
+    scale = (square / (1 - beta2**step)).sqrt() + options["eps"]
+    weights -= rate / (1 - beta1**step) * mean / scale
+
+
+def _rmsprop(options: dict[str, Any], step: Tensor, *run: Tensor) -> None:
+    weights, gradient, average = run
+    alpha, eps = options["alpha"], options["eps"]
+    if not options["fixed"] or options["weight_decay"]:
+        gradient = gradient + options["weight_decay"] * weights
+    average.mul_(alpha).add_((1 - alpha) * gradient * gradient)
+    scale = (average + eps).sqrt() if options["like_tensorflow"] else average.sqrt() + eps
+    weights -= options["lr"] * gradient / scale
+
+
+def pack(tensors: Iterable[Tensor]) -> None:
+    """Move them into one vector. Only while no one else can hold their memory."""
+    members = list({id(tensor): tensor for tensor in tensors}.values())
+    vector = torch.cat([member.detach().reshape(-1) for member in members])
+    for member, view in zip(members, split_like(vector, members), strict=True):
+        member.data = view
+
+
+def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    unflatten: Any = torch._utils._unflatten_dense_tensors  # a loop over `view` takes far longer
+    return list(unflatten(vector, tensors))
+
+
+def stacked(stack: Stack) -> Tensor | None:
+    """The members as one tensor on their own memory, if they lie in a row."""
+    first = stack[0]
+    in_a_row = all(map(_adjacent, stack, stack[1:]))
+    if not in_a_row or any(member.shape != first.shape for member in stack):
+        return None
+    return _vector(first, len(stack) * first.numel()).view(len(stack), *first.shape).data
+
+
+def joined(rows: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
+    """Each row as vectors, where rows that follow each other in every column become one."""
+    runs: list[list[Sequence[Tensor]]] = []
+    for row in rows:
+        if runs and all(map(_adjacent, runs[-1][-1], row)):
+            runs[-1].append(row)
+        else:
+            runs.append([row])
+    sizes = [sum(row[0].numel() for row in run) for run in runs]
+    return [[_vector(t, size) for t in run[0]] for run, size in zip(runs, sizes, strict=True)]
+
+
+def overlap(tensors: Iterable[Tensor]) -> bool:
+    spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if t.numel())
+    return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans))
+
+
+def _adjacent(first: Tensor, second: Tensor) -> bool:
+    same_storage = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    return same_storage and first.data_ptr() + first.nbytes == second.data_ptr()
+
+
+def _vector(first: Tensor, size: int) -> Tensor:
+    return first.data.as_strided((size,), (1,))

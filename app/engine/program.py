@@ -1,0 +1,256 @@
+"""Tensor functions, ready to be called with arrays on one of the back ends."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..errors import describe
+from .cuda_graph import capture, fresh_leaves
+from .hyperparameters import Hyperparameters, NotRecordable
+from .lowering import lower
+from .rng import get_rng_state, set_rng_state
+from .tape import record, share_memory
+from .transfer import Call, Value, flatten, make_slots, nest, tensor_copy
+
+F = TypeVar("F", bound=Callable[..., Any])
+Effect = Callable[[], None]
+
+# Recording pays only if replays follow. After the first few, each must have earned this many.
+_FREE_RECORDINGS = 40
+_REPLAYS_PER_RECORDING = 100
+_MOST_SIGNATURES = 16  # that one program keeps
+
+_shape_and_dtype = attrgetter("shape", "dtype")
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str = "eager"  # or "tape", "compile"
+    cuda_graphs: bool = False
+
+    @property
+    def records(self) -> bool:
+        """Whether Python runs once, and what it did is replayed."""
+        return self.name == "tape" or self.cuda_graphs
+
+    def __str__(self) -> str:
+        return f"{self.name} with CUDA graphs" if self.cuda_graphs else self.name
+
+
+class Owner(Protocol):
+    """The algorithm whose functions are run."""
+
+    device: torch.device
+    policy: Any
+
+    def written_tensors(self) -> list[Tensor]:
+        """Every tensor that a program may change."""
+
+    def is_guarded(self, name: str, value: Any) -> bool:
+        """Whether the owner itself notices when that attribute of its own changes."""
+
+    def step_down(self, backend: Backend | None, cause: str) -> None: ...
+
+
+class Runner:
+    """Runs one algorithm's functions on a back end."""
+
+    def __init__(self, owner: Owner, backend: Backend) -> None:
+        self.owner, self.backend = owner, backend
+        self.rehearses = True  # False where a run that is undone would leave traces in users' code
+        self.recordings = self.replays = 0
+        self._programs: list[Program] = []
+        self._effects: list[Effect] | None = None  # of the run that is being rehearsed or recorded
+        self._leaves: dict[int, Tensor] = {}
+        self._compiles = True
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Drop every program, since what they were built on has changed."""
+        self.forget()
+        self._programs = []
+        self.hyperparameters = Hyperparameters(self.owner, self.owner.device)
+
+    def forget(self) -> None:
+        for program in self._programs:
+            program.calls.clear()
+
+    def program(self, function: Callable[..., Tensor], *, writes_back: bool = False) -> "Program":
+        self._programs.append(Program(function, self, writes_back))
+        return self._programs[-1]
+
+    def compiled(self, function: F) -> F:
+        """For functions with no side effects, whose gradient torch then compiles too."""
+        if self.backend.name != "compile":
+            return function
+        # torch's own random numbers, so that a compiled run draws what an eager one would.
+        compiled = torch.compile(function, dynamic=False, options={"fallback_random": True})
+
+        def either(*arguments: Any) -> Any:
+            wanted = self._compiles and self.backend.name == "compile"
+            return (compiled if wanted else function)(*arguments)
+
+        return either  # type: ignore[return-value]
+
+    def on_host(self, effect: Effect) -> None:
+        """Python that must run with every call of a function, replays included."""
+        if self._effects is None:
+            effect()
+        else:
+            self._effects.append(effect)
+
+    def refuse_recording(self, cause: str) -> None:
+        if self._effects is not None:
+            raise NotRecordable(cause)
+
+    def leaf(self, parameter: Tensor) -> Tensor:
+        """What to differentiate by, for a parameter."""
+        return self._leaves.get(id(parameter), parameter)
+
+    def prepare(self, program: "Program", inputs: Sequence[Value]) -> Call:
+        """How to run the program on inputs with the shapes and dtypes of these."""
+        function = program.function
+        slots, fill = make_slots(flatten(inputs), self.owner.device)
+        if self.backend != Backend():
+            try:
+                if self.backend.records:
+                    return self._recorded(lambda: function(*nest(slots, inputs)), fill)
+                self._find_hyperparameters(lambda: function(*nest(slots, inputs)))
+                function = self._with_tensors(function)
+            except Exception as error:
+                cause = describe(error).strip().splitlines()[0]
+                plain = isinstance(error, NotRecordable)
+                self.owner.step_down(Backend(), str(error) if plain else f"recording met {cause}")
+        return _eager(function, inputs, slots, fill, program.writes_back)
+
+    def _recorded(self, call: Callable[[], Tensor], fill: Call) -> Call:
+        self.recordings += 1
+        if self.recordings > _FREE_RECORDINGS + self.replays // _REPLAYS_PER_RECORDING:
+            raise NotRecordable("the model changes too often for a recording to pay")
+        self._find_hyperparameters(call)
+        effects: list[Effect] = []
+        replay: Callable[[], Value]
+
+        def once() -> Tensor:
+            effects.clear()
+            return call()
+
+        with self._leaving_no_trace(effects), self.hyperparameters.as_tensors():
+            if self.backend.name == "tape":
+                replay = _tape(once)
+            else:
+                with fresh_leaves(self.owner.policy) as self._leaves:
+                    replay = capture(once)
+
+        def replay_on(inputs: Sequence[Value]) -> Value:
+            fill(inputs)
+            result = replay()
+            self.replays += 1
+            for effect in effects:
+                effect()
+            return result
+
+        return replay_on
+
+    def _find_hyperparameters(self, call: Callable[[], Tensor]) -> None:
+        if not self.rehearses:  # so every number is taken to be one
+            for name, value in vars(self.owner).items():
+                if isinstance(value, float):
+                    self.hyperparameters.note(name, value)
+            return
+        self._compiles = False
+        try:
+            with self._leaving_no_trace([]), self.hyperparameters.noting(self.owner.is_guarded):
+                call()
+        finally:
+            self._compiles = True
+
+    def _with_tensors(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def call(*arguments: Any) -> Tensor:
+            with self.hyperparameters.as_tensors():
+                return function(*arguments)
+
+        return call
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self, effects: list[Effect]) -> Iterator[None]:
+        """Recording runs the function. A run's results must not depend on when that happens."""
+        before = [(tensor.data, tensor.detach().clone()) for tensor in self.owner.written_tensors()]
+        rng_state, self._effects = get_rng_state(self.owner.device), effects
+        try:
+            yield
+        finally:
+            self._effects, self._leaves = None, {}
+            set_rng_state(rng_state, self.owner.device)
+            for tensor, value in before:
+                tensor.copy_(value)
+
+
+class Program:
+    """`function` takes tensors and dicts of them, and returns one tensor.
+
+    Of what outlives a call, it changes nothing but its owner's `written_tensors`. With
+    `writes_back`, what it does to an input on the CPU is also done to the array that was given.
+    """
+
+    def __init__(self, function: Callable[..., Tensor], runner: Runner, writes_back: bool) -> None:
+        self.function, self._runner, self.writes_back = function, runner, writes_back
+        self.calls: dict[tuple[Any, ...], Call] = {}  # by the inputs' shapes and dtypes
+
+    def __call__(self, *inputs: Value) -> Value:
+        flat = flatten(inputs) if inputs and isinstance(inputs[0], dict) else inputs
+        signature = (*map(_shape_and_dtype, flat),)
+        call = self.calls.get(signature)
+        if call is None:
+            if len(self.calls) == _MOST_SIGNATURES:
+                self.calls.clear()
+            call = self.calls[signature] = self._runner.prepare(self, inputs)
+        return call(flat)
+
+
+def _tape(call: Callable[[], Tensor]) -> Callable[[], NDArray[Any]]:
+    operations, result = record(call)
+    steps = [step for operation in share_memory(operations, result) for step in lower(operation)]
+    array = result.numpy()
+
+    def replay() -> NDArray[Any]:
+        for step in steps:
+            step()
+        return array.copy()
+
+    return replay
+
+
+def _eager(
+    function: Callable[..., Tensor],
+    like: Sequence[Value],
+    slots: list[Tensor],
+    fill: Call,
+    writes_back: bool,
+) -> Call:
+    like = [dict.fromkeys(value) if isinstance(value, dict) else None for value in like]
+    on_cpu = all(slot.device.type == "cpu" for slot in slots)
+
+    def call(inputs: Sequence[Value]) -> Tensor:
+        # Copies that a user's module may keep. They are in torch's own memory, since a product's
+        # last bits can depend on how it is aligned.
+        if on_cpu:
+            tensors = list(map(tensor_copy, inputs))
+        else:
+            fill(inputs)
+            tensors = [slot.clone() for slot in slots]
+        result = function(*nest(tensors, like))
+        if on_cpu and writes_back:
+            for value, tensor in zip(inputs, tensors, strict=True):
+                if isinstance(value, np.ndarray):
+                    value[...] = tensor.detach().numpy()
+        return result
+
+    return call

@@ -1,0 +1,41 @@
+"""The global random streams that training draws from."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..envs.seeds import seed_globals
+
+
+def get_rng_state(device: torch.device) -> dict[str, Any]:
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state().numpy(),
+        "cuda": torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None,
+    }
+
+
+def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(rng_state["python"])
+    np.random.set_state(rng_state["numpy"])
+    torch.set_rng_state(torch.from_numpy(rng_state["torch"]))
+    if rng_state["cuda"] is not None and device.type == "cuda":
+        torch.cuda.set_rng_state(torch.from_numpy(rng_state["cuda"]), device)
+
+
+@contextlib.contextmanager
+def separate_rng(seed: int) -> Iterator[None]:
+    """Inside, the global generators start from `seed`; afterwards they go on as if unused."""
+    # Asking for a card's state would start CUDA, so only if something has done so already.
+    device = torch.device("cuda:0" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
+    rng_state = get_rng_state(device)
+    try:
+        seed_globals(seed)
+        yield
+    finally:
+        set_rng_state(rng_state, device)

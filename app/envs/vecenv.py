@@ -1,0 +1,212 @@
+"""SB3's VecEnv contract over a pool of envs: `dummy` and `subproc` are both this class."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env.base_vec_env import (
+    VecEnv,
+    VecEnvIndices,
+    VecEnvObs,
+    VecEnvStepReturn,
+)
+
+from ..config.algorithms import OffPolicy
+from ..config.schema import Config, Normalize
+from ..errors import RequestError
+from .arrays import copy_of
+from .make import Env
+from .protocols import Pool
+from .seeds import SeedFor, derive_seed
+from .single import call_method, get_attr, has_attr, is_wrapped, set_attr
+from .spaces import observation_refusal
+from .wrappers import MASKS
+
+
+class _LiveEnvs(list[Env]):
+    def __setitem__(self, *_: Any) -> NoReturn:
+        raise RequestError(
+            "An env in training_env.envs can be changed, but not replaced. Name its wrapper in "
+            "env.wrappers."
+        )
+
+
+class PooledVecEnv(VecEnv):
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        super().__init__(pool.n_envs, *pool.open())
+        self.metadata = self.get_attr("metadata", 0)[0]
+
+    @property
+    def envs(self) -> list[Env]:
+        """The live envs, as SB3's `DummyVecEnv` has them."""
+        if (envs := self.pool.live_envs()) is None:
+            # Not an AttributeError: a callback that asks with `hasattr` would then do nothing.
+            raise RequestError(
+                "training_env.envs exists only with vecenv=dummy, and here the envs are in other "
+                "processes or in one batch. Set vecenv=dummy, or reach them with "
+                "training_env.get_attr, set_attr and env_method, which work with every vec-env."
+            )
+        return _LiveEnvs(envs)
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        if seed is None:
+            seed = int(np.random.randint(2**31))
+        return self.use_seeds(
+            [derive_seed(seed, SeedFor.TRAINING, i) for i in range(self.num_envs)]
+        )
+
+    def use_seeds(self, seeds: Sequence[int]) -> Sequence[int | None]:
+        """Give each env its seed for the next `reset`."""
+        self._seeds = list(seeds)
+        return self._seeds
+
+    def reset(self) -> VecEnvObs:
+        arguments = {
+            index: {"seed": seed, **({"options": options} if options else {})}
+            for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
+        }
+        self.reset_infos = list(self.pool.each("reset", arguments).values())
+        self._reset_seeds()
+        self._reset_options()
+        observations: VecEnvObs = copy_of(self.pool.arrays.observations)
+        return observations
+
+    def step_async(self, actions: NDArray[Any]) -> None:
+        self.pool.begin_step(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        infos, reset_infos = self.pool.finish_step()
+        for index, info in reset_infos.items():
+            self.reset_infos[index] = info
+        arrays = self.pool.arrays
+        return copy_of(arrays.observations), arrays.rewards.copy(), arrays.dones.copy(), infos
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def get_images(self) -> Sequence[NDArray[Any] | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn("Images need env.kwargs.render_mode=rgb_array.", stacklevel=2)
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._apply(has_attr, None, attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._apply(get_attr, indices, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._apply(set_attr, indices, attr_name, value)
+
+    def env_method(
+        self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **named: Any
+    ) -> list[Any]:
+        return self._apply(call_method, indices, method_name, arguments, named)
+
+    def env_is_wrapped(
+        self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
+    ) -> list[bool]:
+        if wrapper_class is Monitor:  # SB3 asks this to learn whether infos carry "episode"
+            return [True for _ in self._get_indices(indices)]
+        name = (wrapper_class.__module__, wrapper_class.__qualname__)
+        return self._apply(is_wrapped, indices, *name)
+
+    def _apply(self, function: Callable[..., Any], indices: VecEnvIndices, *rest: Any) -> list[Any]:
+        wanted = [range(self.num_envs)[index] for index in self._get_indices(indices)]
+        results = self.pool.each("apply", dict.fromkeys(wanted, rest), function)
+        return [results[index] for index in wanted]
+
+
+def vec_env_over(pool: Pool, config: Config) -> PooledVecEnv:
+    if not config.algo.uses_masks:
+        return PooledVecEnv(pool)
+    envs = MaskedVecEnv(pool)
+    if not envs.has_attr(MASKS):
+        raise RequestError(
+            f"algo={config.algo.name} needs an env with an {MASKS}() method, and {config.env.id} "
+            "has none. Add it, in a wrapper if you like, or use algo=ppo."
+        )
+    return envs
+
+
+class MaskedVecEnv(PooledVecEnv):
+    _masks: list[Any] | None = None
+    _lent = False  # once a callback holds the envs, what they allow may change at any time
+
+    @property
+    def envs(self) -> list[Env]:
+        self._lent = True
+        return super().envs
+
+    def reset(self) -> VecEnvObs:
+        self._masks = None
+        return super().reset()
+
+    def step_wait(self) -> VecEnvStepReturn:
+        result = _, _, dones, infos = super().step_wait()
+        self._masks = [
+            (self.reset_infos if done else infos)[i][MASKS] for i, done in enumerate(dones)
+        ]
+        return result
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._masks = None
+        super().set_attr(attr_name, value, indices)
+
+    def env_method(
+        self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **named: Any
+    ) -> list[Any]:
+        if method_name == MASKS and self._masks is not None and not self._lent:
+            return [self._masks[index] for index in self._get_indices(indices)]
+        self._masks = None  # any other method may change what is allowed
+        return super().env_method(method_name, *arguments, indices=indices, **named)
+
+
+def wrap(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:
+    normalize, frames = config.env.normalize, config.env.frame_stack
+    # SB3's wrappers trip over such spaces before the policy is chosen; a stack needs an axis.
+    if (normalize or frames > 1) and (
+        refusal := observation_refusal(envs.observation_space, scalars=frames == 1)
+    ):
+        raise RequestError(f"In {config.env.id}, {refusal}")
+    if normalize is None:
+        return _stacked(envs, frames)
+    gamma = getattr(config.algo, "gamma", 0.99)
+    if isinstance(config.algo, OffPolicy):
+        # A replay buffer stores what the normaliser was given, so that must have its final shape.
+        envs = BaseAlgorithm._wrap_env(_stacked(envs, frames))
+        return _normalised(envs, normalize, gamma, training)
+    return _stacked(_normalised(envs, normalize, gamma, training), frames)
+
+
+def _normalised(envs: VecEnv, normalize: Normalize, gamma: float, training: bool) -> VecEnv:
+    arguments: dict[str, Any] = dict(vars(normalize))
+    if normalize.gamma is None:
+        arguments["gamma"] = gamma
+    if normalize.norm_obs_keys is not None:
+        arguments["norm_obs_keys"] = list(normalize.norm_obs_keys)
+    try:
+        return VecNormalize(envs, training=training, **arguments)
+    except (ValueError, KeyError) as error:
+        raise RequestError(
+            f"env.normalize does not fit {envs.observation_space}: {error}\nName the parts to "
+            "normalise in env.normalize.norm_obs_keys, or set env.normalize.norm_obs=false."
+        ) from None
+
+
+def _stacked(envs: VecEnv, frames: int) -> VecEnv:
+    try:
+        return VecFrameStack(envs, frames) if frames > 1 else envs
+    except (AssertionError, TypeError):
+        raise RequestError(
+            f"env.frame_stack needs Box observations, not "
+            f"{envs.observation_space}. Set env.frame_stack=1."
+        ) from None

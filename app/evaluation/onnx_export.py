@@ -1,0 +1,209 @@
+"""Turn a policy into ONNX, and hold the result to SB3's `predict` on real observations."""
+
+import logging
+import warnings
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from torch import Tensor, nn
+
+from ..config.schema import Config
+from ..envs.arrays import copy_of
+from ..envs.protocols import Pool
+from ..envs.wrappers import MASKS
+from ..errors import RequestError, describe
+from ..terminal import columns
+from .episodes import EvaluationEnvs
+
+_STEPS = 100
+_TOLERANCE = 1e-4  # of the largest action, or of 1
+_TIES = 0.01  # the share of discrete actions that rounding may tip the other way
+WHOLE = "observation"  # the name of an observation that is not a dict
+PAST, NEXT = "past_", "next_past_"
+
+
+def named_parts(value: Any) -> dict[str, Any]:
+    return dict(value) if isinstance(value, dict | spaces.Dict) else {WHOLE: value}
+
+
+class Deployed(nn.Module):
+    """With a frame stack, it also takes the earlier frames, and returns them for the next call."""
+
+    def __init__(self, policy: BasePolicy, envs: VecEnv, masked: bool) -> None:
+        super().__init__()
+        self.policy, self.masked = policy, masked
+        self._layers: list[VecEnvWrapper] = []
+        while isinstance(envs, VecEnvWrapper):
+            self._layers.insert(0, envs)
+            envs = envs.venv
+        self._keys = list(named_parts(envs.observation_space))
+
+    def blank_past(self, count: int) -> dict[str, Any]:
+        """The earlier frames at the start of an episode."""
+        return {
+            PAST + key: np.repeat(
+                np.zeros_like(_drop_oldest(torch.from_numpy(stack.stacked_obs[:1]), stack)),
+                count,
+                0,
+            )
+            for layer in self._layers
+            for key, stack in _stacks(layer).items()
+        }
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        seen, past = {key: inputs[key] for key in self._keys}, []
+        for layer in self._layers:
+            if isinstance(layer, VecNormalize):
+                seen |= {
+                    key: _normalised(seen[key], layer, m) for key, m in _moments(layer).items()
+                }
+            elif isinstance(layer, VecFrameStack):
+                for key, stack in _stacks(layer).items():
+                    earlier = inputs[PAST + key]
+                    seen[key] = torch.cat(
+                        [earlier, seen[key].to(earlier.dtype)], stack.stack_dimension
+                    )
+                    past.append(_drop_oldest(seen[key], stack))
+            else:  # SB3 turns images channels first
+                for key, space in named_parts(layer.venv.observation_space).items():
+                    seen[key] = (
+                        seen[key].permute(0, 3, 1, 2) if is_image_space(space) else seen[key]
+                    )
+        is_dict = isinstance(self.policy.observation_space, spaces.Dict)
+        masks = {MASKS: inputs[MASKS]} if self.masked else {}
+        actions = self.policy._predict(
+            seen if is_dict else seen[WHOLE], deterministic=True, **masks
+        )
+        return self._scaled(actions), *past
+
+    def _scaled(self, actions: Tensor) -> Tensor:
+        space = self.policy.action_space
+        actions = actions.reshape(-1, *(space.shape or ()))
+        if not isinstance(space, spaces.Box):
+            return actions
+        low, high = (torch.tensor(end, dtype=actions.dtype) for end in (space.low, space.high))
+        if self.policy.squash_output:
+            return low + 0.5 * (actions + 1) * (high - low)
+        return torch.minimum(torch.maximum(actions, low), high)
+
+
+def _moments(layer: VecNormalize) -> dict[str, Any]:
+    return named_parts(layer.obs_rms) if layer.norm_obs else {}
+
+
+def _normalised(values: Tensor, layer: VecNormalize, moments: Any) -> Tensor:
+    mean, spread = torch.tensor(moments.mean), torch.tensor(np.sqrt(moments.var + layer.epsilon))
+    return ((values.double() - mean) / spread).float().clamp(-layer.clip_obs, layer.clip_obs)
+
+
+def _stacks(layer: VecEnvWrapper) -> dict[str, Any]:
+    if not isinstance(layer, VecFrameStack):
+        return {}
+    return named_parts(getattr(layer.stacked_obs, "sub_stacked_observations", layer.stacked_obs))
+
+
+def _drop_oldest(frames: Tensor, stack: Any) -> Tensor:
+    size = frames.shape[stack.stack_dimension]
+    one = size // stack.n_stack
+    return frames.narrow(stack.stack_dimension, one, size - one)
+
+
+def export(
+    config: Config, pool: Pool, policy: BasePolicy, normalizer: VecNormalize | None
+) -> tuple[bytes, str]:
+    """The graph, and a description of it for the user."""
+    eval_envs = EvaluationEnvs(config, pool)
+    eval_envs.prepare(policy, normalizer)
+    envs = BaseAlgorithm._wrap_env(eval_envs.envs)
+    policy.set_training_mode(False)
+    envs.seed(config.seed)
+    envs.reset()
+    deployed = Deployed(policy, envs, masked=bool(eval_envs.masks())).eval()
+    example = _inputs(pool, eval_envs) | deployed.blank_past(envs.num_envs)
+    try:
+        graph = _trace(deployed, {name: value[[0, 0]] for name, value in example.items()})
+        session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        cause = describe(error.__cause__ or error).strip().splitlines()[0]
+        raise RequestError(
+            f"This {_name(policy)} cannot be written as ONNX ({cause}). Its forward must use "
+            "torch's operations alone, and not branch on their values."
+        ) from None
+    error_size = _check(session, deployed, envs, pool, eval_envs)
+    rows = [
+        (kind, port.name, port.type, str(port.shape).replace("'", ""))
+        for kind, ports in (("input", session.get_inputs()), ("output", session.get_outputs()))
+        for port in ports
+    ]
+    count = _STEPS * envs.num_envs
+    return graph, (
+        f"{columns(rows)}\n\nOn {count:,} real observations, onnxruntime's actions are within "
+        f"{error_size:.1g} of SB3's."
+    )
+
+
+def _inputs(pool: Pool, eval_envs: EvaluationEnvs) -> dict[str, Any]:
+    return named_parts(copy_of(pool.arrays.observations)) | eval_envs.masks()
+
+
+def _trace(deployed: Deployed, example: dict[str, Any]) -> bytes:
+    torch.distributions.Distribution.set_default_validate_args(False)  # they branch on values
+    action = "next_action" if "action" in example else "action"  # an observation may have that key
+    batch = torch.export.Dim("batch")
+    for noisy in ("torch.onnx", "torch._export", "torch.export", "onnxscript", "onnx_ir"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            deployed,
+            (),
+            kwargs={"inputs": {name: torch.from_numpy(value) for name, value in example.items()}},
+            input_names=list(example),
+            output_names=[action, *(f"{NEXT}{n[len(PAST) :]}" for n in deployed.blank_past(1))],
+            dynamic_shapes={"inputs": {name: {0: batch} for name in example}},
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    return bytes(program.model_proto.SerializeToString())
+
+
+def _check(
+    session: Any, deployed: Deployed, envs: VecEnv, pool: Pool, eval_envs: EvaluationEnvs
+) -> float:
+    """The largest difference in an action; for discrete ones, the share that differ."""
+    observations: Any = envs.reset()
+    past, differences = deployed.blank_past(envs.num_envs), []
+    for _ in range(_STEPS):
+        inputs = _inputs(pool, eval_envs) | past
+        masks = {MASKS: inputs[MASKS]} if deployed.masked else {}
+        wanted, _ = deployed.policy.predict(observations, deterministic=True, **masks)
+        found, *later = session.run(None, inputs)
+        alone, *_ = session.run(None, {name: value[:1] for name, value in inputs.items()})
+        differences += [*np.ravel(found - wanted), *np.ravel(alone - wanted[:1])]
+        observations, _, dones, _ = envs.step(wanted)
+        past = dict(zip(past, later, strict=True))
+        for frames in past.values():
+            frames[dones] = 0
+    if isinstance(space := envs.action_space, spaces.Box):
+        largest = float(np.abs([space.low, space.high]).max())
+        size, limit = float(np.abs(differences).max()), _TOLERANCE * max(largest, 1)
+    else:
+        size, limit = np.count_nonzero(differences) / len(differences), _TIES
+    if not size <= limit:
+        raise RequestError(
+            f"This {_name(deployed.policy)} acts differently as ONNX (by {size:.2g}), so nothing "
+            "is written. Its forward must not be random, or keep state between calls."
+        )
+    return size
+
+
+def _name(policy: BasePolicy) -> str:
+    return f"{type(policy).__name__} with {policy.features_extractor_class.__name__}"

@@ -1,0 +1,146 @@
+"""What `hydra.job` and `hydra.callbacks` ask of a job, at its start and at each resume."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import setup_globals
+from hydra.errors import InstantiationException
+from omegaconf import DictConfig, OmegaConf, flag_override
+
+from ..config.rules import checked_config
+from ..config.schema import Config, with_folder
+from ..devices.gpu import MASK
+from ..devices.inventory import Inventory
+from ..errors import RequestError, describe
+from ..runs.atomic import atomic_files
+from ..runs.folder import RECORD
+from .compose import as_written, resolved
+
+Settings = dict[str, Any]  # a part of the `hydra` node, unresolved
+
+CHOOSING_GPUS = (MASK, "CUDA_DEVICE_ORDER")
+# Hydra's own record will not do: a queued job has none yet, and hydra.output_subdir can drop it.
+_KEPT = ".hydra-job.yaml"
+_HYDRAS_OWN = ".hydra/hydra.yaml"
+_LASTING_WHOLE = ("callbacks", "job_logging", "verbose", "output_subdir")
+_LASTING = {
+    "job": ("name", "chdir", "env_set", "env_copy", "id", "num", "override_dirname"),
+    "runtime": ("cwd",),
+}
+
+
+def settings_of(composed: DictConfig) -> Settings | None:
+    """Those that a resume needs, or None if the job has Hydra's defaults."""
+    job = composed.hydra.job
+    if not (job.env_set or job.chdir or composed.hydra.get("callbacks")):
+        return None
+    return _lasting(as_written(composed.hydra))
+
+
+def keep_settings(settings: Settings | None, folder: Path) -> None:
+    if settings is None:
+        (folder / _KEPT).unlink(missing_ok=True)
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic_files(folder / _KEPT) as [file]:
+        file.write(OmegaConf.to_yaml({"hydra": settings}).encode())
+
+
+def kept_settings(folder: Path) -> Settings:
+    """Those that the job in `folder` was started with."""
+    records = [folder / _KEPT, folder / _HYDRAS_OWN]
+    if not (folder / RECORD).exists():  # a job that is still queued
+        records.append(folder.parent / "multirun.yaml")
+    for path in filter(os.path.isfile, records):
+        try:
+            return _lasting(as_written(OmegaConf.load(path))["hydra"])
+        except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+            if path.name == _KEPT:
+                raise RequestError(
+                    f"{path} is damaged ({describe(error)}). Restore it from a copy, or remove it "
+                    f"to go by {_HYDRAS_OWN}."
+                ) from None
+    return {}
+
+
+def restore_settings(composed: DictConfig, folder: Path) -> None:
+    """Give a resume the settings that its job was started with, under any that it has itself."""
+    kept, given = kept_settings(folder), as_written(composed.hydra)
+    if not kept:
+        return
+    job = kept["job"]
+    copied = {name: os.environ[name] for name in job.get("env_copy", ()) if name in os.environ}
+    job["env_set"] = job.get("env_set", {}) | copied | given["job"]["env_set"]
+    if given["job"]["chdir"] is not None:
+        job["chdir"] = given["job"]["chdir"]
+    kept["callbacks"] = (kept.get("callbacks") or {}) | (given.get("callbacks") or {})
+    if not Path(kept["runtime"].get("cwd", "")).is_dir():
+        del kept["runtime"]
+    with flag_override(composed.hydra, ["struct", "readonly"], [False, False]):
+        composed.hydra.merge_with(kept)
+
+
+def kept_variables(folder: Path, values: dict[str, Any]) -> dict[str, str]:
+    """What hydra.job.env_set gave the run, which its envs need when it is evaluated too."""
+    kept = kept_settings(folder)
+    job = kept.get("job", {})
+    wanted = {
+        name: text.replace("${hydra:", "${hydra.")  # no job of Hydra's is running
+        for name, text in job.get("env_set", {}).items()
+        if name not in (*CHOOSING_GPUS, *job.get("env_copy", ()))
+    }
+    if not wanted:
+        return {}
+    setup_globals()
+    job["env_set"], kept["runtime"]["output_dir"] = wanted, str(folder)
+    config = OmegaConf.create({**with_folder(values, folder), "hydra": kept})
+    return {name: str(value) for name, value in resolved(config.hydra.job.env_set).items()}
+
+
+def enter_folder(composed: DictConfig, folder: Path | str) -> None:
+    """Make `${hydra:...}` resolve for this job, with `folder` as its own."""
+    with flag_override(composed.hydra, "readonly", False):
+        composed.hydra.runtime.output_dir = str(folder).replace("${", "\\${")
+    HydraConfig.instance().set_config(composed)
+
+
+def runnable_config(values: dict[str, Any], folder: Path) -> Config:
+    """The config with its paths settled. Call it inside Hydra's job."""
+    config = checked_config(with_folder(values, folder))
+    typed_in = Path(HydraConfig.get().runtime.cwd)
+    if config.init_from and typed_in != Path.cwd():  # as under hydra.job.chdir
+        return replace(config, init_from=str(typed_in / Path(config.init_from).expanduser()))
+    return config
+
+
+def with_env_set(inventory: Inventory) -> Inventory:
+    """Count hydra.job.env_set as the user's own variables, which the plan's defaults yield to."""
+    job: Any = HydraConfig.get().job
+    return replace(inventory, environ={**inventory.environ, **resolved(job.env_set)})
+
+
+def make_callbacks(composed: DictConfig) -> Callbacks:
+    with explaining_callbacks():
+        return Callbacks(composed)
+
+
+@contextlib.contextmanager
+def explaining_callbacks() -> Iterator[None]:
+    try:
+        yield
+    except InstantiationException as error:
+        raise RequestError(f"Cannot make what hydra.callbacks names. {error}") from None
+
+
+def _lasting(hydra: Settings) -> Settings:
+    kept: Settings = {k: hydra[k] for k in _LASTING_WHOLE if k in hydra}
+    for group, keys in _LASTING.items():
+        kept[group] = {key: hydra[group][key] for key in keys if key in hydra[group]}
+    return kept

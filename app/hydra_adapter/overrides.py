@@ -1,0 +1,86 @@
+"""Rewrite overrides that are natural to type, but that Hydra would refuse or misread."""
+
+import re
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from ..config.fields import parse_device
+from ..errors import RequestError
+
+# Each group, and the key under it that holds its option.
+GROUPS = {"device": "spec", "env": "id"} | dict.fromkeys(
+    ("vecenv", "policy", "algo", "preset", "engine", "tracker"), "name"
+)
+# A plain lower-case word is not taken for one: it may be a file of the user's.
+ENV_ID = re.compile(r"(?=.*(:|[A-Z]|-v\d+$))[\w.:/-]+")
+
+# Free-form mappings: their keys cannot be listed beforehand, so they need no `+`.
+_OPEN = re.compile(
+    r"(env\.(atari|normalize)|\w+\.(\w*kwargs|action_noise|net_arch)"
+    r"|hydra\.launcher\.(init|additional_parameters))(\.[\w.-]+)?"
+)
+# Hydra's grammar takes no accents and few symbols unless they are quoted.
+_PLAIN_TEXT = re.compile(r"[^\[{'\",]*[^\x00-\x7f][^,]*|[^\[{'\",(]*[~=#!&;<>^`][^,]*")
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def is_path(option: str) -> bool:
+    return option.lower().endswith((".yml", ".yaml"))
+
+
+def normalise(override: str) -> str:
+    key, equals, value = override.partition("=")
+    if not equals:
+        return override
+    if key in ("preset", "experiment", "+experiment"):
+        paths = [quoted(o) if is_path(o) and "\\" not in o else o for o in value.split(",")]
+        key, value = key.removeprefix("+"), ",".join(paths)
+    if key in GROUPS or key == "experiment":
+        return f"{key}={_group_option(key, value)}"
+    is_folder = key in ("hydra.run.dir", "hydra.sweep.dir") and not value.startswith(("'", '"'))
+    if is_folder or _PLAIN_TEXT.fullmatch(value):
+        value = quoted(value)
+    return f"++{key}={value}" if _OPEN.fullmatch(key) else f"{key}={value}"
+
+
+def _group_option(group: str, value: str) -> str:
+    # Given a list, Hydra would keep its last entry without a word.
+    if value.startswith("["):
+        raise RequestError(
+            f"{group}={value}: a run has one {group}. "
+            f"To run each in turn, sweep: -m {group}={value.strip('[]')}"
+        )
+    # Hydra takes only text as a group's option.
+    if re.fullmatch(r"[-+]?[\d_.]+(e[-+]?\d+)?|true|false|null|inf|nan|", value, re.IGNORECASE):
+        if group != "device":
+            return quoted(value or " ")
+        try:
+            return parse_device(value)
+        except ValueError as expected:
+            raise RequestError(f"device={value}: expected {expected}.") from None
+    return value
+
+
+def parse_overrides(overrides: list[str]) -> dict[str, Any]:
+    return dict(map(_parse, overrides))
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    try:
+        parsed = OverridesParser.create().parse_override(normalise(override))
+    except HydraException as error:
+        raise RequestError(f"Cannot read {override}: {str(error).splitlines()[0]}") from None
+    if parsed.is_sweep_override() or parsed.is_delete():
+        raise RequestError(f"Give one value for a key here, not {override}.")
+    key, value = parsed.key_or_group, parsed.value()
+    if key.startswith(("hydra.", "hydra/")):
+        raise RequestError(f"Leave {key} out: Hydra's keys do not apply to a stored run.")
+    if key in GROUPS and not isinstance(value, dict):
+        key = f"{key}.{GROUPS[key]}"
+    return key, value

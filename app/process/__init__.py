@@ -1,0 +1,1 @@
+"""Child processes that are born with their environment, and signals."""

@@ -1,0 +1,244 @@
+"""The one module that writes process environments and starts children.
+
+A child is a fresh interpreter, born with its variables and in a process group of its own. It
+holds one object, whose methods its parent calls; child.py is that side.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from ..errors import BerthError
+from .child import STACK_SIGNAL, Channel, ChildError, encode
+
+log = logging.getLogger(__name__)
+
+# How many seconds a silent process gets before the user is shown where it is.
+PATIENCE = float(os.environ.get("BERTH_PATIENCE", 60))
+
+T = TypeVar("T")
+Variables = Mapping[str, str | None]  # None removes a variable
+
+# The path is given, since a checkout need not be installed.
+_START = "import sys; sys.path[0] = sys.argv[1]; from berth.process.child import main; main()"
+_PACKAGE_ROOT = str(Path(__file__).parents[2])
+
+# A group rather than a session, which Linux would schedule as if it were another user's work.
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"preexec_fn": os.setpgrp}
+)
+
+# The earlier values of the variables that were written into this process.
+_replaced: dict[str, str | None] = {}
+_kept_open: list[int] = []
+
+
+def set_planned_variables(variables: Mapping[str, str]) -> None:
+    """Give this process its planned variables. Call it before torch or user code is imported."""
+    for name, value in variables.items():
+        _replaced.setdefault(name, os.environ.get(name))
+        os.environ[name] = value
+
+
+def set_as_users(variables: Mapping[str, str]) -> None:
+    """Give this process and its children variables, as if the user's shell had."""
+    os.environ.update(variables)
+
+
+def replace_inherited(variables: Variables) -> None:
+    """Take these for what the user set, where a scheduler has had its own say."""
+    _replaced.update(variables)
+
+
+def keep_open(fds: Sequence[int]) -> None:
+    """Have every later child hold these too, so that a lease lasts until all have ended."""
+    _kept_open.extend(fds)
+
+
+def inherited_environ(variables: Variables | None = None) -> dict[str, str]:
+    """The environment as the user set it, so that one process's settings never reach another."""
+    merged = {**os.environ, **_replaced, **(variables or {})}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def call_in_child(function: Callable[..., T], *arguments: object, variables: Variables) -> T | None:
+    """Call `function` in a throwaway process. None if it fails, crashes or hangs."""
+    child = Child("probe", variables, function, *arguments)
+    try:
+        child.result(timeout=60)
+        answer: T = child.call(None)
+    except (BerthError, ChildError):
+        return None
+    finally:
+        child.kill()
+    return answer
+
+
+class ChildLost(BerthError):
+    """A child process died, or did not answer in time."""
+
+    exit_status: int | None = None  # the child's, if it died
+
+
+class Child:
+    """A process that holds `build(*arguments)`. Its first `result()` says that it was built."""
+
+    def __init__(
+        self,
+        name: str,
+        variables: Variables,
+        build: Callable[..., object],
+        *arguments: object,
+        fds: Sequence[int] = (),
+        output: BinaryIO | None = None,
+    ) -> None:
+        """With an `output` of its own it is a job, which answers signals. Others ignore them."""
+        self.name = name
+        (their_read, our_write), (our_read, their_write) = os.pipe(), os.pipe()
+        their_lifeline, self._lifeline = os.pipe()
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `kill`)
+        theirs = (their_read, their_write, their_lifeline, os.dup(self._stacks.fileno()))
+        self.channel = Channel(our_read, our_write)
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START, _PACKAGE_ROOT, *map(str, theirs), f"berth {name}"],
+            env=inherited_environ(variables),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=(*theirs, *fds, *_kept_open),
+            **_OWN_GROUP,
+        )
+        self.pid = self._process.pid
+        self._killed = False
+        for fd in theirs:
+            os.close(fd)
+        with contextlib.suppress(BrokenPipeError):
+            self.channel.send((sys.path, sys.argv, output is None))
+            self.channel.send((build, arguments))
+
+    def hold_to_core(self, core: int) -> None:
+        """It also stops taking the core from its parent on waking, before the others are woken."""
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(self.pid, {core})
+            os.sched_setscheduler(self.pid, os.SCHED_BATCH, os.sched_param(0))
+
+    def request(self, method: str | None, *arguments: object) -> None:
+        """Start a call of the held object's method; None asks for the object itself."""
+        self.repeat(encode((method, arguments)))
+
+    def repeat(self, call: bytes) -> None:
+        """`request`, for a `(method, arguments)` that was encoded beforehand."""
+        try:  # noqa: SIM105 (`suppress` is slow for the path of every step)
+            self.channel.send_encoded(call)
+        except BrokenPipeError:
+            pass  # `result` will say how it died
+
+    def result(self, timeout: float | None = None) -> Any:
+        """What the oldest unanswered call returned. What it raised arrives as a `Failure`."""
+        if not self.channel.linger():
+            self._wait_for_answer(timeout)
+        try:
+            answer = self.channel.receive()
+        except EOFError:
+            raise self._death() from None
+        if isinstance(answer, ChildError):
+            raise answer
+        return answer
+
+    def call(self, method: str | None, *arguments: object) -> Any:
+        self.request(method, *arguments)
+        return self.result()
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        """End it, and whatever it started."""
+        if self._killed:
+            return
+        self._killed = True
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+        self.channel.close()
+        self._stacks.close()
+        os.close(self._lifeline)
+
+    def stack(self) -> str:
+        """Where it is now. This works inside native code too."""
+        start = self._stacks.seek(0, os.SEEK_END)
+        self._process.send_signal(STACK_SIGNAL)
+        time.sleep(0.2)
+        dump = os.pread(self._stacks.fileno(), 2**16, start).decode(errors="replace")
+        return dump.rstrip() or "(it did not say)"
+
+    def wait(self, seconds: float) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode
+
+    def _wait_for_answer(self, timeout: float | None) -> None:
+        start, told = time.monotonic(), False
+        while not self.channel.ready(0.1):
+            # A process that it forked may hold the pipe open after its death.
+            if self._process.poll() is not None and not self.channel.ready(0):
+                raise self._death()
+            waited = time.monotonic() - start
+            if timeout is not None and waited > timeout:
+                stack = self.stack()
+                self.kill()
+                raise ChildLost(f"The {self.name} did not answer in {timeout:g} s, at:\n{stack}")
+            if timeout is None and waited > PATIENCE and not told:
+                told = True
+                log.warning(
+                    "Still waiting for the %s after %g s. To give up on a stuck env, set "
+                    "vecenv.step_timeout. It is at:\n%s",
+                    self.name,
+                    PATIENCE,
+                    self.stack(),
+                )
+
+    def _death(self) -> ChildLost:
+        status = self.wait(5)
+        loss = ChildLost(f"The {self.name} (pid {self.pid}) {describe_exit(status)}.")
+        loss.exit_status = status
+        return loss
+
+
+def close_all(children: Sequence[Child], seconds: float = 5.0) -> None:
+    """Have each child call its object's `close` and exit, and kill those that take too long."""
+    deadline = time.monotonic() + seconds
+    try:
+        living = [child for child in children if child.wait(0) is None]
+        for child in living:
+            child.request("close")
+        for child in living:
+            code = child.wait(max(0, deadline - time.monotonic()))
+            if code:
+                log.warning("The %s %s as it closed.", child.name, describe_exit(code))
+            elif code is None and seconds:
+                log.warning(
+                    "The %s did not close, and is killed at:\n%s", child.name, child.stack()
+                )
+    finally:
+        for child in children:
+            child.kill()
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with code {code}"
+    if -code == signal.SIGKILL:
+        return "was killed by SIGKILL, which usually means that the node ran out of memory"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, -code)} ({signal.strsignal(-code)})"

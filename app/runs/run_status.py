@@ -1,0 +1,141 @@
+"""How a run stands: the one answer that `resume`, `status`, `report` and sweeps go by."""
+
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import RequestError
+from .checkpoints import Checkpoints, unreadable
+from .folder import RECORD, read_record
+from .journal import JOURNAL, read_jobs
+from .lock import in_use
+
+_SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return")
+# A sweep with no launcher stands as the first of these that any of its jobs does.
+_OVERALL = {
+    "running": "running",
+    "dead": "dead",
+    "queued": "dead",
+    "failed": "failed",
+    "stopped": "stopped",
+    "cancelled": "stopped",
+    "finished": "finished",
+    "pruned": "finished",
+}
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    folder: Path
+    # "running", "finished", "failed", "stopped"; "dead" if it says that it runs and has no writer;
+    # "unreadable"; or for a sweep's job, "queued", "cancelled" or "pruned".
+    status: str
+    error: str | None
+    record: dict[str, Any]
+
+    def has_reached(self, total_timesteps: int) -> bool:
+        """Whether it is done with that total, also where a callback ended it early."""
+        reached = (self.record.get(key) or 0 for key in ("timesteps", "total_timesteps"))
+        return self.record.get("status") == "finished" and total_timesteps <= max(reached)
+
+    def check_total(self, total_timesteps: int, rounded: int) -> None:
+        """A total may be lowered, as far as what has been trained and saved."""
+        trained = max(self.record.get("saved_timesteps") or 0, model_timesteps(self.folder))
+        if rounded < trained and total_timesteps < self.record.get("total_timesteps", 0):
+            raise RequestError(
+                f"total_timesteps can only grow from what has been trained, and {self.folder} has "
+                f"{trained:,} steps. Give at least that."
+            )
+
+    def check_resumable(self) -> None:
+        """Refuse to go on from further back than the model that the run has saved."""
+        saved, files = self.record.get("saved_timesteps"), Checkpoints(self.folder).files()
+        further = f"To train that model further, start a run with init_from={self.folder}/model.zip"
+        if saved and not files:
+            raise RequestError(
+                f"{self.folder} has no checkpoint, and starting again would overwrite its model. "
+                f"{further}. To start again, move model.zip and run.json away."
+            )
+        if saved and int(files[0].stem) < saved == model_timesteps(self.folder):
+            raise RequestError(
+                f"The last checkpoint of {self.folder} is at {int(files[0].stem):,} steps, and its "
+                f"model at {saved:,}, so a resume would undo training. {further}. To go on from "
+                "the checkpoint all the same, move model.zip away."
+            )
+
+
+def run_status(
+    folder: Path, job: Mapping[str, Any] | None = None, sweep_alive: bool = False
+) -> RunStatus:
+    """`job` is what a sweep's journal says of the run, if it is a sweep's."""
+    alive = in_use(folder)  # first, or a run that ends in between would look dead
+    record = read_record(folder)
+    status, error = record.get("status", "unreadable"), record.get("error")
+    if status == "running" and not alive:
+        status = "dead"
+    if job is not None and not _knows_better(status, record, job, sweep_alive):
+        status, error = job.get("status"), job.get("error")
+        if status == "running" and not sweep_alive:
+            status = "dead"
+    return RunStatus(folder, str(status), error, record)
+
+
+def model_timesteps(folder: Path) -> int:
+    """How far the folder's model.zip has been trained; 0 if there is none to read."""
+    try:
+        with zipfile.ZipFile(folder / "model.zip") as archive:
+            return int(json.loads(archive.read("data"))["num_timesteps"])
+    except (FileNotFoundError, zipfile.BadZipFile, KeyError, ValueError):
+        return 0
+    except OSError as error:
+        raise unreadable(folder / "model.zip", error) from None
+
+
+def _knows_better(
+    status: str, record: Mapping[str, Any], job: Mapping[str, Any], sweep_alive: bool
+) -> bool:
+    """Whether the run's own record outranks the journal. It may have been resumed by itself."""
+    if not record or (sweep_alive and job.get("status") in ("queued", "running")):
+        return False
+    began = record["stays"][-1].get("from", "") if record.get("stays") else ""
+    since = began > job.get("time", "") or job.get("status") == "finished"
+    return since or status in ("running", "finished")
+
+
+def find_runs_and_sweeps(
+    top: Path, *, configs: bool = False
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The single runs and the sweeps."""
+    runs, sweeps = [], []
+    for name, subfolders, files in os.walk(top):
+        subfolders.sort()
+        if JOURNAL in files:
+            sweeps.append(_sweep(Path(name), configs))
+        elif RECORD in files:
+            runs.append(_run(run_status(Path(name))))
+        else:
+            continue
+        subfolders.clear()
+    return runs, sweeps
+
+
+def _run(state: RunStatus) -> dict[str, Any]:
+    shown = {key: state.record.get(key) for key in _SHOWN}
+    return {"folder": str(state.folder), "status": state.status, **shown, "error": state.error}
+
+
+def _sweep(folder: Path, configs: bool) -> dict[str, Any]:
+    alive = in_use(folder)
+    facts = ("job", "overrides", "gpus", *(["config"] if configs else []))
+    jobs = [
+        _run(run_status(folder / job.get("folder", ""), job, alive))
+        | {k: job.get(k) for k in facts}
+        for job in read_jobs(folder)
+    ]
+    states = {job["status"] for job in jobs}
+    overall = next((_OVERALL[state] for state in _OVERALL if state in states), "dead")
+    return {"folder": str(folder), "status": "running" if alive else overall, "jobs": jobs}

@@ -1,0 +1,89 @@
+"""What a sweep shows: a line for each event, a live table on a terminal, and a summary."""
+
+import contextlib
+import numbers
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.live import Live
+from rich.text import Text
+
+from .. import terminal
+from ..errors import last_line
+from ..runs.folder import progress_cells, read_record
+from ..runs.journal import job_names
+from .job import Job
+
+_REFRESH_SECONDS = 0.5
+_HEADER = ("job", "overrides", "GPU", "progress", "return", "state")
+
+
+class Display:
+    def __init__(self) -> None:
+        self._jobs: list[Job] = []
+        self._live: Live | None = None
+        self._refreshed_at = 0.0
+        self._waiting_for: str | None = None
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        if terminal.out.is_terminal:
+            self._live = Live(console=terminal.out, auto_refresh=False, transient=True)
+        try:
+            with self._live or contextlib.nullcontext():
+                yield
+        finally:
+            self.say(f"\n{self._table(self._jobs)}")
+            for job in self._jobs:
+                if job.status == "failed":
+                    self.say(f"Job {job.number}: {last_line(job.error)} Log: {job.log}")
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        self._jobs += jobs
+        for job, name in zip(jobs, job_names([job.overrides for job in jobs]), strict=True):
+            job.name = job.name or name
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # the terminal may have been closed
+            terminal.out.print(terminal.printable(text))
+
+    def changed(self, job: Job) -> None:
+        self._waiting_for = None
+        subject = f"Job {job.number} ({job.name})".removesuffix(" ()")
+        if job.status == "failed":
+            self.say(f"{subject} failed: {job.error}\n  Log: {job.log}")
+        elif self._live is None and job.status == "running":
+            again = f" (attempt {job.attempts})" if job.attempts > 1 else ""
+            self.say(f"{subject} started on {job.where}{again}")
+        elif self._live is None:
+            self.say(f"{subject} {job.status}")
+
+    def waiting(self, obstacle: str) -> None:
+        if obstacle != self._waiting_for:
+            self._waiting_for = obstacle
+            self.say(obstacle)
+
+    def refresh(self) -> None:
+        if self._live is None or time.monotonic() - self._refreshed_at < _REFRESH_SECONDS:
+            return
+        self._refreshed_at = time.monotonic()
+        rank = {"running": 0, "failed": 1, "queued": 2}
+        urgent = sorted(self._jobs, key=lambda job: rank.get(job.status, 3))
+        fitting = sorted(urgent[: max(1, terminal.out.height - 4)], key=lambda job: job.number)
+        table = Text(terminal.printable(self._table(fitting)), no_wrap=True, overflow="ellipsis")
+        with contextlib.suppress(OSError):
+            self._live.update(table, refresh=True)
+
+    def _table(self, jobs: Sequence[Job]) -> str:
+        counts = Counter(job.status for job in self._jobs)
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        return f"{terminal.columns([_HEADER, *map(self._row, jobs)])}\n{tally}"
+
+    def _row(self, job: Job) -> tuple[str, ...]:
+        if not job.attempts:
+            return str(job.number), job.name, "", "", "", job.status
+        progress, score = progress_cells(read_record(job.folder))
+        if job.result is not None and isinstance(job.result.return_value, numbers.Real):
+            score = f"{float(job.result.return_value):.6g}"
+        return str(job.number), job.name, job.where, progress, score, job.status

@@ -1,0 +1,193 @@
+"""A job under a scheduler. An agent there plans inside what was granted, and starts its process.
+
+The launcher and the agent see the same job folder, and signal each other by two files in it.
+"""
+
+import json
+import os
+import pickle
+import platform
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import cloudpickle
+
+from ...devices import host
+from ...devices.gpu import GIB, MASK, Gpu
+from ...devices.inventory import Grant, Inventory, take_inventory, why_no_gpu
+from ...devices.variables import THREADS
+from ...errors import RequestError
+from ...process.parent import replace_inherited
+from ...runs.atomic import atomic_files
+from ...runs.folder import read_record
+from ..job import Job, Needs
+from . import Attempt, Executor
+from .gpu_slots import Slot
+from .local import GRACE_SECONDS, begin
+
+BEGUN, STOP = ".begun", ".stop"
+_POLL_SECONDS = 0.5
+# NFS may show an old file, or none, for a minute after another node has written it.
+LATE_SECONDS = 75.0
+
+
+@dataclass(frozen=True)
+class JobOrder:
+    job: bytes
+    hydra: bytes
+    working_dir: str
+    path: list[str]
+    threads: dict[str, str | None]  # as the user has them, since schedulers set their own
+    gpu: bool
+    cores: int
+    memory: int | None
+    grace: float
+
+
+class SchedulerExecutor(Executor):
+    """Its nodes cannot be seen from here, so jobs are checked against a likeness of one."""
+
+    def __init__(self, gpu: bool, cores: int, memory: int | None) -> None:
+        cards = (Gpu("GPU-granted", 0, "the one that is granted", 80 * GIB),) * gpu
+        self._cores, self._memory, self._grace = cores, memory, GRACE_SECONDS
+        self.inventory = Inventory(
+            gpus=cards,
+            allowed=dict(enumerate(cards)),
+            cores=cores,
+            memory=memory or host.usable_memory(),
+            torch_cuda=bool(host.torch_cuda_version()),
+            trouble=None if gpu else "the launcher has none to ask its scheduler for",
+            scheduled=True,
+        )
+
+    def view(self, needs: Needs, number: int) -> Inventory:
+        return replace(self.inventory, grant=Grant(self.inventory.gpus[0] if needs.gpu else None))
+
+    def order(self, job: Job) -> JobOrder:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        for name in (BEGUN, STOP):
+            (job.folder / name).unlink(missing_ok=True)
+        return JobOrder(
+            job=cloudpickle.dumps(job),
+            hydra=self._hydra,
+            working_dir=os.getcwd(),
+            path=sys.path,
+            threads={name: os.environ.get(name) for name in THREADS},
+            gpu=job.work.needs.gpu,
+            cores=self._cores,
+            memory=self._memory,
+            grace=self._grace,
+        )
+
+
+def describe_share(needs: Sequence[Needs], gpu: str, cores: int) -> str:
+    wanting = sum(need.gpu for need in needs)
+    return f"{wanting} with {gpu} and {len(needs) - wanting} with no GPU, on {cores} core(s) each"
+
+
+class RemoteAttempt(Attempt):
+    """A job that has been handed to a scheduler."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._ending: bytes | str | None = None
+        self._ended_at: float | None = None
+        self._ended = False
+        self._begun, self._looked_at = False, 0.0
+
+    def has_begun(self) -> bool:
+        # The folder is on shared storage, and a sweep may have thousands.
+        if not self._ended and time.monotonic() - self._looked_at >= _POLL_SECONDS:
+            self._looked_at = time.monotonic()
+            if self._ending is None:
+                self._ending = self._look()
+            if self._ending is not None:
+                self._ended_at = self._ended_at or time.monotonic()
+                overdue = time.monotonic() - self._ended_at >= LATE_SECONDS
+                self._ended = overdue or not self._record_lags()
+            try:
+                self.job.where, self.job.gpus = json.loads((self.job.folder / BEGUN).read_bytes())
+                self._begun = True
+            except (OSError, ValueError):
+                self._begun = False
+        return self._begun
+
+    def has_ended(self) -> bool:
+        return self._ended
+
+    def conclude(self) -> bool:
+        job = self.job
+        if isinstance(self._ending, bytes):
+            job.status, job.error, job.result, again = pickle.loads(self._ending)
+        else:
+            job.status, job.error, again = "failed", self._ending, True
+        if self.signalled and (job.status == "stopped" or not isinstance(self._ending, bytes)):
+            job.status, job.error, again = "stopped", None, False
+        job.work.record_death(job.status, job.error or "")
+        return bool(again)
+
+    def _record_lags(self) -> bool:
+        """Whether a run has finished, but its run.json, which holds its score, is still old."""
+        if self.job.work.values is None or not isinstance(self._ending, bytes):
+            return False
+        finished = pickle.loads(self._ending)[0] == "finished"
+        return finished and read_record(self.job.folder).get("status") != "finished"
+
+    def _look(self) -> bytes | str | None:
+        """Once it has ended: its agent's `ending`, or else the cause."""
+        raise NotImplementedError
+
+
+def run_agent(order: JobOrder, interrupted: Callable[[], bool]) -> tuple[Job, bool]:
+    """On the node. Returns the job as it ended, and whether another try might go better."""
+    os.chdir(order.working_dir)
+    sys.path[:0] = [folder for folder in order.path if folder not in sys.path]
+    job: Job = pickle.loads(order.job)
+    try:
+        slot = _slot(order)
+    except RequestError as error:
+        attempt = Attempt(job, str(error))
+    else:
+        attempt = begin(job, slot, order.hydra, order.grace)
+        where = f"{platform.node()} {' '.join(f'GPU {gpu.index}' for gpu in slot.gpus) or 'cpu'}"
+        with atomic_files(job.folder / BEGUN) as [file]:
+            file.write(json.dumps([where, job.gpus]).encode())
+    ticks = 0
+    while not attempt.has_ended():
+        ticks += 1
+        told = ticks % 10 == 0 and (job.folder / STOP).exists()
+        if not attempt.signalled and (told or interrupted()):
+            attempt.stop()
+        time.sleep(0.05)
+    return job, attempt.conclude()
+
+
+def ending(job: Job, again: bool) -> bytes:
+    """What an agent returns to the launcher."""
+    return bytes(cloudpickle.dumps((job.status, job.error, job.result, again)))
+
+
+def _slot(order: JobOrder) -> Slot:
+    # A scheduler leaves the mask alone for a job with no GPU, which would then see them all.
+    replace_inherited(order.threads | ({} if order.gpu else {MASK: ""}))
+    inventory = take_inventory()
+    gpus = tuple(inventory.usable[:1])
+    if order.gpu and not gpus:
+        raise RequestError(
+            f"It was granted a GPU on {platform.node()}, but {why_no_gpu(inventory)}."
+        )
+    if MASK not in inventory.environ and len(inventory.usable) > 1:
+        raise RequestError(
+            f"The scheduler set no {MASK} on {platform.node()}, so there is no telling which GPU "
+            "it granted. Check how it hands out GPUs (Slurm's gres.conf)."
+        )
+    share = replace(
+        inventory,
+        grant=Grant(gpus[0] if gpus else None),
+        holders={},
+        cores=min(inventory.cores, order.cores),
+        memory=min(inventory.memory, order.memory or inventory.memory),
+    )
+    return Slot(share, gpus)

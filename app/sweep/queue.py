@@ -1,0 +1,130 @@
+"""Keep every slot busy until the jobs are done."""
+
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..devices.inventory import DriverLost
+from ..process.signals import StopRequest
+from ..runs.journal import append_event
+from .display import Display
+from .executors import Attempt, Executor
+from .job import Job, Needs
+
+_TICK_SECONDS = 0.02
+
+# Called at every tick. It may add jobs and prune them; the sweep ends when it leaves none to do.
+Feeder = Callable[["Queue"], None]
+
+
+class Queue:
+    def __init__(self, site: Executor, sweep: Path, display: Display) -> None:
+        self._site, self._sweep, self.display = site, sweep, display
+        # A line for each kind of need, so that a job waiting for its card holds up no other.
+        self._lines: dict[Needs, deque[Job]] = {}
+        self._attempts: list[Attempt] = []
+        self._pruned: set[Job] = set()
+        self.halted: str | None = None  # why no more jobs are started
+
+    @property
+    def room(self) -> int:
+        """How many more jobs could start now."""
+        waiting = sum(map(len, self._lines.values()))
+        return 0 if self.halted else self._site.capacity - len(self._attempts) - waiting
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        self.display.add(jobs)
+        for job in jobs:
+            self._lines.setdefault(job.work.needs, deque()).append(job)
+            folder = os.path.relpath(job.folder, self._sweep)
+            self._note(job, overrides=job.overrides, folder=folder, config=job.work.values)
+
+    def prune(self, job: Job) -> None:
+        self._pruned.add(job)
+        if job in (line := self._lines.get(job.work.needs, deque())):
+            line.remove(job)
+            job.status = "pruned"
+            self._note(job)
+        for attempt in self._attempts:
+            if attempt.job is job and not attempt.signalled:
+                attempt.stop()
+
+    def run(self, stop: StopRequest, feed: Feeder) -> None:
+        try:
+            while True:
+                if stop.number is not None:
+                    self._halt(f"{signal.Signals(stop.number).name} arrived", stop_running=True)
+                for attempt in list(self._attempts):
+                    self._follow(attempt)
+                feed(self)
+                self._start_what_fits()
+                if not self._attempts and not any(self._lines.values()):
+                    return
+                self.display.refresh()
+                time.sleep(_TICK_SECONDS)
+        finally:
+            for attempt in self._attempts:
+                attempt.signalled = True
+                attempt.kill()
+            while self._attempts:
+                self._conclude(self._attempts[0])
+
+    def _start_what_fits(self) -> None:
+        try:
+            # Jobs that name their card go first: the others can make do with any.
+            for _, line in sorted(self._lines.items(), key=lambda item: item[0].any_gpu):
+                for attempt in self._site.start(line, self._attempts) if line else ():
+                    attempt.job.attempts += 1
+                    self._attempts.append(attempt)
+                    self._show_whether_begun(attempt)
+        except DriverLost as error:
+            self._halt(str(error).rstrip("."))
+        waiting = [needs for needs, line in self._lines.items() if line]
+        if obstacle := self._site.obstacle(waiting, self._attempts):
+            self.display.waiting(obstacle)
+
+    def _follow(self, attempt: Attempt) -> None:
+        self._show_whether_begun(attempt)
+        if attempt.has_ended():
+            self._conclude(attempt)
+
+    def _show_whether_begun(self, attempt: Attempt) -> None:
+        job, status = attempt.job, "running" if attempt.has_begun() else "queued"
+        if job.status != status:
+            job.status = status
+            self._note(job, gpus=job.gpus, error=None)
+            self.display.changed(job)
+
+    def _conclude(self, attempt: Attempt) -> None:
+        self._attempts.remove(attempt)
+        job, settings = attempt.job, self._site.settings
+        retry = attempt.conclude() and job.attempts <= settings.retries and not self.halted
+        if job in self._pruned and job.status != "finished":
+            job.status, retry = "pruned", False
+        self.display.changed(job)
+        self._note(job, error=job.error)
+        if retry:
+            job.status = "queued"
+            self._lines[job.work.needs].appendleft(job)
+            self._note(job)
+        elif job.status == "failed" and settings.fail_fast:
+            self._halt(f"job {job.number} failed, and fail_fast is on", stop_running=True)
+
+    def _halt(self, why: str, stop_running: bool = False) -> None:
+        if self.halted is None:
+            self.halted = why
+            self.display.say(f"No more jobs will start: {why}.")
+        for line in self._lines.values():
+            while line:
+                job = line.popleft()
+                job.status = "cancelled"
+                self._note(job)
+        for attempt in self._attempts:
+            if stop_running and not attempt.signalled:
+                attempt.stop()
+
+    def _note(self, job: Job, **changes: object) -> None:
+        append_event(self._sweep, job.number, status=job.status, **changes)

@@ -1,0 +1,118 @@
+"""The files that are always written: metrics.jsonl, and the progress in run.json."""
+
+import contextlib
+import json
+import logging
+import math
+import time
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from .. import terminal
+from ..runs.folder import RunFolder
+from ..runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
+from .tracker import Ending, Row, Tracker
+
+_PROGRESS_SECONDS = 2.0
+log = logging.getLogger(__name__)
+
+_LINE_SECONDS = 10.0
+
+
+class MetricsFile(Tracker):
+    format = "json"
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        """It goes on after the first `keep` bytes: later rows are about to be written again."""
+        self._file = (folder / METRICS).open("a", buffering=1)
+        self._file.truncate(min(keep, self._file.tell()))
+
+    def log(self, row: Row) -> None:
+        # JSON has no NaN, and SB3 does log it: the explained variance of a constant return, say.
+        valid = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        self._file.write(json.dumps(valid) + "\n")
+
+    def close(self, ending: Ending) -> None:
+        with contextlib.suppress(OSError):  # a row that did not fit has been reported already
+            self._file.close()
+
+
+class RunProgress(Tracker):
+    """Keeps run.json recent enough for `status` and for a sweep's table."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._written_at = 0.0
+
+    def log(self, row: Row) -> None:
+        if TRAIN_RETURN in row:  # it is written with the record's next change
+            self._folder.record = replace(self._folder.record, train_return=row[TRAIN_RETURN])
+
+    def progress(self, timesteps: int) -> None:
+        if time.monotonic() - self._written_at >= _PROGRESS_SECONDS:
+            self._written_at = time.monotonic()
+            self._folder.update(timesteps=timesteps)
+
+
+def console_tracker(total: int) -> Tracker:
+    return _Bar(total) if terminal.out.is_terminal else _Lines(total)
+
+
+class _Lines(Tracker):
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._return: float | None = None
+        self._first: tuple[float, int] | None = None
+        self._shown_at = time.monotonic()
+
+    def log(self, row: Row) -> None:
+        self._return = row.get(TRAIN_RETURN, self._return)
+        if "eval/capped_episodes" in row:  # which a callback's own evaluation does not log
+            capped = row["eval/capped_episodes"]
+            log.info(
+                "%s steps: evaluation return %.1f +/- %.1f%s",
+                f"{row['timesteps']:,}",
+                row[EVAL_RETURN],
+                row["eval/std_reward"],
+                f" ({capped} episodes were cut at eval.max_steps)" if capped else "",
+            )
+
+    def progress(self, timesteps: int) -> None:
+        now = time.monotonic()
+        self._first = since, start = self._first or (now, timesteps)
+        parts = [f"{timesteps:,}/{self._total:,} steps"]
+        if self._return is not None:
+            parts.append(f"return {self._return:.1f}")
+        if timesteps > start:
+            rate = (timesteps - start) / (now - since)
+            left = timedelta(seconds=round(min(max(self._total - timesteps, 0) / rate, 1e10)))
+            parts += [f"{rate:,.0f} steps/s", f"{left} left"]
+        self._show(timesteps, "  ".join(parts))
+
+    def _show(self, timesteps: int, line: str) -> None:
+        if time.monotonic() - self._shown_at >= _LINE_SECONDS or timesteps == self._total:
+            self._shown_at = time.monotonic()
+            log.info("%s", line)
+
+
+class _Bar(_Lines):
+    def __init__(self, total: int) -> None:
+        super().__init__(total)
+        self._bar = Progress(
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=terminal.out,
+            auto_refresh=False,
+        )
+        self._task = self._bar.add_task("", total=total)
+        self._bar.start()
+
+    def _show(self, timesteps: int, line: str) -> None:
+        self._bar.update(self._task, completed=timesteps, description=line, refresh=True)
+
+    def close(self, ending: Ending) -> None:
+        self._bar.stop()

@@ -1,0 +1,69 @@
+"""Keep out of training the steps in which a vector env only reset itself.
+
+An env that resets on the step after an episode's end, and cannot be reset alone, spends a step
+ignoring its action. That step arrives as an episode of its own, so no return runs through it.
+Here its row in the buffer becomes a copy of a real transition, drawn at random.
+"""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+
+from ..envs.batched import RESET_STEP
+from ..errors import RequestError
+
+_ROLLOUT = ("observations", "actions", "values", "log_probs", "advantages", "returns")
+_REPLAY = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+
+
+class ReplaceResetSteps(BaseCallback):
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: list[tuple[int, int]] = []
+
+    def _on_step(self) -> bool:
+        row = self._buffer().pos
+        self._found += [
+            (row, env) for env, info in enumerate(self.locals["infos"]) if RESET_STEP in info
+        ]
+        return True
+
+    def _on_rollout_end(self) -> None:
+        if not self._found:
+            return
+        buffer, found, self._found = self._buffer(), np.array(self._found).T, []
+        replay = isinstance(buffer, ReplayBuffer)
+        _check_supported(buffer, replay)
+        reset_steps = found[0] * buffer.n_envs + found[1]
+        drawn = reset_steps.copy()
+        while (again := np.isin(drawn, reset_steps)).any():
+            if len(reset_steps) == buffer.size() * buffer.n_envs:
+                return  # there is nothing else
+            drawn[again] = np.random.randint(buffer.size() * buffer.n_envs, size=again.sum())
+        rows, real = tuple(found), np.divmod(drawn, buffer.n_envs)
+        for name in _REPLAY if replay else _ROLLOUT:
+            column = getattr(buffer, name)
+            for array in column.values() if isinstance(column, dict) else [column]:
+                array[rows] = array[real]
+        if replay:  # as if cut short there, so that an n-step return does not run on from it
+            buffer.timeouts[rows] = np.maximum(buffer.timeouts[rows], 1 - buffer.dones[rows])
+            buffer.dones[rows] = 1
+
+    def _buffer(self) -> Any:
+        return getattr(self.model, "replay_buffer", None) or self.model.rollout_buffer  # type: ignore[attr-defined]
+
+
+def _check_supported(buffer: Any, replay: bool) -> None:
+    if replay:
+        plain = type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+        supported = plain and buffer.handle_timeout_termination
+    else:
+        supported = not hasattr(buffer, "hidden_state_shape")
+    if not supported:
+        raise RequestError(
+            f"This vector env spends a step on each reset, which a {type(buffer).__name__} with "
+            "these settings cannot leave out. Have the env reset in the same step or honour "
+            "options['reset_mask'], or use vecenv=subproc."
+        )

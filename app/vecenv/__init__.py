@@ -1,1 +1,0 @@
-"""The learner's side of the envs: SB3's VecEnv contract."""

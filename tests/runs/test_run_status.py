@@ -1,0 +1,107 @@
+import errno
+import json
+import random
+import threading
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from berth.algorithms.warm_start import normalizer_of
+from berth.errors import BerthError
+from berth.runs.checkpoints import Checkpoints
+from berth.runs.fingerprint import differing, fingerprint
+from berth.runs.run_status import run_status
+
+LEVELS = {"reached": 0}
+
+
+@pytest.mark.parametrize(
+    ("own", "began", "journal", "sweep_alive", "status"),
+    [
+        ("running", "1", "running", False, "dead"),
+        ("stopped", "3", "finished", False, "stopped"),
+        ("failed", "3", "pruned", False, "failed"),
+        ("stopped", "1", "pruned", False, "pruned"),
+        ("finished", "3", "failed", False, "finished"),
+        ("finished", "1", "queued", True, "queued"),
+        ("finished", "1", "cancelled", False, "finished"),
+        (None, "", "running", False, "dead"),
+    ],
+)
+def test_a_job_stands_as_the_later_word_says(tmp_path, own, began, journal, sweep_alive, status):
+    if own:
+        (tmp_path / "run.json").write_text(json.dumps({"status": own, "stays": [{"from": began}]}))
+    assert run_status(tmp_path, {"status": journal, "time": "2"}, sweep_alive).status == status
+
+
+@pytest.mark.parametrize("failures", [1, 99])
+def test_an_io_error_does_not_mark_a_checkpoint_as_damaged(tmp_path, monkeypatch, failures):
+    checkpoints, left, read = Checkpoints(tmp_path), [failures], zipfile.ZipExtFile.read
+    checkpoints.write_config({})
+    for steps in (1, 2):
+        checkpoints.save(steps, {"steps": steps}, keep=2)
+
+    def failing(*arguments):
+        left[0] -= 1
+        if left[0] >= 0:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return read(*arguments)
+
+    monkeypatch.setattr(zipfile.ZipExtFile, "read", failing)
+    if failures > 1:
+        with pytest.raises(BerthError, match="cannot be read just now"):
+            checkpoints.latest()
+        monkeypatch.undo()
+    assert (checkpoints.latest()["steps"], len(checkpoints.files())) == (2, 2)
+
+
+class Holder:
+    made = 0
+
+    def __init__(self):
+        self.numbers, self.tensor, self.lock = np.zeros(3), torch.zeros(2), threading.Lock()
+        self.nested, self.draws, self.itself = {"deep": [[0]]}, random.Random(0), self
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda holder: holder.numbers.fill(1), "Holder.numbers"),
+        (lambda holder: holder.tensor.add_(1), "Holder.tensor"),
+        (lambda holder: holder.nested["deep"][0].append(0), "Holder.nested"),
+        (lambda holder: holder.draws.random(), "Holder.draws"),
+        (lambda holder: setattr(holder, "made", -1), "Holder.made"),
+        (lambda holder: setattr(holder, "late", 0), "Holder.late"),
+        (lambda holder: setattr(Holder, "made", Holder.made + 1), "Holder.made"),
+        (lambda holder: LEVELS.update(reached=LEVELS["reached"] + 1), ".LEVELS"),
+    ],
+)
+def test_a_fingerprint_names_what_has_changed_and_nothing_else(change, name):
+    before, holder = fingerprint(Holder()), Holder()
+    change(holder)
+    [found] = differing(before, fingerprint(holder))
+    assert found.endswith(name)
+
+
+@pytest.mark.parametrize(
+    ("model", "files", "expected"),
+    [
+        ("best/model.zip", "vecnormalize.pkl best/vecnormalize.pkl", "best/vecnormalize.pkl"),
+        ("model.zip", "best/vecnormalize.pkl other/vecnormalize.pkl", None),
+        ("Ant-v4.zip", "Ant-v4/vecnormalize.pkl", "Ant-v4/vecnormalize.pkl"),
+        ("best_model.zip", "Ant-v4/vecnormalize.pkl Ant-v4/args.yml", "Ant-v4/vecnormalize.pkl"),
+        (
+            "rl_model_500_steps.zip",
+            "vecnormalize.pkl rl_model_vecnormalize_500_steps.pkl",
+            "rl_model_vecnormalize_500_steps.pkl",
+        ),
+    ],
+)
+def test_init_from_takes_the_models_own_normalisation(tmp_path, model, files, expected):
+    for name in map(Path, files.split()):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert normalizer_of(tmp_path / model, "Ant-v5") == (expected and tmp_path / expected)

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from berth.runs.folder import read_record
+from berth.runs.journal import read_jobs
+from berth.sweep.search import open_study
+from tests.running import SHORT, assert_all_end, wait_until, weights
+
+SEARCH = ("-m", "hydra/sweeper=optuna", *SHORT, "hydra.sweep.dir=search")
+
+
+def states(berth):
+    exists = (berth.cwd / "search/sweep.jsonl").exists()
+    return [job["status"] for job in read_jobs(berth.cwd / "search")] if exists else []
+
+
+def trials(berth):
+    return open_study(berth.cwd / "search").trials
+
+
+def test_uneven_trials_fill_the_cards_are_pruned_and_survive_a_kill(berth):
+    """Trial 0 holds its card throughout, so all the others must flow through the second one."""
+    node = berth.on_node(gpus=2)
+    space = (
+        "env=my_tasks:Paying-v0",
+        "env.kwargs.pay=interval(0,1)",
+        "device.learner=cpu",
+        "vecenv=dummy",
+    )
+    rules = ("hydra.sweeper.n_trials=6", "hydra.sweeper.n_startup_trials=1", "eval.every=32")
+    search = berth.start(*SEARCH, *space, *rules, "total_timesteps=96", "checkpoint.every=32")
+    wait_until(lambda: len(states(berth)) == 5)
+    assert states(berth)[0] == "running"
+    search.kill()
+    assert_all_end([pid for pids in node.contexts().values() for pid in pids])
+    events = list(map(json.loads, (berth.cwd / "search/sweep.jsonl").read_text().splitlines()))[1:]
+    second = [e["status"] for e in events if e["job"] in (1, 2, 3)]
+    assert second[0::3] + second[1::3] == ["queued"] * 3 + ["running"] * 3
+    assert len({e["gpus"][0] for e in events if e["job"] and "gpus" in e}) == 1
+    drawn = [trial.params for trial in trials(berth)]
+
+    with (berth.cwd / "search/study.jsonl").open("a") as file:
+        file.write('{"op_code": 5, "torn')
+    (berth.cwd / "go").touch()
+    said = berth("resume", "search").stdout
+    found = trials(berth)
+    assert [trial.params for trial in found[:5]] == drawn
+    assert len({trial.params["++env.kwargs.pay"] for trial in found}) == 6
+    assert {trial.state.name for trial in found} == {"COMPLETE", "PRUNED"}
+    assert set(states(berth)) == {"finished", "pruned"}
+    pruned = states(berth).index("pruned")
+    assert read_record(berth.cwd / f"search/{pruned}")["timesteps"] < 96
+    best = max(found, key=lambda trial: (trial.state.name == "COMPLETE", trial.value))
+    assert f"The best is trial {best.number}" in said
+    berth("experiment=search/best.yaml", "device=cpu", "hydra.run.dir=run")
+    assert weights(berth.out) == weights(berth.cwd / f"search/{best.number}")
+
+
+def test_a_trials_seeds_are_averaged_and_a_crashed_trial_fails(berth):
+    space = ("env=my_envs:Faulty-v0", "env.kwargs.fault=choice(none,segfault)", "seed=5")
+    berth(*SEARCH, *space, "hydra.sweeper.seeds=2", "hydra.sweeper.n_trials=3", code=1)
+    found = trials(berth)
+    outcomes = {(trial.params["++env.kwargs.fault"], trial.state.name) for trial in found}
+    assert outcomes == {("none", "COMPLETE"), ("segfault", "FAIL")}
+    good = next(trial for trial in found if trial.value)
+    jobs = read_jobs(berth.cwd / "search")[2 * good.number :][:2]
+    assert [job["config"]["seed"] for job in jobs] == [5, 6]
+    scores = [read_record(berth.cwd / "search" / job["folder"])["eval_return"] for job in jobs]
+    assert good.value == sum(scores) / 2
+    assert "would change" in berth("resume", "search", "algo.gamma=0.1", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("algo.gamma=interval(0.9,1.1)", "algo.gamma=1.1"),
+        ("algo.gama=interval(0,1)", "Did you mean algo.gamma"),
+        ("algo.n_epochs=interval(3,20)", "int(interval("),
+        ("seed=1,2", "hydra.sweeper.seeds"),
+        ("algo.gamma=0.5,0.6 eval.every=0", "Set eval.every"),
+    ],
+)
+def test_a_wrong_space_is_refused_before_any_trial(berth, overrides, message):
+    assert message in berth(*SEARCH, *overrides.split(), code=2).stderr
+    assert not (berth.cwd / "search").exists()
