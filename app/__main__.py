@@ -2,6 +2,6 @@
 
 import sys
 
-from .cli import main
+from berth.cli import main  # by that name, or a second copy would be loaded as `app`
 
 sys.exit(main())

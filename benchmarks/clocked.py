@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from berth.__init__ import cli
-from berth.training import run as job
+from berth.cli import main as command_line
+from berth.training import run
 
 
 def main() -> None:
@@ -18,21 +18,23 @@ def main() -> None:
     marks: dict[int, float] = {}
     models: list[Any] = []
 
-    def mark(callback: Any) -> Any:
-        marks[callback.model.num_timesteps] = time.perf_counter()
-        models[:] = [callback.model]
-
-    def train_with_clock(*arguments: Any) -> None:
+    def train_with_clock(context: run.RunContext) -> None:
         # Here rather than at the top, since torch must wait for the mask.
-        from berth.training import assemble as run
-        from berth.training import trainer as supervisor
+        from berth.training.assemble import assemble_trainer
 
-        watched: Any = supervisor.Trainer
-        watched.on_rollout_end = lambda callback: (mark(callback), callback._on_rollout_end())
-        run.train(*arguments)
+        with assemble_trainer(context) as trainer:
+            after_rollout = trainer._after_rollout
 
-    job.import_and_train = train_with_clock
-    code = cli.main()
+            def clocked() -> None:
+                marks[trainer.model.num_timesteps] = time.perf_counter()
+                after_rollout()
+
+            trainer._after_rollout = clocked
+            models.append(trainer.model)
+            trainer.train()
+
+    run.import_and_train = train_with_clock
+    code = command_line()
     if models:
         (folder / "marks.json").write_text(json.dumps([models[0]._n_updates, marks]))
     sys.exit(code)

@@ -1,12 +1,17 @@
-"""A config from overrides, as the command line makes it."""
-
-from hydra.types import RunMode
+"""A config and its plan from overrides, as the command line makes them."""
 
 from berth.config.schema import Config
-from berth.hydra_adapter.compose import argument_parser, start_hydra
-from berth.hydra_adapter.request import check_request
+from berth.devices.allocation import allocate, request_devices
+from berth.devices.device_plan import Plan
+from berth.devices.inventory import take_inventory
+from berth.devices.planner import make_plan
+from berth.hydra_adapter.request import CommandLine, check_request
 
 
 def config_for(*overrides: str) -> Config:
-    hydra = start_hydra(argument_parser().parse_args([]))
-    return check_request(hydra.compose_config("config", list(overrides), RunMode.RUN))
+    return check_request(CommandLine(overrides).compose())
+
+
+def plan_for(config: Config) -> Plan:
+    inventory = take_inventory()
+    return make_plan(config, inventory, allocate(request_devices(config, inventory), inventory))

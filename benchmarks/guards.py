@@ -7,11 +7,9 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from benchmarks.configs import config_for
+from benchmarks.configs import config_for, plan_for
 from benchmarks.workloads import WORKLOADS, Workload
 from berth.algorithms.build import build_model, use_device
-from berth.devices.inventory import take_inventory
-from berth.devices.planner import make_plan
 from berth.engine.program import Backend
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import vec_env_over
@@ -41,7 +39,8 @@ class Anneal(BaseCallback):
 def measure(workload: Workload, backend: Backend | None, callback: BaseCallback) -> list[float]:
     """Steps a second, and the guards' share of the time."""
     config = config_for(*workload.overrides(), "device=cpu", "vecenv=dummy")
-    use_device(make_plan(config, take_inventory()).learner)
+    plan = plan_for(config)
+    use_device(plan.learner, plan.expected)
     with start_pool(config, config.vecenv.n_envs) as pool:
         model: Any = build_model(config, vec_env_over(pool, config), "mlp", "cpu", backend)
         model.set_logger(Logger(None, []))

@@ -12,13 +12,11 @@ import psutil
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from benchmarks.configs import config_for
+from benchmarks.configs import config_for, plan_for
 from berth.config.dotted import locate
 from berth.config.schema import Config
 from berth.config.suites import check_env_id
 from berth.devices.gpu import MIB
-from berth.devices.inventory import take_inventory
-from berth.devices.planner import make_plan
 from berth.envs.make import Env
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import PooledVecEnv
@@ -46,7 +44,7 @@ def stock_env(config: Config) -> Env:
 
 
 def ours(config: Config, with_workers: bool) -> VecEnv:
-    workers = make_plan(config, take_inventory()).workers if with_workers else ()
+    workers = plan_for(config).workers if with_workers else ()
     return PooledVecEnv(start_pool(config, N_ENVS, workers))
 
 

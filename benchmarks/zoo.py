@@ -23,11 +23,11 @@ from berth.config.rules import checked_config
 from berth.config.schema import Config, Normalize
 from berth.config.suites import suite_of
 from berth.errors import RequestError
-from berth.hydra_adapter.compose import argument_parser, resolved, start_hydra
+from berth.hydra_adapter.compose import resolved, start_hydra
 
 ENVS: Any = SimpleNamespace(action_space=gym.spaces.Box(-1, 1, (1,)))
 STAND_INS = {"atari": "ALE/Pong-v5", "default": "Unlisted-v0"}
-HYDRA = start_hydra(argument_parser().parse_args([]))
+HYDRA = start_hydra()
 
 
 def compose(*overrides: str) -> Config:

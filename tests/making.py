@@ -2,17 +2,17 @@
 
 import functools
 
-from hydra.types import RunMode
-
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
 from berth.config.rules import checked_config
+from berth.devices.allocation import allocate, request_devices
 from berth.devices.gpu import GIB, Gpu
 from berth.devices.inventory import Inventory
 from berth.devices.planner import make_plan
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import vec_env_over, wrap
-from berth.hydra_adapter.compose import argument_parser, resolved, start_hydra
+from berth.hydra_adapter.compose import resolved
+from berth.hydra_adapter.request import CommandLine
 from tests.simgpu import card
 
 OPEN_POOLS = []  # closed after each test
@@ -20,9 +20,7 @@ OPEN_POOLS = []  # closed after each test
 
 @functools.cache
 def config(*arguments):
-    args = argument_parser().parse_intermixed_args(arguments)
-    composed = start_hydra(args).compose_config(args.config_name, args.overrides, RunMode.RUN)
-    return checked_config(resolved(composed))
+    return checked_config(resolved(CommandLine(arguments).compose()))
 
 
 def cards(count=4, **changes):
@@ -36,8 +34,14 @@ def node(gpus=None, **changes):
     return Inventory(gpus=gpus, **usual | changes)
 
 
+def plan_for(settings, inventory, rendering=None):
+    """A single run's plan, on a node whose GPUs render as `rendering` says."""
+    allocation = allocate(request_devices(settings, inventory), inventory)
+    return make_plan(settings, inventory, allocation, rendering and (lambda *_: rendering))
+
+
 def vec_env(settings):
-    workers = make_plan(settings, node([])).workers
+    workers = plan_for(settings, node([])).workers
     OPEN_POOLS.append(start_pool(settings, settings.vecenv.n_envs, workers))
     return vec_env_over(OPEN_POOLS[-1], settings)
 

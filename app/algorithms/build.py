@@ -1,4 +1,4 @@
-"""From a config to an SB3 model. What goes into it is SB3's own, so stock SB3 can load it."""
+"""Build an SB3 model from a config. Everything in it is SB3's own, so stock SB3 can load it."""
 
 import copy
 import inspect
@@ -22,6 +22,7 @@ from ..config.algorithms import Algo, Linear, Noise
 from ..config.dotted import construct, locate
 from ..config.schema import POLICY_KINDS, Config, PolicyConfig
 from ..devices.device_plan import ProcessPlan
+from ..devices.learner_setup import LearnerSetup
 from ..engine.base import FastAlgorithm
 from ..engine.program import Backend
 from ..errors import RequestError
@@ -41,6 +42,7 @@ _ELSEWHERE = {"HerReplayBuffer": HerReplayBuffer, "RMSpropTFLike": RMSpropTFLike
 
 
 def algorithm_class(config: Config) -> type[BaseAlgorithm]:
+    """Return the stock class of the config's algorithm, or the user's own."""
     name = config.algo.class_ or config.algo.target
     found: type[BaseAlgorithm] = _subclass(name, "algo.class", BaseAlgorithm)
     return found
@@ -49,7 +51,7 @@ def algorithm_class(config: Config) -> type[BaseAlgorithm]:
 def build_model(
     config: Config, envs: VecEnv, policy: str, device: str, backend: Backend | None = None
 ) -> BaseAlgorithm:
-    """On the fast engine if a `backend` is given, else on stock SB3."""
+    """Build the model: on the fast engine if a `backend` is given, and else on stock SB3."""
     check_actions(config, envs.action_space)
     algorithm = _fast_class(config) if backend else algorithm_class(config)
     arguments = sb3_arguments(config, envs)
@@ -76,11 +78,13 @@ def build_model(
 
 
 def sb3_arguments(config: Config, envs: VecEnv) -> dict[str, Any]:
+    """Translate the config's `algo` and `policy` into the arguments of SB3's class."""
     policy_kwargs = _arguments("policy", config.policy, envs)
     return _arguments("algo", config.algo, envs) | {"policy_kwargs": policy_kwargs}
 
 
 def build_callbacks(config: Config) -> list[BaseCallback]:
+    """Make the user's callbacks."""
     callbacks = [construct(name, "callbacks", **named) for name, named in config.callbacks]
     for (name, _), callback in zip(config.callbacks, callbacks, strict=True):
         if not isinstance(callback, BaseCallback):
@@ -141,23 +145,26 @@ def _blame_arguments(error: TypeError, config: Config) -> None:
             ) from None
 
 
-def use_device(process: ProcessPlan) -> str:
-    """Set this process up as planned, and return the device to give SB3."""
-    assert process.threads is not None
+def use_device(process: ProcessPlan, setup: LearnerSetup) -> str:
+    """Set torch up as planned, and return the device to give SB3.
+
+    It raises if torch cannot compute on the GPU, where SB3 would fall to the CPU in silence.
+    """
     _leave_the_compiler_unloaded()
-    torch.set_num_threads(process.threads)
+    torch.set_num_threads(process.threads or setup.threads or 1)
     if "OPENBLAS_NUM_THREADS" not in inherited_environ():
         # NumPy's pool and torch's would stall each other, so torch's alone gets the threads.
         ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)
-    if process.device != "cpu":
+    device = "cuda:0" if process.on_gpu(setup) else "cpu"  # its mask shows it one GPU
+    if device != "cpu":
         try:
-            (torch.ones(1, device=process.torch_device) + 1).item()
+            (torch.ones(1, device=device) + 1).item()
         except (RuntimeError, AssertionError) as error:
             raise RequestError(
                 f"torch {torch.__version__} cannot compute on {process.gpu}: {error}\nCheck that "
-                f"this torch fits the driver and the card, or set device.{process.role}=cpu."
+                f"this torch fits the driver and the card, or set device.{process.role.value}=cpu."
             ) from None
-    return process.torch_device
+    return device
 
 
 def _leave_the_compiler_unloaded() -> None:

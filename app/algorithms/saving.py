@@ -1,4 +1,4 @@
-"""A policy as the two files that stock SB3 loads."""
+"""Save a policy as the two files that stock SB3 loads, and load one again."""
 
 import contextlib
 import io
@@ -15,18 +15,18 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ..config.schema import Config
-from ..devices.device_plan import ProcessPlan
 from ..errors import RequestError, describe
 from ..runs.checkpoints import Checkpoints, read_archive
-from .build import algorithm_class, use_device
+from .build import algorithm_class
+
+Policy = tuple[BasePolicy, VecNormalize | None]  # with its normaliser, if it has one
 
 MODEL = "model.zip"
 NORMALIZER = "vecnormalize.pkl"
 
 
-def load_policy(
-    algorithm: type[BaseAlgorithm], files: Mapping[str, bytes], device: str
-) -> tuple[BasePolicy, VecNormalize | None]:
+def load_policy(algorithm: type[BaseAlgorithm], files: Mapping[str, bytes], device: str) -> Policy:
+    """Load a policy and its normaliser from the contents of their files."""
     # Only the policy is used, so the replay buffer that loading makes can be plain and tiny.
     plain: dict[str, Any] = {
         "buffer_size": 1,
@@ -40,6 +40,7 @@ def load_policy(
 
 
 def policy_files(model: BaseAlgorithm) -> dict[str, bytes]:
+    """Return the contents of model.zip, and of vecnormalize.pkl if the envs are normalised."""
     archive = io.BytesIO()
     buffers = model.ep_info_buffer, model.ep_success_buffer
     try:
@@ -60,13 +61,14 @@ def policy_files(model: BaseAlgorithm) -> dict[str, bytes]:
 
 
 def plain_episodes(model: Any) -> tuple[list[Any], list[Any]]:
-    """The numbers in SB3's recent episodes and successes. An env's infos may hold anything."""
+    """Return the numbers in SB3's recent episodes and successes, without an env's other values."""
     episodes = [plain_metrics(each) for each in model.ep_info_buffer if isinstance(each, Mapping)]
     successes = (_number(each) for each in model.ep_success_buffer)
     return episodes, [each for each in successes if each is not None]
 
 
 def plain_metrics(values: Mapping[Any, Any]) -> dict[str, float]:
+    """Keep those of a mapping's values that are numbers."""
     numbers = {name: _number(value) for name, value in values.items() if isinstance(name, str)}
     return {name: number for name, number in numbers.items() if number is not None}
 
@@ -79,9 +81,8 @@ def _number(value: Any) -> float | None:
     return value if isinstance(value, int) else None
 
 
-def load_saved(
-    run: Path, which: str, config: Config, process: ProcessPlan
-) -> tuple[BasePolicy, VecNormalize | None]:
+def load_saved(run: Path, which: str, config: Config, device: str) -> Policy:
+    """Load one of a run's policies: `last`, `best`, or a checkpoint's by its timestep."""
     checkpoints = {str(int(path.stem)): path for path in Checkpoints(run).files()}
     folders = {"last": run, "best": run / "best"} | dict.fromkeys(checkpoints, run)
     folders = {name: folder for name, folder in folders.items() if (folder / MODEL).exists()}
@@ -89,7 +90,7 @@ def load_saved(
     if which not in folders:
         remedy = f"Choose model= from {', '.join(folders)}" if folders else "Let it train further"
         raise RequestError(f"{run} has saved no policy called {which}. {remedy}.")
-    algorithm, device = algorithm_class(config), use_device(process)
+    algorithm = algorithm_class(config)
     try:
         names = (MODEL, NORMALIZER) if config.env.normalize else (MODEL,)
         files = {name: (folders[which] / name).read_bytes() for name in names}

@@ -1,4 +1,4 @@
-"""Pick a command, and turn errors into exit codes."""
+"""The command line. Each command has a file here, which parses, calls the library and prints."""
 
 import importlib
 import logging
@@ -16,6 +16,7 @@ COMMANDS = ("plan", "resume", "evaluate", "export", "status", "report", "doctor"
 
 
 def main() -> int:
+    """Run the command that `sys.argv` names, and return its exit code."""
     code = _run()
     exit_despite_threads(code)
     return code

@@ -21,6 +21,7 @@ _HEADER = ("device", "nvidia-smi", "CUDA", "EGL", "name", "memory", "mode", "UUI
 
 
 def main(arguments: list[str]) -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(prog="berth doctor", description=__doc__)
     parser.add_argument("--json", action="store_true", help="for a bug report")
     as_json = parser.parse_args(arguments).json

@@ -8,12 +8,13 @@ from typing import Any
 from .. import terminal
 from ..reports.statistics import interval, mean
 from ..runs.metrics import EVAL_RETURN
-from .saved_policy import SavedPolicy, policy_parser, read_request, running
+from .saved_policy import SavedPolicy, loaded, policy_parser, read_request
 
 log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
+    """Run the command."""
     parser = policy_parser("evaluate", __doc__)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(arguments)
@@ -27,11 +28,9 @@ def main(arguments: list[str]) -> None:
 
 def _evaluate(request: SavedPolicy) -> dict[str, Any]:
     video = request.run / f"videos/{request.model}.mp4" if request.config.eval.video else None
-    with running(request) as (plan, pool):
-        from ..algorithms.saving import load_saved
+    with loaded(request) as (policy, pool, placement):
         from ..evaluation.episodes import EvaluationEnvs, summarise
 
-        policy = load_saved(request.run, request.model, request.config, plan.learner)
         episodes = EvaluationEnvs(request.config, pool).play(*policy, video=video)
     returns, summary = [episode.reward for episode in episodes], summarise(episodes)
     return {
@@ -47,7 +46,7 @@ def _evaluate(request: SavedPolicy) -> dict[str, Any]:
         "lengths": [episode.length for episode in episodes],
         "seeds": [episode.seed for episode in episodes],
         "video": video and str(video),
-        "plan": plan.as_json(),
+        "plan": placement.as_json(),
     }
 
 

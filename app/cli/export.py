@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from ..errors import RequestError, check_extra
 from ..runs.atomic import atomic_files
-from .saved_policy import policy_parser, read_request, running
+from .saved_policy import loaded, policy_parser, read_request
 
 log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
+    """Run the command."""
     args = policy_parser("export", __doc__).parse_intermixed_args(arguments)
     check_extra("export", "export", "onnx", "onnxruntime", "onnxscript")
     request = read_request(args.run, args.overrides)
@@ -21,11 +22,9 @@ def main(arguments: list[str]) -> None:
         )
     # The graph is the same wherever it is traced, and is checked on the CPU.
     request = replace(request, config=replace(config, device=replace(config.device, learner="cpu")))
-    with running(request) as (plan, pool):
-        from ..algorithms.saving import load_saved
+    with loaded(request) as (policy, pool, _):
         from ..evaluation.onnx_export import export
 
-        policy = load_saved(request.run, request.model, request.config, plan.learner)
         graph, description = export(request.config, pool, *policy)
     path = request.run / "policy.onnx"
     with atomic_files(path) as [file]:

@@ -1,95 +1,87 @@
 """`plan`: check the request and print the device plan. It trains nothing and writes nothing."""
 
-import argparse
 import json
 import logging
 
-from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig
 
+from ..devices.allocation import allocate, request_devices
 from ..devices.device_plan import FORMAT
 from ..devices.inventory import is_free, take_inventory, who_has
 from ..devices.planner import make_plan
-from ..devices.resolve import with_rendering
-from ..hydra_adapter.compose import argument_parser, resolved, start_hydra
+from ..devices.rendering import probe_rendering
 from ..hydra_adapter.job_settings import with_env_set
 from ..hydra_adapter.origins import naming_files
-from ..hydra_adapter.request import check_request, compose_single
+from ..hydra_adapter.request import CommandLine, check_request
 from ..terminal import columns
 
 log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
-    parser = argument_parser()
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_intermixed_args(arguments)
-    hydra = start_hydra(args)
-    if args.help:
-        hydra.app_help(args.config_name, parser, args)
-    elif (composed := compose_single(hydra, args)) is None:
-        # Not at the top: it would slow down the plan of a single run.
-        from ..hydra_adapter.sweeps import compose_master
-
-        with naming_files(master := compose_master(hydra, args)):
-            _sweep(hydra, master, args)
+    """Run the command."""
+    command = CommandLine(arguments, "--json")
+    if command.args.help:
+        command.answer_flags()
+    elif (composed := command.compose_single()) is None:
+        with naming_files(master := command.compose_sweep()):
+            _sweep(command, master)
     else:
-        _single_run(composed, args)
+        _single_run(composed, command.args.json)
 
 
-def _single_run(composed: DictConfig, args: argparse.Namespace) -> None:
+def _single_run(composed: DictConfig, as_json: bool) -> None:
     config = check_request(composed)
     with naming_files(composed):
-        inventory = with_rendering(config, with_env_set(take_inventory()))
-        plan = make_plan(config, inventory)
-    if args.json:
-        print(json.dumps(plan.as_json(), indent=2))
+        inventory = with_env_set(take_inventory())
+        allocation = allocate(request_devices(config, inventory), inventory)
+        plan = make_plan(config, inventory, allocation, probe_rendering)
+    if as_json:
+        print(json.dumps(plan.as_json(plan.expected), indent=2))
     else:
-        log.info("%s", plan.table())
+        log.info("%s", plan.table(plan.expected))
     for warning in plan.warnings:
         log.warning("%s", warning)
-    if plan.waits:
+    if allocation.waiting:
         log.warning("The run would wait for a free GPU:\n%s", who_has(inventory.usable, inventory))
 
 
-def _sweep(hydra: Hydra, master: DictConfig, args: argparse.Namespace) -> None:
+def _sweep(command: CommandLine, master: DictConfig) -> None:
     # Not at the top: they would slow down the plan of a single run.
-    from ..hydra_adapter.grid import Composer
-    from ..hydra_adapter.launcher import open_executor
-    from ..hydra_adapter.sweeps import Training, TrainingTask, is_search
-    from ..sweep.executors.local import LocalExecutor
+    from ..hydra_adapter.sweeps import Sweep, grid_jobs, is_search
+    from ..hydra_adapter.tasks import TrainingTask
 
+    sweep = Sweep.for_planning(master)
     if is_search(master):
         from ..hydra_adapter.searches import Search
 
-        search = Search(hydra, master)
-        site, count = search.site, search.settings.n_trials * search.settings.seeds
-        names = [["a search of", *search.space.searched]]
-        works, needs = search.corners[:1], [*{work.needs for work in search.corners}] * count
+        search = Search(command, sweep)
+        count = search.settings.n_trials * search.settings.seeds
+        shown = [(["a search of", *search.space.searched], search.corners[0])]
+        needs = search.needs * count
     else:
-        site = open_executor(resolved(master.hydra.launcher))
-        composer = Composer(hydra.config_loader, master, Training())
-        jobs = [composer.job(n, each, site.inventory) for n, each in enumerate(composer.grid)]
-        works = [job.work for job in jobs if isinstance(job.work, TrainingTask)]
-        names, needs, count = composer.grid, [work.needs for work in works], len(jobs)
-    how, inventory = site.divide(needs), site.inventory
-    rows = [("job", "overrides", "GPU", "learner", "vecenv")]
-    described = []
-    for number, (work, overrides) in enumerate(zip(works, names, strict=True)):
-        plan = make_plan(work.config, site.view(work.needs, number))
-        wanted = [*["any free"] * work.needs.any_gpu, *map(inventory.label, work.needs.named)]
-        learner = plan.learner.device
-        if work.needs.any_gpu and plan.learner.gpu and learner == inventory.label(plan.learner.gpu):
+        jobs = grid_jobs(command, sweep)
+        shown = [(job.overrides, job.task) for job in jobs if isinstance(job.task, TrainingTask)]
+        needs, count = [job.task.needs for job in jobs], len(jobs)
+    executor = sweep.executor
+    how, inventory = executor.prepare(needs), executor.inventory
+    rows, described = [("job", "overrides", "GPU", "learner", "vecenv")], []
+    for number, (overrides, task) in enumerate(shown):
+        plan = task.preview(inventory, allocation := executor.example(task.needs, number))
+        wanted = ["any free"] if task.needs.any_gpu else []
+        wanted += map(inventory.label, task.needs.named)
+        learner = plan.learner.device(plan.expected)
+        if task.needs.any_gpu and plan.expected.on_gpu:
             learner = "its GPU"
         cells = (" ".join(overrides), ", ".join(wanted) or "none", learner)
         rows.append((str(number), *cells, plan.choices["vecenv"].value))
-        described.append({"job": number, "overrides": overrides, "needs": wanted, **plan.as_json()})
-    if args.json:
-        slots = site.capacity if isinstance(site, LocalExecutor) else None
-        document = {"format": FORMAT, "slots": slots, "cores_per_job": plan.cores}
+        described.append({"job": number, "overrides": overrides, "needs": wanted})
+        described[-1] |= plan.as_json(plan.expected)
+    if command.args.json:
+        slots = None if executor.gpus is None else executor.capacity
+        document = {"format": FORMAT, "slots": slots, "cores_per_job": allocation.cores}
         print(json.dumps({**document, "jobs": described}, indent=2))
     else:
         log.info("%s\n\n%d job(s): %s", columns(rows), count, how)
-    pool = site.slots.pool if isinstance(site, LocalExecutor) else []
-    if taken := [gpu for gpu in pool if not is_free(gpu, inventory)]:
+    if taken := [gpu for gpu in executor.gpus or () if not is_free(gpu, inventory)]:
         log.warning("Not free at present:\n%s", who_has(taken, inventory))

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(prog="berth report", description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
     folders = parser.parse_args(arguments).folders

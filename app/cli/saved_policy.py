@@ -6,30 +6,30 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..config.fields import Mark, is_under
 from ..config.files import read_hydras_copy
 from ..config.resume_overrides import overridden
-from ..config.schema import Config, with_folder
-from ..devices.claim import claim
-from ..devices.cuda import observe
-from ..devices.device_plan import Plan
+from ..config.schema import Config, Values
+from ..devices.allocation import lease_gpus, request_devices
 from ..devices.inventory import take_inventory
-from ..devices.learner_setup import policy_in_advance
-from ..devices.planner import eval_envs, make_plan
-from ..devices.resolve import with_rendering
-from ..devices.verification import verify
+from ..devices.planner import eval_envs, make_plan, settle
+from ..devices.rendering import probe_rendering
+from ..devices.verification import PlacementMonitor
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
-from ..errors import BerthError, RequestError, suggest
-from ..hydra_adapter.job_settings import kept_variables
+from ..errors import RequestError, suggest
+from ..hydra_adapter.job_settings import kept_variables, look_where_it_ran
 from ..hydra_adapter.overrides import parse_overrides
-from ..hydra_adapter.request import check_values, look_where_it_ran
+from ..hydra_adapter.request import check_values
 from ..process.parent import set_as_users, set_planned_variables
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import RECORD
 from ..runs.journal import JOURNAL
+
+if TYPE_CHECKING:
+    from ..algorithms.saving import Policy
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,15 @@ _ANYWHERE = {"spec": "auto", "learner": None, "envs": None, "eval": None, "threa
 
 @dataclass(frozen=True)
 class SavedPolicy:
+    """One of a run's policies, and the config to play it under."""
+
     run: Path
     model: str  # "last", "best", or a checkpoint's timesteps
     config: Config
 
 
 def policy_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    """Make the argument parser of a command that takes a saved policy."""
     parser = argparse.ArgumentParser(prog=f"berth {command}", description=description)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its best/")
     parser.add_argument("overrides", nargs="*", help=f"key=value, for: {', '.join(_KEYS)}")
@@ -52,6 +55,7 @@ def policy_parser(command: str, description: str | None) -> argparse.ArgumentPar
 
 
 def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
+    """Find the policy that a path points at, and apply the user's overrides to its run's config."""
     run, model = _find_run(path.absolute())
     changes = parse_overrides(overrides)
     for key in changes:
@@ -65,33 +69,33 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     fresh |= {"eval.video": changes.pop("video", False), "callbacks": []}
     look_where_it_ran(run)
     set_as_users(kept_variables(run, stored))
-    config = check_values(with_folder(overridden(overridden(stored, fresh), changes), run))
+    config = check_values(overridden(overridden(stored, fresh), changes), run)
     return SavedPolicy(run, model, _as_evaluation(config))
 
 
 @contextlib.contextmanager
-def running(saved: SavedPolicy) -> Iterator[tuple[Plan, Pool]]:
-    """Give this process and the envs their devices, and at the end hold them to it."""
-    config = saved.config
-    inventory = with_rendering(config, claim(config, take_inventory(), saved.run))
-    plan = make_plan(config, inventory, policy_in_advance(config) or "mlp")  # only for its threads
+def loaded(saved: SavedPolicy) -> Iterator[tuple["Policy", Pool, PlacementMonitor]]:
+    """Place this process and the envs, load the policy, and at the end verify their placement."""
+    config, inventory = saved.config, take_inventory()
+    allocation = lease_gpus(request_devices(config, inventory), inventory, saved.run)
+    plan = make_plan(config, inventory, allocation, probe_rendering, training=False)
+    setup = settle(config, plan, plan.expected.policy or "mlp")  # it matters only for the threads
     set_planned_variables(plan.learner.variables)
-    why = plan.learner.why.replace("device.learner=cpu", "the CPU, unless a GPU is asked for")
-    plan = replace(plan, learner=replace(plan.learner, name="policy", why=why), choices={})
-    log.info("%s\n", plan.table())
+    log.info("%s\n", plan.table(setup))
     for warning in plan.warnings:
         log.warning("%s", warning)
     count = config.vecenv.n_envs
-    with start_pool(config, count, plan.workers, training=False, cores=plan.cores) as pool:
-        yield plan, pool
-        verdict = verify(plan, {"policy": observe(), **pool.observe()}, inventory.gpus)
-    for doubt in verdict.doubts:
-        log.warning("%s", doubt)
-    if verdict.violations:
-        raise BerthError("\n".join(verdict.violations))
+    with start_pool(config, count, plan.workers, training=False, cores=allocation.cores) as pool:
+        from ..algorithms.build import use_device  # only now, since torch must wait for the mask
+        from ..algorithms.saving import load_saved
+
+        placement = PlacementMonitor(plan, setup, inventory.gpus, [pool.observe])
+        device = use_device(plan.learner, setup)
+        yield load_saved(saved.run, saved.model, config, device), pool, placement
+        placement.check()
 
 
-def _config_of(run: Path) -> dict[str, Any] | None:
+def _config_of(run: Path) -> Values | None:
     own = Checkpoints(run).read_config()
     return own or (read_hydras_copy(run) if (run / RECORD).exists() else None)
 

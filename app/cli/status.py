@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(prog="berth status", description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="default: outputs")
     parser.add_argument("--json", action="store_true")

@@ -1,60 +1,46 @@
-"""The bare command: train, or answer one of Hydra's own flags."""
+"""The bare command: train one run, or with -m a sweep."""
 
-import argparse
 from pathlib import Path
 
-from hydra._internal.hydra import Hydra
-from omegaconf import DictConfig
-
 from ..errors import RequestError
-from ..hydra_adapter.compose import argument_parser, resolved, start_hydra
 from ..hydra_adapter.origins import naming_files
-from ..hydra_adapter.request import check_request, compose_single, output_folder
-from ..hydra_adapter.single import run_composed
-from ..hydra_adapter.sweeps import compose_master, holds_sweep, start_sweep
+from ..hydra_adapter.request import CommandLine, check_request, output_folder
+from ..hydra_adapter.resuming import resume_same_run, resume_same_sweep
+from ..hydra_adapter.sweeps import holds_sweep, is_search, start_grid
+from ..hydra_adapter.tasks import run_single
 from ..runs.folder import check_unused, holds_run
-from . import resume
 
 
 def main(arguments: list[str]) -> None:
-    parser = argument_parser()
-    args = parser.parse_intermixed_args(arguments)
-    hydra = start_hydra(args)
-    name, overrides = args.config_name, args.overrides
-    if args.help:
-        hydra.app_help(name, parser, args)
-    elif args.hydra_help:
-        hydra.hydra_help(name, parser, args)
-    elif args.cfg:
-        hydra.show_cfg(name, overrides, args.cfg, args.package, args.resolve)
-    elif args.info:
-        hydra.show_info(args.info, name, overrides)
-    elif args.shell_completion:
-        hydra.shell_completion(name, overrides)
-    elif args.experimental_rerun:
-        raise RequestError("--experimental-rerun is not supported. Use `berth resume`.")
-    elif (composed := compose_single(hydra, args)) is None:
-        _sweep(hydra, args)
-    else:
-        _single_run(hydra, composed)
-
-
-def _sweep(hydra: Hydra, args: argparse.Namespace) -> None:
-    master = compose_master(hydra, args)
-    folder = Path(master.hydra.sweep.dir).absolute()
-    with naming_files(master):
-        if str(master.get("resume")).lower() == "true" and holds_sweep(folder):
-            resume.same_sweep(hydra, folder, master)
-        else:
-            start_sweep(hydra, master, args)
-
-
-def _single_run(hydra: Hydra, composed: DictConfig) -> None:
-    """As `Hydra.run`, but a request that cannot be met is refused before a folder is written."""
-    config = check_request(composed)
-    folder = output_folder(composed, "run")
+    """Run the command."""
+    command = CommandLine(arguments)
+    if command.answer_flags():
+        return
+    if (composed := command.compose_single()) is None:
+        _sweep(command)
+        return
+    config, folder = check_request(composed), output_folder(composed, "run")
     if config.resume and holds_run(folder):
-        resume.same_run(hydra, folder, composed)
+        resume_same_run(folder, composed)
     else:
         check_unused(folder)
-        run_composed(hydra, composed, resolved(composed), folder, fresh=True)
+        run_single(composed, config, folder, fresh=True)
+
+
+def _sweep(command: CommandLine) -> None:
+    master = command.compose_sweep()
+    folder = Path(master.hydra.sweep.dir)
+    with naming_files(master):
+        if holds_sweep(folder) and str(master.get("resume")).lower() == "true":
+            resume_same_sweep(folder.absolute(), master)
+        elif holds_sweep(folder):
+            raise RequestError(
+                f"{folder} holds a sweep already. Continue it with `berth resume`, "
+                "or choose another hydra.sweep.dir."
+            )
+        elif is_search(master):
+            from ..hydra_adapter.searches import start_search  # needs an extra
+
+            start_search(command, master)
+        else:
+            start_grid(command, master)

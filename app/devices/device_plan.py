@@ -1,44 +1,63 @@
 """A device plan: plain data that says what each process of a job gets, and why."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..terminal import columns
+from .allocation import Allocation
 from .gpu import GIB, MASK, Gpu
+from .learner_setup import LearnerSetup
 
 FORMAT = 1
-AT_START = "decided at start"
 ADOPTED = "adopted"
+_AT_START = "decided at start"
+
+
+class Role(enum.Enum):
+    """What a process is for. The values are those in plan.json."""
+
+    LEARNER = "learner"
+    ENV = "env"
+    EVAL = "eval"
 
 
 @dataclass(frozen=True)
 class ProcessPlan:
+    """What one process is born with."""
+
     name: str
-    role: str  # "learner", "env" or "eval"
-    device: str  # where it computes: "cpu", a GPU as the user would type it, or AT_START
+    role: Role
     gpu: Gpu | None  # the one GPU that it is shown
-    threads: int | None  # None: AT_START
+    gpu_label: str  # that GPU, as the user would type it
+    threads: int | None  # None: the learner's setup says
     variables: Mapping[str, str]
     envs: range = range(0)
     why: str = ""
     core: int | None = None  # the one core that it is held to, if any
+    follows_learner: bool = False  # whether it computes where the learner's setup says
 
-    @property
-    def torch_device(self) -> str:
-        """Under a one-card mask, the card is always number 0."""
-        return "cpu" if self.device == "cpu" else "cuda:0"
+    def on_gpu(self, setup: LearnerSetup) -> bool | None:
+        """Say whether it computes on its GPU; None if that is not settled yet."""
+        return setup.on_gpu if self.follows_learner else self.gpu is not None
+
+    def device(self, setup: LearnerSetup) -> str:
+        """Say where it computes, for people."""
+        return {True: self.gpu_label, False: "cpu", None: _AT_START}[self.on_gpu(setup)]
 
 
 @dataclass(frozen=True)
 class Choice:
+    """Something that was chosen for the run, and the reason."""
+
     value: str
     why: str
 
 
 @dataclass(frozen=True)
 class EngineChange:
-    """Something that the fast engine had assumed stopped being true."""
+    """A moment at which one of the fast engine's assumptions stopped holding, and what it did."""
 
     timesteps: int
     cause: str
@@ -54,87 +73,110 @@ class EngineChange:
 
 @dataclass(frozen=True)
 class Plan:
+    """The processes of a job. It is made once, before any of them starts.
+
+    What depends on the env's spaces is settled later, as a `LearnerSetup`, which changes no mask.
+    """
+
+    allocation: Allocation
     learner: ProcessPlan
     workers: tuple[ProcessPlan, ...]  # none: the learner holds the envs
     eval_worker: ProcessPlan | None  # holds evaluation's envs when the learner holds none
     evaluator: ProcessPlan | None  # holds evaluation's policy and envs, on a device of their own
     eval_envs: int
+    learner_has_gpu: bool  # for itself, rather than only for the envs that it holds
+    threads_asked: int | None  # for the learner, by the config or by OMP_NUM_THREADS
+    expected: LearnerSetup  # as far as it is known without the env's spaces
     choices: Mapping[str, Choice]
+    held_envs: str  # where the envs that the learner holds are, should it stay on the CPU
     warnings: tuple[str, ...]
-    waits: bool  # for a free GPU
-    cores: int
-    memory: int
-    engine_changes: tuple[EngineChange, ...] = ()
 
     @property
     def processes(self) -> list[ProcessPlan]:
+        """Every process, the learner first."""
         everyone = (self.learner, *self.workers, self.eval_worker, self.evaluator)
         return [process for process in everyone if process is not None]
 
-    @property
-    def gpus(self) -> list[Gpu]:
-        return list(dict.fromkeys(p.gpu for p in self.processes if p.gpu is not None))
-
-    def after(self, change: EngineChange) -> "Plan":
-        """The plan with the engine and back end that train from that change on."""
-        choices = dict(self.choices)
-        why = f"from {change.timesteps:,} steps on: {change.cause}"
-        if change.outcome == "sb3":
-            choices["engine"] = Choice("sb3", why)
-            del choices["backend"]
-        elif change.outcome != ADOPTED:
-            choices["backend"] = Choice(change.outcome, why)
-        return replace(self, choices=choices, engine_changes=(*self.engine_changes, change))
-
-    def as_json(self, observed: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def as_json(
+        self,
+        setup: LearnerSetup,
+        changes: Sequence[EngineChange] = (),
+        observed: Mapping[str, object] | None = None,
+    ) -> dict[str, Any]:
+        """Return what plan.json holds. `observed` is what each process was really seen on."""
         return {
             "format": FORMAT,
             "processes": [
                 {
                     "name": process.name,
-                    "role": process.role,
-                    "planned": _planned(process),
+                    "role": process.role.value,
+                    "planned": self._planned(process, setup),
                     "observed": (observed or {}).get(process.name),
                 }
                 for process in self.processes
             ],
-            "choices": {key: vars(choice) for key, choice in self.choices.items()},
-            "engine_changes": list(map(vars, self.engine_changes)),
+            "choices": {key: vars(each) for key, each in self._choices(setup, changes).items()},
+            "engine_changes": list(map(vars, changes)),
             "warnings": list(self.warnings),
-            "node": {"cores": self.cores, "memory": self.memory},
+            "node": {"cores": self.allocation.cores, "memory": self.allocation.memory},
         }
 
-    def table(self) -> str:
-        rows = [("process", "device", "sees", "threads", "envs", "why")]
-        rows.append(_row(self.learner, self.learner.name, len(self.learner.envs)))
+    def table(self, setup: LearnerSetup) -> str:
+        """Lay the plan out for the terminal."""
+
+        def row(process: ProcessPlan, name: str, envs: int) -> tuple[str, ...]:
+            gpu, device = process.gpu, process.device(setup)
+            sees = f"GPU {gpu.index}, {gpu.name}, {gpu.uuid[:12]}" if gpu else "no GPU"
+            device = device[:12] if device.startswith("MIG-") else device
+            threads = str(process.threads or setup.threads or "at start")
+            return name, device, sees, threads, str(envs or "-"), self._why(process, setup)
+
+        rows: list[tuple[str, ...]] = [("process", "device", "sees", "threads", "envs", "why")]
+        rows.append(row(self.learner, self.learner.name, len(self.learner.envs)))
         if self.workers:
             count = len(self.workers)
             name = f"env workers 0-{count - 1}" if count > 1 else self.workers[0].name
-            rows.append(_row(self.workers[0], name, self.workers[-1].envs.stop))
-        rows += [_row(p, p.name, len(p.envs)) for p in (self.eval_worker, self.evaluator) if p]
-        choices = [(key, choice.value, choice.why) for key, choice in self.choices.items()]
-        if not choices:
+            rows.append(row(self.workers[0], name, self.workers[-1].envs.stop))
+        rows += [row(p, p.name, len(p.envs)) for p in (self.eval_worker, self.evaluator) if p]
+        if not (choices := [(key, c.value, c.why) for key, c in self._choices(setup).items()]):
             return columns(rows)
-        choices.append(("limits", f"{self.cores} cores", f"{self.memory / GIB:.1f} GiB of memory"))
+        cores, memory = self.allocation.cores, self.allocation.memory / GIB
+        choices.append(("limits", f"{cores} cores", f"{memory:.1f} GiB of memory"))
         return f"{columns(rows)}\n\n{columns(choices)}"
 
+    def _choices(
+        self, setup: LearnerSetup, changes: Sequence[EngineChange] = ()
+    ) -> dict[str, Choice]:
+        if not (choices := dict(self.choices)):
+            return choices
+        policy, engine = choices["policy"], setup.engine
+        choices["policy"] = Choice(policy.value or setup.policy or _AT_START, policy.why)
+        choices["engine"] = Choice("fast" if engine.fast else "sb3", engine.why)
+        if engine.fast:
+            choices["backend"] = Choice(engine.backend or _AT_START, engine.backend_why)
+        for change in changes:
+            choice = Choice(change.outcome, f"from {change.timesteps:,} steps on: {change.cause}")
+            if change.outcome == "sb3":
+                choices["engine"] = choice
+                del choices["backend"]
+            elif change.outcome != ADOPTED:
+                choices["backend"] = choice
+        return choices
 
-def _planned(process: ProcessPlan) -> dict[str, Any]:
-    gpu = process.gpu
-    return {
-        "device": process.device,
-        "gpu": gpu and {"uuid": gpu.uuid, "index": gpu.index, "name": gpu.name},
-        "mask": process.variables[MASK],
-        "threads": process.threads,
-        "core": process.core,
-        "envs": list(process.envs),
-        "variables": dict(process.variables),
-        "why": process.why,
-    }
+    def _why(self, process: ProcessPlan, setup: LearnerSetup) -> str:
+        if process is not self.learner:
+            return process.why
+        return (setup.why or process.why) + (self.held_envs if setup.on_gpu is False else "")
 
-
-def _row(process: ProcessPlan, name: str, envs: int) -> tuple[str, str, str, str, str, str]:
-    gpu = process.gpu
-    sees = f"GPU {gpu.index}, {gpu.name}, {gpu.uuid[:12]}" if gpu else "no GPU"
-    device = process.device[:12] if process.device.startswith("MIG-") else process.device
-    return name, device, sees, str(process.threads or "at start"), str(envs or "-"), process.why
+    def _planned(self, process: ProcessPlan, setup: LearnerSetup) -> dict[str, object]:
+        gpu = process.gpu
+        return {
+            "device": process.device(setup),
+            "gpu": gpu and {"uuid": gpu.uuid, "index": gpu.index, "name": gpu.name},
+            "mask": process.variables[MASK],
+            "threads": process.threads or setup.threads,
+            "core": process.core,
+            "envs": list(process.envs),
+            "variables": dict(process.variables),
+            "why": self._why(process, setup),
+        }

@@ -1,4 +1,4 @@
-"""What the plan and the state of the GPUs add to a failure's own message."""
+"""Explain a failure by what the plan and the state of the GPUs show."""
 
 import contextlib
 import os
@@ -16,9 +16,12 @@ _EGL_ID = "MUJOCO_EGL_DEVICE_ID"
 
 
 def diagnose(plan: Plan, inventory: Inventory, failure: str) -> str:
+    """Return advice for a failure's message, or nothing if its cause is not recognised."""
     text = failure.lower()
-    if plan.gpus and any(words in text for words in ("out of memory", "resource_exhausted")):
-        lines = "\n".join(map(_tenants, plan.gpus))
+    if plan.allocation.gpus and any(
+        words in text for words in ("out of memory", "resource_exhausted")
+    ):
+        lines = "\n".join(map(_tenants, plan.allocation.gpus))
         return f"A GPU ran out of memory.\n{lines}\nUse a free GPU, or smaller batches or networks."
     if "must call wandb.init()" in text:
         return (
@@ -30,7 +33,7 @@ def diagnose(plan: Plan, inventory: Inventory, failure: str) -> str:
         clash := _egl_clash(plan)
     ):
         return clash
-    exclusive = list(filter(inventory.is_exclusive, plan.gpus))
+    exclusive = list(filter(inventory.is_exclusive, plan.allocation.gpus))
     if exclusive and any(word in text for word in ("cuda", "context", "unavailable")):
         return (
             f"{exclusive[0]} is in exclusive mode, so a second process cannot open a context on "

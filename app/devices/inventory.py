@@ -1,4 +1,4 @@
-"""Everything about the node that a plan depends on, read once and without starting CUDA."""
+"""What a node has and who is using it, read without starting CUDA."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from ..errors import BerthError, RequestError
 from ..process.parent import call_in_child, inherited_environ
 from . import cuda, host, nvml
-from .egl import EglDevice
 from .gpu import MASK, UNUSABLE, Gpu, apply_mask, bare, has_integers, matching
 from .leases import Holder, Holders, lease_key, read_holders
 
@@ -15,19 +14,13 @@ BUSY = 0.5
 
 
 class DriverLost(BerthError):
-    pass
-
-
-@dataclass(frozen=True)
-class Grant:
-    """A launcher's word on which GPU `auto` and `cuda` mean for its job. It holds the leases."""
-
-    gpu: Gpu | None
-    jobs: int = 1  # how many share the node's cores and memory
+    """The NVIDIA driver, or one of its GPUs, has gone since the inventory was taken."""
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """Everything about a node that a plan depends on."""
+
     gpus: tuple[Gpu, ...]  # the node's cards and slices, allowed or not
     allowed: Mapping[int, Gpu]  # what cuda:N means here
     cores: int
@@ -36,32 +29,34 @@ class Inventory:
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)  # as the user set it
     affinity: tuple[int, ...] = ()
     trouble: str | None = None  # why the GPUs could not be listed
-    egl: Mapping[str, EglDevice] = field(default_factory=dict)  # by UUID, for the cards in use
     holders: Holders = field(default_factory=dict)
-    grant: Grant | None = None
-    scheduled: bool = False  # it stands for a node that a scheduler has yet to choose
-    software_gl: str | None = None  # the MUJOCO_GL that renders without a GPU
-    mujoco_counts_cuda_ids: bool = False
+    scheduled: bool = False  # a stand-in for a node that a scheduler has yet to choose
     mps: bool = False  # NVIDIA's Multi-Process Service holds the contexts, for all its clients
 
     def pieces(self, gpu: Gpu) -> list[Gpu]:
-        """What a process can run on there: a sliced card's slices, else the GPU itself."""
+        """Return a MIG card's slices, or else the GPU itself."""
         return [piece for piece in self.gpus if piece.parent == gpu.uuid] or [gpu]
 
     @property
     def usable(self) -> list[Gpu]:
+        """The GPUs and slices that this process is allowed, and can run on."""
         pieces = (piece for gpu in self.allowed.values() for piece in self.pieces(gpu))
         return [piece for piece in dict.fromkeys(pieces) if piece.mode not in UNUSABLE]
 
     def is_exclusive(self, gpu: Gpu) -> bool:
-        """Whether only one process at a time can compute on it."""
+        """Say whether only one process at a time can compute on a GPU."""
         return gpu.mode == "exclusive" and not self.mps
 
+    def filled(self, gpu: Gpu) -> float:
+        """Return the share of a GPU's memory that was in use when this inventory was taken."""
+        return next((now.filled for now in self.gpus if now == gpu), 0.0)
+
     def holders_of(self, gpu: Gpu) -> list[Holder]:
+        """List the runs that hold a lease on a GPU."""
         return self.holders.get(lease_key(gpu), [])
 
     def label(self, gpu: Gpu) -> str:
-        """What the user would type for it."""
+        """Return what the user would type for a GPU, such as `cuda:3`."""
         for number, allowed in self.allowed.items():
             if allowed.uuid == gpu.uuid:
                 return f"cuda:{number}"
@@ -69,6 +64,7 @@ class Inventory:
 
 
 def take_inventory() -> Inventory:
+    """Read this node's GPUs, leases, cores and memory."""
     environ = inherited_environ()
     gpus: tuple[Gpu, ...] = ()
     allowed: dict[int, Gpu] = {}
@@ -88,13 +84,12 @@ def take_inventory() -> Inventory:
         affinity=host.affinity(),
         trouble=trouble,
         holders=read_holders() if gpus else {},
-        mujoco_counts_cuda_ids=host.mujoco_counts_cuda_ids(),
         mps=host.runs_mps(environ),
     )
 
 
 def refreshed(inventory: Inventory) -> Inventory:
-    """With the memory in use now, provided that every usable GPU is still there."""
+    """Read the GPUs' memory use again. Raises `DriverLost` if a usable GPU has gone."""
     try:
         now = {gpu.uuid: gpu for gpu in nvml.read_gpus()}
     except nvml.NoDriver as error:
@@ -129,7 +124,7 @@ def _in_cuda_order(gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def named_gpus(key: str, device: str, inventory: Inventory) -> list[Gpu]:
-    """The GPU that `cuda:N` or a UUID names; for a sliced card, its slices."""
+    """Find the GPU that `cuda:N` or a UUID names; for a MIG card, its slices."""
     if device.startswith("cuda:"):
         number = int(device.removeprefix("cuda:"))
         found = [inventory.allowed[number]] if number in inventory.allowed else []
@@ -150,25 +145,17 @@ def named_gpus(key: str, device: str, inventory: Inventory) -> list[Gpu]:
 
 
 def is_filled(gpu: Gpu, inventory: Inventory) -> bool:
-    return any(now == gpu and now.filled > BUSY for now in inventory.gpus)
+    """Say whether so much of a GPU's memory is in use that it counts as taken."""
+    return inventory.filled(gpu) > BUSY
 
 
 def is_free(gpu: Gpu, inventory: Inventory) -> bool:
+    """Say whether a GPU has no lease on it and is not filled."""
     return not inventory.holders_of(gpu) and not is_filled(gpu, inventory)
 
 
-def emptiest_gpu(inventory: Inventory) -> Gpu | None:
-    """A free card if there is one, else one with room, else any. Of equals, the largest."""
-
-    def load(gpu: Gpu) -> tuple[int, ...]:
-        # In tenths, so that a few MiB of noise do not change the choice.
-        tenths = int(gpu.filled * 10)
-        return gpu.filled > BUSY, len(inventory.holders_of(gpu)), tenths, -gpu.total_memory
-
-    return min(inventory.usable, key=load, default=None)
-
-
 def who_has(gpus: Sequence[Gpu], inventory: Inventory) -> str:
+    """Describe who is using each GPU, one to a line."""
     lines = []
     for gpu in gpus:
         state = "free"
@@ -181,6 +168,7 @@ def who_has(gpus: Sequence[Gpu], inventory: Inventory) -> str:
 
 
 def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:
+    """Make the error for a GPU that cannot be had, with the remedy that fits this node."""
     if inventory.scheduled:
         remedy = "The scheduler chooses each job's GPU, so ask for it as device=cuda."
         if not inventory.usable:
@@ -203,6 +191,7 @@ def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:
 
 
 def why_no_gpu(inventory: Inventory) -> str:
+    """Explain why no GPU is usable."""
     if inventory.trouble:
         return inventory.trouble
     if not inventory.gpus:

@@ -1,14 +1,17 @@
-"""What a job's networks would gain from a GPU or from threads, judged from its config alone."""
+"""Choose how the learner computes: its device, its threads and its engine.
+
+The choice depends on the config and the kind of policy, never on timing, so that runs repeat.
+"""
 
 import re
-from typing import Any
+from dataclasses import dataclass
 
 from ..config.algorithms import Continuous, OffPolicy, RolloutBuffer
 from ..config.schema import Config
 from ..config.suites import known_policy
 from ..errors import RequestError
-from .device_plan import AT_START, Choice
 
+SMALL = "a small on-policy MLP is faster on the CPU"
 # Layer widths from which a second thread, and for on-policy algorithms a GPU, start to pay.
 THREADED_WIDTH = 256
 GPU_WIDTH = 512
@@ -24,24 +27,74 @@ _OWN_MODULES = "your own modules may not do the same thing on every call"
 _TAPE_LIMIT = 2**20
 
 
+@dataclass(frozen=True)
+class EngineChoice:
+    """Whether the fast engine trains a run, and on which back end."""
+
+    fast: bool
+    why: str
+    backend: str | None = None  # None under stock SB3, and until the policy and device are known
+    backend_why: str = "it depends on the policy and the device"
+    graphs: bool = False
+
+
+@dataclass(frozen=True)
+class LearnerSetup:
+    """How the learner computes. What is None waits for the env's spaces."""
+
+    policy: str | None
+    on_gpu: bool | None
+    threads: int | None
+    engine: EngineChoice
+    why: str | None  # for the device, if it is not simply the one in the plan
+
+
+def choose_setup(
+    config: Config,
+    policy: str | None,
+    *,
+    has_gpu: bool,
+    threads: int | None,
+    cores: int,
+    gpu_computes: bool = True,
+) -> LearnerSetup:
+    """Choose the learner's device, threads and engine for a kind of policy.
+
+    `threads` is what the user asked for, if anything, and `gpu_computes` what torch has found.
+    """
+    on_gpu: bool | None = has_gpu
+    why = None
+    if has_gpu and (config.device.learner or config.device.spec) == "auto":
+        if not gpu_computes:
+            on_gpu, why = False, "auto: torch cannot compute on the GPU"
+        elif (on_gpu := gains_from_gpu(config, policy)) is None:
+            why = "auto: the CPU for vectors, the GPU for images and dicts"
+        elif not on_gpu:
+            why = f"auto: {SMALL}"
+    if threads is None and on_gpu is not None:
+        threads = 1 if on_gpu else _useful_threads(config, policy, cores)
+    return LearnerSetup(policy, on_gpu, threads, choose_engine(config, policy, on_gpu), why)
+
+
 def policy_in_advance(config: Config) -> str | None:
-    """The kind of policy, or None while it waits for the env's spaces."""
+    """Return the kind of policy, or None if only the env's spaces can tell."""
     asked = config.policy.name
     return known_policy(config.env) if asked in ("auto", "lstm") else asked
 
 
 def gains_from_gpu(config: Config, policy: str | None) -> bool | None:
-    if isinstance(config.algo, OffPolicy) or widest_layer(config) >= GPU_WIDTH:
+    """Say whether these networks train faster on a GPU; None until the policy is known."""
+    if isinstance(config.algo, OffPolicy) or _widest_layer(config) >= GPU_WIDTH:
         return True
     return _beyond_mlp(config, policy)
 
 
-def useful_threads(config: Config, policy: str | None, cores: int) -> int | None:
-    """For a learner on the CPU. It changes results' last bits, so the vec-env has no say in it."""
+def _useful_threads(config: Config, policy: str | None, cores: int) -> int | None:
+    """The count changes the last bits of results, so the vec-env has no say in it."""
     beyond_mlp = _beyond_mlp(config, policy)
     if beyond_mlp is None:
         return None
-    return min(cores, 8 if beyond_mlp else 4 if widest_layer(config) >= THREADED_WIDTH else 1)
+    return min(cores, 8 if beyond_mlp else 4 if _widest_layer(config) >= THREADED_WIDTH else 1)
 
 
 def _beyond_mlp(config: Config, policy: str | None) -> bool | None:
@@ -50,7 +103,7 @@ def _beyond_mlp(config: Config, policy: str | None) -> bool | None:
     return None if policy is None else policy not in ("mlp", "linear")
 
 
-def widest_layer(config: Config) -> int:
+def _widest_layer(config: Config) -> int:
     arch = config.policy.net_arch
     if arch is None:
         return config.algo.default_width
@@ -58,30 +111,29 @@ def widest_layer(config: Config) -> int:
     return max((width for network in networks for width in network), default=0)
 
 
-def choose_engine(config: Config, policy: str | None, device: str) -> tuple[Choice, Choice | None]:
-    """The engine, and the back end if that is `fast`."""
+def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> EngineChoice:
+    """Choose the engine and its back end."""
     if config.engine.name == "sb3":
-        return Choice("sb3", "as asked"), None
+        return EngineChoice(False, "as asked")
     if gap := _not_covered(config):
-        return Choice("sb3", f"the fast engine does not cover {gap}"), None
-    engine = Choice("fast", "SB3's algorithm and files, with less overhead")
-    if device == AT_START or policy is None:
-        return engine, Choice(AT_START, "it depends on the policy and the device")
-    asked, obstacle = config.engine.backend, _against_tape(config, policy, device)
+        return EngineChoice(False, f"the fast engine does not cover {gap}")
+    why = "SB3's algorithm and files, with less overhead"
+    if on_gpu is None or policy is None:
+        return EngineChoice(True, why)
+    asked, obstacle = config.engine.backend, _against_tape(config, policy, on_gpu)
     if asked == "tape" and obstacle:
         raise RequestError(f"engine.backend=tape cannot be used: {obstacle}. Leave it at auto.")
-    graphs = ", as CUDA graphs" if uses_graphs(config, device) else ""
-    if config.engine.cuda_graphs and device != "cpu" and not graphs:
-        graphs = f"; no CUDA graphs, since {_OWN_MODULES}"
+    graphs, note = False, ""
+    if config.engine.cuda_graphs and on_gpu:
+        graphs = not _has_own_modules(config)
+        note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {_OWN_MODULES}"
     if asked != "auto":
-        return engine, Choice(asked, f"as asked{graphs}")
+        return EngineChoice(True, why, asked, f"as asked{note}", graphs)
     if obstacle:
-        return engine, Choice("eager", f"auto: {obstacle}{graphs}")
-    return engine, Choice("tape", "auto: small stock networks on the CPU replay a recording")
-
-
-def uses_graphs(config: Config, device: str) -> bool:
-    return config.engine.cuda_graphs and device != "cpu" and not _has_own_modules(config)
+        return EngineChoice(True, why, "eager", f"auto: {obstacle}{note}", graphs)
+    return EngineChoice(
+        True, why, "tape", "auto: small stock networks on the CPU replay a recording"
+    )
 
 
 def _not_covered(config: Config) -> str | None:
@@ -104,16 +156,15 @@ def _not_covered(config: Config) -> str | None:
     return None
 
 
-def _against_tape(config: Config, policy: str, device: str) -> str | None:
-    algo: Any = config.algo
-    batch = getattr(algo, "batch_size", algo.n_steps * config.vecenv.n_envs)
-    if device != "cpu":
+def _against_tape(config: Config, policy: str, on_gpu: bool) -> str | None:
+    batch = getattr(config.algo, "batch_size", config.algo.rollout_steps * config.vecenv.n_envs)
+    if on_gpu:
         return "the learner is on a GPU"
     if _has_own_modules(config):
         return _OWN_MODULES
     if policy != "mlp" or config.policy.features_extractor_class:
         return "only MLP policies are recorded"
-    if batch * widest_layer(config) > _TAPE_LIMIT:
+    if batch * _widest_layer(config) > _TAPE_LIMIT:
         return "batches this large gain nothing from a recording"
     return None
 

@@ -1,83 +1,184 @@
-"""`make_plan`: the one, pure function that decides what each process of a job gets."""
+"""Make a job's plan from its allocation: which processes it has, and what each is born with."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..config.algorithms import OffPolicy
 from ..config.schema import Config
 from ..config.suites import cpu_suite, suite_of
 from ..errors import RequestError
-from .device_plan import AT_START, Choice, Plan, ProcessPlan
-from .inventory import Inventory, is_free, who_has
-from .learner_setup import choose_engine, gains_from_gpu, policy_in_advance, useful_threads
-from .roles import SMALL, Role, Roles, assign_roles
-from .variables import users_threads, variables_for
+from .allocation import Allocation, Request, RoleRequest, request_devices
+from .device_plan import Choice, Plan, ProcessPlan, Role
+from .gpu import MASK, Gpu
+from .inventory import Inventory
+from .learner_setup import LearnerSetup, choose_setup, policy_in_advance
+from .rendering import Rendering
 
+THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # Evaluation plays its episodes side by side. The known suites are cheap enough for this many.
 _CHEAP_EVAL_ENVS = 10
 
+Probe = Callable[[Config, Inventory, Collection[Gpu | None]], Rendering]
+
 
 def make_plan(
-    config: Config, inventory: Inventory, policy: str | None = None, *, gpu_computes: bool = True
+    config: Config,
+    inventory: Inventory,
+    allocation: Allocation,
+    probe: Probe | None = None,
+    *,
+    training: bool = True,
 ) -> Plan:
-    """`policy` is the kind that the env's spaces call for, and `gpu_computes` what torch found.
+    """Decide what each process of a job gets.
 
-    They settle what was left for the start, and never change a mask.
+    `probe` finds how the envs' GPUs render, and is all that may look at the real node. Without
+    `training`, the plan is for a saved policy, which takes the learner's place.
     """
-    policy = policy or policy_in_advance(config)
-    roles = assign_roles(config, inventory)
-    vecenv = _choose_vecenv(config, inventory, roles)
-    batched = config.vecenv.batched
-    subproc = vecenv.value == "subproc" or bool(batched and _reason_for_workers(config, roles))
-    learner = _learner(config, inventory, roles, policy, gpu_computes, holds_envs=not subproc)
+    request, environ = request_devices(config, inventory), inventory.environ
+    learner, envs = _placed(request.learner, allocation), _placed(request.envs, allocation)
+    vecenv = _choose_vecenv(config, allocation.cores, learner, envs)
+    apart = config.vecenv.batched and _reason_for_workers(config, learner, envs)
+    has_workers = bool(vecenv.value == "subproc" or apart)
+    learner_gpu = learner.gpu if has_workers else learner.gpu or envs.gpu
+    evaluator = request.eval and _placed(request.eval, allocation)
+    # An evaluator that would see just what the learner and the envs see is not worth a process.
+    undecided = learner.asked == "auto" and learner.gpu
+    if evaluator and not undecided and evaluator.gpu == learner.gpu == envs.gpu:
+        evaluator = None
+    if beside := bool(not evaluator and config.eval.every and config.eval.background):
+        evaluator = _beside(learner, envs)
+    env_gpus = {envs.gpu if has_workers else learner_gpu, *([evaluator.gpu] if evaluator else [])}
+    rendering = probe(config, inventory, env_gpus) if probe else Rendering()
+    asked = config.device.threads or _users_threads(environ)
+    policy, has_gpu = policy_in_advance(config), learner.gpu is not None
+    expected = choose_setup(config, policy, has_gpu=has_gpu, threads=asked, cores=allocation.cores)
 
-    def child(name: str, kind: str, role: Role, envs: range) -> ProcessPlan:
-        variables = variables_for(role.gpu, 1, inventory, config.env.id)
-        device = inventory.label(role.gpu) if role.gpu else "cpu"
-        threads = users_threads(inventory) or 1
-        return ProcessPlan(name, kind, device, role.gpu, threads, variables, envs, role.why)
+    def process(name: str, role: Role, gpu: Gpu | None, held: range, why: str) -> ProcessPlan:
+        leads = role is Role.LEARNER
+        renders = rendering.variables(gpu, environ, config.env.id) if held else {}
+        variables = variables_for(gpu, (expected.threads or 1) if leads else 1, environ, renders)
+        threads = None if leads else _users_threads(environ) or 1
+        label, follows = (
+            inventory.label(gpu) if gpu else "",
+            leads or (beside and role is Role.EVAL),
+        )
+        return ProcessPlan(name, role, gpu, label, threads, variables, held, why, None, follows)
 
-    n_envs = config.vecenv.n_envs
-    count = (config.vecenv.workers or min(n_envs, inventory.cores)) if subproc else 0
-    count = min(count, 1) if batched else count
+    n_envs, count = config.vecenv.n_envs, 0
+    if has_workers:
+        count = (
+            1 if config.vecenv.batched else config.vecenv.workers or min(n_envs, allocation.cores)
+        )
     shares = [range(n_envs * i // count, n_envs * (i + 1) // count) for i in range(count)]
-    workers = [child(f"env worker {i}", "env", roles.envs, envs) for i, envs in enumerate(shares)]
-    if count == inventory.cores == len(inventory.affinity) and cpu_suite(config.env):
+    workers = [
+        process(f"env worker {i}", Role.ENV, envs.gpu, s, envs.why) for i, s in enumerate(shares)
+    ]
+    if count == allocation.cores == len(inventory.affinity) and cpu_suite(config.env):
         # With a worker for every core, the kernel would often wake two of them on the same one.
         workers = [replace(w, core=c) for w, c in zip(workers, inventory.affinity, strict=True)]
-
-    judged = eval_envs(config) if config.eval.every else 0
-    eval_worker = evaluator = None
-    if roles.eval and _differs(roles.eval, roles):
-        evaluator = child("evaluator", "eval", roles.eval, range(judged))
-    elif judged and config.eval.background:
-        evaluator = child("evaluator", "eval", _beside(roles), range(judged))
-        evaluator = replace(evaluator, device=learner.device)
-    elif judged and subproc:
-        eval_worker = child("eval worker", "eval", roles.envs, range(judged))
-
-    choices = {"vecenv": vecenv, "policy": _policy(config, policy), "preset": _preset(config)}
-    if updates := _updates(config):
-        choices["updates"] = updates
-    engine, backend = choose_engine(config, policy, learner.device)
-    choices |= {"engine": engine, **({"backend": backend} if backend else {})}
-    plan = Plan(
-        learner=learner,
+    name, why = "learner" if training else "policy", learner.why
+    if not training and config.device.learner == "cpu":
+        why = "the CPU, unless a GPU is asked for"
+    main = process(name, Role.LEARNER, learner_gpu, range(0 if workers else n_envs), why)
+    judged = range(eval_envs(config) if config.eval.every else 0)
+    remote = eval_worker = None
+    if evaluator:
+        remote = process("evaluator", Role.EVAL, evaluator.gpu, judged, evaluator.why)
+    elif judged and workers:
+        eval_worker = process("eval worker", Role.EVAL, envs.gpu, judged, envs.why)
+    everyone = [each for each in (main, *workers, eval_worker, remote) if each]
+    held = (
+        envs.gpu and not workers and f"; its envs are on {inventory.label(envs.gpu)} ({envs.why})"
+    )
+    return Plan(
+        allocation=allocation,
+        learner=main,
         workers=tuple(workers),
         eval_worker=eval_worker,
-        evaluator=evaluator,
-        eval_envs=judged,
-        choices=choices,
-        warnings=(),
-        waits=roles.waits,
-        cores=inventory.cores,
-        memory=inventory.memory,
+        evaluator=remote,
+        eval_envs=len(judged),
+        learner_has_gpu=has_gpu,
+        threads_asked=asked,
+        expected=expected,
+        choices=_choices(config, vecenv) if training else {},
+        held_envs=held or "",
+        warnings=tuple(_warnings(everyone, envs, inventory, allocation)),
     )
-    return replace(plan, warnings=tuple(_warnings(plan, roles, inventory)))
 
 
-def _choose_vecenv(config: Config, inventory: Inventory, roles: Roles) -> Choice:
-    learner, envs = roles.learner, roles.envs
+def checked_request(config: Config, inventory: Inventory) -> Request:
+    """Read a job's request, and refuse at once what its plan would refuse after a wait for GPUs."""
+    request = request_devices(config, inventory)
+    any_gpu = inventory.usable[0] if request.needs.any_gpu else None
+    make_plan(
+        config,
+        inventory,
+        Allocation(inventory.cores, inventory.memory, request.needs.named, any_gpu),
+    )
+    return request
+
+
+def settle(config: Config, plan: Plan, policy: str, *, gpu_computes: bool = True) -> LearnerSetup:
+    """Choose the learner's setup, now that the env's spaces have decided the kind of policy."""
+    return choose_setup(
+        config,
+        policy,
+        has_gpu=plan.learner_has_gpu,
+        threads=config.device.threads or plan.threads_asked,
+        cores=plan.allocation.cores,
+        gpu_computes=gpu_computes,
+    )
+
+
+def variables_for(
+    gpu: Gpu | None, threads: int, environ: Mapping[str, str], more: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the mask that holds a process to `gpu`, and defaults that yield to the user's own."""
+    defaults = dict.fromkeys(THREADS, str(_users_threads(environ) or threads))
+    if gpu is None:
+        defaults["JAX_PLATFORMS"] = "cpu"
+    else:
+        defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes 75% of the card
+    kept = {name: environ.get(name, value) for name, value in {**defaults, **more}.items()}
+    return {MASK: gpu.uuid if gpu else "", **kept}
+
+
+def eval_envs(config: Config) -> int:
+    """Return how many envs evaluation plays side by side."""
+    most = _CHEAP_EVAL_ENVS if suite_of(config.env.id) else config.vecenv.n_envs
+    return min(config.eval.episodes, most)
+
+
+def _users_threads(environ: Mapping[str, str]) -> int | None:
+    value = environ.get(THREADS[0], "")
+    return int(value) or None if value.isdecimal() else None
+
+
+def _placed(role: RoleRequest, allocation: Allocation) -> RoleRequest:
+    """A role that takes any GPU, with the one that was chosen."""
+    if not role.any_gpu:
+        return role
+    if allocation.chosen is None:
+        return RoleRequest(role.asked, "auto: every GPU is largely full")
+    shares = (
+        "; no GPU is free, so it shares the emptiest"
+        if allocation.chosen in allocation.shared
+        else ""
+    )
+    return RoleRequest(role.asked, role.why + shares, allocation.chosen)
+
+
+def _beside(learner: RoleRequest, envs: RoleRequest) -> RoleRequest:
+    """What one process needs to see, to run the policy and the envs where training does."""
+    if learner.gpu and envs.gpu and learner.gpu != envs.gpu:
+        raise RequestError(
+            f"eval.background runs the policy and its envs in one process, which cannot be on "
+            f"both {learner.gpu} and {envs.gpu}. Give it a device with device.eval."
+        )
+    return RoleRequest(learner.asked, "eval.background=true", learner.gpu or envs.gpu)
+
+
+def _choose_vecenv(config: Config, cores: int, learner: RoleRequest, envs: RoleRequest) -> Choice:
     two_cards = learner.gpu and envs.gpu and learner.gpu != envs.gpu
     name = config.vecenv.name
     if name == "dummy" and two_cards:
@@ -85,7 +186,7 @@ def _choose_vecenv(config: Config, inventory: Inventory, roles: Roles) -> Choice
             f"With vecenv=dummy the envs live in the learner's process, which cannot be on both "
             f"{learner.gpu} and {envs.gpu}. Use vecenv=subproc, or one GPU for both."
         )
-    reason, suite = _reason_for_workers(config, roles), cpu_suite(config.env)
+    reason, suite = _reason_for_workers(config, learner, envs), cpu_suite(config.env)
     if name != "auto":
         apart = f"; in a process of its own, since {reason}"
         return Choice(name, f"as asked{apart if reason and config.vecenv.batched else ''}")
@@ -93,15 +194,14 @@ def _choose_vecenv(config: Config, inventory: Inventory, roles: Roles) -> Choice
         return Choice("subproc", f"auto: {reason}")
     if config.vecenv.n_envs == 1:
         return Choice("dummy", "auto: there is one env")
-    if inventory.cores == 1:
+    if cores == 1:
         return Choice("dummy", "auto: there is one core")
     if suite and suite.quick:
         return Choice("dummy", f"auto: {suite.name} envs step too quickly to gain from workers")
-    return Choice("subproc", f"auto: {config.vecenv.n_envs} envs can share {inventory.cores} cores")
+    return Choice("subproc", f"auto: {config.vecenv.n_envs} envs can share {cores} cores")
 
 
-def _reason_for_workers(config: Config, roles: Roles) -> str | None:
-    learner, envs = roles.learner, roles.envs
+def _reason_for_workers(config: Config, learner: RoleRequest, envs: RoleRequest) -> str | None:
     two_cards = learner.gpu and envs.gpu
     if learner.gpu != envs.gpu and (two_cards or "cpu" in (learner.asked, envs.asked)):
         return "the learner and the envs are on different devices"
@@ -109,65 +209,14 @@ def _reason_for_workers(config: Config, roles: Roles) -> str | None:
     return next((f"vecenv.{key} is set" for key in keys if getattr(config.vecenv, key)), None)
 
 
-def _beside(roles: Roles) -> Role:
-    """What one process needs to see, to run the policy and the envs where training does."""
-    learner, envs = roles.learner, roles.envs
-    if learner.gpu and envs.gpu and learner.gpu != envs.gpu:
-        raise RequestError(
-            f"eval.background runs the policy and its envs in one process, which cannot be on "
-            f"both {learner.gpu} and {envs.gpu}. Give it a device with device.eval."
-        )
-    return replace(learner, gpu=learner.gpu or envs.gpu, why="eval.background=true")
-
-
-def _learner(
-    config: Config,
-    inventory: Inventory,
-    roles: Roles,
-    policy: str | None,
-    gpu_computes: bool,
-    holds_envs: bool,
-) -> ProcessPlan:
-    role = roles.learner
-    device, why = inventory.label(role.gpu) if role.gpu else "cpu", role.why
-    if role.gpu and role.asked == "auto":
-        gains = gains_from_gpu(config, policy)
-        if not gpu_computes:
-            device, why = "cpu", "auto: torch cannot compute on the GPU"
-        elif gains is None:
-            device, why = AT_START, "auto: the CPU for vectors, the GPU for images and dicts"
-        elif not gains:
-            device, why = "cpu", f"auto: {SMALL}"
-    threads = config.device.threads or users_threads(inventory)
-    if threads is None and device != AT_START:
-        threads = useful_threads(config, policy, inventory.cores) if device == "cpu" else 1
-    if not holds_envs:
-        variables = variables_for(role.gpu, threads or 1, inventory)
-        return ProcessPlan("learner", "learner", device, role.gpu, threads, variables, why=why)
-    gpu = role.gpu or roles.envs.gpu
-    if roles.envs.gpu and device == "cpu":
-        why += f"; its envs are on {inventory.label(roles.envs.gpu)} ({roles.envs.why})"
-    variables = variables_for(gpu, threads or 1, inventory, config.env.id)
-    envs = range(config.vecenv.n_envs)
-    return ProcessPlan("learner", "learner", device, gpu, threads, variables, envs, why)
-
-
-def _differs(evaluation: Role, roles: Roles) -> bool:
-    undecided = roles.learner.asked == "auto" and roles.learner.gpu is not None
-    return undecided or not evaluation.gpu == roles.learner.gpu == roles.envs.gpu
-
-
-def eval_envs(config: Config) -> int:
-    most = _CHEAP_EVAL_ENVS if suite_of(config.env.id) else config.vecenv.n_envs
-    return min(config.eval.episodes, most)
-
-
-def _policy(config: Config, policy: str | None) -> Choice:
+def _choices(config: Config, vecenv: Choice) -> dict[str, Choice]:
+    policy = Choice(config.policy.name, "as set")
     if config.policy.name == "lstm":
-        return Choice("lstm", "as asked, with sb3-contrib's RecurrentPPO")
-    if config.policy.name != "auto":
-        return Choice(config.policy.name, "as set")
-    return Choice(policy or AT_START, "auto: from the observation space")
+        policy = Choice("lstm", "as asked, with sb3-contrib's RecurrentPPO")
+    elif config.policy.name == "auto":
+        policy = Choice("", "auto: from the observation space")  # the setup has its value
+    choices = {"vecenv": vecenv, "policy": policy, "preset": _preset(config)}
+    return choices | ({"updates": updates} if (updates := _updates(config)) else {})
 
 
 def _preset(config: Config) -> Choice:
@@ -203,18 +252,23 @@ def _per_sample(ratio: float) -> str:
     return f"1 per {ratio:.3g} samples" if ratio > 1 else f"{1 / ratio:.3g} per sample"
 
 
-def _warnings(plan: Plan, roles: Roles, inventory: Inventory) -> Iterator[str]:
-    if not plan.workers and roles.envs.asked == "cpu" and plan.learner.gpu:
+def _warnings(
+    processes: Sequence[ProcessPlan],
+    envs: RoleRequest,
+    inventory: Inventory,
+    allocation: Allocation,
+) -> Iterator[str]:
+    if processes[0].envs and processes[0].gpu and envs.asked == "cpu":
         yield (
             "With vecenv=dummy the envs live in the learner's process and see its GPU, although "
             "they were put on the CPU. vecenv=subproc hides it from them."
         )
-    for gpu in plan.gpus:
+    for gpu in allocation.gpus:
         if inventory.is_exclusive(gpu):
-            sharers = sum(process.gpu == gpu for process in plan.processes)
+            sharers = sum(process.gpu == gpu for process in processes)
             yield (
                 f"{gpu} is in exclusive mode: only one process can hold a context on it, and "
                 f"{sharers} of this run will see it."
             )
-        if not inventory.grant and not plan.waits and not is_free(gpu, inventory):
-            yield f"This run shares {who_has([gpu], inventory).strip()}."
+        if gpu in allocation.shared:
+            yield f"This run shares {allocation.shared[gpu]}."

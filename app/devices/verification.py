@@ -1,4 +1,4 @@
-"""Hold what each process sees, and what NVML lists, against the plan."""
+"""Verify placement: compare what each process sees, and what NVML lists, with the plan."""
 
 import contextlib
 import logging
@@ -16,20 +16,72 @@ from . import nvml
 from .cuda import ProcessReport, observe
 from .device_plan import EngineChange, Plan, ProcessPlan
 from .gpu import MASK, Gpu, bare
+from .learner_setup import LearnerSetup
 from .nvml import Context
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the Linux kernel
 log = logging.getLogger(__name__)
 
 
+class PlacementMonitor:
+    """Checks that each process is where its plan put it, and keeps plan.json up to date."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        setup: LearnerSetup,
+        gpus: Sequence[Gpu],
+        sources: Sequence[Callable[[], dict[str, ProcessReport]]],
+        folder: RunFolder | None = None,
+    ) -> None:
+        """`sources` ask the other processes what they see."""
+        self._plan, self._setup, self._gpus = plan, setup, gpus
+        self._sources, self._folder = sources, folder
+        self._changes: list[EngineChange] = []
+        self._observed: dict[str, dict[str, Any]] = {}
+        self._warned: set[str] = set()
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the plan, with what has been observed so far."""
+        return self._plan.as_json(self._setup, self._changes, self._observed)
+
+    def note(self, change: EngineChange) -> None:
+        """Record a change of the engine."""
+        self._changes.append(change)
+        self._write()
+
+    def check(self) -> None:
+        """Ask every process what it sees, and raise if one has opened another GPU."""
+        reports = {self._plan.learner.name: observe()}
+        for source in self._sources:
+            reports |= source()
+        verdict = verify(self._plan, reports, self._gpus)
+        if (observed := self._observed | verdict.observed) != self._observed:
+            self._observed = observed
+            self._write()
+        for doubt in verdict.doubts:
+            if doubt not in self._warned:
+                self._warned.add(doubt)
+                log.warning("%s", doubt)
+        if verdict.violations:
+            raise BerthError("\n".join(verdict.violations))
+
+    def _write(self) -> None:
+        if self._folder:
+            self._folder.write_json("plan.json", self.as_json())
+
+
 @dataclass
 class Verdict:
+    """What one check of the processes found."""
+
     observed: dict[str, dict[str, Any]] = field(default_factory=dict)  # by process name
     violations: list[str] = field(default_factory=list)  # confirmed: these stop the run
     doubts: list[str] = field(default_factory=list)
 
 
 def verify(plan: Plan, reports: Mapping[str, ProcessReport], gpus: Sequence[Gpu]) -> Verdict:
+    """Compare each process's own report, and NVML's list of contexts, with the plan."""
     contexts = nvml.read_contexts() if gpus else []
     ours = {report.pid for report in reports.values()}
     trusted = pids_are_the_hosts()
@@ -99,7 +151,7 @@ def judge(
 
 
 def pids_are_the_hosts() -> bool:
-    """Whether NVML's PIDs are this process's kind. In a container or WSL2 they may not be."""
+    """Say whether NVML's PIDs can be compared with ours. In a container or WSL2 they may not."""
     try:
         wsl = "microsoft" in Path("/proc/version").read_text().lower()
         return os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE and not wsl
@@ -115,39 +167,3 @@ def _family(pid: int, planned: Collection[int]) -> set[int]:
             if child.pid not in planned:
                 family |= _family(child.pid, planned)
     return family
-
-
-class PlacementMonitor:
-    def __init__(
-        self,
-        plan: Plan,
-        gpus: Sequence[Gpu],
-        folder: RunFolder,
-        sources: Sequence[Callable[[], dict[str, ProcessReport]]],
-    ) -> None:
-        self._plan, self._gpus, self._folder, self._sources = plan, gpus, folder, sources
-        self._observed: dict[str, dict[str, Any]] = {}
-        self._warned: set[str] = set()
-
-    def note(self, change: EngineChange) -> None:
-        self._plan = self._plan.after(change)
-        self._folder.write_json("plan.json", self._plan.as_json(self._observed))
-
-    def check(self) -> dict[str, Any]:
-        """Ask every process what it sees. Returns what plan.json now holds."""
-        reports = {self._plan.learner.name: observe()}
-        for source in self._sources:
-            reports |= source()
-        verdict = verify(self._plan, reports, self._gpus)
-        observed = self._observed | verdict.observed
-        document = self._plan.as_json(observed)
-        if observed != self._observed:
-            self._observed = observed
-            self._folder.write_json("plan.json", document)
-        if verdict.violations:
-            raise BerthError("\n".join(verdict.violations))
-        for doubt in verdict.doubts:
-            if doubt not in self._warned:
-                self._warned.add(doubt)
-                log.warning("%s", doubt)
-        return document

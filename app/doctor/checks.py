@@ -1,4 +1,4 @@
-"""What `doctor` reports."""
+"""What `doctor` can find out about a node without training on it."""
 
 import importlib
 import os
@@ -11,17 +11,18 @@ from typing import Any
 import psutil
 
 from ..devices import cuda, host, nvml
-from ..devices.egl import find_egl_device
 from ..devices.gpu import GIB, MASK, bare
 from ..devices.inventory import Inventory, why_no_gpu
 from ..devices.leases import LeaseError, lease_folder, taking_turn
-from ..devices.resolve import software_renderer
+from ..devices.rendering import find_egl_device, software_renderer
 from ..process.parent import call_in_child
 from ..tracking.wandb import has_key
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one of `doctor`'s checks."""
+
     subject: str
     found: str
     verdict: str = "ok"  # "warning": some uses will suffer; "problem": placement or training will
@@ -29,7 +30,7 @@ class Finding:
 
 
 def describe_gpus(inventory: Inventory) -> list[dict[str, Any]]:
-    """Each GPU with its number in every scheme. CUDA's is the one that it has with no mask."""
+    """Describe each GPU as nvidia-smi, CUDA and EGL number it."""
     unmasked = {MASK: None}
     order = call_in_child(cuda.enumerate_cards, variables=unmasked) if inventory.gpus else None
     described = []
@@ -53,6 +54,7 @@ def describe_gpus(inventory: Inventory) -> list[dict[str, Any]]:
 
 
 def examine(inventory: Inventory, described: list[dict[str, Any]]) -> Iterator[Finding]:
+    """Check the driver, torch, the mask, rendering, leases and W&B."""
     yield from _driver_and_torch(inventory)
     yield _mask(inventory)
     cores, memory = os.cpu_count(), psutil.virtual_memory().total
@@ -107,7 +109,7 @@ def _torch_architectures() -> list[str]:
 
 
 def has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
-    """Machine code (sm_) runs on later cards of its generation, and PTX (compute_) on any later."""
+    """Say whether a torch that was built for these architectures can run on a GPU."""
     for name in architectures:
         if match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name):
             kind, built, suffix = match[1], (int(match[2]), int(match[3])), match[4]

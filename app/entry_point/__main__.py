@@ -5,6 +5,6 @@ This folder has no `__init__.py`, so any `app` of the user's own is found before
 
 import sys
 
-from ..cli import main
+from berth.cli import main
 
 sys.exit(main())

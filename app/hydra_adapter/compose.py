@@ -1,6 +1,5 @@
-"""Hydra, set up for Berth. This is the one file that touches Hydra's internals for composing."""
+"""Set Hydra up to compose Berth's configs, taking overrides as people type them."""
 
-import argparse
 import contextlib
 import functools
 import re
@@ -15,7 +14,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.default_element import ResultDefault
@@ -23,7 +22,7 @@ from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.berth_launcher import GpuLauncher
@@ -32,25 +31,17 @@ from ..config.algorithms import ALGOS
 from ..config.fields import leaves, parse_device, unknown_key
 from ..config.files import check_expansion
 from ..config.presets import CONF, release_net_arch
-from ..config.schema import escaped, policy_kind
+from ..config.schema import Values, policy_kind
 from ..errors import RequestError, suggest
 from .origins import Origins, UsersFile, naming_files, note_layer, store_origins
 from .overrides import GROUPS, normalise, quoted
 from .sources import FileConfigSource, OpenOptions
 
 _PRESET = "preset@_global_"
-_JOBS_KEY = re.compile(r"(?<!\\)\$\{(?!hydra\.)(\w[\w.]*)\}")
 
 
-def argument_parser() -> argparse.ArgumentParser:
-    parser = get_args_parser()
-    parser.prog = "berth"
-    parser.usage = "berth [command] [overrides]   (see --help)"
-    parser.set_defaults(config_name="config")
-    return parser
-
-
-def start_hydra(args: argparse.Namespace) -> Hydra:
+def start_hydra(config_path: str | None = None, config_dir: str | None = None) -> Hydra:
+    """Return a Hydra that searches Berth's conf/ and the user's own config folders."""
     version.setbase("1.3")
     OmegaConf.register_new_resolver(
         "unique", lambda: secrets.token_hex(3), use_cache=True, replace=True
@@ -64,17 +55,17 @@ def start_hydra(args: argparse.Namespace) -> Hydra:
         ConfigStore.instance().repo["hydra"].get(ours.parent.name, {}).pop(ours.name, None)
     search_path = create_config_search_path(f"file://{CONF}")
     last = SearchPathQuery(provider="schema")
-    if args.config_path is not None:
-        search_path.prepend("command-line", _folder(args.config_path), SearchPathQuery("main"))
-    if args.config_dir is not None:
-        search_path.prepend("command-line", _folder(args.config_dir), last)
+    if config_path is not None:
+        search_path.prepend("command-line", _folder(config_path), SearchPathQuery("main"))
+    if config_dir is not None:
+        search_path.prepend("command-line", _folder(config_dir), last)
     search_path.prepend("berth", "berth://", last)
     return Hydra(task_name="train", config_loader=_Loader(search_path))
 
 
-def resolved(node: DictConfig) -> dict[str, Any]:
-    """The job's keys as plain values, with every interpolation resolved."""
-    values: dict[str, Any] = {}
+def resolved(node: DictConfig) -> Values:
+    """Return the job's keys as plain values, with every interpolation resolved."""
+    values: Values = {}
     with resolving():
         for key in cast(list[str], list(node)):
             if key != "hydra":
@@ -97,20 +88,8 @@ def resolving() -> Iterator[None]:
 
 
 def as_written(node: Any) -> Any:
-    """Plain values with interpolations left in, as overrides must be for each job to resolve."""
+    """Return plain values with their interpolations left in, for each job to resolve itself."""
     return OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
-
-
-def settle_env_set(config: DictConfig) -> None:
-    """Fill the job's keys into hydra.job.env_set, which Hydra resolves where it cannot see them.
-
-    The rest is left as written, so that no secret from `${oc.env:...}` is saved with the run.
-    """
-    with read_write(config.hydra):
-        for name, text in as_written(config.hydra.job.env_set).items():
-            config.hydra.job.env_set[name] = _JOBS_KEY.sub(
-                lambda match: escaped(str(OmegaConf.select(config, match[1]))), text
-            )
 
 
 def _folder(path: str) -> str:

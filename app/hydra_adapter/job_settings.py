@@ -1,7 +1,8 @@
-"""What `hydra.job` and `hydra.callbacks` ask of a job, at its start and at each resume."""
+"""Keep what `hydra.job` and `hydra.callbacks` ask of a job, so that each resume honours it too."""
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,16 +15,15 @@ from hydra.core.utils import setup_globals
 from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from ..config.rules import checked_config
-from ..config.schema import Config, with_folder
+from ..config.schema import Values, with_folder
 from ..devices.gpu import MASK
 from ..devices.inventory import Inventory
 from ..errors import RequestError, describe
 from ..runs.atomic import atomic_files
-from ..runs.folder import RECORD
+from ..runs.folder import RECORD, read_record
 from .compose import as_written, resolved
 
-Settings = dict[str, Any]  # a part of the `hydra` node, unresolved
+HydraSettings = dict[str, Any]  # a part of the `hydra` node, unresolved
 
 CHOOSING_GPUS = (MASK, "CUDA_DEVICE_ORDER")
 # Hydra's own record will not do: a queued job has none yet, and hydra.output_subdir can drop it.
@@ -36,15 +36,16 @@ _LASTING = {
 }
 
 
-def settings_of(composed: DictConfig) -> Settings | None:
-    """Those that a resume needs, or None if the job has Hydra's defaults."""
+def settings_of(composed: DictConfig) -> HydraSettings | None:
+    """Return the settings that a resume needs, or None if the job has Hydra's defaults."""
     job = composed.hydra.job
     if not (job.env_set or job.chdir or composed.hydra.get("callbacks")):
         return None
     return _lasting(as_written(composed.hydra))
 
 
-def keep_settings(settings: Settings | None, folder: Path) -> None:
+def keep_settings(settings: HydraSettings | None, folder: Path) -> None:
+    """Write a job's settings into its folder."""
     if settings is None:
         (folder / _KEPT).unlink(missing_ok=True)
         return
@@ -53,8 +54,8 @@ def keep_settings(settings: Settings | None, folder: Path) -> None:
         file.write(OmegaConf.to_yaml({"hydra": settings}).encode())
 
 
-def kept_settings(folder: Path) -> Settings:
-    """Those that the job in `folder` was started with."""
+def kept_settings(folder: Path) -> HydraSettings:
+    """Read the settings that the job in `folder` was started with."""
     records = [folder / _KEPT, folder / _HYDRAS_OWN]
     if not (folder / RECORD).exists():  # a job that is still queued
         records.append(folder.parent / "multirun.yaml")
@@ -87,8 +88,8 @@ def restore_settings(composed: DictConfig, folder: Path) -> None:
         composed.hydra.merge_with(kept)
 
 
-def kept_variables(folder: Path, values: dict[str, Any]) -> dict[str, str]:
-    """What hydra.job.env_set gave the run, which its envs need when it is evaluated too."""
+def kept_variables(folder: Path, values: Values) -> dict[str, str]:
+    """Return what hydra.job.env_set gave a run, which its envs need when it is evaluated too."""
     kept = kept_settings(folder)
     job = kept.get("job", {})
     wanted = {
@@ -111,15 +112,6 @@ def enter_folder(composed: DictConfig, folder: Path | str) -> None:
     HydraConfig.instance().set_config(composed)
 
 
-def runnable_config(values: dict[str, Any], folder: Path) -> Config:
-    """The config with its paths settled. Call it inside Hydra's job."""
-    config = checked_config(with_folder(values, folder))
-    typed_in = Path(HydraConfig.get().runtime.cwd)
-    if config.init_from and typed_in != Path.cwd():  # as under hydra.job.chdir
-        return replace(config, init_from=str(typed_in / Path(config.init_from).expanduser()))
-    return config
-
-
 def with_env_set(inventory: Inventory) -> Inventory:
     """Count hydra.job.env_set as the user's own variables, which the plan's defaults yield to."""
     job: Any = HydraConfig.get().job
@@ -127,20 +119,31 @@ def with_env_set(inventory: Inventory) -> Inventory:
 
 
 def make_callbacks(composed: DictConfig) -> Callbacks:
+    """Make the callbacks that `hydra.callbacks` names."""
     with explaining_callbacks():
         return Callbacks(composed)
 
 
 @contextlib.contextmanager
 def explaining_callbacks() -> Iterator[None]:
+    """Turn a Hydra callback that cannot be made into a refusal."""
     try:
         yield
     except InstantiationException as error:
         raise RequestError(f"Cannot make what hydra.callbacks names. {error}") from None
 
 
-def _lasting(hydra: Settings) -> Settings:
-    kept: Settings = {k: hydra[k] for k in _LASTING_WHOLE if k in hydra}
+def _lasting(hydra: HydraSettings) -> HydraSettings:
+    kept: HydraSettings = {k: hydra[k] for k in _LASTING_WHOLE if k in hydra}
     for group, keys in _LASTING.items():
         kept[group] = {key: hydra[group][key] for key in keys if key in hydra[group]}
     return kept
+
+
+def look_where_it_ran(run: Path) -> None:
+    """Look for the user's modules where a run was started, if the current folder lacks them."""
+    # They differ under hydra.job.chdir, and a job that is still queued has only the second.
+    typed_in = kept_settings(run).get("runtime", {}).get("cwd")
+    for folder in (read_record(run).get("working_dir"), typed_in):
+        if isinstance(folder, str) and folder not in sys.path:
+            sys.path.append(folder)

@@ -37,7 +37,7 @@ def note_layer(origins: Origins, layer: ConfigResult) -> None:
 
 
 def store_origins(config: DictConfig, origins: Origins, typed: Iterable[str]) -> None:
-    """Keep them in the config, without the keys that were `typed` over the files."""
+    """Keep the origins in the config, without the keys that were `typed` over the files."""
     overruled = {key for name in typed for key in _keys_for(name, origins)}
     kept = {k: file.replace("${", "\\${") for k, file in origins.items() if k not in overruled}
     if kept:

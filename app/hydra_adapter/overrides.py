@@ -1,4 +1,4 @@
-"""Rewrite overrides that are natural to type, but that Hydra would refuse or misread."""
+"""Read overrides, rewriting those that are natural to type but that Hydra would misread."""
 
 import re
 from typing import Any
@@ -27,14 +27,17 @@ _PLAIN_TEXT = re.compile(r"[^\[{'\",]*[^\x00-\x7f][^,]*|[^\[{'\",(]*[~=#!&;<>^`]
 
 
 def quoted(text: str) -> str:
+    """Quote text for Hydra's override grammar."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def is_path(option: str) -> bool:
+    """Say whether a group's option is a file's path."""
     return option.lower().endswith((".yml", ".yaml"))
 
 
 def normalise(override: str) -> str:
+    """Rewrite one override into the form that Hydra needs."""
     key, equals, value = override.partition("=")
     if not equals:
         return override
@@ -68,6 +71,7 @@ def _group_option(group: str, value: str) -> str:
 
 
 def parse_overrides(overrides: list[str]) -> dict[str, Any]:
+    """Read overrides for a stored run into dotted keys and their values."""
     return dict(map(_parse, overrides))
 
 

@@ -1,25 +1,25 @@
-"""Check a composed config as far as that can be done without torch or user code."""
+"""From a command line to a config, checked as far as it can be without torch or user code."""
 
-import argparse
 import logging
 import os
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from ..config.dotted import check_findable
 from ..config.rules import checked_config
-from ..config.schema import RUN_FOLDER, Config
+from ..config.schema import RUN_FOLDER, Config, Values
 from ..config.suites import check_env_id
 from ..errors import RequestError, check_extra
-from ..runs.folder import read_record
 from ..tracking.wandb import check_settings
-from .compose import as_written, resolved, resolving
-from .job_settings import CHOOSING_GPUS, enter_folder, kept_settings
+from .compose import as_written, resolved, resolving, start_hydra
+from .job_settings import CHOOSING_GPUS, enter_folder
 from .origins import naming_files
 
 log = logging.getLogger(__name__)
@@ -31,27 +31,84 @@ _FOR_SWEEPS: dict[str, dict[str, Any]] = {
 }
 
 
-def compose_single(hydra: Hydra, args: argparse.Namespace) -> DictConfig | None:
-    """The config of a single run; None if -m or hydra.mode asks for a sweep."""
-    if args.multirun:
-        return None
-    try:
-        composed = hydra.compose_config(args.config_name, args.overrides, RunMode.RUN)
-    except RequestError:
-        typed = "hydra.mode=MULTIRUN" in args.overrides
-        if typed or hydra.get_mode(args.config_name, args.overrides) == RunMode.MULTIRUN:
+class CommandLine:
+    """Hydra's flags and overrides, as the user typed them, and the config that they compose."""
+
+    def __init__(self, arguments: Sequence[str] = (), *flags: str) -> None:
+        """`flags` are those that the command has beyond Hydra's, such as --json."""
+        self._parser = get_args_parser()
+        self._parser.prog = "berth"
+        self._parser.usage = "berth [command] [overrides]   (see --help)"
+        self._parser.set_defaults(config_name="config")
+        for flag in flags:
+            self._parser.add_argument(flag, action="store_true")
+        self.args = self._parser.parse_intermixed_args(arguments)
+        self.hydra = start_hydra(self.args.config_path, self.args.config_dir)
+
+    def answer_flags(self) -> bool:
+        """Answer --help, --cfg and Hydra's other such flags, and say whether there was one."""
+        hydra, args = self.hydra, self.args
+        name, overrides = args.config_name, args.overrides
+        if args.help:
+            hydra.app_help(name, self._parser, args)
+        elif args.hydra_help:
+            hydra.hydra_help(name, self._parser, args)
+        elif args.cfg:
+            hydra.show_cfg(name, overrides, args.cfg, args.package, args.resolve)
+        elif args.info:
+            hydra.show_info(args.info, name, overrides)
+        elif args.shell_completion:
+            hydra.shell_completion(name, overrides)
+        elif args.experimental_rerun:
+            raise RequestError("--experimental-rerun is not supported. Use `berth resume`.")
+        else:
+            return False
+        return True
+
+    def compose(self) -> DictConfig:
+        """Compose the config as for a single run, and check nothing."""
+        return self.hydra.compose_config(self.args.config_name, self.args.overrides, RunMode.RUN)
+
+    def compose_single(self) -> DictConfig | None:
+        """Compose a single run's config; None if -m or hydra.mode asks for a sweep."""
+        if self.args.multirun:
             return None
-        raise
-    if composed.hydra.mode == RunMode.MULTIRUN:
-        return None
-    composed.hydra.mode = RunMode.RUN
-    with naming_files(composed):
-        _check_single(composed)
-    return composed
+        try:
+            composed = self.compose()
+        except RequestError:
+            name, overrides = self.args.config_name, self.args.overrides
+            typed = "hydra.mode=MULTIRUN" in overrides
+            if typed or self.hydra.get_mode(name, overrides) == RunMode.MULTIRUN:
+                return None
+            raise
+        if composed.hydra.mode == RunMode.MULTIRUN:
+            return None
+        composed.hydra.mode = RunMode.RUN
+        with naming_files(composed):
+            _check_single(composed)
+        return composed
+
+    def compose_sweep(self) -> DictConfig:
+        """Compose the config of a whole sweep, from which each job's is composed in turn."""
+        master = self.hydra.compose_config(
+            self.args.config_name, self.args.overrides, RunMode.MULTIRUN
+        )
+        if not master.hydra.launcher._target_.startswith("hydra_plugins.berth_launcher."):
+            raise RequestError(
+                f"hydra/launcher={master.hydra.runtime.choices['hydra/launcher']} does not give "
+                "each job a fresh process, so jobs would share the first one's GPU. "
+                "Use hydra/launcher=gpu."
+            )
+        if master.hydra.mode == RunMode.RUN:
+            log.warning("hydra.mode=RUN is overruled by -m.")
+        output_folder(master, "sweep")
+        with naming_files(master):
+            _check_params(master)
+        return master
 
 
 def check_request(composed: DictConfig) -> Config:
-    """From here on, `plain(composed)` is the config to store, which names no run folder."""
+    """Turn a composed config into a `Config`, or refuse it. It names no run folder yet."""
     enter_folder(composed, RUN_FOLDER)
     with naming_files(composed):
         config = check_values(resolved(composed))
@@ -70,7 +127,7 @@ def check_request(composed: DictConfig) -> Config:
 
 
 def output_folder(composed: DictConfig, kind: str) -> Path:
-    """hydra.run.dir or hydra.sweep.dir, by `kind`."""
+    """Return hydra.run.dir or hydra.sweep.dir, by `kind`."""
     other = "sweep" if kind == "run" else "run"
     typed = {o.partition("=")[0].lstrip("+") for o in as_written(composed.hydra.overrides.hydra)}
     if f"hydra.{other}.dir" in typed and f"hydra.{kind}.dir" not in typed:
@@ -79,28 +136,9 @@ def output_folder(composed: DictConfig, kind: str) -> Path:
         return Path(composed.hydra[kind].dir).absolute()
 
 
-def _check_single(composed: DictConfig) -> None:
-    """Hydra would ignore these without a word, and train on the login node or another GPU."""
-    for group, usual in (("hydra/launcher", ("gpu", "basic")), ("hydra/sweeper", ("basic",))):
-        if (chosen := composed.hydra.runtime.choices[group]) not in usual:
-            raise RequestError(f"{group}={chosen} takes effect only in a sweep. Add -m.")
-    for group, defaults in _FOR_SWEEPS.items():
-        for key, value in as_written(composed.hydra[group]).items():
-            if key[0] != "_" and value not in (defaults.get(key), {}):
-                raise RequestError(f"hydra.{group}.{key} takes effect only in a sweep. Add -m.")
-
-
-def look_where_it_ran(run: Path) -> None:
-    """For the user's own modules, if the current folder lacks them."""
-    # They differ under hydra.job.chdir, and a job that is still queued has only the second.
-    typed_in = kept_settings(run).get("runtime", {}).get("cwd")
-    for folder in (read_record(run).get("working_dir"), typed_in):
-        if isinstance(folder, str) and folder not in sys.path:
-            sys.path.append(folder)
-
-
-def check_values(values: dict[str, Any]) -> Config:
-    config = checked_config(values)
+def check_values(values: Values, folder: Path | None = None) -> Config:
+    """Turn plain values into a `Config`, and check that what it names is installed."""
+    config = checked_config(values, folder)
     if config.algo.contrib:
         check_extra(f"algo={config.algo.name}", "contrib", "sb3_contrib")
     if config.vecenv.name == "envpool":
@@ -125,3 +163,30 @@ def check_values(values: dict[str, Any]) -> Config:
     elif config.tracker.name == "wandb":
         check_settings(config.tracker)
     return config
+
+
+def _check_single(composed: DictConfig) -> None:
+    """Hydra would ignore these without a word, and train on the login node or another GPU."""
+    for group, usual in (("hydra/launcher", ("gpu", "basic")), ("hydra/sweeper", ("basic",))):
+        if (chosen := composed.hydra.runtime.choices[group]) not in usual:
+            raise RequestError(f"{group}={chosen} takes effect only in a sweep. Add -m.")
+    for group, defaults in _FOR_SWEEPS.items():
+        for key, value in as_written(composed.hydra[group]).items():
+            if key[0] != "_" and value not in (defaults.get(key), {}):
+                raise RequestError(f"hydra.{group}.{key} takes effect only in a sweep. Add -m.")
+
+
+def _check_params(master: DictConfig) -> None:
+    """Hydra resolves hydra.sweeper.params once, so every job would get a swept key's default."""
+    params = as_written(master.hydra.sweeper).get("params")
+    if not isinstance(params, dict):
+        return
+    typed = [override.partition("=") for override in as_written(master.hydra.overrides.task)]
+    swept = [*params, *(key for key, _, value in typed if re.search("^[^[{'\"]*[,(]", value))]
+    for name, value in params.items():
+        for key in (str(key).lstrip("+") for key in swept):
+            if f"${{{key}}}" in str(value) or f"${{{key}." in str(value):
+                raise RequestError(
+                    f"hydra.sweeper.params refers to {key}, which has no value until a job is "
+                    f"composed. Set {str(name).lstrip('+')} outside params, as an ordinary key."
+                )

@@ -1,18 +1,29 @@
-"""`-m hydra/sweeper=optuna`: start a search, or go on with one."""
+"""`-m hydra/sweeper=optuna`: read a search from Hydra's sweep syntax, and start or resume it."""
 
-import argparse
 import logging
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.hydra import Hydra
-from omegaconf import DictConfig, OmegaConf
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
 
-from ..config.fields import read
+from ..config.fields import Mark, is_under, read
 from ..config.resume_overrides import with_resume_overrides
-from ..errors import BerthError, RequestError
+from ..config.rules import checked_config
+from ..config.schema import Config
+from ..errors import RequestError
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import check_unused
 from ..runs.lock import locked
@@ -20,132 +31,144 @@ from ..sweep.job import Job
 from ..sweep.search import (
     WINNER,
     SearchSettings,
+    Space,
     Trials,
     configure,
+    default_space,
     open_study,
     store_request,
     stored_request,
 )
-from .compose import argument_parser, as_written, resolved, start_hydra
-from .grid import Composer
-from .job_settings import make_callbacks
-from .launcher import open_executor, pickled_hydra, raise_if_unfinished, run_jobs
-from .overrides import parse_overrides
-from .request import look_where_it_ran
-from .space import Space, default_space
-from .sweeps import Training, TrainingTask, compose_master, holds_sweep
+from .compose import as_written, resolved
+from .job_settings import look_where_it_ran
+from .overrides import normalise, parse_overrides
+from .request import CommandLine
+from .sweeps import Composer, JobRefused, Sweep, TrainingTasks
+from .tasks import TrainingTask
 
 log = logging.getLogger(__name__)
 
-# What a resume may not change, since the trials so far were scored under it.
-_FIXED = re.compile(r"\+*(total_timesteps|eval\.every|hydra(?![./]launcher|\.sweeper\.n_trials))")
+# The only ones of Hydra's keys that a resume may change.
+_FREE_IN_HYDRA = re.compile(r"hydra([./]launcher|\.sweeper\.n_trials)")
 
 
 class Search:
-    """Everything about a search that can be checked before it writes anything."""
+    """A search, checked as far as it can be before it writes anything."""
 
-    def __init__(self, hydra: Hydra, master: DictConfig) -> None:
-        self.master, self.sweep = master, Path(master.hydra.sweep.dir).absolute()
-        values = {k: v for k, v in resolved(master.hydra.sweeper).items() if k[0] != "_"}
-        folders: Any = OmegaConf.to_container(master.hydra.sweep)
-        if folders["subdir"] != "${hydra.job.num}":
+    def __init__(self, command: CommandLine, sweep: Sweep) -> None:
+        self.sweep, master, loader = sweep, sweep.master, command.hydra.config_loader
+        if as_written(master.hydra.sweep)["subdir"] != "${hydra.job.num}":
             raise RequestError("A search numbers its folders itself. Leave hydra.sweep.subdir out.")
+        values = {k: v for k, v in resolved(master.hydra.sweeper).items() if k[0] != "_"}
         self.settings = read(SearchSettings, values, "hydra.sweeper.")
-        self.site = open_executor(resolved(master.hydra.launcher), resuming=holds_sweep(self.sweep))
-        self._composer = Composer(hydra.config_loader, master, Training(fresh=False))
+        self._composer = Composer(loader, self.sweep, TrainingTasks(fresh=False))
         listed = [f"{key}={value}" for key, value in (self.settings.params or {}).items()]
         typed = [*listed, *as_written(master.hydra.overrides.task)]
-        self.space = Space.parse(typed, hydra.config_loader)
+        self.space = parse_space(typed, loader)
         if not self.space.searched:
-            algo = self._work(self.space.fixed).config.algo.name
-            self.space = Space.parse([*default_space(algo), *typed], hydra.config_loader)
+            algo = self._try(self.space.fixed).config.algo.name
+            self.space = parse_space([*default_space(algo), *typed], loader)
         if "seed" in self.space.searched:
             raise RequestError("The seed is not searched. For several, set hydra.sweeper.seeds.")
         if not self.space.searched:
             raise RequestError("Every key of the default space is set. Give one a range or choice.")
-        try:
-            self.corners = list(map(self._work, self.space.corners()))
-        except RequestError as error:
-            hint = " For those, write int(interval(low, high))." * ("a whole number" in str(error))
-            raise RequestError(f"{str(error).partition('): ')[2] or error}{hint}") from None
-        if any(work.config.eval.every == 0 for work in self.corners):
+        self.corners = [self._try(*corner) for corner in self.space.corners()]
+        self.needs = list(dict.fromkeys(task.needs for task in self.corners))
+        if any(task.config.eval.every == 0 for task in self.corners):
             raise RequestError("A search scores its trials by evaluation. Set eval.every above 0.")
 
-    def run(self, arguments: list[str], amendments: list[str]) -> None:
-        """It stores the command's `arguments`, and the `amendments` of resumes, for a resume."""
-        callbacks, name = make_callbacks(self.master), self.master.hydra.job.config_name
-        study = open_study(self.sweep)
-        store_request(study, {"arguments": arguments, "amendments": amendments})
+    def run(self, arguments: list[str], resume_overrides: list[str]) -> None:
+        """Run the trials that are left. Both lists are stored, for the next resume."""
+        folder, changes = self.sweep.folder, parse_overrides(resume_overrides)
+        study = open_study(folder)
+        store_request(study, {"arguments": arguments, "amendments": resume_overrides})
         configure(study, self.settings)
-        if not (self.sweep / "multirun.yaml").exists():
-            OmegaConf.save(self.master, self.sweep / "multirun.yaml")
-        jobs: list[Job] = []
+        if not (folder / "multirun.yaml").exists():
+            self.sweep.save_config()
 
         def make_job(number: int, overrides: list[str]) -> Job:
-            job = self._composer.job(number, overrides, self.site.inventory)
+            job = self._composer.job(number, overrides)
             if stored := Checkpoints(job.folder).read_config():  # whatever its files say now
-                job.work = TrainingTask(
-                    with_resume_overrides(stored, parse_overrides(amendments)),
-                    self.site.inventory,
-                    job.folder,
-                )
-            job.work.accept()
-            jobs.append(job)
+                assert isinstance(job.task, TrainingTask)
+                config = checked_config(with_resume_overrides(stored, changes))
+                job.task = TrainingTask(job.task.job, config, self.sweep.executor.inventory)
             return job
 
-        first_seed = self.corners[0].config.seed
-        trials = Trials(study, self.settings, self.space, first_seed, self.sweep, make_job)
-        needs = [*dict.fromkeys(work.needs for work in self.corners)] * trials.count
-        callbacks.on_multirun_start(config=self.master, config_name=name)
+        seed = self.corners[0].config.seed
+        trials = Trials(study, self.settings, self.space, seed, folder, make_job, self.needs)
         try:
-            if needs:
-                title = f"Up to {trials.count} job(s) over {', '.join(self.space.searched)},"
-                to_come = (title, needs, trials.feed)
-                run_jobs([], self.site, self.sweep, pickled_hydra(callbacks), to_come)
+            self.sweep.run(trials)
         finally:
             log.info("%s", trials.summary())
-            if (self.sweep / WINNER).exists():
-                log.info("To train it: berth %s", shlex.quote(f"experiment={self.sweep / WINNER}"))
-        raise_if_unfinished(jobs)
-        if trials.refused:
-            raise BerthError(f"{trials.refused} trial(s) could not be started. Narrow the space.")
-        callbacks.on_multirun_end(config=self.master, config_name=name)
+            if (folder / WINNER).exists():
+                log.info("To train it: berth %s", shlex.quote(f"experiment={folder / WINNER}"))
 
-    def _work(self, overrides: list[str]) -> TrainingTask:
-        work = self._composer.job(0, overrides, self.site.inventory).work
-        assert isinstance(work, TrainingTask)
-        return work
+    def _try(self, overrides: list[str], has_fraction: bool = False) -> TrainingTask:
+        try:
+            task = self._composer.job(0, overrides).task
+        except JobRefused as refusal:
+            hint = " For whole numbers, write int(interval(low, high))." if has_fraction else ""
+            raise RequestError(f"{refusal.cause}{hint}") from None
+        assert isinstance(task, TrainingTask)
+        return task
 
 
-def start(hydra: Hydra, master: DictConfig, args: argparse.Namespace) -> None:
-    search = Search(hydra, master)
+def start_search(command: CommandLine, master: DictConfig) -> None:
+    """Check a new search, and run it."""
+    search, args = Search(command, Sweep(master)), command.args
     flags = {"--config-dir": args.config_dir, "--config-path": args.config_path}
     given = [f"{flag}={Path(path).absolute()}" for flag, path in flags.items() if path]
-    arguments = [*given, f"--config-name={args.config_name}", *args.overrides]
-    with locked(search.sweep):
-        for folder in search.sweep.glob("[0-9]*"):
+    with locked(search.sweep.folder):
+        for folder in search.sweep.folder.glob("[0-9]*"):
             check_unused(folder)
-        search.run(arguments, [])
+        search.run([*given, f"--config-name={args.config_name}", *args.overrides], [])
 
 
-def resume(sweep: Path, overrides: list[str]) -> None:
-    """With the folder locked. New trials are composed as the first ones were."""
-    request = stored_request(open_study(sweep))
+def resume_search(folder: Path, overrides: list[str]) -> None:
+    """Go on with the search in a locked folder. New trials are composed as the first ones were."""
+    request = stored_request(open_study(folder))
     for_hydra = [o for o in overrides if o.lstrip("+").startswith("hydra")]
     for override in overrides:
-        if _FIXED.match(override):
+        key = override.partition("=")[0].lstrip("+")
+        scoring = is_under(key, Config.keys_with(Mark.SCORING))
+        if scoring or (override in for_hydra and not _FREE_IN_HYDRA.match(key)):
             raise RequestError(f"{override} would change the search, so start a new one for it.")
-    amendments = [*request["amendments"], *(o for o in overrides if o not in for_hydra)]
+    for_jobs = [*request["amendments"], *(o for o in overrides if o not in for_hydra)]
     arguments = request["arguments"]
     if any(o.startswith("hydra/launcher=") for o in for_hydra):
         arguments = [a for a in arguments if not a.lstrip("+").startswith("hydra.launcher.")]
     arguments = [*arguments, *for_hydra]
-    look_where_it_ran(sweep / "0")
-    if stored := Checkpoints(sweep / "0").read_config():
-        with_resume_overrides(
-            stored, parse_overrides(amendments)
-        )  # refuses what would change the experiment
-    here = f"hydra.sweep.dir={sweep}"
-    args = argument_parser().parse_intermixed_args([*arguments, *amendments, here])
-    hydra = start_hydra(args)
-    Search(hydra, compose_master(hydra, args)).run(arguments, amendments)
+    look_where_it_ran(folder / "0")
+    if stored := Checkpoints(folder / "0").read_config():
+        with_resume_overrides(stored, parse_overrides(for_jobs))  # refuses another experiment
+    command = CommandLine([*arguments, *for_jobs, f"hydra.sweep.dir={folder}"])
+    Search(command, Sweep(command.compose_sweep())).run(arguments, for_jobs)
+
+
+def parse_space(overrides: Sequence[str], loader: ConfigLoader | None = None) -> Space:
+    """Read a search space from Hydra's sweep syntax. Of two overrides for a key, the later wins."""
+    try:
+        parsed = OverridesParser.create(loader).parse_overrides(list(map(normalise, overrides)))
+    except HydraException as error:
+        raise RequestError(str(error)) from None
+    last = {override.key_or_group: override for override in parsed}.values()
+    return Space(
+        [str(o.input_line) for o in last if not o.is_sweep_override()],
+        {o.get_key_element(): _distribution(o) for o in last if o.is_sweep_override()},
+    )
+
+
+def _distribution(override: Override) -> BaseDistribution:
+    value: Any = override.value()
+    log = "log" in value.tags if hasattr(value, "tags") else False
+    try:
+        if isinstance(value, IntervalSweep):
+            ends: Any = (value.start, value.end)
+            whole = all(isinstance(end, int) for end in ends)
+            return (IntDistribution if whole else FloatDistribution)(ends[0], ends[1], log=log)
+        if isinstance(value, RangeSweep) and isinstance(steps := value.range(), range) and steps:
+            low, high = sorted((steps[0], steps[-1]))
+            return IntDistribution(low, high, log, abs(steps.step))
+        return CategoricalDistribution(list(override.sweep_string_iterator()))
+    except ValueError as error:
+        raise RequestError(f"{override.input_line} cannot be searched: {error}") from None

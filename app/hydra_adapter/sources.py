@@ -1,4 +1,4 @@
-"""A Hydra config source for options that are not files in a config folder.
+"""Hydra config sources for files as people write them, and for options that are not files.
 
 Any device or env id is an option of its group. A preset comes from conf/tuned/ or from an RL Zoo
 file, and an experiment from a path or from beside the user.
@@ -42,7 +42,7 @@ _SEARCH_SPACE = ("hydra", "sweeper", "params")
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra lets a source stand in for its own only under the same name."""
+    """Reads config files through `load_file`. Hydra lets it replace its own only by this name."""
 
     def is_config(self, config_path: str) -> bool:
         group, _, option = config_path.partition("/")
@@ -58,6 +58,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
 
 def load_file(path: Path, source: ConfigSource, *, experiment: bool) -> ConfigResult:
+    """Read a YAML file as a Hydra config, remembering it if it is the user's."""
     chosen: dict[str, str] = {}
     with reading_yaml(path) as text:
         config = OmegaConf.load(io.StringIO(text))
@@ -88,6 +89,8 @@ def _warn_of_empty(path: Path) -> None:
 
 
 class OpenOptions(ConfigSource):
+    """Answers for the options that no config folder lists: devices, envs, presets and paths."""
+
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
         self._found: dict[str, ConfigResult | None] = {}
@@ -154,7 +157,7 @@ class OpenOptions(ConfigSource):
 
 
 def arrange(experiment: Values) -> tuple[Values, dict[str, str]]:
-    """Its values with dotted keys nested, and the option that it chooses for each group.
+    """Nest an experiment file's dotted keys, and find the option that it chooses for each group.
 
     `algo: sac` or `env: {id: ...}` becomes a choice, which the command line can overrule.
     Raises `ValueError`, naming the key at fault.

@@ -1,184 +1,230 @@
-"""`-m`: training runs as the jobs of a sweep."""
+"""Compose a sweep's jobs from Hydra's overrides, and run them with Hydra's callbacks."""
 
-import argparse
-import functools
+import itertools
 import logging
-import re
-from dataclasses import replace
+import math
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from hydra._internal.hydra import Hydra
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode, TaskFunction
-from omegaconf import DictConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from .. import terminal
+from ..config.fields import leaves
 from ..config.rules import checked_config
-from ..devices.gpu import MASK
-from ..devices.inventory import Grant, Inventory
-from ..devices.planner import make_plan
-from ..devices.resolve import with_rendering
-from ..devices.roles import assign_roles
+from ..devices.inventory import Inventory
 from ..errors import RequestError, check_extra
-from ..process.parent import Variables
-from ..runs.folder import check_unused, record_death
+from ..runs.folder import check_unused
 from ..runs.journal import JOURNAL, STUDY
 from ..runs.lock import locked
-from ..sweep.job import Needs, Task
-from ..tracking.wandb import check_own_ids, for_sweep
-from ..training.run import run_training
-from .compose import as_written, resolved
-from .job_settings import (
-    Settings,
-    explaining_callbacks,
-    keep_settings,
-    runnable_config,
-    settings_of,
-    with_env_set,
-)
+from ..sweep.executors import Executor, open_executor
+from ..sweep.job import Job, Task
+from ..sweep.queue import JobSource, run_sweep
+from ..tracking.wandb import for_sweep
+from .compose import as_written, resolved, resolving
+from .job_settings import explaining_callbacks, make_callbacks, settings_of
+from .jobs import HydraJob, freeze, pickled_hydra
 from .origins import naming_files
-from .request import check_request, output_folder
+from .request import CommandLine, check_request
+from .tasks import TrainingTask
 
 log = logging.getLogger(__name__)
 
+MAX_JOBS = 10_000
+_PROGRESS_SECONDS = 2.0
 
-def start_sweep(hydra: Hydra, master: DictConfig, args: argparse.Namespace) -> None:
-    sweep = Path(master.hydra.sweep.dir)
-    if holds_sweep(sweep):
-        raise RequestError(
-            f"{sweep} holds a sweep already. Continue it with `berth resume`, "
-            "or choose another hydra.sweep.dir."
+# From a job's composed config, and the node that it is checked against, to its task.
+MakeTask = Callable[[HydraJob, DictConfig, Inventory], Task]
+
+
+class JobRefused(RequestError):
+    """One job of a sweep cannot be run. `cause` is the reason, without the job's name."""
+
+    cause = ""
+
+
+class Sweep:
+    """A sweep's config, folder, executor and callbacks. Making one writes nothing."""
+
+    def __init__(
+        self,
+        master: DictConfig,
+        executor: Executor | None = None,
+        callbacks: Callbacks | None = None,
+    ) -> None:
+        self.master, self.folder = master, Path(str(master.hydra.sweep.dir)).absolute()
+        self.executor = executor or open_executor(
+            resolved(master.hydra.launcher), resuming=holds_sweep(self.folder)
         )
-    if is_search(master):
-        from .searches import start  # needs an extra
+        self._callbacks = callbacks or make_callbacks(master)
+        self.hydra = pickled_hydra(self._callbacks)
 
-        start(hydra, master, args)
-        return
-    overrides = list(args.overrides)
-    if master.hydra.sweeper.get("max_batch_size"):
-        log.warning(
-            "hydra.sweeper.max_batch_size is ignored: batches would leave GPUs idle, "
-            "and hide jobs from `resume`."
-        )
-        overrides.append("hydra.sweeper.max_batch_size=null")
-    try:
-        with explaining_callbacks():
-            hydra.multirun(args.config_name, Training(), overrides, with_log_configuration=False)
-    except OSError as error:
-        # Hydra makes the folder and this one file. Any other failure has another cause.
-        if Path(str(error.filename)) not in (sweep / "multirun.yaml", sweep, *sweep.parents):
-            raise
-        raise RequestError(f"Cannot write the sweep: {error}. Check hydra.sweep.dir.") from None
+    @classmethod
+    def for_planning(cls, master: DictConfig) -> "Sweep":
+        """Make a sweep that will not be run, and so leaves the user's Hydra callbacks unmade."""
+        return cls(master, callbacks=Callbacks())
 
+    def run(self, source: JobSource) -> None:
+        """Run a source's jobs between Hydra's callbacks. Call it with the folder locked."""
+        name = self.master.hydra.job.config_name
+        self._callbacks.on_multirun_start(config=self.master, config_name=name)
+        if source.needs:
+            run_sweep(source, self.executor, self.folder)
+        source.check_finished()
+        self._callbacks.on_multirun_end(config=self.master, config_name=name)
 
-def holds_sweep(folder: Path) -> bool:
-    return (folder / JOURNAL).exists() or (folder / STUDY).exists()
-
-
-def is_search(master: DictConfig) -> bool:
-    if searching := master.hydra.runtime.choices.get("hydra/sweeper") == "optuna":
-        check_extra("hydra/sweeper=optuna", "search", "optuna")
-    return bool(searching)
+    def save_config(self) -> None:
+        """Write multirun.yaml, as Hydra's own sweepers do."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            OmegaConf.save(self.master, self.folder / "multirun.yaml")
+        except OSError as error:
+            raise RequestError(f"Cannot write the sweep: {error}. Check hydra.sweep.dir.") from None
 
 
-def compose_master(hydra: Hydra, args: argparse.Namespace) -> DictConfig:
-    master = hydra.compose_config(args.config_name, args.overrides, RunMode.MULTIRUN)
-    if not master.hydra.launcher._target_.startswith("hydra_plugins.berth_launcher."):
-        raise RequestError(
-            f"hydra/launcher={master.hydra.runtime.choices['hydra/launcher']} does not give each "
-            "job a fresh process, so jobs would share the first one's GPU. Use hydra/launcher=gpu."
-        )
-    if master.hydra.mode == RunMode.RUN:
-        log.warning("hydra.mode=RUN is overruled by -m.")
-    output_folder(master, "sweep")
-    with naming_files(master):
-        _check_params(master)
-    return master
+class Composer:
+    """Composes and checks each job of a sweep, and shows how far it has got."""
 
+    def __init__(self, loader: ConfigLoader, sweep: Sweep, make_task: MakeTask) -> None:
+        self.grid = _grid(loader, sweep.master)
+        self._loader, self._sweep, self._make_task = loader, sweep, make_task
+        self._shared = _shared(sweep.master)
+        self._said_at = time.monotonic()
 
-def _check_params(master: DictConfig) -> None:
-    """Hydra resolves hydra.sweeper.params once, so every job would get a swept key's default."""
-    params = as_written(master.hydra.sweeper).get("params")
-    if not isinstance(params, dict):
-        return
-    typed = [override.partition("=") for override in as_written(master.hydra.overrides.task)]
-    swept = [*params, *(key for key, _, value in typed if re.search("^[^[{'\"]*[,(]", value))]
-    for name, value in params.items():
-        for key in (str(key).lstrip("+") for key in swept):
-            if f"${{{key}}}" in str(value) or f"${{{key}." in str(value):
+    def job(self, number: int, overrides: list[str]) -> Job:
+        """Compose one job, check it, and freeze its config."""
+        config = self._loader.load_sweep_config(self._sweep.master, overrides)
+        frozen, before = freeze(config), HydraConfig.instance().cfg
+        with open_dict(config):
+            config.hydra.job.id = config.hydra.job.num = number
+        HydraConfig.instance().set_config(config)  # for ${hydra:...}
+        try:
+            with naming_files(config), resolving():
+                self._check_shared(config)
+                sweep = config.hydra.sweep
+                folder = Path(str(sweep.dir), str(sweep.subdir)).absolute()
+            job = HydraJob(self._sweep.hydra, frozen, number, folder)
+            task = self._make_task(job, config, self._sweep.executor.inventory)
+        except RequestError as error:
+            refusal = JobRefused(f"Job {number} ({' '.join(overrides)}): {error}")
+            refusal.cause = str(error)
+            raise refusal from None
+        finally:
+            HydraConfig.instance().cfg = before
+        if time.monotonic() - self._said_at >= _PROGRESS_SECONDS:
+            self._said_at, total = time.monotonic(), f" of {len(self.grid):,}" if self.grid else ""
+            terminal.err.print(f"Checked {number + 1:,}{total} jobs")
+        return Job(number, overrides, folder, task)
+
+    def _check_shared(self, config: DictConfig) -> None:
+        """Hydra reads these once, before it composes any job, and would ignore a job's own."""
+        ours, theirs = _shared(config), self._shared
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
                 raise RequestError(
-                    f"hydra.sweeper.params refers to {key}, which has no value until a job is "
-                    f"composed. Set {str(name).lstrip('+')} outside params, as an ordinary key."
+                    f"{key} is the whole sweep's, so a swept file or key cannot set it. "
+                    "Give it one value on the command line, or start a sweep for each."
                 )
 
 
-class Training:
-    """The sweep's task, which tells the launcher what each job needs."""
+class TrainingTasks:
+    """Makes a training run of each job. As a sweep's task function, it stands for them all."""
 
     def __init__(self, fresh: bool = True) -> None:
         """`fresh` is whether each job must have a folder that no run has used."""
         self._fresh = fresh
         self._folders: set[Path] = set()
 
-    def __call__(self, config: DictConfig) -> None:
-        raise TypeError("Each job runs the function that its `TrainingWork` prepares.")
-
-    def work_for(self, composed: DictConfig, inventory: Inventory, folder: Path) -> "TrainingTask":
+    def __call__(self, job: HydraJob, composed: DictConfig, inventory: Inventory) -> TrainingTask:
         config = check_request(composed)
         if self._fresh:
-            check_unused(folder)
-            if folder in self._folders:
-                raise RequestError(f"{folder} is another job's too. Check hydra.sweep.subdir.")
-            self._folders.add(folder)
-        values = resolved(composed)
+            check_unused(job.folder)
+            if job.folder in self._folders:
+                raise RequestError(f"{job.folder} is another job's too. Check hydra.sweep.subdir.")
+            self._folders.add(job.folder)
         if config.tracker.name == "wandb":
             sweep = Path(composed.hydra.sweep.dir).absolute().name
-            values["tracker"] = for_sweep(values["tracker"], sweep)
+            tracker = for_sweep(config.written["tracker"], sweep)
+            config = checked_config(config.written | {"tracker": tracker})
         with naming_files(composed):
-            return TrainingTask(values, inventory, folder, settings_of(composed))
+            return TrainingTask(job, config, inventory, settings_of(composed))
 
 
-class TrainingTask(Task):
-    values: dict[str, Any]
-    may_exit = False
-
-    def __init__(
-        self,
-        values: dict[str, Any],
-        inventory: Inventory,
-        folder: Path,
-        settings: Settings | None = None,
-    ) -> None:
-        """`settings` are Hydra's for the job, if they are still to be kept for a resume."""
-        self.values, self._folder, self._settings = values, folder, settings
-        self.config = config = checked_config(values)
-        check_own_ids(config.tracker)
-        # Any card will do to see what the job would make of one.
-        trial = replace(inventory, grant=Grant(next(iter(inventory.usable), None)))
-        make_plan(config, trial)
-        roles = assign_roles(config, trial)
-        cores = max(config.device.threads or 1, config.vecenv.workers or 1)
-        self.needs = Needs(roles.named, roles.takes_any, cores)
-        self.grace = config.checkpoint.grace
-
-    def accept(self) -> None:
-        if self._settings:
-            keep_settings(self._settings, self._folder)
-
-    def prepare(self, slot: Inventory, grace: float) -> tuple[Variables, TaskFunction]:
-        mask = make_plan(self.config, slot).learner.variables[MASK]
-        return {MASK: mask}, functools.partial(_train, self.values, slot, self._folder, grace)
-
-    def record_death(self, status: str, cause: str) -> None:
-        record_death(self._folder, status, cause)
+def grid_jobs(command: CommandLine, sweep: Sweep) -> list[Job]:
+    """Compose and check a training job for each combination of the swept values."""
+    composer = Composer(command.hydra.config_loader, sweep, TrainingTasks())
+    return list(itertools.starmap(composer.job, enumerate(composer.grid)))
 
 
-def _train(
-    values: dict[str, Any], slot: Inventory, folder: Path, grace: float, _: DictConfig
-) -> float | None:
-    terminal.show_logs()
-    config = runnable_config(values, folder)
-    config = replace(config, checkpoint=replace(config.checkpoint, grace=grace))
-    with locked(folder), naming_files(cast(DictConfig, HydraConfig.instance().cfg)):
-        return run_training(config, values, with_rendering(config, with_env_set(slot)), folder)
+def start_grid(command: CommandLine, master: DictConfig) -> None:
+    """Run a sweep whose jobs a sweeper of Hydra's chooses."""
+    if not _is_basic(master):  # another's sweeper calls Berth's launcher for each of its batches
+        task: Any = TrainingTasks()
+        with explaining_callbacks():
+            command.hydra.multirun(command.args.config_name, task, command.args.overrides, False)
+        return
+    if master.hydra.sweeper.get("max_batch_size"):
+        log.warning(
+            "hydra.sweeper.max_batch_size is ignored: batches would leave GPUs idle, "
+            "and hide jobs from `resume`."
+        )
+    sweep = Sweep(master)
+    jobs = grid_jobs(command, sweep)
+    sweep.save_config()
+    with locked(sweep.folder):
+        sweep.run(JobSource(jobs))
+
+
+def holds_sweep(folder: Path) -> bool:
+    """Say whether a sweep or a search has been started in a folder."""
+    return (folder / JOURNAL).exists() or (folder / STUDY).exists()
+
+
+def is_search(master: DictConfig) -> bool:
+    """Say whether a sweep is a search, and refuse one whose extra is not installed."""
+    if searching := master.hydra.runtime.choices.get("hydra/sweeper") == "optuna":
+        check_extra("hydra/sweeper=optuna", "search", "optuna")
+    return bool(searching)
+
+
+def _is_basic(master: DictConfig) -> bool:
+    return str(master.hydra.sweeper._target_).endswith(".BasicSweeper")
+
+
+def _grid(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
+    """Each job's overrides under Hydra's basic sweeper; under any other, none."""
+    if not _is_basic(master):
+        return []
+    listed = [f"{key}={value}" for key, value in (master.hydra.sweeper.params or {}).items()]
+    try:
+        parsed = OverridesParser.create(loader).parse_overrides(
+            [*listed, *as_written(master.hydra.overrides.task)]
+        )
+        last = {override.get_key_element(): override for override in parsed}
+        sizes = [
+            sum(1 for _ in itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+            for override in last.values()
+            if override.is_discrete_sweep()
+        ]
+        if not 0 < math.prod(sizes) <= MAX_JOBS:
+            raise RequestError(
+                f"A sweep has from 1 to {MAX_JOBS:,} jobs, and this one has "
+                f"{'more. Split it' if all(sizes) else 'none. Check its ranges'}."
+            )
+        return BasicSweeper.split_arguments(parsed, None)[0]
+    except HydraException as error:
+        hint = ". To search a range, add hydra/sweeper=optuna." if "INTERVAL" in str(error) else ""
+        raise RequestError(f"{error}{hint}") from None
+
+
+def _shared(config: DictConfig) -> dict[str, Any]:
+    nodes = {name: as_written(config.hydra.get(name)) or {} for name in ("sweeper", "callbacks")}
+    nodes["launcher"] = resolved(config.hydra.launcher)
+    return {key: value for key, value in leaves(nodes, "hydra.") if value != {}}

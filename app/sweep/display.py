@@ -20,6 +20,8 @@ _HEADER = ("job", "overrides", "GPU", "progress", "return", "state")
 
 
 class Display:
+    """Shows a sweep's progress."""
+
     def __init__(self) -> None:
         self._jobs: list[Job] = []
         self._live: Live | None = None
@@ -28,6 +30,7 @@ class Display:
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
+        """Keep a live table up on a terminal, and print the summary at the end."""
         if terminal.out.is_terminal:
             self._live = Live(console=terminal.out, auto_refresh=False, transient=True)
         try:
@@ -40,15 +43,18 @@ class Display:
                     self.say(f"Job {job.number}: {last_line(job.error)} Log: {job.log}")
 
     def add(self, jobs: Sequence[Job]) -> None:
+        """Add jobs to the table, each named by the overrides that tell it from the others."""
         self._jobs += jobs
         for job, name in zip(jobs, job_names([job.overrides for job in jobs]), strict=True):
             job.name = job.name or name
 
     def say(self, text: str) -> None:
+        """Print a line."""
         with contextlib.suppress(OSError):  # the terminal may have been closed
             terminal.out.print(terminal.printable(text))
 
     def changed(self, job: Job) -> None:
+        """Report that a job's status has changed."""
         self._waiting_for = None
         subject = f"Job {job.number} ({job.name})".removesuffix(" ()")
         if job.status == "failed":
@@ -60,11 +66,13 @@ class Display:
             self.say(f"{subject} {job.status}")
 
     def waiting(self, obstacle: str) -> None:
+        """Say why jobs are waiting, unless that has just been said."""
         if obstacle != self._waiting_for:
             self._waiting_for = obstacle
             self.say(obstacle)
 
     def refresh(self) -> None:
+        """Redraw the live table, if it is time to."""
         if self._live is None or time.monotonic() - self._refreshed_at < _REFRESH_SECONDS:
             return
         self._refreshed_at = time.monotonic()
@@ -84,6 +92,6 @@ class Display:
         if not job.attempts:
             return str(job.number), job.name, "", "", "", job.status
         progress, score = progress_cells(read_record(job.folder))
-        if job.result is not None and isinstance(job.result.return_value, numbers.Real):
-            score = f"{float(job.result.return_value):.6g}"
+        if job.result is not None and isinstance(value := job.task.score(job.result), numbers.Real):
+            score = f"{float(value):.6g}"
         return str(job.number), job.name, job.where, progress, score, job.status

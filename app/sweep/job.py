@@ -1,73 +1,66 @@
-"""What a launcher needs to know about a job's task."""
+"""One job of a sweep: the task that it runs, and how it has gone so far."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from hydra.core.utils import JobReturn
-from hydra.types import TaskFunction
-
-from ..devices.gpu import Gpu
+from ..config.schema import Config
+from ..devices.allocation import Allocation, Needs
 from ..devices.inventory import Inventory
-from ..devices.variables import variables_for
 from ..process.parent import Variables
 
-
-@dataclass(frozen=True)
-class Needs:
-    named: tuple[Gpu, ...] = ()
-    any_gpu: bool = False
-    cores: int = 1
-
-    @property
-    def gpu(self) -> bool:
-        return self.any_gpu or bool(self.named)
+Status = Literal["queued", "running", "finished", "failed", "stopped", "cancelled", "pruned"]
 
 
-class Task:
-    """Any Hydra application's task: it gets one GPU if the node has any.
+class Task(ABC):
+    """What a job does, and what an executor must know to start it. It is pickled."""
 
-    A task that knows better has a `work_for(config, inventory, folder)` that returns a subclass.
-    """
+    needs: Needs
+    config: Config | None = None  # if it is a run of Berth's, and not another application's
+    grace: float | None = None  # seconds to save in after a signal; None leaves it to the executor
 
-    values: dict[str, Any] | None = None  # the job's config, for the journal
-    may_exit = True  # whether a process that just exits with code 0 has done its work
-    grace: float | None = None  # seconds to save in after a signal; None leaves it to the launcher
-
-    def __init__(self, task: TaskFunction, inventory: Inventory) -> None:
-        self._task = task
-        self.needs = Needs(any_gpu=bool(inventory.usable))
-
-    def accept(self) -> None:
-        """Called once the job has been checked, just before it is queued."""
-
-    def prepare(self, slot: Inventory, grace: float) -> tuple[Variables, TaskFunction]:
-        """The variables that the job's process is born with, and the function that it runs.
+    @abstractmethod
+    def prepare(
+        self, inventory: Inventory, allocation: Allocation, grace: float
+    ) -> tuple[Variables, Callable[[], object]]:
+        """Return the variables that the job's process is born with, and the function that it runs.
 
         `grace` is how many seconds it will have to save in, once it is told to stop.
         """
-        assert slot.grant is not None
-        return variables_for(slot.grant.gpu, slot.cores, slot), self._task
 
-    def record_death(self, status: str, cause: str) -> None:
-        """Called when the job's process ended without a word."""
+    @abstractmethod
+    def score(self, result: object) -> object:
+        """Pick from that function's result the value to show in the sweep's table."""
+
+    def accept(self) -> None:  # noqa: B027 (most tasks have nothing to do here)
+        """Write what must outlast the sweep's process. Called as the job is queued."""
 
 
 @dataclass(eq=False)
 class Job:
+    """A task in a sweep's queue."""
+
     number: int
     overrides: list[str]
     folder: Path
-    frozen: bytes  # its composed config
-    work: Task
+    task: Task
     name: str = ""  # what tells it from the others
-    status: str = "queued"  # "running"; "finished", "failed", "stopped", "cancelled" or "pruned"
+    status: Status = "queued"
     attempts: int = 0
     gpus: list[str] = field(default_factory=list)  # by UUID
     where: str = ""  # the same, for people
     error: str | None = None
-    result: JobReturn | None = None
+    killed: bool = False  # whether it failed because a process of its own got a SIGKILL
+    result: object = None
 
     @property
     def log(self) -> Path:
+        """The file that its process writes its output to."""
         return self.folder / "output.log"
+
+    @property
+    def settled(self) -> bool:
+        """Whether nothing more is expected of it."""
+        return self.status in ("finished", "pruned")

@@ -1,24 +1,26 @@
-"""The Optuna study in a sweep's folder, with the request that made it."""
+"""A hyperparameter search: an Optuna study whose trials are fed to a sweep's queue."""
 
+import math
 import os
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import optuna
 import yaml
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from ..config.fields import Count, CountOrZero, Mark, MaybeArguments, one_of, whole
-from ..config.rules import checked_config
+from ..config.presets import CONF
 from ..config.schema import Config, escaped
-from ..errors import RequestError
-from ..hydra_adapter.space import Space
+from ..devices.allocation import Needs
+from ..errors import BerthError, RequestError
 from ..runs.atomic import atomic_files
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import read_record
@@ -26,7 +28,7 @@ from ..runs.journal import STUDY
 from ..runs.metrics import Evaluations
 from ..runs.run_status import run_status
 from .job import Job
-from .queue import Queue
+from .queue import JobSource, Queue
 
 STUDY_FORMAT = 1
 _NAME = "berth"
@@ -38,7 +40,7 @@ MakeJob = Callable[[int, list[str]], Job]  # from its number and overrides
 
 @dataclass(frozen=True)
 class SearchSettings:
-    """`hydra.sweeper`. Its defaults are in conf/hydra/sweeper/optuna.yaml."""
+    """The keys of `hydra.sweeper`. Their defaults are in conf/hydra/sweeper/optuna.yaml."""
 
     n_trials: Annotated[int, whole(1, 10_000)]
     seeds: Annotated[int, whole(1, 100)]
@@ -46,6 +48,51 @@ class SearchSettings:
     n_startup_trials: Count
     seed: CountOrZero
     params: MaybeArguments
+
+
+@dataclass(frozen=True)
+class Space:
+    """The keys that a search varies, and the overrides that every trial shares."""
+
+    fixed: list[str]
+    searched: dict[str, BaseDistribution]  # a choice is the text that would be typed for it
+
+    def overrides(self, chosen: Mapping[str, object]) -> list[str]:
+        """Return a trial's overrides, given its value for each searched key."""
+        return [*self.fixed, *(f"{key}={chosen[key]}" for key in self.searched)]
+
+    def corners(self) -> Iterator[tuple[list[str], bool]]:
+        """Yield overrides with each key at each choice or end, and the others at their first.
+
+        An interval also gets a fraction between its ends, which a key for whole numbers refuses.
+        The flag says that these overrides have one.
+        """
+        ends = {key: _ends(distribution) for key, distribution in self.searched.items()}
+        first = {key: values[0] for key, values in ends.items()}
+        yield self.overrides(first), False
+        for key, values in ends.items():
+            yield from ((self.overrides(first | {key: value}), False) for value in values[1:])
+            if isinstance(between := self.searched[key], FloatDistribution):
+                fraction = between.low + (between.high - between.low) / math.pi
+                yield self.overrides(first | {key: fraction}), True
+
+
+def _ends(distribution: Any) -> Sequence[object]:
+    if isinstance(distribution, CategoricalDistribution):
+        return distribution.choices
+    return distribution.low, distribution.high
+
+
+def default_space(algo: str) -> list[str]:
+    """Return the overrides that an algorithm is searched over when the user gives none."""
+    spaces = yaml.safe_load((CONF / "search.yaml").read_text())
+    for names, space in spaces.items():
+        if algo in names.split():
+            return [f"{key}={value}" for key, value in space.items()]
+    raise RequestError(
+        f"There is no default search space for {algo}. Give one, such as "
+        "'algo.learning_rate=tag(log,interval(1e-5,1e-2))'."
+    )
 
 
 class _NoLock:
@@ -59,7 +106,7 @@ class _NoLock:
 
 
 def open_study(sweep: Path) -> optuna.Study:
-    """Call it with the folder locked."""
+    """Open the study in a sweep's folder, or start one. Call it with the folder locked."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     path = sweep / STUDY
     if path.exists():  # a writer that was killed may have left half a line
@@ -71,6 +118,7 @@ def open_study(sweep: Path) -> optuna.Study:
 
 
 def configure(study: optuna.Study, settings: SearchSettings) -> None:
+    """Give the study its sampler and its pruner."""
     # From the number of trials, or a resumed search would draw its first ones again.
     seed = (settings.seed * 100_003 + len(study.trials)) % 2**32
     startup = settings.n_startup_trials
@@ -85,10 +133,12 @@ def configure(study: optuna.Study, settings: SearchSettings) -> None:
 
 
 def store_request(study: optuna.Study, request: dict[str, Any]) -> None:
+    """Keep the command that made the search in its study, for a resume."""
     study.set_user_attr(_NAME, {"format": STUDY_FORMAT, **request})
 
 
 def stored_request(study: optuna.Study) -> dict[str, Any]:
+    """Read back what `store_request` kept."""
     request = dict(study.user_attrs.get(_NAME, {}))
     if request.pop("format", None) != STUDY_FORMAT:
         raise RequestError(
@@ -106,8 +156,11 @@ class _Trial:
     evaluations: Evaluations
 
 
-class Trials:
-    """Trial T's seed S is job `T * seeds + S`."""
+class Trials(JobSource):
+    """Makes each trial's jobs, prunes poor trials, and writes down the winner.
+
+    Trial T's seed S is job `T * seeds + S`.
+    """
 
     def __init__(
         self,
@@ -117,19 +170,25 @@ class Trials:
         first_seed: int,
         sweep: Path,
         make_job: MakeJob,
+        needs: Sequence[Needs],
     ) -> None:
+        """`needs` has each kind of need that a trial's jobs may have."""
+        super().__init__([])
         self._study, self._settings, self._space = study, settings, space
         self._first_seed, self._sweep, self._make_job = first_seed, sweep, make_job
         self._unfinished = study.get_trials(states=[TrialState.RUNNING])
         self._left = settings.n_trials - len(study.trials)
         self._live: list[_Trial] = []
         self._looked_at = 0.0
-        self.refused = 0  # trials whose values did not go together
+        self._refused = 0  # trials whose values did not go together
+        count = (len(self._unfinished) + max(self._left, 0)) * settings.seeds
+        self.title = f"Up to {count} job(s) over {', '.join(space.searched)},"
+        self.needs = [*needs] * count
 
-    @property
-    def count(self) -> int:
-        """How many jobs are still to come."""
-        return (len(self._unfinished) + max(self._left, 0)) * self._settings.seeds
+    def check_finished(self) -> None:
+        super().check_finished()
+        if self._refused:
+            raise BerthError(f"{self._refused} trial(s) could not be started. Narrow the space.")
 
     def feed(self, queue: Queue) -> None:
         while self._unfinished:
@@ -149,6 +208,7 @@ class Trials:
             self._begin(self._study.ask(self._space.searched), queue)
 
     def summary(self) -> str:
+        """Describe how the trials went, and write the winner's experiment file."""
         states = [trial.state for trial in self._study.trials]
         words = {
             "COMPLETE": "complete",
@@ -178,16 +238,18 @@ class Trials:
                 for n in range(seeds)
             ]
         except RequestError as error:
-            self.refused += 1
+            self._refused += 1
             self._study.tell(asked, state=TrialState.FAIL)
             queue.display.say(f"Trial {asked.number} failed: {error}")
             return
-        for job in jobs:
-            job.name = f"trial {asked.number}" + f", seed {job.overrides[-1][5:]}" * (seeds > 1)
+        self.jobs += jobs
+        for seed, job in enumerate(jobs, self._first_seed):
+            job.name = f"trial {asked.number}" + (f", seed {seed}" if seeds > 1 else "")
             if run_status(job.folder).status == "finished":
                 job.status = "finished"
         queue.add([job for job in jobs if job.status != "finished"])
-        config = checked_config(jobs[0].work.values or {})
+        config = jobs[0].task.config
+        assert config is not None
         self._live.append(_Trial(asked, jobs, config, Evaluations(jobs[0].folder)))
         if all(job.status == "finished" for job in jobs):
             self._complete(self._live[-1])

@@ -1,4 +1,4 @@
-"""The files that are always written: metrics.jsonl, and the progress in run.json."""
+"""The trackers that every run has: metrics.jsonl, the progress in run.json, and the console."""
 
 import contextlib
 import json
@@ -12,23 +12,32 @@ from pathlib import Path
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from .. import terminal
+from ..runs.checkpoints import State
 from ..runs.folder import RunFolder
-from ..runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
+from ..runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN, cut_metrics, sync_metrics
 from .tracker import Ending, Row, Tracker
 
-_PROGRESS_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 2.0
 _LINE_SECONDS = 10.0
 
 
 class MetricsFile(Tracker):
+    """Appends each row of metrics to metrics.jsonl."""
+
     format = "json"
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        """It goes on after the first `keep` bytes: later rows are about to be written again."""
-        self._file = (folder / METRICS).open("a", buffering=1)
-        self._file.truncate(min(keep, self._file.tell()))
+    def __init__(self, folder: Path, *, resuming: bool) -> None:
+        self._folder, self._file = folder, (folder / METRICS).open("a", buffering=1)
+        if not resuming:
+            self._file.truncate(0)
+
+    def state_dict(self) -> State:
+        return {"metrics_size": sync_metrics(self._folder)}
+
+    def load_state_dict(self, state: State) -> None:
+        cut_metrics(self._folder, state["metrics_size"])  # later rows will be written again
 
     def log(self, row: Row) -> None:
         # JSON has no NaN, and SB3 does log it: the explained variance of a constant return, say.
@@ -58,6 +67,7 @@ class RunProgress(Tracker):
 
 
 def console_tracker(total: int) -> Tracker:
+    """Return a progress bar on a terminal, and a writer of plain lines anywhere else."""
     return _Bar(total) if terminal.out.is_terminal else _Lines(total)
 
 

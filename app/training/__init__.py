@@ -1,1 +1,1 @@
-"""A run from start to end."""
+"""One run, from its plan to its saved model. trainer.py has the loop."""

@@ -10,14 +10,14 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ..config.algorithms import OffPolicy, OnPolicy
 from ..config.schema import Config
+from ..devices.allocation import Allocation
 from ..devices.gpu import GIB
-from ..devices.inventory import Inventory
 from ..errors import BerthError, RequestError
 
 _LOSSES = ("loss", "policy_loss", "value_loss", "actor_loss", "critic_loss", "ent_coef_loss")
 
 
-def check_buffer_fits(config: Config, envs: VecEnv, inventory: Inventory) -> None:
+def check_buffer_fits(config: Config, envs: VecEnv, allocation: Allocation) -> None:
     def size(space: spaces.Space[object]) -> int:
         if isinstance(space, spaces.Dict):
             return sum(map(size, space.values()))
@@ -31,13 +31,13 @@ def check_buffer_fits(config: Config, envs: VecEnv, inventory: Inventory) -> Non
     else:
         return
     needed = rows * (copies * size(envs.observation_space) + size(envs.action_space) + 12)
-    if needed > inventory.memory:
-        jobs = inventory.grant.jobs if inventory.grant else 1
+    if needed > allocation.memory:
+        jobs = allocation.jobs
         share = f"each of the {jobs} jobs that run at once has" if jobs > 1 else "this run may use"
-        fitting = getattr(algo, key) * inventory.memory // needed // 2
+        fitting = getattr(algo, key) * allocation.memory // needed // 2
         raise RequestError(
             f"algo.{key}={getattr(algo, key):,} needs {needed / GIB:,.1f} GiB of memory, and "
-            f"{share} {inventory.memory / GIB:,.1f} GiB. Lower it: {fitting:,} would take half."
+            f"{share} {allocation.memory / GIB:,.1f} GiB. Lower it: {fitting:,} would take half."
         )
 
 

@@ -1,11 +1,11 @@
-"""Open a run's trackers, and pass what SB3 logs on to them."""
+"""Pass whatever is given to SB3's logger on to the trackers, as a number or as media."""
 
 import contextlib
 import io
 import logging
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,9 @@ from stable_baselines3.common.logger import (
 )
 
 from ..config.schema import Config
-from ..devices.device_plan import Plan
 from ..envs.infos import INFO
 from ..errors import describe
 from ..evaluation.episodes import mean_metrics
-from ..runs.checkpoints import State
-from ..runs.folder import RunFolder
 from ..runs.metrics import TRAIN_RETURN
 from ..tracking.local import MetricsFile, RunProgress, console_tracker
 from ..tracking.tensorboard import TensorBoard
@@ -45,6 +42,7 @@ from ..tracking.tracker import (
     Trackers,
 )
 from ..tracking.wandb import WeightsAndBiases
+from .run import RunContext
 
 log = logging.getLogger(__name__)
 
@@ -64,16 +62,18 @@ _EVALUATIONS = (
 @contextlib.contextmanager
 def tracking(
     model: BaseAlgorithm,
-    config: Config,
-    described: dict[str, Any],
-    plan: Plan,
-    run: RunFolder,
-    saved: State | None,
+    context: RunContext,
+    metrics: MetricsFile,
+    plan: Mapping[str, object],
 ) -> Iterator[Tracker]:
-    """Give the model its logger. `described` is the run's config in W&B."""
+    """Open the run's trackers, and give the model a logger that writes to them.
+
+    `plan` is what plan.json holds, which W&B shows beside the config.
+    """
+    config, run, saved = context.config, context.folder, context.checkpoint
+    described, gpus = {**config.written, "plan": plan}, context.plan.allocation.gpus
     start = saved["model"]["counters"]["num_timesteps"] if saved else 0
-    each: list[Tracker] = [MetricsFile(run.path, saved["metrics_size"] if saved else 0)]
-    each.append(RunProgress(run))
+    each: list[Tracker] = [metrics, RunProgress(run)]
     folder, board = run.path / "logs", None
     if config.tracker.name == "tensorboard":
         shielded = Shielded("TensorBoard", lambda: TensorBoard(run.path / "tensorboard", start))
@@ -81,9 +81,7 @@ def tracking(
         if isinstance(shielded.inner, TensorBoard):
             folder, board = run.path / "tensorboard", shielded.inner
     elif config.tracker.name == "wandb":
-        each.append(
-            Shielded("W&B", lambda: WeightsAndBiases(config.tracker, described, plan.gpus, run))
-        )
+        each.append(Shielded("W&B", lambda: WeightsAndBiases(config.tracker, described, gpus, run)))
     each.append(Shielded("The console", lambda: console_tracker(config.rounded_timesteps)))
     trackers = Trackers(each)
     with trackers.closing():
@@ -183,11 +181,12 @@ def _formats(name: str, exclude: Any) -> set[str]:
 
 
 def as_text(value: object) -> str:
-    """Text that UTF-8 can hold, which a file's name need not be."""
+    """Turn any value into text that UTF-8 can hold, which a file's name need not be."""
     return str(value).encode(errors="backslashreplace").decode()
 
 
 def as_number(value: Any) -> float | None:
+    """Return a logged value as a number, or None if it is not one."""
     if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
         value = value.item()
     if isinstance(value, numbers.Integral) and abs(int(value)) < 2**63:
@@ -196,7 +195,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_media(value: Any) -> Media:
-    """Raises if there is no way to show it."""
+    """Turn a logged value into media that a tracker can show. Raises if there is no way to."""
     match value:
         case str():
             return as_text(value)
@@ -221,19 +220,19 @@ def as_media(value: Any) -> Media:
 
 
 def formats_in(exclude: Any) -> list[str]:
-    """From SB3's tuple. A list that was given for `exclude` is inside it."""
+    """List the formats in SB3's `exclude`, a tuple that may have the user's list inside it."""
     groups = (each if isinstance(each, list | set) else [each] for each in exclude or ())
     return [as_text(name) for group in groups for name in group if name]
 
 
 def exclusions(logger: Logger) -> dict[str, list[str]]:
-    """For the values that have yet to be logged, in a form that a checkpoint can hold."""
+    """Return the `exclude` of each value that is yet to be written, in a checkpoint's form."""
     found = {as_text(key): formats_in(each) for key, each in logger.name_to_excluded.items()}
     return {name: formats for name, formats in found.items() if formats}
 
 
 def release(value: object) -> None:
-    """pyplot keeps a figure until it is closed, whether or not it was shown."""
+    """Close a logged figure, which pyplot would keep whether or not it was shown."""
     if isinstance(value, Figure) and value.close:
         from matplotlib import pyplot
 

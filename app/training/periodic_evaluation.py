@@ -1,6 +1,7 @@
-"""Evaluate during training, and keep the best policy."""
+"""Evaluate the policy during training, in the learner's process or another, and keep the best."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,12 +12,14 @@ from ..algorithms.saving import load_policy, policy_files
 from ..config.schema import Config, EvalConfig
 from ..devices.cuda import ProcessReport, observe
 from ..devices.device_plan import ProcessPlan
+from ..devices.learner_setup import LearnerSetup
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
 from ..errors import BerthError, RequestError
 from ..evaluation.episodes import Episode, EvaluationEnvs, summarise
 from ..process.child import ChildError
 from ..process.parent import Child, close_all
+from ..runs.checkpoints import State
 from ..runs.folder import RunFolder
 from ..runs.metrics import EVAL_RETURN
 from ..tracking.tracker import Tracker
@@ -24,19 +27,26 @@ from .health import check_weights
 
 
 class Evaluator(Protocol):
-    def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
-        """`files` are the model's, as it is now."""
+    """Plays evaluation episodes with the policy as it is at some moment of training."""
 
-    def ready(self) -> bool: ...
+    def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
+        """Start an evaluation. `files` are the model's, as it is now."""
+
+    def ready(self) -> bool:
+        """Say whether the result can be had without waiting."""
 
     def result(self, on_step: Callable[[], None]) -> list[Episode]:
-        """`on_step` is called often, and may raise to cut the evaluation short."""
+        """Wait for the episodes. `on_step` is called often, and may raise to cut them short."""
 
-    def observe(self) -> dict[str, ProcessReport]: ...
+    def observe(self) -> dict[str, ProcessReport]:
+        """Ask its processes what they see, for the placement monitor."""
 
 
 class PeriodicEvaluation:
-    """One evaluation at a time. In the background, the next one waits its turn; training never."""
+    """Evaluates every `eval.every` steps, logs the scores, and keeps the best policy in best/.
+
+    One evaluation runs at a time. In the background the next waits its turn, and training does not.
+    """
 
     def __init__(
         self,
@@ -44,30 +54,42 @@ class PeriodicEvaluation:
         folder: RunFolder,
         tracker: Tracker,
         evaluator: Evaluator | None,
-        scored_at: int,
     ) -> None:
         self._config, self._folder, self._tracker = config, folder, tracker
-        self._evaluator, self.scored_at = evaluator, scored_at
+        self._evaluator, self._evaluated_at = evaluator, 0
         self._snapshot: tuple[int, dict[str, bytes]] | None = None  # what is being evaluated
 
-    def keep_up(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> None:
-        """Between updates. `on_step` may raise, which leaves the evaluation to a resume."""
+    def evaluate_if_due(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> None:
+        """Evaluate if it is time. `on_step` may raise, which leaves the evaluation to a resume."""
         if self._evaluator is None:
             return
         if self._snapshot and self._evaluator.ready():
             self._conclude(on_step)
         every = self._config.every
-        if not self._snapshot and model.num_timesteps // every > self.scored_at // every:
+        if not self._snapshot and model.num_timesteps // every > self._evaluated_at // every:
             self._begin(model)
             if not self._config.background:
                 self._conclude(on_step)
 
     def finish(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> None:
+        """Wait for any evaluation that is under way, and evaluate the final policy."""
         if self._snapshot:
             self._conclude(on_step)
-        if self._evaluator and self.scored_at != model.num_timesteps:
+        if self._evaluator and self._evaluated_at != model.num_timesteps:
             self._begin(model)
             self._conclude(on_step)
+
+    def state_dict(self) -> State:
+        record = self._folder.record
+        scores = {"eval_return": record.eval_return, "best_return": record.best_return}
+        return {"evaluated_at": self._evaluated_at, **scores}
+
+    def load_state_dict(self, state: State) -> None:
+        self._evaluated_at, record = state["evaluated_at"], self._folder.record
+        # best/ may be newer than the checkpoint, and must not give way to a worse policy.
+        scores = [each for each in (record.best_return, state["best_return"]) if each is not None]
+        best = max(scores, default=None)
+        self._folder.record = replace(record, eval_return=state["eval_return"], best_return=best)
 
     def _begin(self, model: BaseAlgorithm) -> None:
         assert self._evaluator is not None
@@ -81,20 +103,22 @@ class PeriodicEvaluation:
     def _conclude(self, on_step: Callable[[], None]) -> None:
         assert self._evaluator is not None and self._snapshot is not None
         metrics = summarise(self._evaluator.result(on_step))
-        (self.scored_at, files), self._snapshot = self._snapshot, None
-        self._tracker.log({"timesteps": self.scored_at, **metrics})
-        if video := self._video(self.scored_at):
-            self._tracker.video(self.scored_at, video)
+        (self._evaluated_at, files), self._snapshot = self._snapshot, None
+        self._tracker.log({"timesteps": self._evaluated_at, **metrics})
+        if video := self._video(self._evaluated_at):
+            self._tracker.video(self._evaluated_at, video)
         score, record = metrics[EVAL_RETURN], self._folder.record
         best = record.best_return
         if best is None or score >= best:
             self._folder.write_files(files, "best")
             best = score
-        reached = max(self.scored_at, record.timesteps)
+        reached = max(self._evaluated_at, record.timesteps)
         self._folder.update(timesteps=reached, eval_return=score, best_return=best)
 
 
 class LocalEvaluator:
+    """Evaluates in the learner's process, with the model's own policy."""
+
     def __init__(self, config: Config, pool: Pool) -> None:
         self._envs = EvaluationEnvs(config, pool)
         self.observe = pool.observe
@@ -111,11 +135,15 @@ class LocalEvaluator:
 
 
 class RemoteEvaluator:
-    def __init__(self, config: Config, process: ProcessPlan) -> None:
-        self._child = Child(process.name, process.variables, _EvaluatorProcess, config, process)
+    """Evaluates a copy of the policy in a process of its own, which may have another device."""
+
+    def __init__(self, config: Config, process: ProcessPlan, setup: LearnerSetup) -> None:
+        held = _EvaluatorProcess, config, process, setup
+        self._child = Child(process.name, process.variables, *held)
         self._busy = False
 
     def wait_until_ready(self) -> None:
+        """Wait until the process has made its envs, so that its faults show before training."""
         self._result()
 
     def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
@@ -139,6 +167,7 @@ class RemoteEvaluator:
         return {self._child.name: self._result()}
 
     def close(self) -> None:
+        """End the process, at once if it is in the middle of an evaluation."""
         close_all([self._child], 0 if self._busy else 5)
 
     def _result(self) -> Any:
@@ -153,9 +182,9 @@ class RemoteEvaluator:
 class _EvaluatorProcess:
     """What the evaluator's process holds."""
 
-    def __init__(self, config: Config, process: ProcessPlan) -> None:
+    def __init__(self, config: Config, process: ProcessPlan, setup: LearnerSetup) -> None:
         self._algorithm = algorithm_class(config)
-        self._device = use_device(process)
+        self._device = use_device(process, setup)
         pool = start_pool(config, len(process.envs), training=False)
         self._envs = EvaluationEnvs(config, pool)
         self.observe, self.close = observe, pool.close

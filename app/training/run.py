@@ -1,20 +1,18 @@
-"""One training job: give each process its mask, and only then import torch."""
+"""Start a run: give each process its mask, and only then import torch."""
 
 import contextlib
 import gc
 import logging
 import traceback
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from .. import terminal
 from ..config.schema import Config
 from ..devices.device_plan import Plan
 from ..devices.diagnose import diagnose
 from ..devices.inventory import Inventory
-from ..devices.planner import make_plan
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
 from ..errors import BerthError, Stopped, describe
@@ -27,9 +25,21 @@ from ..runs.metrics import cut_metrics
 log = logging.getLogger(__name__)
 
 
-def run_training(
-    config: Config, values: dict[str, Any], inventory: Inventory, path: Path
-) -> float | None:
+@dataclass(frozen=True)
+class RunContext:
+    """What a run has once its processes are started, and before torch is imported."""
+
+    config: Config
+    inventory: Inventory
+    plan: Plan
+    folder: RunFolder
+    stop: GracePeriod
+    pool: Pool
+    eval_pool: Pool | None
+    checkpoint: State | None  # the one to resume from
+
+
+def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -> float | None:
     """Train in the folder `path`, from its last checkpoint if it has one.
 
     Returns the final evaluation's mean return.
@@ -37,11 +47,10 @@ def run_training(
     log.info("Run folder: %s\n", path)
     checkpoints = Checkpoints(path)
     saved = checkpoints.latest()
-    checkpoints.write_config(values)
-    if saved and config.device.threads is None:
+    checkpoints.write_config(config.written)
+    if saved and config.device.threads is None:  # they change the last bits of results
         threads = saved["conditions"]["device.threads"]
         config = replace(config, device=replace(config.device, threads=threads))
-    plan = make_plan(config, inventory)
     set_planned_variables(plan.learner.variables)
     folder = RunFolder.open(path, config.total_timesteps)
 
@@ -50,38 +59,39 @@ def run_training(
         terminal.out.show_cursor()
         log.info("%s The last save is at %s steps.", stopped, f"{folder.record.timesteps:,}")
 
-    stop = GracePeriod(last_words)
-    recorded = folder.running(list(map(str, plan.gpus)))
+    stop, cores = GracePeriod(last_words), plan.allocation.cores
     with (
         stop.watching(),
-        _undoing_a_failed_extension(folder, values, saved),
-        recorded,
+        _undoing_a_failed_extension(folder, config, saved),
+        folder.running(list(map(str, plan.allocation.gpus))),
         contextlib.ExitStack() as pools,
         _diagnosing(plan, inventory),
     ):
-        folder.write_json("plan.json", plan.as_json())
+        folder.write_json("plan.json", plan.as_json(plan.expected))
         pool = pools.enter_context(
-            start_pool(config, config.vecenv.n_envs, plan.workers, cores=plan.cores)
+            start_pool(config, config.vecenv.n_envs, plan.workers, cores=cores)
         )
         eval_pool: Pool | None = None
         if plan.eval_envs and plan.evaluator is None:
             workers = [plan.eval_worker] if plan.eval_worker else []
             eval_pool = pools.enter_context(
-                start_pool(config, plan.eval_envs, workers, training=False, cores=plan.cores)
+                start_pool(config, plan.eval_envs, workers, training=False, cores=cores)
             )
-        import_and_train(config, values, inventory, folder, stop, pool, eval_pool, saved)
+        import_and_train(RunContext(config, inventory, plan, folder, stop, pool, eval_pool, saved))
     log.info("Finished %s steps. Saved %s", f"{folder.record.timesteps:,}", path / "model.zip")
     return folder.record.eval_return
 
 
-def import_and_train(*arguments: Any) -> None:
+def import_and_train(run: RunContext) -> None:
+    """Import torch, which had to wait for this process's mask, and train."""
     gc.disable()  # torch's million objects are here to stay: sweeping them takes a second
-    from .assemble import train
+    from .assemble import assemble_trainer
 
     gc.freeze()
     gc.enable()
     try:
-        train(*arguments)
+        with assemble_trainer(run) as trainer:
+            trainer.train()
     except BaseException:
         gc.unfreeze()  # the traceback holds the envs, and some simulators complain if left at exit
         raise
@@ -89,7 +99,7 @@ def import_and_train(*arguments: Any) -> None:
 
 @contextlib.contextmanager
 def _undoing_a_failed_extension(
-    folder: RunFolder, values: dict[str, Any], saved: State | None
+    folder: RunFolder, config: Config, saved: State | None
 ) -> Iterator[None]:
     """The record of such a run says that it has finished, so its config and metrics must too."""
     try:
@@ -98,7 +108,7 @@ def _undoing_a_failed_extension(
         if saved and folder.record.status == "finished":
             with contextlib.suppress(OSError):
                 total = {"total_timesteps": folder.record.total_timesteps}
-                Checkpoints(folder.path).write_config(values | total)
+                Checkpoints(folder.path).write_config(config.written | total)
                 cut_metrics(folder.path, saved["metrics_size"])
             log.info("The run stays finished, at %s steps.", f"{folder.record.timesteps:,}")
         raise

@@ -1,138 +1,167 @@
-"""What happens between SB3's updates: evaluation, checks, saving and stopping."""
+"""The training loop."""
 
 import contextlib
 import logging
 import shlex
 import time
-from collections.abc import Callable
+from dataclasses import replace
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from ..config.schema import Config
+from ..config.algorithms import OnPolicy
 from ..devices.verification import PlacementMonitor
-from ..errors import Stopped
-from ..process.signals import GracePeriod
-from ..runs.checkpoints import State
-from ..runs.folder import RunFolder
+from ..envs.failures import EnvFailed
+from ..errors import BerthError, RequestError, Stopped
 from ..tracking.tracker import Tracker
 from .audit import audit_optimizers, enforce
 from .checkpointer import Checkpointer
-from .health import check_losses
+from .health import check_losses, check_not_from_nan
+from .learn_steps import Hooks, LearnSteps, has_stock_learn
 from .periodic_evaluation import PeriodicEvaluation
-from .state import restore_noise
+from .run import RunContext
 
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 0.25
-_CHECK_SECONDS = 15.0
+_PLACEMENT_SECONDS = 15.0
 
 
-class Trainer(BaseCallback):
-    reads_locals = False  # which spares the fast engine from gathering them at each step
+class Trainer:
+    """Trains a model, and between its updates evaluates it, saves it and verifies its placement."""
 
     def __init__(
         self,
-        config: Config,
-        folder: RunFolder,
+        run: RunContext,
+        model: BaseAlgorithm,
+        callbacks: list[BaseCallback],
         tracker: Tracker,
-        scoring: PeriodicEvaluation,
-        witness: PlacementMonitor,
-        keeper: Checkpointer,
-        stop: GracePeriod,
-        saved: State | None,
+        evaluation: PeriodicEvaluation,
+        checkpointer: Checkpointer,
+        placement: PlacementMonitor,
     ) -> None:
-        super().__init__()
-        self._config, self._folder, self._tracker = config, folder, tracker
-        self._scoring, self._witness, self._keeper = scoring, witness, keeper
-        self._stop, self._saved = stop, saved
-        self._next_progress = self._next_check = 0.0
+        self.run, self.model, self.callbacks, self.tracker = run, model, callbacks, tracker
+        self.evaluation, self.checkpointer, self.placement = evaluation, checkpointer, placement
+        self._next_progress = self._next_placement_check = 0.0
         self._optimizers_audited = self._collecting = False
-        self._alone = True
 
-    def around(self, callbacks: list[BaseCallback]) -> BaseCallback | list[BaseCallback]:
-        """For `learn`. As under SB3, a rollout is logged once the callbacks have seen its end."""
-        self._alone = not callbacks
-        return [self, *callbacks, _AtRolloutEnd(self._log_rollout)] if callbacks else self
+    def train(self) -> None:
+        """Train to the config's total, or until a callback or a signal ends the run."""
+        try:
+            if has_stock_learn(self.model):
+                self._loop()
+            else:
+                self._follow_learn()
+        except Exception as error:
+            self._explain(error)
+            raise
 
-    def _on_training_start(self) -> None:
-        if self._saved is not None:
-            self._keeper.restore(self.model, self._saved)
-        self._keeper.note_streams(self.model)
-        self._stop.seconds = self._config.checkpoint.grace
+    def _loop(self) -> None:
+        hooks = Hooks(step=self._on_step, rollout_start=self.checkpointer.on_rollout_start)
+        steps = LearnSteps(self.model, self.run.config.total_timesteps, hooks, self.callbacks)
+        self._start()
+        steps.start_callbacks()
+        while steps.remain():
+            self._between_updates()
+            if not steps.collect():
+                break
+            self._after_rollout()
+            steps.update()
+        self._finish()
+        steps.end_callbacks()
 
-    def _on_step(self) -> bool:
-        now = time.monotonic()
-        if now >= self._next_progress:
-            self._next_progress = now + _PROGRESS_SECONDS
-            self._tracker.progress(self.model.num_timesteps)
-            if now >= self._next_check:
-                self._next_check = now + _CHECK_SECONDS
-                self._witness.check()
-        return True
-
-    def _on_rollout_end(self) -> None:
-        self._collecting = False
-        self._keeper.note_streams(self.model)
-        if self._alone:
-            self._log_rollout()
-
-    def _log_rollout(self) -> None:
-        # SB3 would count these iterations from the last resume, and so log at other steps.
-        if isinstance(self.model, OnPolicyAlgorithm):
-            iteration = self.model.num_timesteps // (self.model.n_steps * self.model.n_envs)
-            if iteration % getattr(self._config.algo, "log_interval", 1) == 0:
-                self.model.dump_logs(iteration)
-
-    def _on_rollout_start(self) -> None:
+    def _between_updates(self) -> None:
         """The last update is complete here, and the next rollout has not begun."""
-        if self._saved is not None:
-            restore_noise(self.model, self._saved["model"])
-            self._saved = None
+        self._check_update()
+        with contextlib.suppress(Stopped):  # a resume will make this evaluation
+            self.evaluation.evaluate_if_due(self.model, self.run.stop.check)
+        if self.run.stop.number is not None or self.checkpointer.due():
+            self.checkpointer.save()
+            self._stop_if_asked()
+        self._verify_placement_if_due()
         self._collecting = True
+
+    def _follow_learn(self) -> None:
+        """Let an algorithm's own `learn` own the loop, and do the same work from callbacks."""
+
+        def rollout_start() -> None:
+            self.checkpointer.on_rollout_start(already_drawn=True)
+            self._between_updates()
+
+        first = Hooks(
+            start=self._start, rollout_start=rollout_start, step=self._on_step, end=self._finish
+        )
+        callbacks = [first, *self.callbacks, Hooks(rollout_end=self._after_rollout)]
+        if isinstance(self.run.config.algo, OnPolicy):
+            self.model.learn(self.run.config.total_timesteps, callbacks, log_interval=None)  # type: ignore[arg-type]
+        else:
+            self.model.learn(self.run.config.total_timesteps, callbacks)
+
+    def _start(self) -> None:
+        if self.run.checkpoint is not None:
+            self.checkpointer.restore(self.run.checkpoint)
+        self.checkpointer.on_rollout_end()
+        self.run.stop.seconds = self.run.config.checkpoint.grace
+
+    def _on_step(self) -> None:
+        if (now := time.monotonic()) >= self._next_progress:
+            self._next_progress = now + _PROGRESS_SECONDS
+            self.tracker.progress(self.model.num_timesteps)
+            self._verify_placement_if_due()  # since a rollout may take hours
+
+    def _after_rollout(self) -> None:
+        self._collecting = False
+        self.checkpointer.on_rollout_end()
+        # SB3 would count these iterations from the last resume, and so log at other steps.
+        if isinstance(algo := self.run.config.algo, OnPolicy):
+            n_steps = getattr(self.model, "n_steps", algo.n_steps)  # a callback may change it
+            iteration = self.model.num_timesteps // (n_steps * self.model.n_envs)
+            if iteration % algo.log_interval == 0:
+                self.model.dump_logs(iteration)  # type: ignore[call-arg]
+
+    def _check_update(self) -> None:
         check_losses(self.model)
         if not self._optimizers_audited and self.model._n_updates:
             self._optimizers_audited = True
             enforce(audit_optimizers(self.model))
-        steps = self.model.num_timesteps
-        with contextlib.suppress(Stopped):
-            self._scoring.keep_up(self.model, self._stop.check)
-        if self._stop.number is not None or self._keeper.due(steps):
-            self._keeper.save(self.model, self._scoring.scored_at, rollout_begun=True)
-            self._stop_if_asked(steps)
 
-    def _on_training_end(self) -> None:
+    def _verify_placement_if_due(self) -> None:
+        # The first check waits for a step, in which an env may open its context.
+        if self._next_progress and time.monotonic() >= self._next_placement_check:
+            self._next_placement_check = time.monotonic() + _PLACEMENT_SECONDS
+            self.placement.check()
+
+    def _finish(self) -> None:
         check_losses(self.model)
-        if self.model.logger.name_to_value:  # the last update's figures
+        if self.model.logger.name_to_value:  # the last update's metrics
             self.model.dump_logs()
-        self._tracker.progress(self.model.num_timesteps)
-        whole = False
+        self.tracker.progress(self.model.num_timesteps)
+        evaluated = False
         with contextlib.suppress(Stopped):
-            self._scoring.finish(self.model, self._stop.check)
-            whole = True
-        scored_at = self._scoring.scored_at
-        self._keeper.save(self.model, scored_at, rollout_begun=False, mid_step=self._collecting)
-        if not whole:
-            self._stop_if_asked(self.model.num_timesteps)
-        self._witness.check()
+            self.evaluation.finish(self.model, self.run.stop.check)
+            evaluated = True
+        self.checkpointer.save(last=True, mid_step=self._collecting)
+        if not evaluated:
+            self._stop_if_asked()
+        self.placement.check()
 
-    def _stop_if_asked(self, steps: int) -> None:
-        if self._stop.number is not None:
-            log.info(
-                "Saved at %s steps. To go on: berth resume %s",
-                f"{steps:,}",
-                shlex.quote(str(self._folder.path)),
-            )
-            self._stop.check()
+    def _stop_if_asked(self) -> None:
+        if self.run.stop.number is not None:
+            steps, folder = f"{self.model.num_timesteps:,}", shlex.quote(str(self.run.folder.path))
+            log.info("Saved at %s steps. To go on: berth resume %s", steps, folder)
+            self.run.stop.check()
 
-
-class _AtRolloutEnd(BaseCallback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        super().__init__()
-        self._action = action
-
-    def _on_step(self) -> bool:
-        return True
-
-    def _on_rollout_end(self) -> None:
-        self._action()
+    def _explain(self, error: Exception) -> None:
+        """Raise a clearer error where the cause is known, and keep the model if an env failed."""
+        model, folder = self.model, self.run.folder
+        reached = max(model.num_timesteps, folder.record.saved_timesteps)
+        folder.record = replace(folder.record, timesteps=reached)
+        if "before the end of the first episode" in str(error):  # SB3's has no class of its own
+            raise RequestError(
+                "HER needs a whole episode first. Raise algo.learning_starts."
+            ) from None
+        if not isinstance(error, BerthError):
+            check_not_from_nan(error, model)
+        if isinstance(error, EnvFailed):
+            self.checkpointer.rescue_model()
+            raise EnvFailed(f"At timestep {model.num_timesteps:,}: {error}") from None

@@ -22,11 +22,9 @@ from tests.making import vec_env
 def test_it_matches_sb3(case):
     stock = trained(case, None)
     settings = settings_for(case)
-    engine, backend = choose_engine(
-        settings, choose_policy(settings, stock.observation_space), "cpu"
-    )
-    assert engine.value == "fast"
-    for name in {backend.value, "eager"}:
+    engine = choose_engine(settings, choose_policy(settings, stock.observation_space), False)
+    assert engine.fast
+    for name in {engine.backend, "eager"}:
         fast = trained(case, Backend(name), watched=name == "eager")
         assert_alike(fast, stock)
         assert (fast.engine_changes, fast._flat) == ([], "my_nets" not in case)
@@ -103,6 +101,6 @@ def test_the_tape_is_checked_on_a_version_that_the_tests_have_not_seen(monkeypat
     ],
 )
 def test_what_is_not_covered_runs_on_sb3_and_says_why(case, why):
-    engine, backend = choose_engine(settings_for(case), "mlp", "cpu")
-    assert (engine.value, backend) == ("sb3", None)
+    engine = choose_engine(settings_for(case), "mlp", False)
+    assert (engine.fast, engine.backend) == (False, None)
     assert why in engine.why

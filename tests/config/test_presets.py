@@ -3,13 +3,12 @@ import pytest
 from berth.config.algorithms import ALGOS, Linear, Noise
 from berth.config.presets import ATARI, catalogue
 from berth.config.schema import Atari
-from berth.devices.planner import make_plan
 from berth.errors import RequestError
-from tests.making import config, node
+from tests.making import config, node, plan_for
 
 
 def why(settings):
-    return make_plan(settings, node([])).choices["preset"].why
+    return plan_for(settings, node([])).choices["preset"].why
 
 
 def test_a_preset_is_found_by_itself_and_says_where_it_is_from():

@@ -9,11 +9,9 @@ import pytest
 
 from berth.cli import report
 from berth.config.algorithms import Linear
-from berth.devices.planner import make_plan
 from berth.errors import RequestError
-from berth.hydra_adapter.compose import argument_parser, start_hydra
-from berth.hydra_adapter.request import check_request, compose_single
-from tests.making import config, node
+from berth.hydra_adapter.request import CommandLine, check_request
+from tests.making import config, node, plan_for
 from tests.running import ROOT
 
 
@@ -23,8 +21,7 @@ def read(tmp_path, monkeypatch):
 
     def read(group, text, *overrides):
         Path("mine.yaml").write_text(text)
-        args = argument_parser().parse_args([f"{group}=mine.yaml", *overrides])
-        return check_request(compose_single(start_hydra(args), args))
+        return check_request(CommandLine([f"{group}=mine.yaml", *overrides]).compose_single())
 
     return read
 
@@ -145,14 +142,14 @@ def test_a_python_preset_is_to_be_put_into_yaml():
 def test_the_plan_says_how_often_an_off_policy_algorithm_updates():
     def updates(*overrides):
         settings = config("algo=sac", "env=Pendulum-v1", "vecenv.n_envs=8", *overrides)
-        return make_plan(settings, node([])).choices["updates"]
+        return plan_for(settings, node([])).choices["updates"]
 
     assert updates().value == "1 per 8 samples"
     assert "tuned for 1 per sample, as algo.gradient_steps=8 would" in updates().why
     assert "one env would make 1 per sample" in updates("preset=none").why
     assert updates("algo.gradient_steps=8").value == "1 per sample"
     assert "tuned" not in updates("algo.gradient_steps=8").why
-    assert "updates" not in make_plan(config(), node([])).choices
+    assert "updates" not in plan_for(config(), node([])).choices
 
 
 def test_a_report_on_a_full_disk_does_not_advise_a_resume(tmp_path):

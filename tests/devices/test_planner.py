@@ -1,19 +1,25 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from berth.devices.device_plan import AT_START
-from berth.devices.egl import EglDevice
 from berth.devices.gpu import GIB, MASK
 from berth.devices.leases import Holder
-from berth.devices.planner import make_plan
+from berth.devices.planner import settle
+from berth.devices.rendering import EglDevice, Rendering
 from berth.errors import RequestError
-from tests.making import cards, config, node
+from tests.making import cards, config, node, plan_for
 from tests.simgpu import card, mig_slice
 
+AT_START = "decided at start"
 OWN = "env=my_envs:Simulator-v0"
+
+
+def learner(plan, setup=None):
+    """What plan.json says of it."""
+    return SimpleNamespace(**plan.as_json(setup or plan.expected)["processes"][0]["planned"])
 
 
 def masks(plan):
@@ -22,7 +28,7 @@ def masks(plan):
 
 def test_each_role_gets_its_own_card():
     roles = ("device.learner=1", "device.envs=2", "device.eval=3", "vecenv.workers=2")
-    assert masks(make_plan(config(*roles), node())) == {
+    assert masks(plan_for(config(*roles), node())) == {
         "learner": card(1),
         "env worker 0": card(2),
         "env worker 1": card(2),
@@ -31,7 +37,7 @@ def test_each_role_gets_its_own_card():
 
 
 def test_evaluation_stays_in_the_learner_when_its_device_is_the_same():
-    assert masks(make_plan(config("device=2", "device.eval=2"), node())) == {"learner": card(2)}
+    assert masks(plan_for(config("device=2", "device.eval=2"), node())) == {"learner": card(2)}
 
 
 @pytest.mark.parametrize(
@@ -49,25 +55,26 @@ def test_evaluation_stays_in_the_learner_when_its_device_is_the_same():
     ],
 )
 def test_auto(overrides, torch_cuda, device, takes_card):
-    plan = make_plan(config(*overrides), node(torch_cuda=torch_cuda))
-    assert (plan.learner.device, bool(plan.gpus)) == (device, takes_card)
-    assert plan.learner.why.startswith("auto: ")
+    plan = plan_for(config(*overrides), node(torch_cuda=torch_cuda))
+    assert (learner(plan).device, bool(plan.allocation.gpus)) == (device, takes_card)
+    assert learner(plan).why.startswith("auto: ")
 
 
 def test_the_spaces_settle_an_auto_learner():
-    assert make_plan(config(OWN), node(), "mlp").learner.device == "cpu"
-    assert make_plan(config(OWN), node(), "cnn").learner.device == "cuda:0"
+    plan = plan_for(config(OWN), node())
+    assert learner(plan, settle(config(OWN), plan, "mlp")).device == "cpu"
+    assert learner(plan, settle(config(OWN), plan, "cnn")).device == "cuda:0"
 
 
 def test_any_gpu_passes_over_a_full_one():
     gpus = [replace(gpu, used_memory=70 * GIB * (gpu.index < 2)) for gpu in cards()]
-    assert make_plan(config("device=cuda"), node(gpus)).learner.device == "cuda:2"
+    assert learner(plan_for(config("device=cuda"), node(gpus))).device == "cuda:2"
 
 
 def test_a_sliced_card_stands_for_its_first_slice():
     whole = cards(2)
     slices = [replace(whole[1], uuid=mig_slice(i), parent=card(1)) for i in range(2)]
-    assert masks(make_plan(config("device=1"), node([*whole, *slices])))["learner"] == mig_slice(0)
+    assert masks(plan_for(config("device=1"), node([*whole, *slices])))["learner"] == mig_slice(0)
 
 
 @pytest.mark.parametrize(
@@ -86,11 +93,11 @@ def test_a_sliced_card_stands_for_its_first_slice():
 )
 def test_refusals(overrides, inventory, message):
     with pytest.raises(RequestError, match=message):
-        make_plan(config(*overrides), inventory)
+        plan_for(config(*overrides), inventory)
 
 
 def test_an_exclusive_card_gets_a_warning():
-    [warning] = make_plan(config("device=0"), node(cards(mode="exclusive"))).warnings
+    [warning] = plan_for(config("device=0"), node(cards(mode="exclusive"))).warnings
     assert "exclusive mode" in warning
 
 
@@ -105,13 +112,13 @@ def test_an_exclusive_card_gets_a_warning():
     ],
 )
 def test_auto_vecenv(overrides, cores, expected):
-    assert make_plan(config(*overrides), node(cores=cores)).choices["vecenv"].value == expected
+    assert plan_for(config(*overrides), node(cores=cores)).choices["vecenv"].value == expected
 
 
 def test_extra_variables_have_defaults_and_the_users_values_are_kept():
     settings = config(OWN, "device=1", "device.learner=cpu", "vecenv=subproc")
     egl = {card(1): EglDevice(index=2, cuda_id=None)}
-    plan = make_plan(settings, node(egl=egl))
+    plan = plan_for(settings, node(), Rendering(egl))
     assert plan.learner.variables["JAX_PLATFORMS"] == "cpu"
     defaults = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -121,7 +128,7 @@ def test_extra_variables_have_defaults_and_the_users_values_are_kept():
     }
     assert defaults.items() <= plan.workers[0].variables.items()
     users = dict.fromkeys(defaults, "7")
-    kept = make_plan(settings, node(egl=egl, environ=users)).workers[0].variables
+    kept = plan_for(settings, node(environ=users), Rendering(egl)).workers[0].variables
     assert users.items() <= kept.items()
 
 
@@ -130,8 +137,8 @@ def test_extra_variables_have_defaults_and_the_users_values_are_kept():
     [(OWN, True, "0"), (OWN, False, "2"), ("env=shimmy:dm_control/cheetah-run-v0", True, "2")],
 )
 def test_the_egl_number_is_the_one_that_the_library_counts(env, counts_cuda, expected):
-    inventory = node(egl={card(1): EglDevice(2, cuda_id=0)}, mujoco_counts_cuda_ids=counts_cuda)
-    variables = make_plan(config(env, "device=1"), inventory).learner.variables
+    rendering = Rendering({card(1): EglDevice(2, cuda_id=0)}, mujoco_counts_cuda_ids=counts_cuda)
+    variables = plan_for(config(env, "device=1"), node(), rendering).learner.variables
     assert variables["MUJOCO_EGL_DEVICE_ID"] == expected
 
 
@@ -157,22 +164,23 @@ def test_any_plan_keeps_the_promises(spec, roles, allowed, task, n_envs, cores, 
             base, device=asked, vecenv=replace(base.vecenv, name=name, n_envs=n_envs)
         )
         try:
-            early, plan = make_plan(settings, inventory), make_plan(settings, inventory, "mlp")
+            plan = plan_for(settings, inventory)
         except RequestError:
             assert {spec, *roles} - {"auto", "cpu", None}
             continue
-        assert masks(early) == masks(plan)
+        settled = learner(plan, settle(settings, plan, "mlp"))
+        assert set(masks(plan).values()) - {""} == {gpu.uuid for gpu in plan.allocation.gpus}
         assert set(masks(plan).values()) <= {"", *(gpu.uuid for gpu in allowed)}
         holders = plan.workers or [plan.learner]
         assert [index for holder in holders for index in holder.envs] == list(range(n_envs))
         assert all(holder.envs for holder in holders)
         if (roles[0] or spec) != "auto":
-            assert (plan.learner.device == "cpu") == ((roles[0] or spec) == "cpu")
+            assert (settled.device == "cpu") == ((roles[0] or spec) == "cpu")
         if (roles[1] or spec).startswith("cuda:"):
             assert holders[0].gpu == allowed[int((roles[1] or spec)[5:])]
         if (roles[1] or spec) == "cpu":
             assert not any(worker.gpu for worker in plan.workers)
-        threads.add(plan.learner.threads)
+        threads.add(settled.threads)
     assert len(threads) <= 1
 
 
@@ -182,15 +190,15 @@ def held(*indices):
 
 def test_auto_takes_a_free_card_then_shares_the_emptiest_then_takes_the_cpu():
     settings = config("algo=sac", "env=Pendulum-v1")
-    assert make_plan(settings, node(holders=held(0, 1, 3))).learner.device == "cuda:2"
+    assert learner(plan_for(settings, node(holders=held(0, 1, 3)))).device == "cuda:2"
     gpus = [replace(gpu, used_memory=(30, 70, 10, 20)[gpu.index] * GIB) for gpu in cards()]
-    sharing = make_plan(settings, node(gpus, holders=held(0, 2, 3)))
-    assert (sharing.learner.device, sharing.waits) == ("cuda:2", False)
-    full = make_plan(settings, node(cards(used_memory=70 * GIB)))
-    assert (full.learner.device, full.learner.why) == ("cpu", "auto: every GPU is largely full")
+    sharing = plan_for(settings, node(gpus, holders=held(0, 2, 3)))
+    assert (learner(sharing).device, sharing.allocation.waiting) == ("cuda:2", False)
+    full = plan_for(settings, node(cards(used_memory=70 * GIB)))
+    assert (learner(full).device, learner(full).why) == ("cpu", "auto: every GPU is largely full")
 
 
 def test_only_a_request_for_any_free_gpu_waits():
     taken = node(holders=held(0, 1, 2, 3))
-    assert make_plan(config("device=cuda"), taken).waits
-    assert not make_plan(config("device=cuda:1"), taken).waits
+    assert plan_for(config("device=cuda"), taken).allocation.waiting
+    assert not plan_for(config("device=cuda:1"), taken).allocation.waiting

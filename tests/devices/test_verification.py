@@ -3,9 +3,8 @@ import pytest
 from berth.devices.cuda import ProcessReport
 from berth.devices.gpu import bare
 from berth.devices.nvml import Context
-from berth.devices.planner import make_plan
 from berth.devices.verification import Verdict, judge
-from tests.making import cards, config, node
+from tests.making import cards, config, node, plan_for
 
 GPUS = cards()
 OTHER, OURS = GPUS[0], GPUS[3]
@@ -27,7 +26,7 @@ COMPUTE, GRAPHICS = Context(7, OTHER, graphics=False), Context(7, OTHER, graphic
     ],
 )
 def test_only_a_confirmed_compute_context_stops_a_run(own_word, listed, trusted, outcome):
-    learner = make_plan(config("device=3"), node()).learner
+    learner = plan_for(config("device=3"), node()).learner
     cuda = own_word and {bare(gpu.uuid): active for gpu, active in own_word.items()}
     verdict = Verdict()
     judge(learner, ProcessReport(7, OURS.uuid, cuda, True, 1), listed, trusted, GPUS, verdict)

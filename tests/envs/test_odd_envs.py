@@ -11,14 +11,13 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 
 from berth.devices import diagnose as blame
-from berth.devices.planner import make_plan
 from berth.envs import infos as infos_module
 from berth.envs.failures import EnvFailed
 from berth.envs.pool import start_pool
 from berth.errors import RequestError
 from berth.evaluation import onnx_export as exporting
 from berth.evaluation.episodes import EvaluationEnvs, summarise
-from tests.making import build, config, node, vec_env
+from tests.making import build, config, node, plan_for, vec_env
 from tests.running import SHORT, finish
 
 TOY = ("env=my_odd:Toy-v0", "vecenv=dummy", "vecenv.n_envs=2", "algo.n_steps=8", "eval.episodes=2")
@@ -200,7 +199,7 @@ def test_an_env_that_logs_to_wandb_from_a_worker_is_told_what_to_do():
     envs.reset()
     with pytest.raises(EnvFailed) as failure:
         envs.step(np.zeros(2, int))
-    advice = blame.diagnose(make_plan(settings, node([])), node([]), str(failure.value))
+    advice = blame.diagnose(plan_for(settings, node([])), node([]), str(failure.value))
     assert "workers have none" in advice and "env.info_keys" in advice
 
 

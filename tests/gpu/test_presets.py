@@ -8,7 +8,7 @@ from berth.algorithms.compatibility import choose_policy
 from berth.config.algorithms import ALGOS, OffPolicy, OnPolicy
 from berth.config.presets import ATARI, catalogue
 from berth.config.suites import suite_of
-from berth.devices.learner_setup import choose_engine, uses_graphs
+from berth.devices.learner_setup import choose_engine
 from berth.engine.program import Backend
 from berth.envs.vecenv import wrap
 from berth.training.audit import audit
@@ -44,8 +44,8 @@ def test_every_preset_gets_through_its_first_update(algo, name):
     settings = config(f"algo={algo}", f"env={env}", *shortened(algo))
     envs = wrap(vec_env(settings), settings, training=True)
     policy = choose_policy(settings, envs.observation_space)
-    chosen = choose_engine(settings, policy, "cuda:0")[1]
-    backend = chosen and Backend(chosen.value, uses_graphs(settings, "cuda:0"))
+    chosen = choose_engine(settings, policy, on_gpu=True)
+    backend = chosen.backend and Backend(chosen.backend, chosen.graphs)
     model = build_model(settings, envs, policy, "cuda:0", backend)
     assert audit(model) == []
     before = model.policy.parameters_to_vector()

@@ -11,14 +11,12 @@ from hydra.core.plugins import Plugins
 
 from berth.cli import plan, train
 from berth.errors import RequestError
-from berth.hydra_adapter import sweeps as sweep
-from berth.hydra_adapter.compose import argument_parser, start_hydra
-from berth.hydra_adapter.grid import Composer
 from berth.hydra_adapter.job_settings import kept_variables
+from berth.hydra_adapter.request import CommandLine
+from berth.hydra_adapter.sweeps import Sweep, grid_jobs
 from berth.reports.groups import sections
 from berth.reports.reading import find_runs
 from berth.runs.checkpoints import Checkpoints
-from tests.making import node
 from tests.running import ROOT, SHORT
 
 SPIES = """
@@ -106,10 +104,8 @@ def here(tmp_path, monkeypatch):
 
 
 def jobs_of(*overrides):
-    args = argument_parser().parse_args(overrides)
-    hydra = start_hydra(args)
-    composer = Composer(hydra.config_loader, sweep.compose_master(hydra, args), sweep.Training())
-    return [composer.job(n, each, node([])).work.config for n, each in enumerate(composer.grid)]
+    command = CommandLine(overrides)
+    return [job.task.config for job in grid_jobs(command, Sweep(command.compose_sweep()))]
 
 
 @pytest.mark.parametrize(
@@ -176,5 +172,5 @@ class Theirs:
 def test_hydras_own_plugins_do_not_displace_ours(group, name):
     Plugins.instance()
     ConfigStore.instance().store(name, Theirs, f"hydra/{group}")  # as they do, once installed
-    args = argument_parser().parse_args([f"hydra/{group}={name}"])
-    assert "theirs" not in sweep.compose_master(start_hydra(args), args).hydra[group]._target_
+    master = CommandLine([f"hydra/{group}={name}"]).compose_sweep()
+    assert "theirs" not in master.hydra[group]._target_

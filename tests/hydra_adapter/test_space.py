@@ -4,7 +4,8 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from berth.config.algorithms import ALGOS
 from berth.config.fields import field_names
 from berth.errors import RequestError
-from berth.hydra_adapter.space import Space, default_space
+from berth.hydra_adapter.searches import parse_space
+from berth.sweep.search import Space, default_space
 
 
 @pytest.mark.parametrize(
@@ -19,17 +20,17 @@ from berth.hydra_adapter.space import Space, default_space
     ],
 )
 def test_hydras_syntax(typed, expected):
-    space = Space.parse(["x=1,2", "y=3", f"x={typed}"], None)
+    space = parse_space(["x=1,2", "y=3", f"x={typed}"])
     assert space == Space(["y=3"], {"x": expected})
 
 
 def test_a_range_that_cannot_be_searched():
     with pytest.raises(RequestError, match="cannot be searched"):
-        Space.parse(["x=tag(log,interval(0,1))"], None)
+        parse_space(["x=tag(log,interval(0,1))"])
 
 
 @pytest.mark.parametrize("algo", sorted(set(ALGOS) - {"trpo", "crossq", "ars"}))
 def test_a_default_space_has_the_algorithms_keys_and_yields_to_typed_ones(algo):
-    space = Space.parse([*default_space(algo), "algo.gamma=0.5"], None)
+    space = parse_space([*default_space(algo), "algo.gamma=0.5"])
     keys = {key.removeprefix("algo.") for key in space.searched}
     assert {"learning_rate"} < keys <= set(field_names(ALGOS[algo])) - {"gamma"}

@@ -1,65 +1,101 @@
-"""Where a sweep's jobs run: on this node, or wherever a scheduler puts them."""
+"""Executors run a sweep's jobs: on this node, or wherever a scheduler puts them."""
 
 import contextlib
+import importlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ...config.fields import read
+from ...devices.allocation import Allocation, Needs
+from ...devices.gpu import Gpu
 from ...devices.inventory import Inventory
-from ..job import Job, Needs
-from .settings import Settings
+from ...errors import check_extra
+from ..job import Job
+from .settings import LocalSettings, RaySettings, Settings, SlurmSettings
+
+# For each `hydra/launcher`: its settings, its executor, and the library that its extra installs.
+_EXECUTORS: dict[str, tuple[type[Settings], str, str | None]] = {
+    "gpu": (LocalSettings, "local.LocalExecutor", None),
+    "slurm": (SlurmSettings, "slurm.SlurmExecutor", "submitit"),
+    "ray": (RaySettings, "ray.RayExecutor", "ray"),
+}
 
 
 class Attempt:
-    """One try at a job. As it stands, one that could not be started."""
+    """One try at a job. This base class is a try that could not be started."""
 
     def __init__(self, job: Job, error: str | None = None) -> None:
         self.job, job.error = job, error
         self.signalled = False  # whether it has been told to stop
 
     def has_begun(self) -> bool:
-        """False while it waits for a scheduler. Once true, the job says where it is."""
+        """Say whether it has left the scheduler's queue. From then on, the job says where it is."""
         return True
 
     def has_ended(self) -> bool:
+        """Say whether it, and all that it started, has ended."""
         return True
 
     def stop(self) -> None:
-        """Have it save and end."""
+        """Tell it to save and end."""
 
     def kill(self) -> None:
-        pass
+        """End it at once."""
 
     def conclude(self) -> bool:
-        """Write how it went into the job. Returns whether another try might go better."""
+        """Write how it went into the job, and say whether another try might go better."""
         self.job.status = "failed"
         return False
 
 
 class Executor(ABC):
+    """Starts jobs somewhere. Making one starts nothing."""
+
     settings: Settings
     inventory: Inventory  # what jobs are checked against
     capacity: int  # how many jobs can run at once
+    gpus: Sequence[Gpu] | None = None  # those that it hands out, if they are this node's
+
+    def check(self) -> None:  # noqa: B027 (a scheduler's nodes cannot be seen from here)
+        """Refuse settings that a new sweep could not use, even if no job needs them."""
 
     @abstractmethod
-    def divide(self, needs: Sequence[Needs]) -> str:
-        """Get ready for jobs with these needs, and say how they will run."""
+    def prepare(self, needs: Sequence[Needs]) -> str:
+        """Get ready for jobs with these needs, and describe how they will run."""
 
     @abstractmethod
-    def view(self, needs: Needs, number: int) -> Inventory:
-        """An example of the node as such a job would see it."""
+    def example(self, needs: Needs, number: int) -> Allocation:
+        """Return an allocation that such a job might get, for `berth plan`."""
 
     @contextlib.contextmanager
-    def serving(self, sweep: Path, hydra: bytes) -> Iterator[None]:
-        """`hydra` is Hydra's pickled state."""
-        self._sweep, self._hydra = sweep, hydra
+    def connected(self, sweep: Path) -> Iterator[None]:
+        """Reach the scheduler, for as long as the sweep in that folder runs."""
         yield
 
     @abstractmethod
     def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
-        """Take from `line` the jobs that can go now. They all have the same needs."""
+        """Take from `line` the jobs that can go now, and start them. They have the same needs."""
 
-    def obstacle(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
-        """Why jobs cannot run, if that is so. Raises `RequestError` if none ever will."""
+    def why_waiting(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
+        """Explain why jobs cannot run, if that is so. Raises `RequestError` if none ever will."""
         return None
+
+
+def executor_name(launcher: Mapping[str, object]) -> str:
+    """Return the `hydra/launcher` option that the values of `hydra.launcher` come from."""
+    return str(launcher.get("_scheduler_", "gpu"))
+
+
+def open_executor(launcher: Mapping[str, object], *, resuming: bool = False) -> Executor:
+    """Make the executor that the values of `hydra.launcher` describe."""
+    schema, path, library = _EXECUTORS.get(name := executor_name(launcher), _EXECUTORS["gpu"])
+    settings = read(schema, {k: v for k, v in launcher.items() if k[0] != "_"}, "hydra.launcher.")
+    if library:
+        check_extra(f"hydra/launcher={name}", name, library)
+    module, kind = path.split(".")
+    executor: Executor = getattr(importlib.import_module(f".{module}", __name__), kind)(settings)
+    if not resuming:  # then its jobs may have been moved off GPUs that are gone
+        executor.check()
+    return executor

@@ -1,6 +1,6 @@
-"""A job under a scheduler. An agent there plans inside what was granted, and starts its process.
+"""The scheduler agent: it runs on the node that Slurm or Ray grants, and starts the job there.
 
-The launcher and the agent see the same job folder, and signal each other by two files in it.
+The sweep and the agent see the same job folder, and signal each other by two files in it.
 """
 
 import json
@@ -10,22 +10,22 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cloudpickle
 
 from ...devices import host
+from ...devices.allocation import Allocation, Needs
 from ...devices.gpu import GIB, MASK, Gpu
-from ...devices.inventory import Grant, Inventory, take_inventory, why_no_gpu
-from ...devices.variables import THREADS
+from ...devices.inventory import Inventory, take_inventory, why_no_gpu
+from ...devices.planner import THREADS
 from ...errors import RequestError
 from ...process.parent import replace_inherited
 from ...runs.atomic import atomic_files
-from ...runs.folder import read_record
-from ..job import Job, Needs
+from ...runs.folder import read_record, record_death
+from ..job import Job
 from . import Attempt, Executor
-from .gpu_slots import Slot
-from .local import GRACE_SECONDS, begin
+from .local import GRACE_SECONDS, start_process
 
 BEGUN, STOP = ".begun", ".stop"
 _POLL_SECONDS = 0.5
@@ -35,8 +35,9 @@ LATE_SECONDS = 75.0
 
 @dataclass(frozen=True)
 class JobOrder:
+    """Everything that an agent needs to run a job on another node."""
+
     job: bytes
-    hydra: bytes
     working_dir: str
     path: list[str]
     threads: dict[str, str | None]  # as the user has them, since schedulers set their own
@@ -47,10 +48,10 @@ class JobOrder:
 
 
 class SchedulerExecutor(Executor):
-    """Its nodes cannot be seen from here, so jobs are checked against a likeness of one."""
+    """An executor whose nodes cannot be seen from here, so jobs are checked against a stand-in."""
 
     def __init__(self, gpu: bool, cores: int, memory: int | None) -> None:
-        cards = (Gpu("GPU-granted", 0, "the one that is granted", 80 * GIB),) * gpu
+        cards = (Gpu("GPU-granted", 0, "the one that is granted", 80 * GIB),) if gpu else ()
         self._cores, self._memory, self._grace = cores, memory, GRACE_SECONDS
         self.inventory = Inventory(
             gpus=cards,
@@ -62,20 +63,21 @@ class SchedulerExecutor(Executor):
             scheduled=True,
         )
 
-    def view(self, needs: Needs, number: int) -> Inventory:
-        return replace(self.inventory, grant=Grant(self.inventory.gpus[0] if needs.gpu else None))
+    def example(self, needs: Needs, number: int) -> Allocation:
+        gpu = self.inventory.gpus[0] if needs.gpu else None
+        return Allocation(self._cores, self.inventory.memory, chosen=gpu, in_sweep=True)
 
     def order(self, job: Job) -> JobOrder:
+        """Clear a job's signal files, and pack it for an agent."""
         job.folder.mkdir(parents=True, exist_ok=True)
         for name in (BEGUN, STOP):
             (job.folder / name).unlink(missing_ok=True)
         return JobOrder(
             job=cloudpickle.dumps(job),
-            hydra=self._hydra,
             working_dir=os.getcwd(),
             path=sys.path,
             threads={name: os.environ.get(name) for name in THREADS},
-            gpu=job.work.needs.gpu,
+            gpu=job.task.needs.gpu,
             cores=self._cores,
             memory=self._memory,
             grace=self._grace,
@@ -83,12 +85,13 @@ class SchedulerExecutor(Executor):
 
 
 def describe_share(needs: Sequence[Needs], gpu: str, cores: int) -> str:
+    """Describe what the scheduler will be asked to give each job."""
     wanting = sum(need.gpu for need in needs)
     return f"{wanting} with {gpu} and {len(needs) - wanting} with no GPU, on {cores} core(s) each"
 
 
 class RemoteAttempt(Attempt):
-    """A job that has been handed to a scheduler."""
+    """A try at a job that has been handed to a scheduler."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -125,35 +128,36 @@ class RemoteAttempt(Attempt):
             job.status, job.error, again = "failed", self._ending, True
         if self.signalled and (job.status == "stopped" or not isinstance(self._ending, bytes)):
             job.status, job.error, again = "stopped", None, False
-        job.work.record_death(job.status, job.error or "")
+        if job.task.config:
+            record_death(job.folder, job.status, job.error or "")
         return bool(again)
 
     def _record_lags(self) -> bool:
         """Whether a run has finished, but its run.json, which holds its score, is still old."""
-        if self.job.work.values is None or not isinstance(self._ending, bytes):
+        if self.job.task.config is None or not isinstance(self._ending, bytes):
             return False
         finished = pickle.loads(self._ending)[0] == "finished"
         return finished and read_record(self.job.folder).get("status") != "finished"
 
     def _look(self) -> bytes | str | None:
-        """Once it has ended: its agent's `ending`, or else the cause."""
+        """Once it has ended, return its agent's `ending`, or else the cause."""
         raise NotImplementedError
 
 
 def run_agent(order: JobOrder, interrupted: Callable[[], bool]) -> tuple[Job, bool]:
-    """On the node. Returns the job as it ended, and whether another try might go better."""
+    """Run a job on this node. Returns it as it ended, and whether another try might go better."""
     os.chdir(order.working_dir)
     sys.path[:0] = [folder for folder in order.path if folder not in sys.path]
     job: Job = pickle.loads(order.job)
     try:
-        slot = _slot(order)
+        inventory, allocation = _granted(order)
     except RequestError as error:
         attempt = Attempt(job, str(error))
     else:
-        attempt = begin(job, slot, order.hydra, order.grace)
-        where = f"{platform.node()} {' '.join(f'GPU {gpu.index}' for gpu in slot.gpus) or 'cpu'}"
+        attempt = start_process(job, inventory, allocation, grace=order.grace)
+        device = f"GPU {allocation.chosen.index}" if allocation.chosen else "cpu"
         with atomic_files(job.folder / BEGUN) as [file]:
-            file.write(json.dumps([where, job.gpus]).encode())
+            file.write(json.dumps([f"{platform.node()} {device}", job.gpus]).encode())
     ticks = 0
     while not attempt.has_ended():
         ticks += 1
@@ -165,16 +169,16 @@ def run_agent(order: JobOrder, interrupted: Callable[[], bool]) -> tuple[Job, bo
 
 
 def ending(job: Job, again: bool) -> bytes:
-    """What an agent returns to the launcher."""
+    """Pack how a job ended, for the agent to return to the sweep."""
     return bytes(cloudpickle.dumps((job.status, job.error, job.result, again)))
 
 
-def _slot(order: JobOrder) -> Slot:
+def _granted(order: JobOrder) -> tuple[Inventory, Allocation]:
     # A scheduler leaves the mask alone for a job with no GPU, which would then see them all.
     replace_inherited(order.threads | ({} if order.gpu else {MASK: ""}))
     inventory = take_inventory()
-    gpus = tuple(inventory.usable[:1])
-    if order.gpu and not gpus:
+    gpu = next(iter(inventory.usable), None)
+    if order.gpu and not gpu:
         raise RequestError(
             f"It was granted a GPU on {platform.node()}, but {why_no_gpu(inventory)}."
         )
@@ -183,11 +187,7 @@ def _slot(order: JobOrder) -> Slot:
             f"The scheduler set no {MASK} on {platform.node()}, so there is no telling which GPU "
             "it granted. Check how it hands out GPUs (Slurm's gres.conf)."
         )
-    share = replace(
-        inventory,
-        grant=Grant(gpus[0] if gpus else None),
-        holders={},
-        cores=min(inventory.cores, order.cores),
-        memory=min(inventory.memory, order.memory or inventory.memory),
+    memory = min(inventory.memory, order.memory or inventory.memory)
+    return inventory, Allocation(
+        min(inventory.cores, order.cores), memory, chosen=gpu, in_sweep=True
     )
-    return Slot(share, gpus)

@@ -1,29 +1,23 @@
-"""How a node is divided among a sweep's jobs, and the leasing of those parts."""
+"""Divide a node into slots for a sweep's jobs, and lease their GPUs."""
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from ...devices.allocation import Allocation, Needs, choose_gpu
 from ...devices.gpu import Gpu
-from ...devices.inventory import Grant, Inventory, is_filled, named_gpus, no_gpu, refreshed, who_has
+from ...devices.inventory import Inventory, is_filled, named_gpus, no_gpu, refreshed, who_has
 from ...devices.leases import has_room, read_holders, take_lease, taking_turn
 from ...errors import RequestError
-from ..job import Needs
 from .settings import LocalSettings
 
 # Reading NVML can be slow, so a card that another program has filled is not asked about often.
 _RECHECK_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Slot:
-    inventory: Inventory  # as the job is to see it
-    gpus: tuple[Gpu, ...] = ()
-    leases: tuple[int, ...] = ()
-
-
 def gpu_pool(settings: LocalSettings, inventory: Inventory) -> list[Gpu]:
+    """Return the GPUs that `hydra.launcher.gpus` allows the sweep."""
     key = "hydra.launcher.gpus"
     if settings.gpus is None:
         return inventory.usable
@@ -37,6 +31,8 @@ def gpu_pool(settings: LocalSettings, inventory: Inventory) -> list[Gpu]:
 
 
 class GpuSlots:
+    """How many jobs run at once, on GPUs and on the CPU, and each one's share of the node."""
+
     def __init__(
         self, settings: LocalSettings, inventory: Inventory, needs: Sequence[Needs]
     ) -> None:
@@ -63,56 +59,44 @@ class GpuSlots:
             parts.append(f"{self.on_cpu} on the CPU")
         return f"{' and '.join(parts)} at a time, with {self.cores} core(s) each"
 
-    def view(self, gpu: Gpu | None) -> Inventory:
-        """The node as a job sees it, with `gpu` for what it did not name."""
-        return replace(
-            self._inventory,
-            grant=Grant(gpu, self.count),
-            holders={},
-            cores=self.cores,
-            memory=self._inventory.memory // self.count,
-        )
+    def allocation(self, needs: Needs, chosen: Gpu | None) -> Allocation:
+        """Return one job's share of the node, with `chosen` as the GPU that it did not name."""
+        memory = self._inventory.memory // self.count
+        return Allocation(self.cores, memory, needs.named, chosen, self.count, in_sweep=True)
 
-    def lease(self, needs: Needs, folder: Path) -> Slot | None:
-        """A slot with the GPUs that `needs` calls for, if they are free now."""
+    def lease(self, needs: Needs, folder: Path) -> tuple[Allocation, list[int]] | None:
+        """Lease the GPUs that a job needs, if they have room now. The leases are open files."""
         if not needs.gpu:
-            return Slot(self.view(None))
+            return self.allocation(needs, None), []
         self._inventory = replace(self._inventory, holders=read_holders())
-        unleased = self._choose(needs, mind_memory=False)
-        if unleased is None or (needs.any_gpu and time.monotonic() < self._recheck_at):
+        if not self._choose(needs) or (needs.any_gpu and time.monotonic() < self._recheck_at):
             return None
         self._inventory = refreshed(self._inventory)
         with taking_turn() as holders:
             self._inventory = replace(self._inventory, holders=holders)
-            chosen = self._choose(needs, mind_memory=True)
-            if chosen is None:
-                self._recheck_at = time.monotonic() + _RECHECK_SECONDS
-                return None
-            gpus = tuple(dict.fromkeys(chosen))
-            leases = tuple(take_lease(gpu, folder, self._sharers) for gpu in gpus)
-        return Slot(self.view(chosen[0] if needs.any_gpu else None), gpus, leases)
+            if allocation := self._choose(needs, mind_memory=True):
+                return allocation, [take_lease(g, folder, self._sharers) for g in allocation.gpus]
+        self._recheck_at = time.monotonic() + _RECHECK_SECONDS
+        return None
 
     def look_again(self) -> None:
-        """A job has ended, so its card may be free at once."""
+        """Look at the GPUs' memory again at the next lease, since a job has ended."""
         self._recheck_at = 0.0
 
     def who_has(self, needs: Sequence[Needs]) -> str:
+        """Describe who is using the GPUs that these jobs wait for."""
         wanted = [g for g in self.pool if any(n.any_gpu or g in n.named for n in needs)]
         return who_has(wanted, self._inventory)
 
-    def _choose(self, needs: Needs, mind_memory: bool) -> list[Gpu] | None:
+    def _choose(self, needs: Needs, mind_memory: bool = False) -> Allocation | None:
         inventory = self._inventory
         roomy = [gpu for gpu in self.pool if has_room(inventory.holders_of(gpu), self._sharers)]
         if not set(needs.named) <= set(roomy):
             return None
         if not needs.any_gpu:
-            return list(needs.named)
+            return self.allocation(needs, None)
         # On a leased card, the memory in use is taken to be that of the jobs that agreed to share.
-        free = [
-            gpu
-            for gpu in roomy
-            if not mind_memory or inventory.holders_of(gpu) or not is_filled(gpu, inventory)
-        ]
-        if not free:
-            return None
-        return [min(free, key=lambda gpu: len(inventory.holders_of(gpu))), *needs.named]
+        if mind_memory:
+            roomy = [g for g in roomy if inventory.holders_of(g) or not is_filled(g, inventory)]
+        chosen = choose_gpu(roomy, inventory)
+        return self.allocation(needs, chosen) if chosen else None

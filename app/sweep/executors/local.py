@@ -3,22 +3,21 @@
 import contextlib
 import os
 import pickle
+import signal
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-import cloudpickle
-from hydra.core.utils import JobReturn, JobStatus
-
+from ...devices.allocation import Allocation, Needs
 from ...devices.inventory import Inventory, take_inventory, why_no_gpu
 from ...errors import BerthError, describe
-from ...hydra_adapter.entry import Entry, Outcome
-from ...hydra_adapter.grid import thaw
 from ...process.child import ChildError
-from ...process.parent import Child, ChildLost, describe_exit
-from ..job import Job, Needs
+from ...process.job_runner import JobRunner, Outcome
+from ...process.parent import Child, ChildLost, Variables, describe_exit
+from ...runs.folder import record_death
+from ..job import Job
 from . import Attempt, Executor
-from .gpu_slots import GpuSlots, Slot
+from .gpu_slots import GpuSlots, gpu_pool
 from .settings import LocalSettings
 
 # How long a process may linger once its task has returned.
@@ -30,76 +29,84 @@ _KILL_SECONDS = 5.0
 
 
 class LocalExecutor(Executor):
+    """Runs jobs on this node, as many at once as it has GPU slots and cores for."""
+
     settings: LocalSettings
 
     def __init__(self, settings: LocalSettings) -> None:
         self.settings, self.inventory = settings, take_inventory()
         self._were_running = 0
 
-    def divide(self, needs: Sequence[Needs]) -> str:
-        self.slots = GpuSlots(self.settings, self.inventory, needs)
-        self.capacity = self.slots.count
-        if self.inventory.usable:
-            return str(self.slots)
-        return f"{self.slots}\nNo job gets a GPU: {why_no_gpu(self.inventory)}."
+    def check(self) -> None:
+        gpu_pool(self.settings, self.inventory)
 
-    def view(self, needs: Needs, number: int) -> Inventory:
-        pool = self.slots.pool
-        return self.slots.view(pool[number % len(pool)] if needs.any_gpu else None)
+    def prepare(self, needs: Sequence[Needs]) -> str:
+        self._slots = GpuSlots(self.settings, self.inventory, needs)
+        self.capacity, self.gpus = self._slots.count, self._slots.pool
+        if self.inventory.usable:
+            return str(self._slots)
+        return f"{self._slots}\nNo job gets a GPU: {why_no_gpu(self.inventory)}."
+
+    def example(self, needs: Needs, number: int) -> Allocation:
+        pool = self._slots.pool
+        return self._slots.allocation(needs, pool[number % len(pool)] if needs.any_gpu else None)
 
     def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
         if len(running) < self._were_running:
-            self.slots.look_again()
-        needs = line[0].work.needs
-        limit = max(1, self.slots.on_gpus if needs.gpu else self.slots.on_cpu)
-        while line and sum(a.job.work.needs.gpu == needs.gpu for a in running) < limit:
-            if (slot := self.slots.lease(needs, line[0].folder)) is None:
+            self._slots.look_again()
+        needs = line[0].task.needs
+        limit = max(1, self._slots.on_gpus if needs.gpu else self._slots.on_cpu)
+        while line and sum(a.job.task.needs.gpu == needs.gpu for a in running) < limit:
+            if (leased := self._slots.lease(needs, line[0].folder)) is None:
                 break
-            yield begin(line.popleft(), slot, self._hydra)
+            yield start_process(line.popleft(), self.inventory, *leased)
         self._were_running = len(running)
 
-    def obstacle(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
+    def why_waiting(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
         wanted = [needs for needs in waiting if needs.gpu]
-        if wanted and not any(attempt.job.work.needs.gpu for attempt in running):
-            return f"Waiting for a free GPU:\n{self.slots.who_has(wanted)}"
+        if wanted and not any(attempt.job.task.needs.gpu for attempt in running):
+            return f"Waiting for a free GPU:\n{self._slots.who_has(wanted)}"
         return None
 
 
-def begin(job: Job, slot: Slot, hydra: bytes, grace: float = GRACE_SECONDS) -> Attempt:
-    """`hydra` is Hydra's pickled state. The slot's leases pass to the new process.
-
-    `grace` is for a job that has none of its own.
-    """
-    job.gpus = [gpu.uuid for gpu in slot.gpus]
-    job.where = ",".join(map(slot.inventory.label, slot.gpus)) or "cpu"
+def start_process(
+    job: Job,
+    inventory: Inventory,
+    allocation: Allocation,
+    leases: Sequence[int] = (),
+    grace: float = GRACE_SECONDS,
+) -> Attempt:
+    """Start a job's process, which takes over the `leases`. `grace` is for a task with none."""
+    job.gpus = [gpu.uuid for gpu in allocation.gpus]
+    job.where = ",".join(map(inventory.label, allocation.gpus)) or "cpu"
+    grace = grace if job.task.grace is None else job.task.grace
     try:
-        return _Process(job, slot, hydra, grace if job.work.grace is None else job.work.grace)
+        return _Process(job, *job.task.prepare(inventory, allocation, grace), leases, grace)
     except (OSError, BerthError) as error:
         return Attempt(job, f"It could not be started: {describe(error)}")
+    finally:
+        for lease in leases:
+            os.close(lease)
 
 
 class _Process(Attempt):
-    def __init__(self, job: Job, slot: Slot, hydra: bytes, grace: float) -> None:
+    def __init__(
+        self,
+        job: Job,
+        variables: Variables,
+        function: Callable[[], object],
+        leases: Sequence[int],
+        grace: float,
+    ) -> None:
         super().__init__(job)
         self._outcome: Outcome | None = None
+        self._unsent: Callable[[], object] | None = function
         self._grace, self._deadline = grace, float("inf")
-        try:
-            variables, task = job.work.prepare(slot.inventory, grace)
-            call = (hydra, cloudpickle.dumps(task), thaw(job.frozen), job.number, job.folder)
-            job.folder.mkdir(parents=True, exist_ok=True)
-            with job.log.open("ab") as log:
-                self._child = Child(
-                    f"job {job.number}",
-                    {**variables, "WANDB_SERVICE": None, "PYTHONUNBUFFERED": "1"},
-                    Entry,
-                    slot.leases,
-                    fds=slot.leases,
-                    output=log,
-                )
-        finally:
-            for lease in slot.leases:
-                os.close(lease)
-        self._call: tuple[object, ...] | None = call
+        variables = {**variables, "WANDB_SERVICE": None, "PYTHONUNBUFFERED": "1"}
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with job.log.open("ab") as log:
+            name = f"job {job.number}"
+            self._child = Child(name, variables, JobRunner, leases, fds=leases, output=log)
 
     def stop(self) -> None:
         self.signalled = True
@@ -110,7 +117,6 @@ class _Process(Attempt):
         self._child.kill()
 
     def has_ended(self) -> bool:
-        """With all that it started."""
         ended = self._child.wait(0) is not None
         with contextlib.suppress(ChildLost):
             if self._outcome is None and self._child.channel.ready(0):
@@ -122,15 +128,14 @@ class _Process(Attempt):
 
     def conclude(self) -> bool:
         job, outcome, code = self.job, self._outcome, self._child.wait(0)
-        if outcome is None and code == 0 and job.work.may_exit:
-            job.status, job.result = (
-                "finished",
-                JobReturn(job.overrides, status=JobStatus.COMPLETED),
-            )
+        job.killed = outcome.killed if outcome else code == -signal.SIGKILL
+        if outcome is None and code == 0 and job.task.config is None:
+            job.status = "finished"  # another application may end with `sys.exit(0)`
         elif outcome is None:
             job.status = "stopped" if self.signalled else "failed"
             job.error = None if self.signalled else f"Its process {describe_exit(code)}."
-            job.work.record_death(job.status, job.error or "")
+            if job.task.config:
+                record_death(job.folder, job.status, job.error or "")
         elif outcome.result is None:
             job.status, job.error = "failed", outcome.error
             return outcome.worth_retrying
@@ -146,10 +151,10 @@ class _Process(Attempt):
             answer = self._child.result()
         except ChildError as failure:
             answer = Outcome(None, failure.trace)
-        if answer is None and self._call:
+        if answer is None and self._unsent:
             # Sent only now that it is listening, or a full pipe would hold up the other jobs.
-            call, self._call = self._call, None
-            self._child.request("run", *call)
+            self._child.request("run", self._unsent)
+            self._unsent = None
         else:
             self._outcome = answer
             self._deadline = min(self._deadline, time.monotonic() + _EXIT_SECONDS)

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import signal
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,11 +10,12 @@ from typing import Any
 
 import ray
 
+from ...devices.allocation import Needs
 from ...devices.gpu import MASK
 from ...devices.inventory import take_inventory
 from ...errors import RequestError, describe
 from ...process.parent import replace_inherited, set_planned_variables
-from ..job import Job, Needs
+from ..job import Job
 from . import Attempt
 from .agent import (
     STOP,
@@ -30,6 +30,8 @@ from .settings import RaySettings
 
 
 class RayExecutor(SchedulerExecutor):
+    """Runs each job as a Ray task, which holds its share of a GPU."""
+
     settings: RaySettings
 
     def __init__(self, settings: RaySettings) -> None:
@@ -40,12 +42,13 @@ class RayExecutor(SchedulerExecutor):
         possible = self._here is None or bool(self._here.usable)
         super().__init__(possible and settings.num_gpus > 0, settings.num_cpus, None)
 
-    def divide(self, needs: Sequence[Needs]) -> str:
+    def prepare(self, needs: Sequence[Needs]) -> str:
         self._needs_gpu = all(need.gpu for need in needs)
         return f"on Ray, {describe_share(needs, f'{self.settings.num_gpus:g} GPU', self._cores)}"
 
     @property
     def capacity(self) -> int:  # type: ignore[override]
+        """How many jobs fit the cluster as it is now."""
         found = ray.cluster_resources()
         fitting = [found.get("CPU", 0) / self._cores]
         if self._needs_gpu:
@@ -55,7 +58,7 @@ class RayExecutor(SchedulerExecutor):
         return max(1, int(min(fitting)) + pending)
 
     @contextlib.contextmanager
-    def serving(self, sweep: Path, hydra: bytes) -> Iterator[None]:
+    def connected(self, sweep: Path) -> Iterator[None]:
         options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         if here := self._here:
             options |= {
@@ -76,14 +79,13 @@ class RayExecutor(SchedulerExecutor):
                 "hydra.launcher.address and hydra.launcher.init."
             ) from None
         try:
-            with super().serving(sweep, hydra):
-                yield
+            yield
         finally:
             ray.shutdown()
 
     def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
         task: Any = ray.remote(
-            num_gpus=self.settings.num_gpus * line[0].work.needs.gpu,
+            num_gpus=self.settings.num_gpus if line[0].task.needs.gpu else 0,
             num_cpus=self._cores,
             max_calls=1,
             max_retries=self.settings.max_restarts,
@@ -92,7 +94,7 @@ class RayExecutor(SchedulerExecutor):
             job = line.popleft()
             yield _RayAttempt(job, task.remote(self.order(job)))
 
-    def obstacle(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
+    def why_waiting(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
         idle = running and all(attempt.job.status == "queued" for attempt in running)
         return "Waiting for Ray to grant a job its share; see `ray status`." if idle else None
 
@@ -125,6 +127,6 @@ def _agent(order: JobOrder) -> bytes:
         granted = ray.get_runtime_context().get_accelerator_ids()["GPU"]
         replace_inherited({MASK: ",".join(granted)})
     job, again = run_agent(order, lambda: False)
-    if job.status == "failed" and signal.SIGKILL.name in (job.error or ""):
+    if job.status == "failed" and job.killed:
         os._exit(1)  # as if this worker had been killed too, so that Ray starts it again
     return ending(job, again)

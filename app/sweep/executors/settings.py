@@ -1,9 +1,8 @@
-"""`hydra.launcher`, for each kind of launcher. Their defaults are in conf/hydra/launcher/."""
+"""The keys of `hydra.launcher` for each executor. Their defaults are in conf/hydra/launcher/."""
 
 import math
 import operator
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -19,7 +18,6 @@ from ...config.fields import (
     number,
     optional,
     parse_device,
-    read,
     whole,
 )
 
@@ -44,7 +42,7 @@ def _flags(value: object) -> dict[str, Any]:
 
 
 def _seconds(limit: str) -> float:
-    """From sbatch's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. What else it takes means no limit."""
+    """Read sbatch's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. Anything else means no limit."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
         return math.inf
     days, parts = match[1], [int(part) for part in match[2].split(":")]
@@ -57,18 +55,24 @@ Word = Annotated[str | None, optional(_word)]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The keys that every executor has."""
+
     retries: Annotated[int, whole(0, 1000)] = 0
     fail_fast: Flag = False
 
 
 @dataclass(frozen=True)
 class LocalSettings(Settings):
+    """The keys of `hydra/launcher=gpu`."""
+
     gpus: Annotated[tuple[str, ...] | None, optional(list_of(_card))] = None
     jobs_per_gpu: Annotated[int, whole(1, 1024)] = 1
 
 
 @dataclass(frozen=True)
 class SlurmSettings(Settings):
+    """The keys of `hydra/launcher=slurm`."""
+
     partition: Word
     account: Word
     qos: Word
@@ -83,7 +87,7 @@ class SlurmSettings(Settings):
     additional_parameters: Annotated[dict[str, Any], _flags]
 
     def time_limit(self) -> tuple[str, float]:
-        """The key that sets a job's time limit, and that limit in seconds."""
+        """Return the key that sets a job's time limit, and that limit in seconds."""
         if "time" not in self.additional_parameters:
             return "timeout_min", 60 * self.timeout_min
         return "additional_parameters.time", _seconds(str(self.additional_parameters["time"]))
@@ -91,21 +95,11 @@ class SlurmSettings(Settings):
 
 @dataclass(frozen=True)
 class RaySettings(Settings):
+    """The keys of `hydra/launcher=ray`."""
+
     address: MaybeText
     num_gpus: Fraction
     num_cpus: Count
     max_restarts: CountOrZero
     init: Annotated[dict[str, Any], arguments]
     max_pending: CountOrZero = 1
-
-
-_KINDS: dict[object, type[Settings]] = {"slurm": SlurmSettings, "ray": RaySettings}
-
-
-def launcher_name(values: Mapping[str, object]) -> str:
-    return str(values.get("_scheduler_", "gpu"))
-
-
-def read_settings(values: Mapping[str, object]) -> Settings:
-    schema = _KINDS.get(launcher_name(values), LocalSettings)
-    return read(schema, {k: v for k, v in values.items() if k[0] != "_"}, "hydra.launcher.")

@@ -19,10 +19,11 @@ from typing import Any
 
 import submitit
 
+from ...devices.allocation import Needs
 from ...devices.gpu import GIB
 from ...errors import RequestError
 from ...runs.journal import JOURNAL, append_event, read_jobs
-from ..job import Job, Needs
+from ..job import Job
 from . import Attempt
 from .agent import (
     BEGUN,
@@ -54,7 +55,7 @@ _CONNECTION = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 class SlurmError(Exception):
-    """A command failed, and this is what it said."""
+    """A Slurm command failed, and this is what it said."""
 
 
 @contextlib.contextmanager
@@ -68,7 +69,7 @@ def clean_environment(keep: Sequence[str] = ()) -> Iterator[None]:
 
 
 def run_command(*command: str) -> str:
-    """The command's output. Raises `SlurmError` if it fails."""
+    """Run a Slurm command, and return its output. Raises `SlurmError` if it fails."""
     try:
         with clean_environment():
             answer = subprocess.run(
@@ -82,7 +83,7 @@ def run_command(*command: str) -> str:
 
 
 def max_array_size() -> int:
-    """How many jobs one array may have here. It is 1 where arrays are turned off."""
+    """Return how many jobs one array may have here. It is 1 where arrays are turned off."""
     try:
         config = run_command("scontrol", "show", "config")
     except SlurmError:
@@ -124,6 +125,8 @@ class _Refusal:
 
 
 class SlurmExecutor(SchedulerExecutor):
+    """Submits jobs as Slurm arrays, within the cluster's limits."""
+
     settings: SlurmSettings
 
     def __init__(self, settings: SlurmSettings) -> None:
@@ -143,11 +146,11 @@ class SlurmExecutor(SchedulerExecutor):
                 "train. Raise that limit, or lower hydra.launcher.signal_delay_s."
             )
 
-    def divide(self, needs: Sequence[Needs]) -> str:
+    def prepare(self, needs: Sequence[Needs]) -> str:
         return f"on Slurm, {describe_share(needs, str(self.settings.gres), self._cores)}"
 
     @contextlib.contextmanager
-    def serving(self, sweep: Path, hydra: bytes) -> Iterator[None]:
+    def connected(self, sweep: Path) -> Iterator[None]:
         if not shutil.which("sbatch"):
             raise RequestError("hydra/launcher=slurm needs sbatch. Run it on a login node.")
         if not str(sweep).isprintable() or "%" in str(sweep):
@@ -155,11 +158,11 @@ class SlurmExecutor(SchedulerExecutor):
         self._check_none_queued(sweep)
         self._max_array = max_array_size()
         logging.getLogger("submitit").setLevel(logging.ERROR)
-        with super().serving(sweep, hydra):
-            yield
+        self._sweep = sweep
+        yield
 
     def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
-        needs, queued = line[0].work.needs, len(running)
+        needs, queued = line[0].task.needs, len(running)
         refusal = self._refusals.get(needs)
         if refusal and queued >= refusal.queued and time.monotonic() < refusal.until:
             return
@@ -184,7 +187,7 @@ class SlurmExecutor(SchedulerExecutor):
                 append_event(self._sweep, job.number, slurm_id=handle.job_id)
             yield from (_SlurmAttempt(line.popleft(), handle, self._listing) for handle in handles)
 
-    def obstacle(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
+    def why_waiting(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
         refusals = [self._refusals[needs] for needs in waiting if needs in self._refusals]
         if waiting and not running and sum(r.final for r in refusals) == len(waiting):
             raise RequestError(
@@ -228,7 +231,7 @@ class SlurmExecutor(SchedulerExecutor):
     def _submit(self, jobs: Sequence[Job]) -> list[Any]:
         """Submit one array, and return submitit's handles. Raises `SlurmError` if it is refused."""
         settings = self.settings
-        grace = max(job.work.grace or 0 for job in jobs)
+        grace = max(job.task.grace or 0 for job in jobs)
         if grace > settings.signal_delay_s and not self._warned_of_grace:
             self._warned_of_grace = True
             log.warning(
@@ -246,7 +249,7 @@ class SlurmExecutor(SchedulerExecutor):
                 clean_environment(defaults),
                 contextlib.redirect_stderr(io.StringIO()),
             ):
-                return list(self._executor(jobs[0].work.needs).map_array(_agent, *calls))
+                return list(self._executor(jobs[0].task.needs).map_array(_agent, *calls))
         except submitit.core.utils.FailedJobError as error:
             # It names its files after a job only once that has been accepted.
             for path in (self._sweep / "slurm").iterdir():

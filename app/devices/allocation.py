@@ -1,0 +1,189 @@
+"""From a config to the GPUs that a job gets: first its request, then its allocation.
+
+Neither needs an env or torch, so both come before any process starts.
+"""
+
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..config.fields import names_a_gpu
+from ..config.schema import Config
+from ..config.suites import cpu_suite
+from ..errors import RequestError
+from ..process.parent import keep_open
+from .gpu import Gpu
+from .inventory import (
+    BUSY,
+    Inventory,
+    is_filled,
+    is_free,
+    named_gpus,
+    no_gpu,
+    refreshed,
+    who_has,
+    why_no_gpu,
+)
+from .learner_setup import SMALL, gains_from_gpu, policy_in_advance
+from .leases import LeaseError, take_lease, taking_turn
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job needs from a node."""
+
+    named: tuple[Gpu, ...] = ()  # the GPUs that the user named
+    any_gpu: bool = False  # whether it also needs one that is chosen for it
+    cores: int = 1
+
+    @property
+    def gpu(self) -> bool:
+        """Whether it needs any GPU at all."""
+        return self.any_gpu or bool(self.named)
+
+
+@dataclass(frozen=True)
+class RoleRequest:
+    """The device that the learner, the envs or evaluation asks for."""
+
+    asked: str  # as the user typed it
+    why: str
+    gpu: Gpu | None = None
+    any_gpu: bool = False  # whether it takes the GPU that is chosen for the job
+
+
+@dataclass(frozen=True)
+class Request:
+    """The devices that a job asks for."""
+
+    learner: RoleRequest
+    envs: RoleRequest
+    eval: RoleRequest | None  # None: evaluation follows the other two
+    needs: Needs
+    waits: bool  # whether it would rather wait for a free GPU than share one
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The part of a node that a job gets."""
+
+    cores: int
+    memory: int
+    named: tuple[Gpu, ...] = ()
+    chosen: Gpu | None = None  # what `auto` and `cuda` mean for a job that names no GPU
+    jobs: int = 1  # how many jobs share the node's cores and memory
+    in_sweep: bool = False
+    waiting: bool = False  # the chosen GPU is not free yet
+    shared: Mapping[Gpu, str] = field(default_factory=dict)  # its GPUs that others use, and who
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Every GPU that the job may use."""
+        return tuple(dict.fromkeys([*filter(None, [self.chosen]), *self.named]))
+
+
+def request_devices(config: Config, inventory: Inventory) -> Request:
+    """Read what `device=` and its keys ask for, and refuse what this node cannot give."""
+    devices = config.device
+    typed = {"device": devices.spec, "device.learner": devices.learner}
+    typed |= {"device.envs": devices.envs, "device.eval": devices.eval}
+    named = {k: named_gpus(k, v, inventory)[0] for k, v in typed.items() if v and names_a_gpu(v)}
+    # `cuda` and `auto` mean one GPU for the whole job: the one that it names, if it names one.
+    own = named.get("device") or named.get("device.learner") or named.get("device.envs")
+
+    def request(key: str, auto: tuple[bool, str], torch_remedy: str = "") -> RoleRequest:
+        source, asked = key if typed[key] else "device", typed[key] or devices.spec
+        wants, why = auto if asked == "auto" else (asked == "cuda", "")
+        if wants and not inventory.usable:
+            raise no_gpu(source, asked, inventory)
+        gpu = own if wants else named.get(source)
+        if (gpu or wants) and torch_remedy and not inventory.torch_cuda:
+            who = "learner" if key == "device.learner" else "evaluated policy"
+            raise RequestError(
+                f"{source}={asked} puts the {who} on {gpu or 'a GPU'}, but this torch was built "
+                f"without CUDA. Install a CUDA build of torch, or {torch_remedy}."
+            )
+        why = f"auto: {why}" if asked == "auto" else f"{source}={asked}"
+        return RoleRequest(asked, why, gpu, wants and not own)
+
+    remedy = "set device.learner=cpu to leave the GPU to the envs"
+    learner = request("device.learner", _auto_learner(config, inventory), remedy)
+    envs, evaluation = request("device.envs", _auto_envs(config, inventory)), None
+    if config.eval.every and devices.eval not in (None, "auto"):
+        remedy = "leave device.eval unset, or set device.eval=cpu"
+        evaluation = request("device.eval", (False, ""), remedy)
+    roles = [role for role in (learner, envs, evaluation) if role]
+    needs = Needs(
+        named=tuple(dict.fromkeys(role.gpu for role in roles if role.gpu)),
+        any_gpu=any(role.any_gpu for role in roles),
+        cores=max(devices.threads or 1, config.vecenv.workers or 1),
+    )
+    waits = any(role.any_gpu and role.asked == "cuda" for role in roles)
+    return Request(learner, envs, evaluation, needs, waits)
+
+
+def choose_gpu(candidates: Iterable[Gpu], inventory: Inventory) -> Gpu | None:
+    """Pick the least used GPU, and of equals the largest. Single runs and sweeps both call this."""
+
+    def load(gpu: Gpu) -> tuple[int, ...]:
+        filled = inventory.filled(gpu)
+        # In tenths, so that a few MiB of noise do not change the choice.
+        return filled > BUSY, len(inventory.holders_of(gpu)), int(filled * 10), -gpu.total_memory
+
+    return min(candidates, key=load, default=None)
+
+
+def allocate(request: Request, inventory: Inventory) -> Allocation:
+    """Choose a single run's GPUs as the node now stands, without leasing them."""
+    chosen = choose_gpu(inventory.usable, inventory) if request.needs.any_gpu else None
+    waiting = bool(request.waits and chosen and not is_free(chosen, inventory))
+    if chosen and not waiting and is_filled(chosen, inventory):
+        chosen = None
+    found = Allocation(inventory.cores, inventory.memory, request.needs.named, chosen)
+    taken = [gpu for gpu in found.gpus if not waiting and not is_free(gpu, inventory)]
+    shared = {gpu: who_has([gpu], inventory).strip() for gpu in taken}
+    return replace(found, waiting=waiting, shared=shared)
+
+
+def lease_gpus(request: Request, inventory: Inventory, folder: Path) -> Allocation:
+    """Lease a single run's GPUs until this process ends, waiting if it asked for a free one."""
+    said = None
+    while (allocation := allocate(request, inventory)).gpus:
+        try:
+            with taking_turn() as holders:
+                inventory = replace(inventory, holders=holders)
+                if not (allocation := allocate(request, inventory)).waiting:
+                    keep_open([take_lease(gpu, folder) for gpu in allocation.gpus])
+                    break
+        except LeaseError as error:
+            log.warning("%s This run goes on without a lease.", error)
+            break
+        if said != (said := who_has(inventory.usable, inventory)):
+            log.info("Waiting for a free GPU:\n%s", said)
+        time.sleep(_POLL_SECONDS)
+        inventory = refreshed(inventory)
+    return allocation
+
+
+def _auto_learner(config: Config, inventory: Inventory) -> tuple[bool, str]:
+    if not inventory.usable:
+        return False, why_no_gpu(inventory)
+    if gains_from_gpu(config, policy_in_advance(config)) is False:
+        return False, SMALL
+    if not inventory.torch_cuda:
+        return False, "this torch was built without CUDA"
+    return True, "these networks train faster on a GPU"
+
+
+def _auto_envs(config: Config, inventory: Inventory) -> tuple[bool, str]:
+    if suite := cpu_suite(config.env):
+        return False, f"{suite.name} envs run on the CPU"
+    if not inventory.usable:
+        return False, why_no_gpu(inventory)
+    return True, "this env might use a GPU"

@@ -1,0 +1,171 @@
+"""Resume a run, or what is unfinished in a sweep, from the config that its folder holds."""
+
+import logging
+import re
+from pathlib import Path
+from typing import cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from ..config.resume_overrides import check_same_experiment, with_resume_overrides
+from ..config.schema import Config, Values, escaped, with_folder
+from ..errors import RequestError, check_extra
+from ..runs.checkpoints import Checkpoints
+from ..runs.folder import read_record
+from ..runs.journal import STUDY, read_jobs
+from ..runs.lock import in_use, locked
+from ..runs.run_status import run_status
+from ..sweep.executors import executor_name, open_executor
+from ..sweep.job import Job
+from ..sweep.queue import JobSource
+from .compose import as_written, resolved
+from .job_settings import look_where_it_ran, restore_settings
+from .jobs import HydraJob, freeze
+from .overrides import parse_overrides
+from .request import CommandLine, check_values
+from .sweeps import Sweep, holds_sweep
+from .tasks import TrainingTask, run_single
+
+log = logging.getLogger(__name__)
+
+_FOR_LAUNCHER = re.compile(r"\+*hydra[./]launcher[.=]")
+_FINDING_IT = re.compile(r"\+*hydra\.(sweep\.dir|run\.dir|mode)=")
+
+
+def resume(folder: Path, overrides: list[str]) -> None:
+    """Go on with the run, the sweep or the search in a folder."""
+    if holds_sweep(folder):
+        _resume_sweep(folder, overrides)
+    else:
+        _resume_run(folder, with_resume_overrides(_stored(folder), parse_overrides(overrides)))
+
+
+def resume_same_run(folder: Path, composed: DictConfig) -> None:
+    """Go on with a run whose command has been given again with `resume=true`."""
+    stored, values = _stored(folder), resolved(composed)
+    # The first release stored "None" for the run's folder.
+    changed = {k: v for k, v in values.items() if with_folder(v, Path("None")) != stored.get(k)}
+    keys = [f"{key}.{k}" for key, node in changed.items() if isinstance(node, dict) for k in node]
+    keys += [key for key, value in changed.items() if not isinstance(value, dict)]
+    check_same_experiment(stored, values, [key for key in keys if not key.startswith("preset.")])
+    _resume_run(folder, values, composed)
+
+
+def resume_same_sweep(sweep: Path, master: DictConfig) -> None:
+    """Go on with a sweep whose command has been given again with `resume=true`."""
+    given, earlier = as_written(master.hydra.overrides), _earlier(sweep)
+    before = given if earlier is None else as_written(earlier.hydra.overrides)
+    if before["task"] != given["task"]:
+        raise RequestError(
+            f"{sweep} holds another sweep: {' '.join(before['task'])}. "
+            "Choose another hydra.sweep.dir, or change that one with `berth resume`."
+        )
+    # A resume takes what it can of Hydra's keys that are new, and refuses the rest by name.
+    new = [o for o in given["hydra"] if o not in before["hydra"] and not _FINDING_IT.match(o)]
+    _resume_sweep(sweep, [o for o in given["hydra"] if _FOR_LAUNCHER.match(o) or o in new])
+
+
+def _stored(folder: Path) -> Values:
+    if (stored := Checkpoints(folder).read_config()) is None:
+        raise RequestError(
+            f"{folder} holds no run or sweep that got as far as starting. "
+            "`berth status` lists those under a folder."
+        )
+    return stored
+
+
+def _resume_run(folder: Path, values: Values, given: DictConfig | None = None) -> None:
+    with locked(folder):
+        if config := _if_unfinished(folder, values):
+            composed = _composed(given or CommandLine().compose(), values, folder)
+            run_single(composed, config, folder, fresh=False)
+        else:
+            steps = f"{read_record(folder)['timesteps']:,}"
+            log.info(
+                "%s has finished, at %s steps. To go on, give more total_timesteps.", folder, steps
+            )
+
+
+def _resume_sweep(folder: Path, overrides: list[str]) -> None:
+    with locked(folder):
+        if (folder / STUDY).exists():
+            check_extra("A search", "search", "optuna")
+            from .searches import resume_search
+
+            resume_search(folder, overrides)
+        else:
+            _resume_grid(folder, overrides)
+
+
+def _earlier(sweep: Path) -> DictConfig | None:
+    """The config that the sweep was started with."""
+    try:
+        earlier = cast(DictConfig, OmegaConf.load(sweep / "multirun.yaml"))
+        resolved(earlier.hydra.launcher)
+    except (OSError, ValueError, AttributeError, yaml.YAMLError):
+        log.warning("%s cannot be read, so the launcher has its defaults.", sweep / "multirun.yaml")
+        return None
+    return earlier
+
+
+def _resume_grid(folder: Path, overrides: list[str]) -> None:
+    for_launcher = [o.lstrip("+") for o in overrides if _FOR_LAUNCHER.match(o)]
+    changes = parse_overrides([o for o in overrides if not _FOR_LAUNCHER.match(o)])
+    before = resolved(earlier.hydra.launcher) if (earlier := _earlier(folder)) else {}
+    master = CommandLine([f"hydra/launcher={executor_name(before)}", *for_launcher]).compose()
+    launcher = resolved(master.hydra.launcher)
+    if executor_name(launcher) == executor_name(before):
+        typed = {override.partition("=")[0].rpartition(".")[2] for override in for_launcher}
+        launcher |= {key: value for key, value in before.items() if key not in typed}
+    executor, unfinished = open_executor(launcher, resuming=True), []
+    for entry in read_jobs(folder):
+        if entry.get("config") is None:
+            raise RequestError(
+                f"{folder} is another application's sweep, which Berth cannot resume."
+            )
+        run = folder / entry["folder"]
+        stored = Checkpoints(run).read_config() or entry["config"]
+        if config := _if_unfinished(run, with_resume_overrides(stored, changes)):
+            unfinished.append((entry["job"], entry["overrides"], run, config))
+    if not unfinished:
+        log.info("Every job of %s has finished.", folder)
+        return
+    (earlier or master).hydra.sweep.dir = escaped(str(folder))  # wherever it is now
+    sweep, jobs = Sweep(earlier or master, executor), []
+    for number, swept, run, config in unfinished:
+        composed = _composed(master, config.written, run)
+        composed.hydra.overrides.task = swept
+        job = HydraJob(sweep.hydra, freeze(composed), number, run)
+        jobs.append(Job(number, swept, run, TrainingTask(job, config, executor.inventory)))
+    for (
+        *_,
+        run,
+        config,
+    ) in unfinished:  # now, or an interruption would lose the queued ones' changes
+        if Checkpoints(run).read_config() and not in_use(run):
+            Checkpoints(run).write_config(config.written)
+    sweep.run(JobSource(jobs))
+
+
+def _if_unfinished(folder: Path, values: Values) -> Config | None:
+    """The run's config, unless it has reached its total."""
+    read_record(folder, strict=True)
+    look_where_it_ran(folder)
+    config, status = check_values(values), run_status(folder)
+    status.check_total(config.total_timesteps, config.rounded_timesteps)
+    if status.has_reached(config.total_timesteps):
+        return None
+    status.check_resumable()
+    return config
+
+
+def _composed(master: DictConfig, values: Values, folder: Path) -> DictConfig:
+    composed = OmegaConf.masked_copy(master, ["hydra"])
+    with open_dict(composed):
+        composed.merge_with(values)
+    restore_settings(composed, folder)
+    if (folder / ".hydra").exists():
+        with read_write(composed.hydra):
+            composed.hydra.output_subdir = None  # it goes on saying how the run was started
+    return composed

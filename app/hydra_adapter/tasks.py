@@ -1,0 +1,145 @@
+"""What Hydra's jobs do: train, alone or in a sweep, or run another application's function."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn
+from hydra.types import TaskFunction
+from omegaconf import DictConfig
+
+from .. import terminal
+from ..config.rules import checked_config
+from ..config.schema import Config
+from ..devices.allocation import Allocation, Needs, lease_gpus
+from ..devices.device_plan import Plan
+from ..devices.gpu import MASK
+from ..devices.inventory import Inventory, take_inventory
+from ..devices.planner import checked_request, make_plan, variables_for
+from ..devices.rendering import probe_rendering
+from ..process.parent import Variables
+from ..runs.folder import check_unused
+from ..runs.lock import locked
+from ..sweep.job import Task
+from ..tracking.wandb import check_own_ids
+from .job_settings import (
+    HydraSettings,
+    enter_folder,
+    keep_settings,
+    make_callbacks,
+    settings_of,
+    with_env_set,
+)
+from .jobs import HydraJob, raise_if_failed, run_as_job
+from .origins import naming_files
+
+
+def run_single(composed: DictConfig, config: Config, folder: Path, *, fresh: bool) -> None:
+    """Lease GPUs and train, outside any sweep. The caller locks a folder that is not `fresh`."""
+    enter_folder(composed, folder)
+    callbacks, name = make_callbacks(composed), composed.hydra.job.config_name
+    inventory = with_env_set(take_inventory())
+    with naming_files(composed):
+        allocation = lease_gpus(checked_request(config, inventory), inventory, folder)
+        plan = make_plan(config, inventory, allocation, probe_rendering)
+    callbacks.on_run_start(config=composed, config_name=name)
+    with locked(folder) if fresh else contextlib.nullcontext():
+        if fresh:
+            check_unused(folder)  # again: another run may have used it while this one waited
+        keep_settings(settings_of(composed), folder)
+        result = run_as_job(lambda _: _train(config, inventory, plan, folder), composed, callbacks)
+    callbacks.on_run_end(config=composed, config_name=name, job_return=result)
+    raise_if_failed(result)
+
+
+class _HydraTask(Task):
+    def score(self, result: object) -> object:
+        return cast(JobReturn, result).return_value
+
+
+class ApplicationTask(_HydraTask):
+    """A job of any other Hydra application. It gets one GPU if the node has any."""
+
+    def __init__(self, job: HydraJob, function: TaskFunction, inventory: Inventory) -> None:
+        self.job, self._function = job, function
+        self.needs = Needs(any_gpu=bool(inventory.usable))
+
+    def prepare(
+        self, inventory: Inventory, allocation: Allocation, grace: float
+    ) -> tuple[Variables, Callable[[], object]]:
+        variables = variables_for(allocation.chosen, allocation.cores, inventory.environ, {})
+        return variables, self.job.bind(self._function)
+
+
+class TrainingTask(_HydraTask):
+    """A training run as a job of a sweep."""
+
+    config: Config
+
+    def __init__(
+        self,
+        job: HydraJob,
+        config: Config,
+        inventory: Inventory,
+        settings: HydraSettings | None = None,
+    ) -> None:
+        """`settings` are Hydra's for the job, if they are still to be kept for a resume."""
+        self.job, self.config, self._settings = job, config, settings
+        self.needs, self.grace = checked_request(config, inventory).needs, config.checkpoint.grace
+        check_own_ids(config.tracker)
+
+    def preview(self, inventory: Inventory, allocation: Allocation) -> Plan:
+        """Return the plan that the job would make of an allocation, but for how it renders."""
+        return make_plan(self.config, inventory, allocation)
+
+    def accept(self) -> None:
+        if self._settings:
+            keep_settings(self._settings, self.job.folder)
+
+    def prepare(
+        self, inventory: Inventory, allocation: Allocation, grace: float
+    ) -> tuple[Variables, Callable[[], object]]:
+        mask = self.preview(inventory, allocation).learner.variables[MASK]
+        run = self.config, inventory, allocation, self.job.folder, grace
+        return {MASK: mask}, self.job.bind(functools.partial(_train_in_sweep, *run))
+
+
+def _train_in_sweep(
+    config: Config,
+    inventory: Inventory,
+    allocation: Allocation,
+    folder: Path,
+    grace: float,
+    _: DictConfig,
+) -> float | None:
+    inventory = with_env_set(inventory)
+    with locked(folder), naming_files(cast(DictConfig, HydraConfig.instance().cfg)):
+        plan = make_plan(config, inventory, allocation, probe_rendering)
+        return _train(config, inventory, plan, folder, grace)
+
+
+def _train(
+    config: Config,
+    inventory: Inventory,
+    plan: Plan,
+    folder: Path,
+    grace: float | None = None,
+) -> float | None:
+    """Inside Hydra's job, where the run's folder and variables are in force."""
+    from ..training.run import run_training  # a sweep's own process has no use for it
+
+    terminal.show_logs()
+    with naming_files(cast(DictConfig, HydraConfig.instance().cfg)):
+        config, typed_in = (
+            checked_config(config.written, folder),
+            Path(HydraConfig.get().runtime.cwd),
+        )
+        if config.init_from and typed_in != Path.cwd():  # as under hydra.job.chdir
+            config = replace(config, init_from=str(typed_in / Path(config.init_from).expanduser()))
+        if grace is not None:
+            config = replace(config, checkpoint=replace(config.checkpoint, grace=grace))
+        return run_training(config, inventory, plan, folder)

@@ -1,0 +1,125 @@
+"""SB3's `learn`, taken apart so that the trainer can own the loop."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import stable_baselines3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from ..algorithms.startup_check import TESTED
+
+_OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
+
+Hook = Callable[[], None]
+
+
+def has_stock_learn(model: BaseAlgorithm) -> bool:
+    """Say whether the model's `learn` is the one that `LearnSteps` is tested to match."""
+    methods = [vars(owner).get("learn") for owner in (model, *type(model).__mro__)]
+    homes = [getattr(each, "__globals__", {}).get("__name__", "") for each in methods if each]
+    return (
+        isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm)
+        and stable_baselines3.__version__.startswith(TESTED[stable_baselines3])
+        and all(home.startswith("stable_baselines3.") for home in homes)
+    )
+
+
+class LearnSteps:
+    """The steps of one `learn`: set up, then collect and update in turn, then end."""
+
+    def __init__(
+        self, model: BaseAlgorithm, total: int, hooks: "Hooks", callbacks: list[BaseCallback]
+    ) -> None:
+        self._model: Any = model
+        self._on_policy = isinstance(model, OnPolicyAlgorithm)
+        given = [hooks, *callbacks] if callbacks else hooks
+        self._total, self._callback = model._setup_learn(total, given)
+        self._collected = 0  # steps in the last off-policy rollout
+
+    def start_callbacks(self) -> None:
+        """Tell the callbacks that training starts, with the locals that SB3's `learn` has."""
+        stock = OnPolicyAlgorithm if self._on_policy else OffPolicyAlgorithm
+        names = {
+            "self": self._model,
+            "total_timesteps": self._total,
+            "callback": self._callback,
+            "log_interval": None if self._on_policy else _OFF_POLICY_LOG_INTERVAL,
+            "tb_log_name": type(self._model).__name__.removeprefix("Fast"),
+            "reset_num_timesteps": True,
+            "progress_bar": False,
+            **({"iteration": 0} if self._on_policy else {}),
+        }
+        self._callback.on_training_start(names, vars(sys.modules[stock.__module__]))
+
+    def remain(self) -> bool:
+        """Say whether the total has yet to be reached."""
+        return bool(self._model.num_timesteps < self._total)
+
+    def collect(self) -> bool:
+        """Collect one rollout. Returns False if a callback has ended training."""
+        model, callback = self._model, self._callback
+        if self._on_policy:
+            going_on = model.collect_rollouts(
+                model.env, callback, model.rollout_buffer, n_rollout_steps=model.n_steps
+            )
+            return bool(going_on)
+        rollout = model.collect_rollouts(
+            model.env,
+            train_freq=model.train_freq,
+            action_noise=model.action_noise,
+            callback=callback,
+            learning_starts=model.learning_starts,
+            replay_buffer=model.replay_buffer,
+            log_interval=_OFF_POLICY_LOG_INTERVAL,
+        )
+        self._collected = rollout.episode_timesteps
+        return bool(rollout.continue_training)
+
+    def update(self) -> None:
+        """Update the networks from what has been collected."""
+        model = self._model
+        if self._on_policy:
+            model._update_current_progress_remaining(model.num_timesteps, self._total)
+            model.train()
+        elif model.num_timesteps > model.learning_starts:
+            count = model.gradient_steps if model.gradient_steps >= 0 else self._collected
+            if count > 0:
+                model.train(batch_size=model.batch_size, gradient_steps=count)
+
+    def end_callbacks(self) -> None:
+        """Tell the callbacks that training has ended."""
+        self._callback.on_training_end()
+
+
+class Hooks(BaseCallback):
+    """An SB3 callback that calls plain functions, each named after its event."""
+
+    reads_locals = False  # which spares the fast engine from gathering them at each step
+
+    def __init__(self, step: Hook = lambda: None, **others: Hook) -> None:
+        super().__init__()
+        self._step, self._others = step, others
+
+    def _on_step(self) -> bool:
+        self._step()
+        return True
+
+    def _on_training_start(self) -> None:
+        self._call("start")
+
+    def _on_rollout_start(self) -> None:
+        self._call("rollout_start")
+
+    def _on_rollout_end(self) -> None:
+        self._call("rollout_end")
+
+    def _on_training_end(self) -> None:
+        self._call("end")
+
+    def _call(self, event: str) -> None:
+        if hook := self._others.get(event):
+            hook()

@@ -1,0 +1,213 @@
+"""The parts of an SB3 model that training carries from one update to the next."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..algorithms.saving import plain_episodes, plain_metrics
+from ..engine.base import FastAlgorithm
+from ..engine.rng import get_rng_state, set_rng_state
+from ..runs.checkpoints import Bulk, State
+from .logger import exclusions
+
+_COUNTERS = (
+    "num_timesteps",
+    "_n_updates",
+    "_episode_num",
+    "_n_calls",
+    "_current_progress_remaining",
+    "exploration_rate",
+)
+_SDE = ("exploration_mat", "exploration_matrices")
+_OBSERVATIONS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+
+
+class _Part:
+    def __init__(self, model: BaseAlgorithm) -> None:
+        self._model: Any = model  # each algorithm has attributes of its own
+
+
+class Networks(_Part):
+    """The networks, their optimisers, and learned values such as SAC's temperature."""
+
+    def state_dict(self) -> State:
+        return _as_arrays(
+            {"parameters": self._model.get_parameters(), "variables": self._variables()}
+        )
+
+    def load_state_dict(self, state: State) -> None:
+        tensors = tree_map_only(
+            np.ndarray, torch.from_numpy, [state["parameters"], state["variables"]]
+        )
+        self._model.set_parameters(tensors[0])
+        for name, variable in self._variables().items():
+            variable.data.copy_(tensors[1][name])
+        if isinstance(self._model, FastAlgorithm):
+            self._model.repack()
+
+    def _variables(self) -> dict[str, torch.Tensor]:
+        model = self._model
+        found = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
+        # ARS's weights, and a recurrent policy's memory.
+        for name in ("weights", "_last_lstm_states"):
+            leaves = filter(torch.is_tensor, tree_leaves(getattr(model, name, None)))
+            found |= {f"{name}/{index}": tensor for index, tensor in enumerate(leaves)}
+        return found
+
+
+class Progress(_Part):
+    """The counters, the time spent, and the observations that the next rollout starts from."""
+
+    def state_dict(self) -> State:
+        model = self._model
+        return {
+            "counters": {name: getattr(model, name) for name in _COUNTERS if hasattr(model, name)},
+            "observations": {name: getattr(model, name) for name in _OBSERVATIONS},
+            "nanoseconds": time.time_ns() - model.start_time,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        vars(self._model).update(state["counters"])
+        for name, saved in state["observations"].items():
+            setattr(self._model, name, _like(getattr(self._model, name), saved))
+        self._model.start_time = time.time_ns() - state["nanoseconds"]
+
+
+class Wrappers(_Part):
+    """The normaliser's statistics, the stacked frames, and the action noise."""
+
+    def state_dict(self) -> State:
+        holders = _holders(self._model)
+        return {"wrappers": [{n: getattr(owner, n) for n in names} for owner, names in holders]}
+
+    def load_state_dict(self, state: State) -> None:
+        for (owner, _), saved in zip(_holders(self._model), state["wrappers"], strict=True):
+            vars(owner).update(saved)
+
+
+class Logs(_Part):
+    """SB3's recent episodes, and the metrics that it has recorded but not yet written."""
+
+    def state_dict(self) -> State:
+        return {
+            "episodes": list(plain_episodes(self._model)),
+            "unlogged": plain_metrics(self._model.logger.name_to_value),
+            "excluded": exclusions(self._model.logger),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        model = self._model
+        model.ep_info_buffer.extend(state["episodes"][0])
+        model.ep_success_buffer.extend(state["episodes"][1])
+        for name, value in state["unlogged"].items():
+            exclude = tuple(state.get("excluded", {}).get(name, ()))  # older checkpoints lack it
+            model.logger.record(name, int(value) if name == "train/n_updates" else value, exclude)
+
+
+class ReplayBuffer(_Part):
+    """The filled rows of the replay buffer. A rollout buffer holds nothing between updates."""
+
+    def state_dict(self) -> State:
+        if (buffer := getattr(self._model, "replay_buffer", None)) is None:
+            return {"replay": None}
+        rows = buffer.size() + 1  # `optimize_memory_usage` keeps the next observation one row ahead
+        shape = buffer.buffer_size, buffer.n_envs
+        arrays = {k: Bulk(a[:rows] if a.shape[:2] == shape else a) for k, a in self._arrays()}
+        return {"replay": {"pos": buffer.pos, "full": buffer.full, "arrays": arrays}}
+
+    def load_state_dict(self, state: State) -> None:
+        if replay := state["replay"]:
+            buffer = self._model.replay_buffer
+            buffer.pos, buffer.full = replay["pos"], replay["full"]
+            for name, array in self._arrays():
+                replay["arrays"][name].read_into(array)
+
+    def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        for name, value in vars(self._model.replay_buffer).items():
+            for key, array in value.items() if isinstance(value, dict) else [("", value)]:
+                if isinstance(array, np.ndarray) and array.ndim and not array.dtype.hasobject:
+                    yield f"{name}/{key}", array
+
+
+class RngState(_Part):
+    """The global random generators, the action space's, and gSDE's noise if it has been drawn."""
+
+    noise_drawn = False  # whether the coming rollout has its gSDE noise already
+    _kept: State | None = None  # the generators' state to save, if it is not the present one
+    _unrestored: State | None = None  # a checkpoint whose noise waits for the rollout to start
+
+    def keep_for_checkpoint(self) -> None:
+        """Have the next checkpoint hold the generators as they are now."""
+        self._kept = get_rng_state(self._model.device)
+
+    def state_dict(self) -> State:
+        noise = self._unrestored and self._unrestored["sde"]
+        if self._model.use_sde and self.noise_drawn:
+            noise = _as_arrays({name: getattr(self._distribution(), name) for name in _SDE})
+        return {
+            "streams": self._kept or get_rng_state(self._model.device),
+            "action_space": self._model.action_space.np_random.bit_generator.state,
+            "sde": noise,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._model.action_space.np_random.bit_generator.state = state["action_space"]
+        set_rng_state(state["streams"], self._model.device)
+        self._unrestored = None if state["sde"] is None else state
+
+    def restore_noise(self) -> None:
+        """Undo the draw with which SB3 starts a rollout, if the checkpoint had that noise."""
+        if state := self._unrestored:
+            for name, matrix in state["sde"].items():
+                setattr(
+                    self._distribution(), name, torch.as_tensor(matrix, device=self._model.device)
+                )
+            set_rng_state(state["streams"], self._model.device)
+            self._unrestored = None
+
+    def _distribution(self) -> object:
+        return getattr(self._model, "actor", self._model.policy).action_dist
+
+
+def _as_arrays(tensors: State) -> State:
+    arrays: State = tree_map_only(torch.Tensor, lambda each: each.detach().cpu().numpy(), tensors)
+    return arrays
+
+
+def _holders(model: Any) -> Iterator[tuple[Any, tuple[str, ...]]]:
+    """The objects around the model that have state, each with the attributes that hold it."""
+    envs = model.env
+    while isinstance(envs, VecEnvWrapper):
+        if isinstance(envs, VecNormalize):
+            yield envs, ("returns", "old_obs", "old_reward")
+            moments = vars(envs).get("obs_rms", {})
+            for running in (
+                envs.ret_rms,
+                *(moments.values() if isinstance(moments, dict) else [moments]),
+            ):
+                yield running, ("mean", "var", "count")
+        elif isinstance(envs, VecFrameStack):
+            stacks = getattr(envs.stacked_obs, "sub_stacked_observations", {"": envs.stacked_obs})
+            yield from ((stack, ("stacked_obs",)) for stack in stacks.values())
+        envs = envs.venv
+    for noise in getattr(model.action_noise, "noises", [model.action_noise]):
+        if hasattr(noise, "noise_prev"):
+            yield noise, ("noise_prev",)
+
+
+def _like(current: Any, saved: Any) -> Any:
+    """`saved`, laid out in memory as `current` is: a convolution's last bits depend on that."""
+    if isinstance(saved, dict) and isinstance(current, dict):
+        return {key: _like(part, saved[key]) for key, part in current.items()}
+    if isinstance(saved, np.ndarray) and isinstance(current, np.ndarray):
+        laid_out = np.empty_like(current, dtype=saved.dtype)
+        laid_out[...] = saved
+        return laid_out
+    return saved
