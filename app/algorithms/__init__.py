@@ -1,1 +1,1 @@
-"""Building SB3 models."""
+"""Building, saving and loading SB3 models, and the fast version of each algorithm."""

@@ -1,9 +1,8 @@
 """Advantage actor-critic."""
 
-from typing import Any
-
 import torch
 from stable_baselines3 import A2C
+from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from ..engine.transfer import to_host
@@ -11,8 +10,10 @@ from .on_policy import FastOnPolicy, evaluate, standardised
 
 
 class FastA2C(FastOnPolicy, A2C):
-    def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
-        observations, actions, _, _, advantages, returns = batch
+    """SB3's A2C on the fast engine."""
+
+    def _loss(self, observations: PyTorchObs, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        actions, _, _, advantages, returns = batch
         values, log_probs, entropy_loss = evaluate(self.policy, observations, actions)
         if self.normalize_advantage:
             advantages = standardised(advantages)
@@ -22,6 +23,7 @@ class FastA2C(FastOnPolicy, A2C):
         return loss, torch.stack([policy_loss, value_loss, entropy_loss])
 
     def train(self) -> None:
+        """Take one gradient step on the whole rollout."""
         if not self._check(updating=True):
             return super().train()
         self._begin_training()

@@ -1,41 +1,53 @@
 """Acting, and serving batches, for DQN, SAC, TD3 and DDPG. SB3's own loop collects for them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor, nn
 
 from ..engine.base import FastAlgorithm
 from ..engine.buffers import each, replay_batch
+from ..engine.guards import is_from_sb3
 from ..engine.optimizer import FlatOptimizer, Stack, joined, parameters_of, stacked
-from ..engine.transfer import Value, to_host
+from ..engine.transfer import Array, Value, to_host
+
+# Observations, actions, rewards, next observations, and the discounts on the next values.
+Batch = tuple[PyTorchObs, Tensor, Tensor, PyTorchObs, Tensor]
 
 
 class FastOffPolicy(FastAlgorithm, OffPolicyAlgorithm):
-    def _prepare(self) -> None:
-        self._stock_buffer &= type(self.replay_buffer).__module__.startswith("stable_baselines3.")
-        self._act = self._runner.program(self._runner.compiled(torch.no_grad()(self._choose)))
+    """The base of the fast off-policy algorithms: it acts, and samples the replay buffer."""
 
-    def _choose(self, observations: Any, *weights: Tensor) -> Tensor:
-        """The actions to explore with, between -1 and 1 if they are continuous."""
+    replay_buffer: ReplayBuffer
+
+    def _prepare(self) -> None:
+        self._stock_buffer &= is_from_sb3(self.replay_buffer)
+        act = torch.no_grad()(self._exploration_actions)
+        self._act = self._runner.program(self._runner.compiled(act))
+
+    def _exploration_actions(self, observations: PyTorchObs, *weights: Tensor) -> Tensor:
+        """Return the actions to explore with, between -1 and 1 if they are continuous."""
         raise NotImplementedError
 
-    def predict(self, observation: Any, *arguments: Any, **named: Any) -> tuple[Any, Any]:
-        """The lean path for the call that SB3 makes while it collects; any other is SB3's."""
+    def predict(self, observation: Value, *arguments: Any, **named: Any) -> tuple[Any, Any]:
+        """Act on the fast engine when SB3 calls this to collect. Any other call runs SB3's code."""
         collecting = observation is self._last_obs and named == {"deterministic": False}
-        if collecting and not arguments and self.backend:
-            fast = not self._watched or self._check(updating=False)
-            if fast:
-                return self._explore(observation), None
+        eligible = collecting and not arguments and self.backend
+        if eligible and (not self._watched or self._check(updating=False)):
+            return self._explore(observation), None
         return super().predict(observation, *arguments, **named)
 
-    def _explore(self, observations: Any, *weights: Tensor) -> Any:
+    def _explore(self, observations: Value, *weights: Tensor) -> Array:
         if not self._flat:  # as in SB3's `predict`, users' modules get their mode, and a copy
             self.policy.set_training_mode(False)
             observations = each(np.array, observations)
@@ -46,17 +58,16 @@ class FastOffPolicy(FastAlgorithm, OffPolicyAlgorithm):
 
     def _batches(self, count: int, size: int) -> Iterator[Sequence[Value]]:
         for _ in range(count):
-            yield replay_batch(
-                self.replay_buffer, self._stock_buffer, size, self.gamma, self._vec_normalize_env
-            )
+            normalizer = self._vec_normalize_env
+            yield replay_batch(self.replay_buffer, self._stock_buffer, size, self.gamma, normalizer)
 
 
 class FastActorCritics(FastOffPolicy):
-    """What SAC and TD3 share."""
+    """The base of fast SAC and TD3, which train an actor and several critics with targets."""
 
-    actor: Any
-    critic: Any
-    critic_target: Any
+    actor: Any  # SAC and TD3 each have their own class
+    critic: ContinuousCritic
+    critic_target: ContinuousCritic
 
     def _vectors(self) -> Iterator[list[Tensor]]:
         yield parameters_of(self.actor.optimizer)
@@ -74,37 +85,47 @@ class FastActorCritics(FastOffPolicy):
         self._critics = Critics(self.critic, trained)
         stacks = batchable(self.critic_target, trained=False) if self._flat else []
         self._target_critics = Critics(self.critic_target, list(map(stacked, stacks)))
-        self._critic_follower = Target(self.critic_target, self.critic, self._flat)
+        self._critic_updater = TargetUpdater(self.critic_target, self.critic, self._flat)
+        self._updates = {
+            flags: self._runner.program(partial(self._update, *flags))
+            for flags in itertools.product((False, True), repeat=2)
+        }
+
+    def _update(self, move_targets: bool, exposed: bool, *batch: Value) -> Tensor:
+        """Take one gradient step on a batch, and return the metrics to log.
+
+        If gradients are `exposed` to callbacks, the critics' include the actor loss's, as in SB3.
+        """
+        raise NotImplementedError
 
 
-def layer_stacks(critic: Any) -> list[Stack]:
-    """The same parameter of each Q network; nothing unless the networks are alike."""
+def layer_stacks(critic: ContinuousCritic) -> list[Stack]:
+    """Group the same parameter of each Q network. Return nothing unless the networks are alike."""
     networks = critic.q_networks if type(critic) is ContinuousCritic else []
     registered = set(map(id, critic.modules()))
 
-    def outline(network: Any) -> Any:
+    def outline(network: Any) -> list[object]:
         return [(repr(layer), len(layer._parameters), *layer.children()) for layer in network]
 
     for network in networks:
         if type(network) is not nn.Sequential or id(network) not in registered:
             return []
         linear = [layer for layer in network if type(layer) is nn.Linear]
-        if outline(network) != outline(networks[0]) or len([*network.parameters()]) != 2 * len(
-            linear
-        ):
+        only_linear = len([*network.parameters()]) == 2 * len(linear)  # a weight and a bias each
+        if outline(network) != outline(networks[0]) or not only_linear:
             return []
     return list(zip(*(network.parameters() for network in networks), strict=True))
 
 
-def batchable(critic: Any, *, trained: bool) -> list[Stack]:
-    """`layer_stacks`, if each lies in a row in memory, and none that is `trained` is frozen."""
+def batchable(critic: ContinuousCritic, *, trained: bool) -> list[Stack]:
+    """Return `layer_stacks` if each lies in a row in memory, and none to be `trained` is frozen."""
     stacks = layer_stacks(critic)
     frozen = trained and not all(member.requires_grad for stack in stacks for member in stack)
     return [] if frozen or any(stacked(stack) is None for stack in stacks) else stacks
 
 
-def in_stack_order(critic: Any) -> list[Tensor]:
-    """Its parameters, in the order that makes it batchable."""
+def in_stack_order(critic: ContinuousCritic) -> list[Tensor]:
+    """List the critic's parameters in the order that, once packed, makes it `batchable`."""
     last = [member for stack in layer_stacks(critic) for member in stack]
     apart = set(map(id, last))
     shared = critic.features_extractor.parameters() if critic.share_features_extractor else ()
@@ -113,12 +134,14 @@ def in_stack_order(critic: Any) -> list[Tensor]:
 
 
 class Critics:
+    """Evaluates all of a critic's Q networks at once, with batched matrix products."""
+
     def __init__(self, critic: Any, tensors: Sequence[Any]) -> None:
         """`tensors` are its `layer_stacks`, each as one tensor. With none, SB3's code is called."""
         self._critic, self._tensors = critic, tensors
 
-    def __call__(self, observations: Any, actions: Tensor, *, first: bool = False) -> Tensor:
-        """The values, shaped (critics, batch, 1); with `first`, of the first critic alone."""
+    def __call__(self, observations: Value, actions: Tensor, *, first: bool = False) -> Tensor:
+        """Return the Q values, shaped (critics, batch, 1); with `first`, only the first one's."""
         critic = self._critic
         if not self._tensors:
             if first:
@@ -140,12 +163,12 @@ class Critics:
 
 
 def squared_error(values: Tensor, targets: Tensor) -> Tensor:
-    """Each critic's mean squared error, added up."""
+    """Return the sum of the critics' mean squared errors."""
     return (values - targets).square().sum() / len(targets)
 
 
-class Target:
-    """A target network, which follows its source."""
+class TargetUpdater:
+    """Moves a target network towards its source by Polyak averaging."""
 
     def __init__(self, target: nn.Module, source: nn.Module, flat: bool) -> None:
         self._target, self._source = target, source
@@ -153,12 +176,13 @@ class Target:
         # The order only decides how many operations it takes.
         self._runs = joined(sorted(pairs, key=lambda pair: pair[0].data_ptr())) if flat else None
 
-    def follow(self, tau: Any) -> None:
+    def update(self, tau: float) -> None:
+        """Move the target's parameters the fraction `tau` of the way to the source's."""
         if self._runs is None:
             polyak_update(self._source.parameters(), self._target.parameters(), tau)
             return
-        for kept, fresh in self._runs:
-            kept.lerp_(fresh, tau)
+        for target, source in self._runs:
+            target.lerp_(source, tau)
 
 
 def _linear(weights: Tensor, biases: Tensor, x: Tensor) -> Tensor:

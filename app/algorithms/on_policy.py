@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 from stable_baselines3.common import distributions as stock
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
@@ -28,7 +30,7 @@ from ..engine.distributions import (
     exploration_weights,
 )
 from ..engine.guards import Parts
-from ..engine.transfer import Value, to_host
+from ..engine.transfer import Array, Value, to_host
 
 _has_episode = methodcaller("__contains__", "episode")
 Distribution = Categorical | Bernoulli | Gaussian
@@ -42,21 +44,23 @@ DISTRIBUTIONS = (
 
 
 class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
+    """The base of fast PPO and A2C: it collects rollouts, and steps on a subclass's `_loss`."""
+
     def read_parts(self) -> Sequence[Any]:
         policy = self.policy
-        stood_in_for = policy, policy._modules["mlp_extractor"], policy.action_dist
-        return *stood_in_for, self.rollout_buffer, policy.optimizer
+        reimplemented = policy, policy._modules["mlp_extractor"], policy.action_dist
+        return *reimplemented, self.rollout_buffer, policy.optimizer
 
     def parts(self) -> Parts:
-        *stood_in_for, buffer, optimizer = self.read_parts()
-        return Parts(self.policy, stood_in_for, buffer, [optimizer], {}, (), DISTRIBUTIONS)
+        *reimplemented, buffer, optimizer = self.read_parts()
+        return Parts(self.policy, reimplemented, buffer, [optimizer], {}, (), DISTRIBUTIONS)
 
     def _prepare(self) -> None:
         program, compiled = self._runner.program, self._runner.compiled
         self._stock_buffer &= type(self.rollout_buffer) in (RolloutBuffer, DictRolloutBuffer)
         self._on_cpu = self.device.type == "cpu"
         self._optimizer = self._optimizer_for(self.policy.optimizer)
-        # SB3 hands a user's module the very array that it then stores.
+        # SB3 hands a user's module the very array that it then stores, so edits must reach it.
         acting = partial(program, writes_back=not self._flat)
         self._act = acting(compiled(partial(act, self.policy)))
         self._value = acting(torch.no_grad()(self.policy.predict_values))
@@ -66,15 +70,15 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         self._update = program(self._minimise)
         self._with_entropy = bool(self.ent_coef) or getattr(self, "_with_entropy", False)
 
-    def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
-        """The loss of a minibatch, and the figures to log."""
+    def _loss(self, observations: PyTorchObs, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss of a minibatch, and the metrics to log."""
         raise NotImplementedError
 
     def _total_loss(self, policy: Tensor, entropy: Tensor, value: Tensor) -> Tensor:
         loss = policy + self.vf_coef * value
         return loss + self.ent_coef * entropy if self._with_entropy else loss
 
-    def _gradient(self, *batch: Any) -> Tensor:
+    def _gradient(self, *batch: Value) -> Tensor:
         loss, metrics = self._loss_and_metrics(*batch)
         self._optimizer.differentiate(loss)
         return metrics.detach()
@@ -83,20 +87,23 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         self._optimizer.step(self.max_grad_norm)
         return torch.empty(0, device=self.device)
 
-    def _minimise(self, *batch: Any) -> Tensor:
+    def _minimise(self, *batch: Value) -> Tensor:
         metrics = self._gradient(*batch)
         self._apply()
         return metrics
 
     def _check(self, *, updating: bool) -> bool:
         if updating and self.backend and self.ent_coef:
-            self._with_entropy = True  # for good, so that passing through zero costs nothing
+            self._with_entropy = True  # it stays on, so that a schedule may pass through zero
         return super()._check(updating=updating)
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int
     ) -> bool:
-        """Callbacks read this function's locals, so they have the names that SB3 gives them."""
+        """Fill the rollout buffer as SB3 does. Return False if a callback stops training.
+
+        Callbacks read this function's locals, so they have the names that SB3 gives them.
+        """
         if self.backend is None:
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
         watched = getattr(callback, "reads_locals", True)
@@ -120,12 +127,12 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
                 self.policy.reset_noise(env.num_envs)
             if watched:
                 obs_tensor = self._on_device(self._last_obs)
-                actions, values, log_probs = self._act_in_view(fast, obs_tensor, *form)
+                actions, values, log_probs = self._act_for_callbacks(fast, obs_tensor, *form)
             else:
                 acted = to_host(self._act(self._last_obs, *(self._noise() if self.use_sde else ())))
                 actions = acted[:, 2:].astype(form[0]).reshape(form[1])
                 values, log_probs = acted[:, :1], acted[:, 1]
-            clipped_actions = self._within_bounds(actions) if continuous else actions
+            clipped_actions = self._clip_actions(actions) if continuous else actions
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
             if watched:
@@ -139,7 +146,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
             if watched or True in dones.tolist() or any(map(_has_episode, infos)):
                 self._update_info_buffer(infos, dones)
                 for idx, done in enumerate(dones):
-                    # An episode that was cut short would have gone on to earn its last value.
+                    # Bootstrap from the last value where a time limit ended the episode.
                     if done and infos[idx].get("TimeLimit.truncated", False):
                         rewards[idx] += self.gamma * self._terminal_value(fast, infos[idx])
             step = self._last_obs, actions, rewards, self._last_episode_starts
@@ -160,7 +167,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
-    def _on_device(self, observations: Any) -> Any:
+    def _on_device(self, observations: Value) -> PyTorchObs:
         if self._on_cpu and type(observations) is np.ndarray:
             return torch.from_numpy(observations)
         return obs_as_tensor(observations, self.device)
@@ -168,26 +175,27 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
     def _noise(self) -> tuple[Tensor, ...]:
         return exploration_weights(self.policy.action_dist, self.n_envs)
 
-    def _act_in_view(
-        self, fast: bool, observations: Any, dtype: Any, shape: tuple[int, ...]
-    ) -> tuple[NDArray[Any], Tensor, Tensor]:
-        """The actions as an array, and their values and log-probabilities on the model's device."""
+    def _act_for_callbacks(
+        self, fast: bool, observations: PyTorchObs, dtype: DTypeLike, shape: tuple[int, ...]
+    ) -> tuple[Array, Tensor, Tensor]:
+        """Act, and return what SB3 shows callbacks: actions as an array, the rest as tensors."""
         if not fast:
             with torch.no_grad():
                 actions, values, log_probs = self.policy(observations)
             return to_host(actions), values, log_probs
         acted = self._act(self._last_obs if self._on_cpu else observations, *self._noise())
-        self.policy.action_dist.distribution = LatestDistribution(self.policy, observations)
+        action_dist: Any = self.policy.action_dist
+        action_dist.distribution = LatestDistribution(self.policy, observations)
         values, log_probs = _tensor(acted[:, :1]), _tensor(acted[:, 1])
         return to_host(acted)[:, 2:].astype(dtype).reshape(shape), values, log_probs
 
-    def _within_bounds(self, actions: NDArray[Any]) -> Any:
+    def _clip_actions(self, actions: Array) -> Value:
         if self.policy.squash_output:
             return self.policy.unscale_action(actions)
         space: Any = self.action_space
         return np.minimum(np.maximum(actions, space.low), space.high)
 
-    def _values(self, fast: bool, observations: Any) -> Tensor:
+    def _values(self, fast: bool, observations: Value) -> Tensor:
         if fast:
             return _tensor(self._value(observations))
         with torch.no_grad():
@@ -204,7 +212,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
             batch = each(to_host, self.policy.obs_to_tensor(last)[0])
         return to_host(self._values(fast, batch))[0, 0]
 
-    def _is_stock(self, buffer: Any) -> bool:
+    def _is_stock(self, buffer: RolloutBuffer) -> bool:
         return self._stock_buffer and buffer is self.rollout_buffer and self.backend is not None
 
     def _minibatches(self, size: int | None) -> Iterator[Sequence[Value]]:
@@ -213,7 +221,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         fields = ("observations", "actions", "old_values", "old_log_prob", "advantages", "returns")
         return ([getattr(batch, f) for f in fields] for batch in self.rollout_buffer.get(size))
 
-    def _end_training(self, **metrics: Any) -> None:
+    def _end_training(self, **metrics: SupportsFloat) -> None:
         values, returns = self.rollout_buffer.values, self.rollout_buffer.returns
         metrics["explained_variance"] = explained_variance(values.ravel(), returns.ravel())
         if hasattr(self.policy, "log_std"):
@@ -227,10 +235,10 @@ def _tensor(value: Value) -> Tensor:
 
 
 def forward(
-    policy: Any, observations: Any, weights: Tensor | None = None
+    policy: ActorCriticPolicy, observations: PyTorchObs, weights: Tensor | None = None
 ) -> tuple[Distribution, Tensor]:
-    """The distribution over actions, and the values."""
-    features = policy.extract_features(observations)
+    """Run the policy, and return its distribution over actions and its values."""
+    features: Value = policy.extract_features(observations)
     for_actor, for_critic = (features, features) if policy.share_features_extractor else features
     latent = policy.mlp_extractor.forward_actor(for_actor)
     values = policy.value_net(policy.mlp_extractor.forward_critic(for_critic)).squeeze(1)
@@ -247,20 +255,26 @@ def forward(
 
 
 @torch.no_grad()
-def act(policy: Any, observations: Any, weights: Tensor | None = None) -> Tensor:
-    """A row for each env, so that one transfer brings it all: value, log-probability, action."""
-    distribution, values = forward(policy, observations, weights)
+def act(policy: ActorCriticPolicy, observations: PyTorchObs, *weights: Tensor) -> Tensor:
+    """Sample actions, and return a row for each env: value, log-probability, action.
+
+    They are one tensor so that one transfer brings them all to the host.
+    """
+    distribution, values = forward(policy, observations, *weights)
     actions = distribution.sample()
     return torch.cat([values[:, None], distribution.log_prob(actions)[:, None], actions.float()], 1)
 
 
-def evaluate(policy: Any, observations: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The values, the log-probabilities of `actions`, and the entropy loss."""
+def evaluate(
+    policy: ActorCriticPolicy, observations: PyTorchObs, actions: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the values, the log-probabilities of `actions`, and the entropy loss."""
     distribution, values = forward(policy, observations)
     log_probs, entropy = distribution.log_prob(actions), distribution.entropy()
     return values, log_probs, log_probs.mean() if entropy is None else -entropy.mean()
 
 
 def standardised(advantages: Tensor) -> Tensor:
+    """Scale the advantages to a mean of 0 and a standard deviation of 1."""
     centred = advantages - advantages.mean()
     return centred / (((centred**2).sum() / (len(centred) - 1)).sqrt() + 1e-8)

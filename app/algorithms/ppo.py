@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3 import PPO
+from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from ..engine.transfer import Value, rows_to_host, to_host
@@ -12,6 +13,8 @@ from .on_policy import FastOnPolicy, evaluate, standardised
 
 
 class FastPPO(FastOnPolicy, PPO):
+    """SB3's PPO on the fast engine."""
+
     clip_range: Any
     clip_range_vf: Any
 
@@ -25,8 +28,8 @@ class FastPPO(FastOnPolicy, PPO):
             self._clips_values = self.clip_range_vf is not None
         return super()._check(updating=updating)
 
-    def _loss(self, *batch: Any) -> tuple[Tensor, Tensor]:
-        observations, actions, old_values, old_log_probs, advantages, returns = batch
+    def _loss(self, observations: PyTorchObs, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        actions, old_values, old_log_probs, advantages, returns = batch
         clip, value_clip = self._clip, self._value_clip
         values, log_probs, entropy_loss = evaluate(self.policy, observations, actions)
         if self.normalize_advantage and len(advantages) > 1:
@@ -35,8 +38,9 @@ class FastPPO(FastOnPolicy, PPO):
         log_ratio = log_probs - old_log_probs
         ratio = log_ratio.exp()
         # The smaller of the two objectives; the clipped one has no gradient.
-        plain, clipped = advantages * ratio, advantages * ratio.detach().clamp(1 - clip, 1 + clip)
-        policy_loss = -torch.where(plain <= clipped, plain, clipped).mean()
+        unclipped = advantages * ratio
+        clipped = advantages * ratio.detach().clamp(1 - clip, 1 + clip)
+        policy_loss = -torch.where(unclipped <= clipped, unclipped, clipped).mean()
 
         if self._clips_values:
             values = old_values + (values - old_values).clamp(-value_clip, value_clip)
@@ -50,6 +54,7 @@ class FastPPO(FastOnPolicy, PPO):
         return loss, metrics
 
     def train(self) -> None:
+        """Train on the rollout for `n_epochs`, stopping early if the KL passes 1.5 `target_kl`."""
         if not self._check(updating=True):
             return super().train()
         clips = {"clip_range": self.clip_range(self._current_progress_remaining)}
@@ -59,7 +64,7 @@ class FastPPO(FastOnPolicy, PPO):
         self._value_clip = float(clips.get("clip_range_vf", 0))
         self._begin_training()
 
-        too_far = False
+        kl_exceeded = False
         metrics: list[Value] = []
         for _ in range(self.n_epochs):
             last_epoch = len(metrics)
@@ -70,11 +75,11 @@ class FastPPO(FastOnPolicy, PPO):
                     continue
                 metrics.append(self._differentiate(*batch))
                 # The one place that waits for the device.
-                if too_far := to_host(metrics[-1])[0] > 1.5 * self.target_kl:
+                if kl_exceeded := to_host(metrics[-1])[0] > 1.5 * self.target_kl:
                     break
                 self._step()
-                self._show_gradients()  # now, since the next one may not be applied
-            if too_far:
+                self._expose_gradients()  # now, since the next one may not be applied
+            if kl_exceeded:
                 break
 
         kls, losses, *others = rows_to_host(metrics).T

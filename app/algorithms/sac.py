@@ -1,8 +1,6 @@
 """Soft actor-critic."""
 
-import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from stable_baselines3.common.distributions import (
     SquashedDiagGaussianDistribution,
     StateDependentNoiseDistribution,
 )
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
@@ -24,12 +23,14 @@ from ..engine.distributions import (
 )
 from ..engine.guards import Parts
 from ..engine.optimizer import minimise
-from ..engine.transfer import rows_to_host
-from .off_policy import FastActorCritics, squared_error
+from ..engine.transfer import Array, Value, rows_to_host
+from .off_policy import Batch, FastActorCritics, squared_error
 
 
 class FastSAC(FastActorCritics, SAC):
-    def read_parts(self) -> Sequence[Any]:
+    """SB3's SAC on the fast engine."""
+
+    def read_parts(self) -> Sequence[object]:
         actor, critic = self.actor, self.critic
         networks = self.policy, actor, actor.action_dist, self.use_sde, critic, self.critic_target
         optimizers = actor.optimizer, critic.optimizer, self.ent_coef_optimizer
@@ -53,29 +54,25 @@ class FastSAC(FastActorCritics, SAC):
         self._temperature_optimizer = learned and self._optimizer_for(learned)
         parts: list[Any] = [self._sample, self._critic_loss, self._actor_loss]
         self._losses = [self._runner.compiled(part) for part in parts]
-        self._updates = {
-            flags: self._runner.program(partial(self._update, *flags))
-            for flags in itertools.product((False, True), repeat=2)
-        }
 
-    def _distribution(self, observations: Any, *weights: Tensor) -> Gaussian:
+    def _distribution(self, observations: PyTorchObs, *weights: Tensor) -> Gaussian:
         mean, log_std, extra = self.actor.get_action_dist_params(observations)
         if not weights:
             return Gaussian(mean, log_std)
         return StateDependent(self.actor.action_dist, mean, log_std, extra["latent_sde"], *weights)
 
-    def _choose(self, observations: Any, *weights: Tensor) -> Tensor:
+    def _exploration_actions(self, observations: PyTorchObs, *weights: Tensor) -> Tensor:
         drawn = self._distribution(observations, *weights).sample()
         return drawn if weights else drawn.tanh()
 
-    def _explore(self, observations: Any, *weights: Tensor) -> Any:
+    def _explore(self, observations: Value, *weights: Tensor) -> Array:
         distribution = self.actor.action_dist
         if self._watched:
             distribution.distribution = LatestDistribution(self.actor, observations)
         return super()._explore(observations, *exploration_weights(distribution, self.n_envs))
 
-    def _sample(self, observations: Any, *weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions, and their log-probabilities as a column."""
+    def _sample(self, observations: PyTorchObs, *weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Sample actions, and return them with their log-probabilities as a column."""
         distribution = self._distribution(observations, *weights)
         drawn = distribution.sample()
         if weights:
@@ -83,7 +80,7 @@ class FastSAC(FastActorCritics, SAC):
         actions = drawn.tanh()
         return actions, (distribution.log_prob(drawn) - squash_correction(actions))[:, None]
 
-    def _critic_loss(self, batch: Any, temperature: Tensor, *weights: Tensor) -> Tensor:
+    def _critic_loss(self, batch: Batch, temperature: Tensor, *weights: Tensor) -> Tensor:
         observations, actions, rewards, next_observations, discounts = batch
         with torch.no_grad():
             next_actions, log_probs = self._sample(next_observations, *weights)
@@ -91,11 +88,10 @@ class FastSAC(FastActorCritics, SAC):
             targets = rewards + discounts * (next_values - temperature * log_probs)
         return 0.5 * squared_error(self._critics(observations, actions), targets)
 
-    def _actor_loss(self, observations: Any, actions: Tensor, entropy_term: Tensor) -> Tensor:
-        return (entropy_term - self._critics(observations, actions).amin(0)).mean()
+    def _actor_loss(self, batch: Batch, actions: Tensor, entropy_term: Tensor) -> Tensor:
+        return (entropy_term - self._critics(batch[0], actions).amin(0)).mean()
 
-    def _update(self, move_targets: bool, shown: bool, *batch: Any) -> Tensor:
-        """If its gradients will be `shown`, the critics' include the actor loss's, as in SB3."""
+    def _update(self, move_targets: bool, exposed: bool, *batch: Value) -> Tensor:
         sample, critic_loss_of, actor_loss_of = self._losses
         weights = []
         if self.use_sde:
@@ -106,9 +102,8 @@ class FastSAC(FastActorCritics, SAC):
 
         if self._temperature_optimizer and self.log_ent_coef is not None:
             temperature = self.log_ent_coef.detach().exp()
-            temperature_loss = -(
-                self.log_ent_coef * (log_probs.detach() + self.target_entropy)
-            ).mean()
+            shortfall = log_probs.detach() + self.target_entropy
+            temperature_loss = -(self.log_ent_coef * shortfall).mean()
             minimise(self._temperature_optimizer, temperature_loss)
         else:
             temperature = self.ent_coef_tensor
@@ -116,22 +111,23 @@ class FastSAC(FastActorCritics, SAC):
 
         critic_loss = critic_loss_of(batch, temperature, *weights)
         minimise(self._critic_optimizer, critic_loss)
-        actor_loss = actor_loss_of(batch[0], actions, temperature * log_probs)
-        minimise(self._actor_optimizer, actor_loss, self._critic_optimizer if shown else None)
+        actor_loss = actor_loss_of(batch, actions, temperature * log_probs)
+        minimise(self._actor_optimizer, actor_loss, self._critic_optimizer if exposed else None)
         if move_targets:
-            self._critic_follower.follow(self.tau)
+            self._critic_updater.update(self.tau)
             if not self._flat:
                 polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
         return torch.stack([temperature.sum(), actor_loss, critic_loss, temperature_loss]).detach()
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        """Update the temperature, the critics and the actor on each of `gradient_steps` batches."""
         if not self._check(updating=True):
             return super().train(gradient_steps, batch_size)
         self._begin_training()
         metrics = []
         for step, batch in enumerate(self._batches(gradient_steps, batch_size)):
-            shown = self._watched and step == gradient_steps - 1
-            metrics.append(self._updates[step % self.target_update_interval == 0, shown](*batch))
+            exposed = self._watched and step == gradient_steps - 1
+            metrics.append(self._updates[step % self.target_update_interval == 0, exposed](*batch))
         self._n_updates += gradient_steps
         names = ["ent_coef", "actor_loss", "critic_loss"]
         names += ["ent_coef_loss"] if self._temperature_optimizer else []

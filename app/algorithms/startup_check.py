@@ -9,14 +9,16 @@ import gymnasium as gym
 import numpy as np
 import stable_baselines3
 import torch
-from numpy.typing import NDArray
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from ..config.algorithms import OnPolicy
 from ..config.schema import Config
+from ..devices.device_plan import EngineChange
 from ..engine.program import Backend
 from ..engine.rng import separate_rng
+from ..engine.transfer import Array, Value
 from ..envs.arrays import Space
 from ..errors import describe
 from .build import build_model
@@ -28,22 +30,36 @@ _STEPS = 8
 _MOST_ENVS = 16
 # A wrong result is off by far more than this; rounding, TF32's included, by far less.
 _TOLERANCE = 0.03
+# What is compared, and its wording in a message. All but the last are arrays of the buffer.
+_COMPARED = {
+    "actions": "actions are",
+    "values": "values are",
+    "log_probs": "log-probabilities are",
+    "returns": "returns are",
+    "weight_change": "update is",
+}
 
 
 def needs_check(backend: Backend, device: str) -> bool:
-    """The tests vouch for the rest: it depends on no driver, compiler or unknown version."""
+    """Return whether the back end depends on a driver, a compiler or an untested library version.
+
+    The test suite vouches for the other cases.
+    """
     tested = all(library.__version__.startswith(version) for library, version in TESTED.items())
     return device != "cpu" or backend.name == "compile" or not tested
 
 
 def disagreement(config: Config, envs: VecEnv, policy: str, device: str, backend: Backend) -> str:
-    """How a few steps on `backend` differ from SB3's, in a made-up env; nothing if they agree."""
+    """Train briefly on `backend` and on SB3, in a random env, and say how the results differ.
+
+    Return an empty string if they agree.
+    """
     count = min(envs.num_envs, _MOST_ENVS)
     small = _shortened(config, count)
 
-    def trial(on: Backend | None) -> dict[str, NDArray[Any]]:
-        made_up = DummyVecEnv([lambda: _Noise(envs.observation_space, envs.action_space)] * count)
-        return _results(build_model(small, made_up, policy, device, on), on)
+    def trial(on: Backend | None) -> dict[str, Array]:
+        env = DummyVecEnv([lambda: _RandomEnv(envs.observation_space, envs.action_space)] * count)
+        return _results(build_model(small, env, policy, device, on), on)
 
     try:
         with separate_rng(0):
@@ -55,12 +71,12 @@ def disagreement(config: Config, envs: VecEnv, policy: str, device: str, backend
     for name, value in expected.items():
         error_size, size = (float(np.linalg.norm(x)) for x in (found[name] - value, value))
         if not error_size <= _TOLERANCE * size:
-            return f"its {name} {error_size / max(size, 1e-30):.0%} off SB3's"
+            return f"its {_COMPARED[name]} {error_size / max(size, 1e-30):.0%} off SB3's"
     return ""
 
 
 def _shortened(config: Config, n_envs: int) -> Config:
-    """A config whose `_STEPS` steps act, and then make two updates."""
+    """Return a config that collects `_STEPS` steps and then makes two updates."""
     changes: dict[str, Any] = {"learning_rate": 3e-4, "clip_range": 0.2, "target_kl": None}
     if isinstance(config.algo, OnPolicy):
         changes |= {"n_steps": _STEPS, "n_epochs": 2, "batch_size": _STEPS * n_envs}
@@ -80,37 +96,30 @@ def _shortened(config: Config, n_envs: int) -> Config:
     return replace(config, algo=replace(config.algo, **changes))
 
 
-def _results(model: Any, backend: Backend | None) -> dict[str, NDArray[Any]]:
-    """What acting, the value function and the updates gave, each under the words for it."""
+def _results(model: Any, backend: Backend | None) -> dict[str, Array]:
+    """Train the model for a few steps, and return what it has of `_COMPARED`."""
     model.set_logger(Logger(None, []))
     if backend:
         model.on_engine_change = _fail
     before = _weights(model)
     model.learn(_STEPS * model.n_envs, log_interval=None)
-    if buffer := getattr(model, "rollout_buffer", None):
-        results = {
-            "actions are": buffer.actions,
-            "values are": buffer.values,
-            "log-probabilities are": buffer.log_probs,
-            "returns are": buffer.returns,
-        }
-    else:
-        results = {"actions are": model.replay_buffer.actions}
-    results["update is"] = _weights(model) - before
+    buffer = getattr(model, "rollout_buffer", None) or model.replay_buffer
+    results = {name: getattr(buffer, name) for name in _COMPARED if hasattr(buffer, name)}
+    results["weight_change"] = _weights(model) - before
     return {name: np.array(value, float) for name, value in results.items()}
 
 
-def _fail(change: Any) -> None:
+def _fail(change: EngineChange) -> None:
     raise RuntimeError(change.cause)
 
 
-def _weights(model: Any) -> Any:
+def _weights(model: BaseAlgorithm) -> Array:
     parts = [parameter.detach().cpu().flatten() for parameter in model.policy.parameters()]
     return torch.cat(parts).double().numpy()
 
 
-class _Noise(gym.Env[Any, Any]):
-    """Random observations and rewards, in episodes that are cut short."""
+class _RandomEnv(gym.Env[Any, Any]):
+    """An env of random observations and rewards, whose episodes end by truncation."""
 
     def __init__(self, observations: Space, actions: Space) -> None:
         self.observation_space, self.action_space = copy.deepcopy((observations, actions))
@@ -119,16 +128,16 @@ class _Noise(gym.Env[Any, Any]):
         super().reset(seed=seed)
         self.observation_space.seed(int(self.np_random.integers(2**31)))
         self._age = 0
-        return _tame(self.observation_space.sample()), {}
+        return _clipped(self.observation_space.sample()), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._age += 1
-        observation = _tame(self.observation_space.sample())
+        observation = _clipped(self.observation_space.sample())
         return observation, self.np_random.random(), False, self._age == _STEPS - 3, {}
 
 
-def _tame(sample: Any) -> Any:
-    """Spaces often have bounds that are only nominal, and far too wide for a network."""
+def _clipped(sample: Value) -> Value:
+    """Clip a sample: spaces often have nominal bounds that are far too wide for a network."""
     if isinstance(sample, dict):
-        return {key: _tame(part) for key, part in sample.items()}
+        return {key: _clipped(part) for key, part in sample.items()}
     return sample.clip(-3, 3) if np.asarray(sample).dtype.kind == "f" else sample

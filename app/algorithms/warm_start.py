@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.vec_env import VecNormalize
 
 from ..config.schema import Config, PolicyConfig, policy_kind
 from ..errors import RequestError, describe
@@ -25,37 +26,40 @@ _TRAINING_KEYS = ("optimizer_class", "optimizer_kwargs")
 
 @dataclass(frozen=True)
 class WarmStart:
-    typed: str
+    """The contents of the SB3 model file that a run starts from."""
+
+    given: str  # `init_from`, as the user typed it
     data: dict[str, Any]
     weights: Any
-    variables: dict[str, Any]
+    variables: dict[str, torch.Tensor]
 
     @classmethod
-    def read(cls, typed: str, path: Path) -> "WarmStart":
+    def read(cls, given: str, path: Path) -> "WarmStart":
+        """Load the model at `path`, or raise a `RequestError` that calls it `given`."""
         try:
             data, parameters, variables = load_from_zip_file(path, device="cpu")
             if not data or not data["policy_class"] or "policy_kwargs" not in data:
                 raise ValueError("it holds no policy; a checkpoint is for `berth resume`")
-            return cls(typed, data, parameters["policy"], variables or {})
+            return cls(given, data, parameters["policy"], variables or {})
         except Exception as error:
             raise RequestError(
-                f"init_from={typed} cannot be read as an SB3 model ({describe(error)}). Give a "
+                f"init_from={given} cannot be read as an SB3 model ({describe(error)}). Give a "
                 "model.zip, and run where the modules that it uses can be imported."
             ) from None
 
     def adopted(self, config: Config) -> Config:
-        """`config`, describing the model's networks. The optimiser stays the config's."""
+        """Return `config` with the model's network architecture, but its own optimiser."""
         policy = self.data["policy_class"]
         aliases = algorithm_class(config).policy_aliases
         stock = next(c for c in policy.mro() if c.__module__.startswith(("stable_b", "sb3_")))
         alias = next((name for name, known in aliases.items() if known is stock), None)
         if alias is None:
             raise RequestError(
-                f"init_from={self.typed} holds a {stock.__module__}.{stock.__name__}, which "
+                f"init_from={self.given} holds a {stock.__module__}.{stock.__name__}, which "
                 f"algo={config.algo.name} cannot train. Choose the algorithm that made it."
             )
         if bool(self.data.get("use_sde")) != getattr(config.algo, "use_sde", False):
-            raise RequestError(f"init_from={self.typed} needs algo.use_sde={self.data['use_sde']}.")
+            raise RequestError(f"init_from={self.given} needs algo.use_sde={self.data['use_sde']}.")
         named = {k: v for k, v in self.data["policy_kwargs"].items() if k != "use_sde"}
         named |= {key: getattr(config.policy, key) for key in _TRAINING_KEYS}
         if getattr(named.get("activation_fn"), "__module__", "").startswith("torch.nn."):
@@ -63,15 +67,16 @@ class WarmStart:
         keys: dict[str, Any] = {f.name: named.pop(f.name, None) for f in fields(PolicyConfig)}
         keys["name"] = policy_kind(alias)
         keys |= {"class_": None if policy is stock else policy, "kwargs": named}
-        log.info("The networks are those of %s, whatever policy.* says.", self.typed)
+        log.info("The networks are those of %s, whatever policy.* says.", self.given)
         return replace(config, policy=PolicyConfig(**keys))
 
     def load_into(self, model: BaseAlgorithm, env_id: str) -> None:
+        """Copy the weights, SAC's temperature and the normalisation statistics into `model`."""
         try:
             model.policy.load_state_dict(self.weights)
         except RuntimeError as error:
             raise RequestError(
-                f"init_from={self.typed} observes {self.data['observation_space']} and acts in "
+                f"init_from={self.given} observes {self.data['observation_space']} and acts in "
                 f"{self.data['action_space']}, and does not fit this env: {error}\nUse the env, "
                 "wrappers and env.frame_stack that it was trained with."
             ) from None
@@ -82,14 +87,14 @@ class WarmStart:
             entropy.data.copy_(self.variables["log_ent_coef"])
         self._load_normalizer(model.get_vec_normalize_env(), env_id)
 
-    def _load_normalizer(self, ours: Any, env_id: str) -> None:
-        found = normalizer_of(Path(self.typed).expanduser(), env_id)
+    def _load_normalizer(self, ours: VecNormalize | None, env_id: str) -> None:
+        found = normalizer_of(Path(self.given).expanduser(), env_id)
         if found is None or ours is None:
             if found or ours:
                 log.warning(
                     "%s has %s %s beside it, but env.normalize is %s, so the policy may not see "
                     "what it was trained on.",
-                    *(self.typed, "a" if found else "no", NORMALIZER, "on" if ours else "off"),
+                    *(self.given, "a" if found else "no", NORMALIZER, "on" if ours else "off"),
                 )
             return
         theirs = pickle.loads(found.read_bytes())
@@ -99,7 +104,7 @@ class WarmStart:
 
 
 def normalizer_of(model: Path, env_id: str) -> Path | None:
-    """The normalisation that was saved with a model, by Berth, SB3's callback or RL Zoo."""
+    """Find the VecNormalize file that Berth, SB3's callback or RL Zoo saved with a model."""
     folder = model.parent
     places = [folder / NORMALIZER] if model.name != WARM_START_COPY else []
     if numbered := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):

@@ -1,12 +1,18 @@
-"""What every fast algorithm shares: it checks its guards, then adopts a change or steps down."""
+"""The base class of the fast algorithms.
+
+Before it acts or updates, a fast algorithm checks that the model is still as the engine assumes.
+If it is not, the engine adopts the change, or steps down to slower code and says so.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.type_aliases import MaybeCallback
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,10 +21,10 @@ from .guards import (
     Guard,
     Guards,
     Parts,
-    against_compiling,
-    against_engine,
-    against_flat,
+    compile_obstacle,
+    engine_obstacle,
     first_broken,
+    flat_obstacle,
     replaced_methods,
 )
 from .optimizer import (
@@ -40,16 +46,21 @@ _MOST_UNCHECKED = 15
 
 
 class FastAlgorithm(BaseAlgorithm):
-    """Comes before an SB3 algorithm among a class's bases. Call `accelerate` before `learn`."""
+    """A mixin that runs an SB3 algorithm on the fast engine.
 
-    policy: Any
+    List it before the SB3 algorithm among a class's bases, and call `accelerate` before `learn`.
+    """
+
     backend: Backend | None = None  # None while SB3's own code runs
-    _flat = False  # whether `FlatOptimizer` steps
-    _watched = True  # whether a user's code may run, and look, between steps
+    _flat = False  # whether `FlatOptimizer` takes the gradient steps, rather than torch's own
+    _watched = True  # whether a user's callback may read or change the model between steps
     _unsaved = frozenset(["_watched", "_unchecked"])
 
     def accelerate(self, backend: Backend) -> None:
-        """Call it on a new model: it moves the parameters, so no one may hold their memory yet."""
+        """Switch a new model to the fast engine.
+
+        This moves the parameters, so nothing else may refer to their memory yet.
+        """
         stock = set(vars(self))
         self.backend, self._flat, self._runner = backend, True, Runner(self, backend)
         self.engine_changes: list[EngineChange] = []
@@ -64,15 +75,15 @@ class FastAlgorithm(BaseAlgorithm):
         self.repack()
 
     def repack(self) -> None:
-        """Lay the networks and their optimisers' state out as flat vectors, as after a resume."""
-        self._examine()
+        """Pack the networks and their optimisers' state into flat vectors, as a resume needs."""
+        self._step_down_if_needed()
         if self._flat:
             for tensors in self._vectors():
                 pack(tensors)
             order = [tensor for tensors in self._vectors() for tensor in tensors]
             for optimizer in self.parts().optimizers:
                 states = [state for p in order if (state := optimizer.state.get(p))]
-                for name in OPTIMIZERS[type(optimizer)][0] if states else ():
+                for name in OPTIMIZERS[type(optimizer)].moments if states else ():
                     pack(state[name] for state in states)
         self._build()
 
@@ -82,22 +93,25 @@ class FastAlgorithm(BaseAlgorithm):
             return
         self.backend = backend
         self._runner.backend = backend or Backend()
-        self._runner.forget()
+        self._runner.drop_recordings()
         if backend is None:
             self._flat, self._guards = False, None
         self._report(cause, backend.name if backend else "sb3")
 
     def parts(self) -> Parts:
+        """Return the networks, optimisers and buffer that the engine depends on."""
         raise NotImplementedError
 
     def read_parts(self) -> Sequence[object]:
-        """Every object in `parts`, quickly: it is called before each action."""
+        """List the objects in `parts`. It must be quick, since it runs before each action."""
         raise NotImplementedError
 
     def written_tensors(self) -> list[Tensor]:
+        """List every tensor that an update may change: the weights and the optimisers' state."""
         return [*self.policy.parameters(), *(t for o in self._optimizers for t in o.tensors())]
 
-    def is_guarded(self, name: str, value: Any) -> bool:
+    def is_guarded(self, name: str, value: object) -> bool:
+        """Return whether the guards already notice changes to this attribute of the model."""
         if isinstance(value, float | int | None):
             return False
         parts = (*self.read_parts(), *self.policy.modules())
@@ -107,7 +121,7 @@ class FastAlgorithm(BaseAlgorithm):
         """Make the optimisers and programs. Attributes that are set here are not saved."""
 
     def _vectors(self) -> Iterator[list[Tensor]]:
-        """The parameters that are to lie together, in the order in which they are stepped."""
+        """Yield the parameters of each flat vector, in the order in which they are stepped."""
         yield from map(parameters_of, self.parts().optimizers)
 
     def _optimizer_for(self, original: Optimizer, stacks: Sequence[Stack] = ()) -> AnyOptimizer:
@@ -116,8 +130,8 @@ class FastAlgorithm(BaseAlgorithm):
         self._optimizers.append(FlatOptimizer(original, self._runner, stacks))
         return self._optimizers[-1]
 
-    def _examine(self) -> None:
-        """Step down as far as the model now needs."""
+    def _step_down_if_needed(self) -> None:
+        """Inspect the whole model, and step down to the fastest back end that it allows."""
         if self.backend is None:
             return
         try:
@@ -125,38 +139,38 @@ class FastAlgorithm(BaseAlgorithm):
         except AttributeError as error:
             self.step_down(None, f"the policy is not built as SB3's are ({error})")
             return
-        if cause := against_engine(self, parts):
+        if cause := engine_obstacle(self, parts):
             self.step_down(None, cause)
             return
-        if self._flat and (cause := against_flat(parts, self.device)):
+        if self._flat and (cause := flat_obstacle(parts, self.device)):
             self._flat = False
             if self.backend.records:
-                self.step_down(
-                    Backend("eager" if self.backend.name == "tape" else self.backend.name), cause
-                )
-        if self.backend.name == "compile" and (cause := against_compiling(parts)):
+                name = "eager" if self.backend.name == "tape" else self.backend.name
+                self.step_down(Backend(name), cause)
+        if self.backend.name == "compile" and (cause := compile_obstacle(parts)):
             self.step_down(Backend(), cause)
 
     def _build(self) -> None:
-        self._runner.start_afresh()
+        """Make the optimisers, programs and guards anew, for the model as it is now."""
+        self._runner.reset()
         self._optimizers = []
         if self.backend is not None:
             before = set(vars(self))
-            self._runner.rehearses = self._flat
+            self._runner.allows_dry_runs = self._flat
             self._stock_buffer = not replaced_methods(self.parts().buffer)
             self._prepare()
-            self._take_guards()
+            self._renew_guards()
             self._unsaved |= set(vars(self)) - before
 
-    def _take_guards(self) -> None:
+    def _renew_guards(self) -> None:
         compiles = self._runner.backend.name == "compile"
         self._guards = Guards(self, self._optimizers if self._flat else None, compiles)
-        numbers = self._runner.hyperparameters.unchanged
-        self._guards.updating.append(Guard("a hyperparameter's kind or value was changed", numbers))
+        holds = self._runner.hyperparameters.unchanged
+        self._guards.updating.append(Guard("a hyperparameter's kind or value was changed", holds))
         self._states = sum(len(each.original.state) for each in self._optimizers)
 
     def _check(self, *, updating: bool) -> bool:
-        """Bring the engine up to date with the model. False if SB3's own code must run."""
+        """Bring the engine up to date with the model. Return False if SB3's own code must run."""
         if self.backend is None or self._guards is None:
             return False
         if self._flat and not self._watched and self._unchecked < _MOST_UNCHECKED:
@@ -168,12 +182,12 @@ class FastAlgorithm(BaseAlgorithm):
             change, _ = first_broken(self._guards.updating)
         if change:
             before = self.backend
-            self._examine()
+            self._step_down_if_needed()
             self._build()
             if self.backend == before:
                 self._report(change, ADOPTED)
         elif stale:
-            self._take_guards()
+            self._renew_guards()
         return self.backend is not None
 
     def _report(self, cause: str, outcome: str) -> None:
@@ -184,41 +198,41 @@ class FastAlgorithm(BaseAlgorithm):
         if self.on_engine_change:
             self.on_engine_change(change)
 
-    def _init_callback(self, callback: Any, progress_bar: bool = False) -> Any:
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback, progress_bar)
         self._watched = getattr(callback, "reads_locals", True)
         self._unchecked = _MOST_UNCHECKED
         if self._check(updating=True):
-            # The guards pass over classes that only an examination looks into.
+            # The guards watch only some methods of the classes. The full check looks at all.
             flat = self._flat
-            self._examine()
+            self._step_down_if_needed()
             if self._flat != flat:
                 self._build()
         return callback
 
     def _begin_training(self) -> None:
-        if not self._flat:  # the modules that are stepped flat have no modes
+        if not self._flat:  # the modules that allow flat steps act alike in both modes
             self.policy.set_training_mode(True)
         optimizers = list(self.parts().optimizers)
         self._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
         self._runner.hyperparameters.refresh()
 
-    def _show_gradients(self) -> None:
+    def _expose_gradients(self) -> None:
         if self._watched:
             for optimizer in sorted(self._optimizers, key=lambda each: each.stepped_at):
                 if optimizer.stepped_at:
-                    optimizer.show_gradients()
+                    optimizer.expose_gradients()
 
-    def _end_training(self, **metrics: Any) -> None:
-        self._show_gradients()
+    def _end_training(self, **metrics: SupportsFloat) -> None:
+        self._expose_gradients()
         if self._states != sum(len(each.original.state) for each in self._optimizers):
-            self._take_guards()  # a first step has given the optimiser its state
+            self._renew_guards()  # a first step has given the optimiser its state
         for name, value in metrics.items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Programs are bound to this model's memory, so a copy of it trains with SB3's code."""
+        """Leave the engine out: it is bound to this model's memory, so a copy uses SB3's code."""
         return {name: value for name, value in vars(self).items() if name not in self._unsaved}
 
     def _excluded_save_params(self) -> list[str]:
@@ -226,5 +240,5 @@ class FastAlgorithm(BaseAlgorithm):
 
 
 def _channels_last(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    """The CPU's convolutions are a third faster on images in this layout."""
+    """Lay images out with the channels last, where the CPU's convolutions are a third faster."""
     return inputs[0].contiguous(memory_format=torch.channels_last)

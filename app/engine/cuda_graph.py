@@ -4,8 +4,7 @@ import contextlib
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +13,12 @@ _WARM_UPS = 2
 
 
 def capture(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Returns a function that replays `call`, and gives a copy of its result."""
+    """Capture `call`, and return a function that replays it and returns a copy of its result."""
     main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
     side.wait_stream(main)
     graph = torch.cuda.CUDAGraph()
     try:
-        with torch.cuda.stream(side), _without_collection():
+        with torch.cuda.stream(side), _gc_disabled():
             # Libraries and the compiler set themselves up in their first calls, which cannot be
             # captured.
             for _ in range(_WARM_UPS):
@@ -41,7 +40,7 @@ def capture(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 @contextlib.contextmanager
-def fresh_leaves(network: nn.Module) -> Iterator[dict[int, Tensor]]:
+def fresh_leaves(network: nn.Module) -> Iterator[Mapping[int, Tensor]]:
     """Give the network new parameters on the same memory. Yields them by the old ones' ids.
 
     While any tensor that was computed from a parameter lives, as gSDE's noise does, autograd ties
@@ -53,7 +52,7 @@ def fresh_leaves(network: nn.Module) -> Iterator[dict[int, Tensor]]:
         for name, parameter in module._parameters.items()
         if parameter is not None
     ]
-    fresh: dict[int, Any] = {id(p): nn.Parameter(p.data, p.requires_grad) for *_, p in places}
+    fresh = {id(p): nn.Parameter(p.data, p.requires_grad) for *_, p in places}
     try:
         for owner, name, parameter in places:
             owner[name] = fresh[id(parameter)]
@@ -64,18 +63,18 @@ def fresh_leaves(network: nn.Module) -> Iterator[dict[int, Tensor]]:
 
 
 @functools.cache
-def _side_stream(device: int) -> Any:
-    """One for all captures, since cuBLAS takes memory for each stream that it is used on."""
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """Return the one stream for all captures: cuBLAS takes memory for each stream that it uses."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def _capturing(graph: Any, stream: Any) -> Any:
+def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> torch.cuda.graph:
     # Other threads, such as a simulator's, may go on using the card.
     return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
 
 
-def _release_generator(stream: Any) -> None:
-    """A capture that fails leaves torch's generator unusable, until another one has ended."""
+def _release_generator(stream: torch.cuda.Stream) -> None:
+    """Run an empty capture: after a failed one, torch's RNG is unusable until another has ended."""
     with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
         warnings.simplefilter("ignore")  # that the graph is empty
         with _capturing(torch.cuda.CUDAGraph(), stream):
@@ -83,8 +82,8 @@ def _release_generator(stream: Any) -> None:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Destroying an older graph during a capture would spoil the capture."""
+def _gc_disabled() -> Iterator[None]:
+    """Pause garbage collection, since destroying an older graph would spoil a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,6 +1,6 @@
-"""An algorithm's numbers as inputs of its recordings, so that changing one costs nothing.
+"""Pass an algorithm's hyperparameters to its recordings as inputs, so that changing one is free.
 
-A function reads `self.ent_coef` as it would anywhere. A rehearsal notes which attributes it reads.
+An update reads `self.ent_coef` as it would anywhere. A dry run finds which attributes it reads.
 While it is recorded, each float among them is a tensor, which `refresh` keeps up to date. The
 others are constants of the recording, and `unchanged` says whether they still are what they were.
 """
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .transfer import Transfer
 
-_ROOM = 512
+_MOST_INPUTS = 512
 _FLOATS = (float, np.floating)
 _NUMBERS = (*_FLOATS, int, np.integer)
 _CONSTANTS = (int, np.integer, np.bool_, str, type(None), torch.device, Tensor)
@@ -28,9 +28,11 @@ class NotRecordable(Exception):
 
 
 class Hyperparameters:
+    """The attributes of an algorithm, `owner`, that its recorded functions read."""
+
     def __init__(self, owner: Any, device: torch.device) -> None:
         self._owner = owner
-        self._array = np.zeros(_ROOM, np.float32)
+        self._array = np.zeros(_MOST_INPUTS, np.float32)
         self._transfer = None if device.type == "cpu" else Transfer([self._array], device)
         [self._vector] = (
             self._transfer.tensors if self._transfer else [torch.as_tensor(self._array)]
@@ -42,14 +44,15 @@ class Hyperparameters:
         self._with_tensors = type(type(owner).__name__, (type(owner),), {})
 
     def input(self, read: Callable[[], Any]) -> Tensor:
-        """A tensor that holds what `read` returns, as of the last `refresh`."""
-        if len(self._readers) == _ROOM:
-            raise NotRecordable(f"the update reads more than {_ROOM} numbers")
+        """Return a tensor that holds what `read` returns, as of the last `refresh`."""
+        if len(self._readers) == _MOST_INPUTS:
+            raise NotRecordable(f"the update reads more than {_MOST_INPUTS} numbers")
         self._readers.append(read)
         self.refresh()
         return self._vector[len(self._readers) - 1]
 
     def refresh(self) -> None:
+        """Copy the inputs' current values into their tensors."""
         values = [float(read()) for read in self._readers]
         if values != self._values:
             self._values = values
@@ -58,6 +61,7 @@ class Hyperparameters:
                 self._transfer.send([self._array])
 
     def unchanged(self) -> bool:
+        """Return whether each input is still a number, and each constant still has its value."""
         owner = self._owner
         for name in self._inputs:
             if not isinstance(getattr(owner, name, None), _NUMBERS):
@@ -70,7 +74,8 @@ class Hyperparameters:
                 return False
         return True
 
-    def note(self, name: str, value: Any) -> None:
+    def note(self, name: str, value: object) -> None:
+        """Register an attribute that is read: a float as an input, anything else as a constant."""
         if name in self._inputs:
             return
         if isinstance(value, _FLOATS):
@@ -86,18 +91,18 @@ class Hyperparameters:
             )
 
     @contextlib.contextmanager
-    def noting(self, is_guarded: Callable[[str, Any], bool]) -> Iterator[None]:
-        """Note the attributes that are read inside, apart from those that others guard."""
-        read: dict[str, Any] = {}
+    def tracking_reads(self, is_guarded: Callable[[str, object], bool]) -> Iterator[None]:
+        """Register each attribute that is read in the block, unless `is_guarded` covers it."""
+        read: dict[str, object] = {}
         plain = type(self._owner)
 
-        def spy(owner: Any, name: str) -> Any:
+        def spy(owner: object, name: str) -> object:
             # As the plain class, so that a property counts as one value, however it is computed.
             with self._as(plain):
                 value = read[name] = getattr(owner, name)
             return value
 
-        def refuse(owner: Any, name: str, value: Any) -> None:
+        def refuse(owner: object, name: str, value: object) -> None:
             raise NotRecordable(f"the update sets self.{name}, which a replay would not do")
 
         members = {"__getattribute__": spy, "__setattr__": refuse}
@@ -108,10 +113,12 @@ class Hyperparameters:
                 self.note(name, value)
 
     def as_tensors(self) -> contextlib.AbstractContextManager[None]:
+        """Make the owner's float attributes read as their tensors, within a block."""
         return self._as(self._with_tensors)
 
     @contextlib.contextmanager
     def _as(self, kind: type) -> Iterator[None]:
+        """Give the owner another class only within a block, so that other reads cost nothing."""
         before = type(self._owner)
         object.__setattr__(self._owner, "__class__", kind)
         try:

@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .tape import Operation
+from .transfer import Array
 
 Step = Callable[[], object]
-Array = NDArray[Any]
+Operand = Array | float
+# From an output and an operation's arguments to NumPy steps; None leaves it to torch.
+Rule = Callable[..., list[Step] | None]
 
 # Operations on more numbers than this stay in torch, which spreads them over its threads. NumPy's
 # own pool is kept at one thread: two pools that take turns on the same cores stall each other.
@@ -26,15 +28,13 @@ _MEDIUM = 2048
 
 
 def lower(operation: Operation) -> list[Step]:
+    """Return the calls, with no arguments left to pass, that replay one recorded operation."""
     name = operation.op.overloadpacket.__name__.removesuffix("_")
     if name.startswith("empty"):
         return []
     if name == "_foreach_copy":
-        return [
-            step
-            for pair in zip(*map(_to_numpy, operation.args), strict=True)
-            for step in _copy(*pair)
-        ]
+        pairs = zip(*map(_to_numpy, operation.args), strict=True)
+        return [step for pair in pairs for step in _copy(*pair)]
     out, tensors = operation.result, operation.tensors()
     rule = _RULES.get(name)
     plain = name in _ANY_TYPE or all(t.dtype in (torch.float32, torch.bool) for t in tensors)
@@ -76,24 +76,24 @@ def _in_torch(operation: Operation) -> Step:
     return compute_and_copy
 
 
-def _call(function: Callable[..., Any], *arguments: Any) -> Step:
-    """Numbers become arrays now, which NumPy would otherwise do on every call."""
+def _call(function: Callable[..., object], *arguments: object) -> Step:
+    """Bind the arguments. Numbers become arrays now, or NumPy would convert them on each call."""
     ready = (np.array(a, np.float32) if isinstance(a, int | float) else a for a in arguments)
     return partial(function, *ready)
 
 
-def _elementwise(function: Callable[..., Any]) -> Callable[..., list[Step] | None]:
-    def rule(out: Array, *inputs: Any, **options: Any) -> list[Step] | None:
+def _elementwise(function: np.ufunc) -> Rule:
+    def rule(out: Array, *inputs: Operand, **options: object) -> list[Step] | None:
         return None if options else [_call(function, *inputs, out)]
 
     return rule
 
 
-def _copy(out: Array, source: Any) -> list[Step]:
+def _copy(out: Array, source: Operand) -> list[Step]:
     return [partial(out.__setitem__, ..., source)]
 
 
-def _linear(out: Array, bias: Array, a: Array, b: Array, **options: Any) -> list[Step] | None:
+def _linear(out: Array, bias: Array, a: Array, b: Array, **options: object) -> list[Step] | None:
     return None if options else [*_product(out, a, b), _call(np.add, out, bias, out)]
 
 
@@ -106,7 +106,7 @@ def _product(out: Array, a: Array, b: Array) -> list[Step]:
 
 
 def _sum(out: Array, x: Array, dims: Any = None, _keep: bool = False, scale: float = 1) -> Any:
-    """As a product with a vector of ones, which is several times quicker than a reduction."""
+    """Sum as a product with a vector of ones, which is several times quicker than a reduction."""
     axes = sorted(dim % max(x.ndim, 1) for dim in dims) if dims else list(range(x.ndim))
     if x.dtype != np.float32 or not axes or axes != list(range(axes[0], axes[-1] + 1)):
         return None
@@ -121,7 +121,7 @@ def _sum(out: Array, x: Array, dims: Any = None, _keep: bool = False, scale: flo
     return [_call(np.dot, ones, b, o) for b, o in zip(blocks, out.reshape(before, -1), strict=True)]
 
 
-def _power(out: Array, x: Array, exponent: Any) -> list[Step] | None:
+def _power(out: Array, x: Array, exponent: Operand) -> list[Step] | None:
     if isinstance(exponent, np.ndarray) or exponent not in (1, 2):
         return None
     return [_call(np.square, x, out)] if exponent == 2 else _copy(out, x)
@@ -131,9 +131,8 @@ def _clamp(out: Array, x: Array, low: Any = None, high: Any = None) -> list[Step
     steps: list[Step] = []
     for limit, function in ((low, np.maximum), (high, np.minimum)):
         if limit is not None:
-            steps.append(
-                partial(function, out if steps else x, np.asarray(limit, out.dtype), out=out)
-            )
+            source = out if steps else x
+            steps.append(partial(function, source, np.asarray(limit, out.dtype), out=out))
     return steps
 
 
@@ -156,7 +155,7 @@ def _relu(out: Array, x: Array) -> list[Step]:
     return [partial(torch.clamp_min, torch.from_numpy(x), 0, out=torch.from_numpy(out))]
 
 
-def _norm(out: Array, x: Array, *options: Any) -> list[Step] | None:
+def _norm(out: Array, x: Array, *options: object) -> list[Step] | None:
     if x.ndim != 1 or options:
         return None
     return [_call(np.dot, x[None], x, out.reshape(1)), _call(np.sqrt, out, out)]
@@ -180,7 +179,7 @@ def _where(out: Array, condition: Array, a: Array, b: Array) -> list[Step]:
     return [*_copy(out, b), partial(np.copyto, out, a, "same_kind", condition)]
 
 
-_UFUNCS: dict[str, Any] = {
+_UFUNCS: dict[str, np.ufunc] = {
     "abs": np.abs,
     "add": np.add,
     "div": np.divide,
@@ -198,7 +197,7 @@ _UFUNCS: dict[str, Any] = {
     "sqrt": np.sqrt,
     "sub": np.subtract,
 }
-_RULES: dict[str, Callable[..., list[Step] | None]] = {
+_RULES: dict[str, Rule] = {
     **{name: _elementwise(ufunc) for name, ufunc in _UFUNCS.items()},
     "arange": lambda out, _: _copy(out, out.copy()),
     "rsub": lambda out, x, other, alpha=1: (

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
@@ -17,16 +17,21 @@ from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 from .program import Runner
 
-_ADAM = ("exp_avg", "exp_avg_sq"), ("betas", "eps", "weight_decay")
-_RMSPROP = ("square_avg",), ("alpha", "eps", "weight_decay")
-# The optimisers that `FlatOptimizer` stands in for: their state, and their numbers beside the rate.
+
+class _Kind(NamedTuple):
+    moments: tuple[str, ...]  # the tensors in each parameter's state
+    options: tuple[str, ...]  # the hyperparameters, apart from the learning rate
+
+
+_ADAM = _Kind(("exp_avg", "exp_avg_sq"), ("betas", "eps", "weight_decay"))
+_RMSPROP = _Kind(("square_avg",), ("alpha", "eps", "weight_decay"))
+# The optimisers that `FlatOptimizer` reimplements.
 OPTIMIZERS = {Adam: _ADAM, AdamW: _ADAM, RMSprop: _RMSPROP, RMSpropTFLike: _RMSPROP}
 # Their options that it does not have.
 UNSUPPORTED = (
     *("amsgrad", "capturable", "centered", "differentiable"),
     *("fused", "maximize", "momentum"),
 )
-
 
 _STEPS = itertools.count(1)
 _first = itemgetter(0)
@@ -35,20 +40,22 @@ Stack = Sequence[Tensor]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """List the parameters of all the optimiser's groups."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class TorchOptimizer:
-    """Steps as SB3 does, so it serves for any optimiser and any network."""
+    """Steps with the model's own optimiser as SB3 does, which works for any network."""
 
     def __init__(self, original: Optimizer, clipped: torch.nn.Module) -> None:
         self.original, self._clipped = original, clipped
 
-    def differentiate(self, loss: Tensor, also: Any = None) -> None:
-        """It waits for `step`, since a gradient that is never applied would show in `.grad`."""
+    def differentiate(self, loss: Tensor, also: object = None) -> None:
+        """Keep the loss for `step`: a gradient that is never applied would show in `.grad`."""
         self._loss = loss
 
     def step(self, max_norm: float | None = None) -> None:
+        """Backpropagate the kept loss, clip the gradient to `max_norm` if given, and step."""
         self.original.zero_grad()
         self._loss.backward()  # type: ignore[no-untyped-call]
         del self._loss
@@ -58,14 +65,14 @@ class TorchOptimizer:
 
 
 class FlatOptimizer:
-    """Takes over the steps of `original`, which is one of `KINDS`."""
+    """Takes the steps of `original`, one of `OPTIMIZERS`, on a few flat vectors."""
 
     def __init__(self, original: Optimizer, runner: Runner, stacks: Sequence[Stack] = ()) -> None:
-        self.original, self._runner = original, runner
+        self.original, self._runner, self._kind = original, runner, OPTIMIZERS[type(original)]
         self._adam = isinstance(original, Adam)
         in_stacks = [member for stack in stacks for member in stack]
-        apart = set(map(id, in_stacks))
-        alone = [p for p in parameters_of(original) if p.requires_grad and id(p) not in apart]
+        stacked_ids = set(map(id, in_stacks))
+        alone = [p for p in parameters_of(original) if p.requires_grad and id(p) not in stacked_ids]
         self._members = [*alone, *in_stacks]
         self.stacked = [stacked(stack).requires_grad_() for stack in stacks]  # type: ignore[union-attr]
         self._leaves = [*alone, *self.stacked]
@@ -81,38 +88,42 @@ class FlatOptimizer:
         self._options = [self._read_options(group) for group in original.param_groups]
 
         self._used: list[bool] = []  # whether each leaf gets a gradient
-        self._unpublished = True
-        self.stepped_at = 0  # its last step since `show_gradients`, counted over all optimisers
+        self._state_unshared = True
+        self.stepped_at = 0  # its last step since `expose_gradients`, counted over all optimisers
 
     def tensors(self) -> list[Tensor]:
-        moments = (
-            state[name] for state in self._states for name in OPTIMIZERS[type(self.original)][0]
-        )
+        """List every tensor that a step writes to."""
+        moments = (state[name] for state in self._states for name in self._kind.moments)
         return [*self._members, *moments, self._gradient, self._steps]
 
     def inputs_of(self, group: int) -> list[str]:
-        """The options of a parameter group that may change under a recording."""
+        """Name the options of a parameter group that may change without a new recording."""
         varies = not self._options[group]["fixed"]
-        return ["lr", *(OPTIMIZERS[type(self.original)][1] if varies else ())]
+        return ["lr", *(self._kind.options if varies else ())]
 
     def counts_agree(self) -> bool:
+        """Return whether nothing else has changed the step counts in the original's state."""
         return [*map(_first, self._counters)] == self._counts
 
     def differentiate(self, loss: Tensor, also: "FlatOptimizer | None" = None) -> None:
-        """The gradient by the parameters of `also` is added to theirs, as `backward` would."""
+        """Compute the loss's gradient, for the next `step`.
+
+        Its gradient by the parameters of `also` is added to theirs, as `backward` would.
+        """
         leaves = [*self._leaves, *(also._leaves if also else ())]
         gradients = torch.autograd.grad(loss, [*map(self._runner.leaf, leaves)], allow_unused=True)
         own, others = gradients[: len(self._leaves)], gradients[len(self._leaves) :]
         if (used := [gradient is not None for gradient in own]) != self._used:
             self._arrange(used)
         if any(used):
-            homes = list(itertools.compress(self._gradients, used))
-            torch._foreach_copy_(homes, list(itertools.compress(own, used)))
+            destinations = list(itertools.compress(self._gradients, used))
+            torch._foreach_copy_(destinations, list(itertools.compress(own, used)))
         for kept, gradient in zip(also._gradients if also else (), others, strict=True):
             if gradient is not None:
                 kept += gradient
 
-    def step(self, max_norm: Any = None) -> None:
+    def step(self, max_norm: float | Tensor | None = None) -> None:
+        """Clip the gradient to `max_norm` if given, and update the parameters."""
         if max_norm is not None:
             norm = torch.linalg.vector_norm(self._gradient)
             self._gradient *= (max_norm / (norm + 1e-6)).clamp(max=1.0)
@@ -126,8 +137,8 @@ class FlatOptimizer:
                     (_adam if self._adam else _rmsprop)(options, step, *run)
         self._runner.on_host(self._count_step)
 
-    def show_gradients(self) -> None:
-        """Leave in `.grad` what SB3's last step would have: new tensors, which may be kept."""
+    def expose_gradients(self) -> None:
+        """Put in `.grad` what SB3's last step would have, as new tensors that a user may keep."""
         gradients = split_like(self._gradient.clone(), self._members)
         for index in self._stepping:
             self._members[index].grad = gradients[index]
@@ -136,10 +147,10 @@ class FlatOptimizer:
         self.stepped_at = 0
 
     def _find_states(self) -> list[dict[str, Any]]:
-        """Each member's state. One that has none gets what torch would make at its first step."""
-        start = float(isinstance(self.original, RMSpropTFLike))
+        """Return each parameter's state, making what torch would at a first step if it has none."""
+        start = 1.0 if isinstance(self.original, RMSpropTFLike) else 0.0
         states = [self.original.state.get(member) or {} for member in self._members]
-        for name in OPTIMIZERS[type(self.original)][0]:
+        for name in self._kind.moments:
             if not all(name in state for state in states):
                 views = split_like(torch.full_like(self._gradient, start), self._members)
                 for state, view in zip(states, views, strict=True):
@@ -151,9 +162,9 @@ class FlatOptimizer:
         return states
 
     def _read_options(self, group: dict[str, Any]) -> dict[str, Any]:
-        """Numbers that are as the optimiser was made are constants, which allows a fused step."""
+        """Read a group's options. If none has changed they are constants, as a fused step needs."""
         as_input = self._runner.hyperparameters.input
-        names = OPTIMIZERS[type(self.original)][1]
+        names = self._kind.options
         options = {name: group[name] for name in names}
         fixed = all(options[name] == self.original.defaults[name] for name in names)
         for name in () if fixed else names:
@@ -173,7 +184,7 @@ class FlatOptimizer:
         if self._used:
             self._runner.refuse_recording("which parameters get a gradient varies")
             self._gradient.zero_()
-        self._used, self._unpublished = used, True
+        self._used, self._state_unshared = used, True
         flags = [u for u, n in zip(used, self._members_per_leaf, strict=True) for _ in range(n)]
         self._stepping = [index for index, flag in enumerate(flags) if flag]
         stepping = {id(self._members[index]) for index in self._stepping}
@@ -188,7 +199,7 @@ class FlatOptimizer:
             alike.setdefault(key, []).append(index)
 
         def row(index: int) -> list[Tensor]:
-            moments = (self._states[index][name] for name in OPTIMIZERS[type(self.original)][0])
+            moments = (self._states[index][name] for name in self._kind.moments)
             return [self._members[index], gradients[index], *moments]
 
         self._runs = [
@@ -197,8 +208,8 @@ class FlatOptimizer:
         ]
 
     def _count_step(self) -> None:
-        if self._unpublished:
-            self._unpublished = False
+        if self._state_unshared:
+            self._state_unshared = False
             for index in self._stepping:
                 self.original.state[self._members[index]] = self._states[index]
         counters, counts = self._counters, self._counts
@@ -212,6 +223,7 @@ AnyOptimizer = FlatOptimizer | TorchOptimizer
 
 
 def minimise(optimizer: AnyOptimizer, loss: Tensor, also: Any = None) -> None:
+    """Take one gradient step on `loss`. For `also`, see `FlatOptimizer.differentiate`."""
     optimizer.differentiate(loss, also)
     optimizer.step()
 
@@ -261,7 +273,7 @@ def _rmsprop(options: dict[str, Any], step: Tensor, *run: Tensor) -> None:
 
 
 def pack(tensors: Iterable[Tensor]) -> None:
-    """Move them into one vector. Only while no one else can hold their memory."""
+    """Move the tensors into one vector. Nothing else may refer to their old memory."""
     members = list({id(tensor): tensor for tensor in tensors}.values())
     vector = torch.cat([member.detach().reshape(-1) for member in members])
     for member, view in zip(members, split_like(vector, members), strict=True):
@@ -269,12 +281,13 @@ def pack(tensors: Iterable[Tensor]) -> None:
 
 
 def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Split a flat vector into views with the shapes of `tensors`."""
     unflatten: Any = torch._utils._unflatten_dense_tensors  # a loop over `view` takes far longer
     return list(unflatten(vector, tensors))
 
 
 def stacked(stack: Stack) -> Tensor | None:
-    """The members as one tensor on their own memory, if they lie in a row."""
+    """View the tensors as one with a leading axis, or return None unless they lie in a row."""
     first = stack[0]
     in_a_row = all(map(_adjacent, stack, stack[1:]))
     if not in_a_row or any(member.shape != first.shape for member in stack):
@@ -283,7 +296,7 @@ def stacked(stack: Stack) -> Tensor | None:
 
 
 def joined(rows: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
-    """Each row as vectors, where rows that follow each other in every column become one."""
+    """Flatten each row's tensors, merging rows that are adjacent in memory in every column."""
     runs: list[list[Sequence[Tensor]]] = []
     for row in rows:
         if runs and all(map(_adjacent, runs[-1][-1], row)):
@@ -295,6 +308,7 @@ def joined(rows: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
 
 
 def overlap(tensors: Iterable[Tensor]) -> bool:
+    """Return whether any two of the tensors share memory."""
     spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if t.numel())
     return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans))
 

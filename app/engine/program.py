@@ -1,14 +1,14 @@
-"""Tensor functions, ready to be called with arrays on one of the back ends."""
+"""Run an algorithm's tensor functions eagerly, from a tape, compiled or as CUDA graphs."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor
 
 from ..errors import describe
@@ -17,12 +17,12 @@ from .hyperparameters import Hyperparameters, NotRecordable
 from .lowering import lower
 from .rng import get_rng_state, set_rng_state
 from .tape import record, share_memory
-from .transfer import Call, Value, flatten, make_slots, nest, tensor_copy
+from .transfer import Array, Call, Value, flatten, make_slots, nest, tensor_copy
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 Effect = Callable[[], None]
 
-# Recording pays only if replays follow. After the first few, each must have earned this many.
+# Recording pays only if replays follow, so after the free ones each needs this many replays.
 _FREE_RECORDINGS = 40
 _REPLAYS_PER_RECORDING = 100
 _MOST_SIGNATURES = 16  # that one program keeps
@@ -32,12 +32,14 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 
 @dataclass(frozen=True)
 class Backend:
+    """How tensor functions are run. The default is plain eager torch."""
+
     name: str = "eager"  # or "tape", "compile"
     cuda_graphs: bool = False
 
     @property
     def records(self) -> bool:
-        """Whether Python runs once, and what it did is replayed."""
+        """Whether a function's Python runs only once, and its operations are then replayed."""
         return self.name == "tape" or self.cuda_graphs
 
     def __str__(self) -> str:
@@ -45,18 +47,19 @@ class Backend:
 
 
 class Owner(Protocol):
-    """The algorithm whose functions are run."""
+    """What a `Runner` needs of the algorithm whose functions it runs."""
 
     device: torch.device
-    policy: Any
+    policy: BasePolicy
 
     def written_tensors(self) -> list[Tensor]:
-        """Every tensor that a program may change."""
+        """List every tensor that a program may change."""
 
-    def is_guarded(self, name: str, value: Any) -> bool:
-        """Whether the owner itself notices when that attribute of its own changes."""
+    def is_guarded(self, name: str, value: object) -> bool:
+        """Return whether the owner itself notices when this attribute changes."""
 
-    def step_down(self, backend: Backend | None, cause: str) -> None: ...
+    def step_down(self, backend: Backend | None, cause: str) -> None:
+        """Go on with a slower back end, or with SB3's own code if it is None."""
 
 
 class Runner:
@@ -64,58 +67,61 @@ class Runner:
 
     def __init__(self, owner: Owner, backend: Backend) -> None:
         self.owner, self.backend = owner, backend
-        self.rehearses = True  # False where a run that is undone would leave traces in users' code
+        self.allows_dry_runs = True  # False where one would leave traces in a user's modules
         self.recordings = self.replays = 0
         self._programs: list[Program] = []
-        self._effects: list[Effect] | None = None  # of the run that is being rehearsed or recorded
-        self._leaves: dict[int, Tensor] = {}
+        self._effects: list[Effect] | None = None  # collected during a dry run or a recording
+        self._leaves: Mapping[int, Tensor] = {}
         self._compiles = True
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         """Drop every program, since what they were built on has changed."""
-        self.forget()
+        self.drop_recordings()
         self._programs = []
         self.hyperparameters = Hyperparameters(self.owner, self.owner.device)
 
-    def forget(self) -> None:
+    def drop_recordings(self) -> None:
+        """Make every program prepare itself again at its next call."""
         for program in self._programs:
             program.calls.clear()
 
     def program(self, function: Callable[..., Tensor], *, writes_back: bool = False) -> "Program":
+        """Wrap a tensor function as a `Program` that runs on this back end."""
         self._programs.append(Program(function, self, writes_back))
         return self._programs[-1]
 
     def compiled(self, function: F) -> F:
-        """For functions with no side effects, whose gradient torch then compiles too."""
+        """Compile a function with no side effects, and its gradient, if the back end compiles."""
         if self.backend.name != "compile":
             return function
         # torch's own random numbers, so that a compiled run draws what an eager one would.
         compiled = torch.compile(function, dynamic=False, options={"fallback_random": True})
 
-        def either(*arguments: Any) -> Any:
+        def either(*arguments: Value) -> object:
             wanted = self._compiles and self.backend.name == "compile"
             return (compiled if wanted else function)(*arguments)
 
         return either  # type: ignore[return-value]
 
     def on_host(self, effect: Effect) -> None:
-        """Python that must run with every call of a function, replays included."""
+        """Run `effect` with every call of the current function, replays included."""
         if self._effects is None:
             effect()
         else:
             self._effects.append(effect)
 
     def refuse_recording(self, cause: str) -> None:
+        """Raise `NotRecordable` if a dry run or a recording is under way."""
         if self._effects is not None:
             raise NotRecordable(cause)
 
     def leaf(self, parameter: Tensor) -> Tensor:
-        """What to differentiate by, for a parameter."""
+        """Return the tensor to differentiate by: the parameter, or its stand-in in a capture."""
         return self._leaves.get(id(parameter), parameter)
 
     def prepare(self, program: "Program", inputs: Sequence[Value]) -> Call:
-        """How to run the program on inputs with the shapes and dtypes of these."""
+        """Return a call that runs the program on inputs with the shapes and dtypes of these."""
         function = program.function
         slots, fill = make_slots(flatten(inputs), self.owner.device)
         if self.backend != Backend():
@@ -142,7 +148,7 @@ class Runner:
             effects.clear()
             return call()
 
-        with self._leaving_no_trace(effects), self.hyperparameters.as_tensors():
+        with self._rolled_back(effects), self.hyperparameters.as_tensors():
             if self.backend.name == "tape":
                 replay = _tape(once)
             else:
@@ -160,28 +166,31 @@ class Runner:
         return replay_on
 
     def _find_hyperparameters(self, call: Callable[[], Tensor]) -> None:
-        if not self.rehearses:  # so every number is taken to be one
+        if not self.allows_dry_runs:  # so every float attribute is taken to be one
             for name, value in vars(self.owner).items():
                 if isinstance(value, float):
                     self.hyperparameters.note(name, value)
             return
         self._compiles = False
         try:
-            with self._leaving_no_trace([]), self.hyperparameters.noting(self.owner.is_guarded):
+            with self._rolled_back([]), self.hyperparameters.tracking_reads(self.owner.is_guarded):
                 call()
         finally:
             self._compiles = True
 
     def _with_tensors(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def call(*arguments: Any) -> Tensor:
+        def call(*arguments: Value) -> Tensor:
             with self.hyperparameters.as_tensors():
                 return function(*arguments)
 
         return call
 
     @contextlib.contextmanager
-    def _leaving_no_trace(self, effects: list[Effect]) -> Iterator[None]:
-        """Recording runs the function. A run's results must not depend on when that happens."""
+    def _rolled_back(self, effects: list[Effect]) -> Iterator[None]:
+        """Undo what the block does to the weights, the optimisers and the RNG state.
+
+        Recording runs the function, and training's results must not depend on when that happens.
+        """
         before = [(tensor.data, tensor.detach().clone()) for tensor in self.owner.written_tensors()]
         rng_state, self._effects = get_rng_state(self.owner.device), effects
         try:
@@ -194,15 +203,16 @@ class Runner:
 
 
 class Program:
-    """`function` takes tensors and dicts of them, and returns one tensor.
+    """A tensor function that is called with arrays, and prepared once for each set of shapes.
 
-    Of what outlives a call, it changes nothing but its owner's `written_tensors`. With
-    `writes_back`, what it does to an input on the CPU is also done to the array that was given.
+    `function` takes tensors and dicts of them, and returns one tensor. It may change nothing that
+    outlives the call but its owner's `written_tensors`. With `writes_back`, what it does to an
+    input on the CPU is also done to the array that was given.
     """
 
     def __init__(self, function: Callable[..., Tensor], runner: Runner, writes_back: bool) -> None:
         self.function, self._runner, self.writes_back = function, runner, writes_back
-        self.calls: dict[tuple[Any, ...], Call] = {}  # by the inputs' shapes and dtypes
+        self.calls: dict[tuple[object, ...], Call] = {}  # by the inputs' shapes and dtypes
 
     def __call__(self, *inputs: Value) -> Value:
         flat = flatten(inputs) if inputs and isinstance(inputs[0], dict) else inputs
@@ -215,12 +225,12 @@ class Program:
         return call(flat)
 
 
-def _tape(call: Callable[[], Tensor]) -> Callable[[], NDArray[Any]]:
+def _tape(call: Callable[[], Tensor]) -> Callable[[], Array]:
     operations, result = record(call)
     steps = [step for operation in share_memory(operations, result) for step in lower(operation)]
     array = result.numpy()
 
-    def replay() -> NDArray[Any]:
+    def replay() -> Array:
         for step in steps:
             step()
         return array.copy()

@@ -1,4 +1,4 @@
-"""The global random streams that training draws from."""
+"""Save and restore the state of the global RNGs: Python's, NumPy's and torch's."""
 
 import contextlib
 import random
@@ -12,6 +12,7 @@ from ..envs.seeds import seed_globals
 
 
 def get_rng_state(device: torch.device) -> dict[str, Any]:
+    """Return the state of the global RNGs, with CUDA's if `device` is a GPU."""
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
@@ -21,6 +22,7 @@ def get_rng_state(device: torch.device) -> dict[str, Any]:
 
 
 def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
+    """Restore what `get_rng_state` returned."""
     random.setstate(rng_state["python"])
     np.random.set_state(rng_state["numpy"])
     torch.set_rng_state(torch.from_numpy(rng_state["torch"]))
@@ -30,7 +32,7 @@ def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
 
 @contextlib.contextmanager
 def separate_rng(seed: int) -> Iterator[None]:
-    """Inside, the global generators start from `seed`; afterwards they go on as if unused."""
+    """Seed the global RNGs for a block, and afterwards restore them as if it had not run."""
     # Asking for a card's state would start CUDA, so only if something has done so already.
     device = torch.device("cuda:0" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
     rng_state = get_rng_state(device)

@@ -22,22 +22,27 @@ _IN_PLACE = (torch.ops.aten.relu.default, torch.ops.aten.threshold_backward.defa
 
 @dataclass(frozen=True)
 class Operation:
+    """One recorded call of a torch operator, with the tensors that it read and wrote."""
+
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
 
     def tensors(self) -> list[Tensor]:
+        """List the tensors among its arguments and results."""
         return tensors_in((self.args, self.kwargs, self.result))
 
 
 def record(function: Callable[[], Tensor]) -> tuple[list[Operation], Tensor]:
+    """Call `function` once, and return the operations that it ran and its result."""
     with _Recorder() as recorder:
         result = function()
     return recorder.operations, result.detach()
 
 
 def address(tensor: Tensor) -> int:
+    """Return the address of the tensor's storage, which all its views share."""
     return tensor.untyped_storage().data_ptr()
 
 
@@ -50,7 +55,7 @@ class _Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or recording would import the compiler, which it is never under
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.aten._local_scalar_dense.default:
             if args[0].dtype == torch.int64:  # `one_hot` checks its range this way
@@ -61,19 +66,19 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **kwargs)
         # A view shares its source's memory, so a replay has nothing to do for it.
         sources = set(map(address, tensors_in(args)))
-        if op._schema.is_mutable or not all(
-            address(tensor) in sources for tensor in tensors_in(result)
-        ):
+        if op._schema.is_mutable or not sources.issuperset(map(address, tensors_in(result))):
             kept = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
             self.operations.append(Operation(op, *kept))
         return result
 
 
 def tensors_in(nested: object) -> list[Tensor]:
+    """List the tensors in nested tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
 def share_memory(operations: Sequence[Operation], result: Tensor) -> list[Operation]:
+    """Rewrite the operations so that large intermediate results reuse memory that is done with."""
     last_use = {address(t): i for i, op in enumerate(operations) for t in op.tensors()}
     last_use[address(result)] = len(operations)
     homes: dict[int, torch.UntypedStorage] = {}  # by the address that a result was recorded at
@@ -94,12 +99,8 @@ def share_memory(operations: Sequence[Operation], result: Tensor) -> list[Operat
         )
         for made in tensors_in(operation.result):
             own, size = address(made), made.untyped_storage().nbytes()
-            if (
-                own in inputs
-                or own == address(result)
-                or size < _WORTH_SHARING
-                or not made.is_floating_point()
-            ):
+            intermediate = own not in inputs and own != address(result)
+            if not intermediate or size < _WORTH_SHARING or not made.is_floating_point():
                 continue
             first = operation.args[0] if operation.op in _IN_PLACE else None
             if first is not None and address(first) in ending and _layout(first) == _layout(made):

@@ -1,4 +1,4 @@
-"""Send several arrays to a GPU in one copy, without waiting for it."""
+"""Move a program's inputs to the device, and its results back to the host."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,28 +10,32 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _ALIGNMENT = 256  # bytes, as CUDA's own allocations have
+Array = NDArray[Any]
 # An array or a tensor, or a dict of them. Results stay on the device until `to_host`.
 Value = Any
 Call = Callable[[Sequence[Value]], Value]  # takes the inputs with their dicts flattened
 
 
 class Transfer:
-    """For arrays shaped like `examples`. They arrive in `tensors`, which are always the same."""
+    """Sends several arrays to a GPU in one copy, without waiting for it.
 
-    def __init__(self, examples: Sequence[NDArray[Any]], device: torch.device) -> None:
+    The arrays must be shaped like `examples`. They always arrive in the same `tensors`.
+    """
+
+    def __init__(self, examples: Sequence[Array], device: torch.device) -> None:
         sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in examples)
         *starts, size = itertools.accumulate(sizes, initial=0)
         places = list(zip(examples, starts, strict=True))
-        self._arrived = torch.empty(size, dtype=torch.uint8, device=device)
+        self._on_device = torch.empty(size, dtype=torch.uint8, device=device)
         self.tensors = [
-            self._arrived[start : start + array.nbytes]
+            self._on_device[start : start + array.nbytes]
             .view(torch.from_numpy(np.empty(0, array.dtype)).dtype)
             .view(array.shape)
             .data
             for array, start in places
         ]
 
-        def buffer() -> tuple[torch.Tensor, list[NDArray[Any]], Any]:
+        def buffer() -> tuple[Tensor, list[Array], torch.cuda.Event]:
             # Only a copy from pinned memory returns at once.
             pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
             views = [np.ndarray(a.shape, a.dtype, pinned.numpy(), start) for a, start in places]
@@ -40,33 +44,36 @@ class Transfer:
         # One is filled while the other is on its way.
         self._buffers = itertools.cycle([buffer(), buffer()])
 
-    def send(self, arrays: Sequence[NDArray[Any]]) -> None:
+    def send(self, arrays: Sequence[Array]) -> None:
+        """Start copying `arrays` into `tensors`."""
         pinned, views, sent = next(self._buffers)
         sent.synchronize()  # it waits only if the GPU is two transfers behind
         for view, array in zip(views, arrays, strict=True):
             view[...] = array
-        self._arrived.copy_(pinned, non_blocking=True)
+        self._on_device.copy_(pinned, non_blocking=True)
         sent.record()
 
 
-def to_host(value: Value) -> NDArray[Any]:
-    array: NDArray[Any] = value if type(value) is np.ndarray else value.cpu().numpy()
+def to_host(value: Value) -> Array:
+    """Return an array or a tensor as a NumPy array, waiting for the device if need be."""
+    array: Array = value if type(value) is np.ndarray else value.cpu().numpy()
     return array
 
 
-def rows_to_host(values: Sequence[Value]) -> NDArray[Any]:
-    """Several results as one array, in one transfer."""
+def rows_to_host(values: Sequence[Value]) -> Array:
+    """Stack several results into one NumPy array, in one transfer."""
     if all(isinstance(value, Tensor) for value in values):
         return to_host(torch.stack(list(values)))
     return np.array([to_host(value) for value in values])
 
 
 def tensor_copy(value: Value) -> Tensor:
+    """Copy an array or a tensor into a new contiguous tensor."""
     return torch.as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
 
 
 def make_slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Tensor], Call]:
-    """Tensors on the device that hold `examples`, and a function that puts other inputs in them."""
+    """Copy `examples` to the device. Return those tensors, and a function that refills them."""
     if device.type == "cpu":
         slots = list(map(tensor_copy, examples))
         arrays = [slot.numpy() for slot in slots]
@@ -77,15 +84,15 @@ def make_slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Te
 
         return slots, copy_in
 
-    hosted = [i for i, v in enumerate(examples) if isinstance(v, np.ndarray) or v.is_cpu]
-    transfer = Transfer([to_host(examples[i]) for i in hosted], device) if hosted else None
-    sent = dict(zip(hosted, transfer.tensors, strict=True)) if transfer else {}
+    on_host = [i for i, v in enumerate(examples) if isinstance(v, np.ndarray) or v.is_cpu]
+    transfer = Transfer([to_host(examples[i]) for i in on_host], device) if on_host else None
+    sent = dict(zip(on_host, transfer.tensors, strict=True)) if transfer else {}
     slots = [sent[i] if i in sent else tensor_copy(value) for i, value in enumerate(examples)]
     others = [i for i in range(len(slots)) if i not in sent]
 
     def send(inputs: Sequence[Value]) -> None:
         if transfer:
-            transfer.send([to_host(inputs[i]) for i in hosted])
+            transfer.send([to_host(inputs[i]) for i in on_host])
         for i in others:
             slots[i].copy_(inputs[i].detach())
 
@@ -94,11 +101,12 @@ def make_slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Te
 
 
 def flatten(inputs: Sequence[Value]) -> Sequence[Value]:
+    """Replace each dict among the inputs with its values, in the order of their keys."""
     return [x for v in inputs for x in ([v[k] for k in sorted(v)] if isinstance(v, dict) else [v])]
 
 
 def nest(flat: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
-    """Undo `flatten`. Each dict keeps its own order."""
+    """Undo `flatten`, giving `flat` the structure of `like`. Each dict keeps its own order."""
     parts = iter(flat)
     return [
         value | {key: next(parts) for key in sorted(value)}

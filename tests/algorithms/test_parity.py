@@ -77,7 +77,7 @@ def test_the_start_up_check_passes_a_right_update(case):
         ("ppo box", FastPPO, "_total_loss", lambda loss: -loss, "update"),
         ("ppo box", FastPPO, "_values", lambda values: values + 1, "returns"),
         ("ppo box", distributions.Gaussian, "sample", lambda actions: -actions, "actions"),
-        ("td3 box", FastTD3, "_choose", lambda actions: -actions, "actions"),
+        ("td3 box", FastTD3, "_exploration_actions", lambda actions: -actions, "actions"),
     ],
 )
 def test_the_start_up_check_catches_a_wrong_one(monkeypatch, case, owner, name, spoil, part):

@@ -53,9 +53,9 @@ def test_a_users_python_state_is_not_frozen_by_graphs():
 
 def test_a_capture_that_fails_leaves_the_run_on_eager(monkeypatch):
     fast = built("sac box", GRAPHS, CARD)
-    follow = fast._critic_follower.follow
+    update = fast._critic_updater.update
     # Reading a value is allowed everywhere but in a capture.
-    fast._critic_follower.follow = lambda tau: (follow(tau), fast.log_ent_coef.item())
+    fast._critic_updater.update = lambda tau: (update(tau), fast.log_ent_coef.item())
     assert train(fast).backend == EAGER
     assert_alike(fast, trained("sac box", None, CARD))
 
