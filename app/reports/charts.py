@@ -1,4 +1,4 @@
-"""Lay out the learning curves, as coordinates for the page's SVG."""
+"""Lay out the learning curves and the timeline of devices, as coordinates for the page's SVG."""
 
 import contextlib
 import math
@@ -9,24 +9,25 @@ from datetime import datetime, timezone
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .groups import Group, Section
 from .reading import Run
-from .statistics import interval, mean
+from .statistics import Floats, interval, mean
 
 COLOURED = 8  # groups; the next ones are drawn faintly, and the rest not at all
 _DRAWN = 100
 _POINTS = 80
 LEFT, RIGHT, TOP, BOTTOM = 52, 520, 10, 270
-STEPS, SECONDS = 0, 1
+LANES_LEFT, LANES_RIGHT = 150, 1080
+STEPS, SECONDS = 0, 1  # the x axes, as rows of a run's curve
 
 Ticks = list[tuple[float, str]]
-LANES_LEFT, LANES_RIGHT = 150, 1080
 
 
 @dataclass(frozen=True)
 class Line:
+    """One group's mean curve and its confidence band, as SVG points."""
+
     group: int  # its place in the section
     points: str
     band: str
@@ -35,12 +36,15 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """The learning curves of one metric, with the ticks of both axes."""
+
     lines: list[Line]
     x_ticks: Ticks
     y_ticks: Ticks
 
 
 def chart(groups: Sequence[Group], metric: str, axis: int) -> Chart | None:
+    """Lay out the groups' curves of `metric` against `axis`, or return None if there are none."""
     curves = {n: _curve(g, metric, axis, n < COLOURED) for n, g in enumerate(groups[:_DRAWN])}
     drawn = {number: curve for number, curve in curves.items() if curve is not None}
     if not drawn:
@@ -52,7 +56,7 @@ def chart(groups: Sequence[Group], metric: str, axis: int) -> Chart | None:
     room = 0.04 * np.ptp(leading)
     to_y, y_ticks = scale(leading.min() - room, leading.max() + room, BOTTOM, TOP)
 
-    def points(xs: NDArray[Any], ys: NDArray[Any]) -> str:
+    def points(xs: Floats, ys: Floats) -> str:
         ys = np.clip(to_y(ys), TOP, BOTTOM)
         return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(to_x(xs), ys, strict=True))
 
@@ -63,8 +67,8 @@ def chart(groups: Sequence[Group], metric: str, axis: int) -> Chart | None:
     return Chart(lines, x_ticks, y_ticks)
 
 
-def _curve(group: Group, metric: str, axis: int, banded: bool) -> NDArray[Any] | None:
-    """Rows of x, the mean and the band's ends, as far as every run in it has got."""
+def _curve(group: Group, metric: str, axis: int, banded: bool) -> Floats | None:
+    """Return rows of x, the mean and the band's ends, as far as all the group's runs have got."""
     curves = [run.curves[metric] for run in group.finished or group.runs if metric in run.curves]
     if not curves:
         return None
@@ -78,9 +82,9 @@ def _curve(group: Group, metric: str, axis: int, banded: bool) -> NDArray[Any] |
 def scale(
     low: float, high: float, start: float, end: float, *, clock: bool = False
 ) -> tuple[Callable[[Any], Any], Ticks]:
-    """From values to coordinates, and round values to mark."""
+    """Return a function that maps values to coordinates, and ticks at round values."""
     if high - low <= 1e-9 * max(1, abs(high)):
-        low, high = low - (not clock and low != 0), high + 1
+        low, high = (low if clock or low == 0 else low - 1), high + 1
     units = [(86_400, " d"), (3600, " h"), (60, " min"), (1, " s")] if clock else []
     units = units or [(10**9, "G"), (10**6, "M"), (1000, "k"), (1, "")]
     unit, suffix = next((u for u in units if max(-low, high) >= 3 * u[0]), units[-1])
@@ -97,6 +101,8 @@ def scale(
 
 @dataclass(frozen=True)
 class Bar:
+    """The time for which one run held a device."""
+
     x: float
     width: float
     run: Run
@@ -106,23 +112,25 @@ class Bar:
 
 @dataclass(frozen=True)
 class Timeline:
+    """Which run held which device, and when."""
+
     began: str
     lanes: list[tuple[str, list[Bar]]]  # a device has several where runs shared it
     ticks: Ticks
 
 
 def timeline(sections: list[Section]) -> Timeline | None:
-    held: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    """Lay out a lane of bars for each device, or return None if no run has recorded one."""
+    held: dict[tuple[str, str], list[tuple[float, float, Run, int, int]]] = defaultdict(list)
     for s, section in enumerate(sections):
         for g, group in enumerate(section.groups):
             for run in group.runs:
                 with contextlib.suppress(KeyError, TypeError, ValueError):
                     for stay in run.record["stays"]:
-                        times = [
-                            datetime.fromisoformat(stay[k]).timestamp() for k in ("from", "until")
-                        ]
+                        start = datetime.fromisoformat(stay["from"]).timestamp()
+                        end = datetime.fromisoformat(stay["until"]).timestamp()
                         for device in stay["gpus"] or ["CPU"]:
-                            held[stay["host"], device].append((*times, run, s, g))
+                            held[stay["host"], device].append((start, end, run, s, g))
     if not held:
         return None
     first = min(stay[0] for stays in held.values() for stay in stays)
@@ -133,13 +141,14 @@ def timeline(sections: list[Section]) -> Timeline | None:
     for (host, device), stays in sorted(held.items()):
         ends: list[float] = []
         rows: list[list[Bar]] = []
-        for start, end, *whose in sorted(stays, key=lambda stay: stay[0]):
+        for start, end, run, s, g in sorted(stays, key=lambda stay: stay[0]):
             row = next((n for n, free in enumerate(ends) if free <= start), len(ends))
             ends[row : row + 1] = [end]
-            rows += [[]] * (row == len(rows))
+            rows += [[]] if row == len(rows) else []
             x = place(start - first)
-            rows[row].append(Bar(round(x, 1), round(max(place(end - first) - x, 0.5), 1), *whose))
+            width = max(place(end - first) - x, 0.5)
+            rows[row].append(Bar(round(x, 1), round(width, 1), run, s, g))
         name = f"{host}: {device}" if several else device
-        lanes += [(name * (n == 0), bars) for n, bars in enumerate(rows)]
+        lanes += [(name if n == 0 else "", bars) for n, bars in enumerate(rows)]
     began = datetime.fromtimestamp(first, timezone.utc)
     return Timeline(f"{began:%Y-%m-%d %H:%M} UTC", lanes, ticks)

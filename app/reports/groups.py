@@ -4,7 +4,6 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from ..config.fields import Mark, is_under
 from ..config.schema import Config
@@ -14,6 +13,8 @@ from .statistics import interquartile_mean, interval, mean
 
 @dataclass
 class Group:
+    """Runs that differ only in their seed, with statistics of the finished ones' scores."""
+
     runs: list[Run]
     settings: dict[str, str]
     label: str = ""
@@ -21,7 +22,7 @@ class Group:
 
     def __post_init__(self) -> None:
         self.finished = [r for r in self.runs if r.status == "finished" and r.score is not None]
-        scores: Any = [run.score for run in self.finished]
+        scores = [run.score for run in self.finished if run.score is not None]
         self.mean = float(mean(scores)) if scores else None
         self.iqm = float(interquartile_mean(scores)) if scores else None
         self.mean_interval = interval(scores, mean)
@@ -29,12 +30,13 @@ class Group:
 
     @property
     def tally(self) -> str:
+        """How many of its runs have each status."""
         return tally(self.runs)
 
 
 @dataclass(frozen=True)
 class Section:
-    """Returns compare only within one env."""
+    """The ranked groups of one env. Returns from different envs cannot be compared."""
 
     env: str
     groups: list[Group]  # the best first
@@ -42,16 +44,19 @@ class Section:
 
 
 def tally(runs: Iterable[Run]) -> str:
+    """Count the runs by status, as in "3 finished, 1 failed"."""
     counts = Counter(run.status for run in runs)
     return ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
 
 
 def sections(runs: Iterable[Run]) -> list[Section]:
-    by_env: dict[str, dict[Any, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    """Group the runs by their settings, and rank the groups in a section for each env."""
+    by_env: dict[str, dict[frozenset[tuple[str, str]], list[Run]]] = {}
     incidental = Config.keys_with(Mark.INCIDENTAL)
     for run in runs:
         kept = {k: _exact(v) for k, v in run.settings.items() if not is_under(k, incidental)}
-        by_env[kept.get("env.id", "unknown env")][frozenset(kept.items())].append(run)
+        groups = by_env.setdefault(kept.get("env.id", "unknown env"), {})
+        groups.setdefault(frozenset(kept.items()), []).append(run)
     return [
         _section(env, [Group(same, dict(sorted(key))) for key, same in by_env[env].items()])
         for env in sorted(by_env)
@@ -68,7 +73,7 @@ def _section(env: str, groups: list[Group]) -> Section:
         keys = _differing(alike)
         for group in alike:
             words = [f"{key}={_brief(group.settings.get(key, 'null'))}" for key in keys]
-            group.label = "  ".join([algo] * (len(by_algo) > 1 or not keys) + words)
+            group.label = "  ".join([algo, *words] if len(by_algo) > 1 or not keys else words)
     for rank, group in enumerate(groups, 1):
         group.rank = rank if group.finished else None
     return Section(env, groups, _differing(groups))
@@ -79,8 +84,8 @@ def _differing(groups: list[Group]) -> list[str]:
     return [key for key in keys if len({group.settings.get(key) for group in groups}) > 1]
 
 
-def _exact(value: Any) -> str:
-    """One spelling for 1e5, 100000 and "100000"."""
+def _exact(value: object) -> str:
+    """Spell a setting so that 1e5, 100000 and "100000" come out the same."""
     try:
         return repr(float(str(value))).removesuffix(".0")
     except ValueError:

@@ -1,5 +1,6 @@
 """The report as one HTML file that needs nothing else."""
 
+from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -9,13 +10,14 @@ from ..runs.metrics import EVAL_RETURN, TRAIN_RETURN
 from ..terminal import printable
 from . import charts
 from .groups import Section, tally
-from .tables import figure, span
+from .tables import number, span
 
 _METRICS = {EVAL_RETURN: "Evaluation return", TRAIN_RETURN: "Training return"}
 _AXES = {charts.STEPS: "timesteps", charts.SECONDS: "wall time"}
 
 
 def as_html(title: str, sections: list[Section]) -> str:
+    """Render the report's page."""
     engine = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -23,7 +25,7 @@ def as_html(title: str, sections: list[Section]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    engine.filters |= {"figure": figure, "span": span}
+    engine.filters |= {"number": number, "span": span}
     page = engine.get_template("page.html").render(
         title=title,
         tally=tally(run for s in sections for group in s.groups for run in group.runs),
@@ -44,7 +46,7 @@ def _charts(section: Section) -> list[tuple[str, str, charts.Chart]]:
     ]
 
 
-def _whiskers(section: Section) -> object:
-    """From a return to its place in the small plot beside each group."""
+def _whiskers(section: Section) -> Callable[[float], float]:
+    """Return the function that maps a return to its x in the small plot beside each group."""
     scores = [run.score or 0 for group in section.groups for run in group.finished] or [0]
     return charts.scale(min(scores), max(scores), 6, 154)[0]

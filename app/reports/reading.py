@@ -10,43 +10,46 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..config.files import read_hydras_copy
 from ..errors import BerthError, last_line
 from ..runs.checkpoints import Checkpoints
-from ..runs.folder import read_record
+from ..runs.folder import latest_returns
 from ..runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
 from ..runs.run_status import find_runs_and_sweeps
+from .statistics import Floats
 
 _MOST_ROWS = 300  # of each kind, spread over the run
 
 
 @dataclass(frozen=True)
 class Run:
+    """One run as a report sees it: its status, settings and learning curves."""
+
     folder: str
-    name: str  # as much of that as tells it from the others
+    name: str  # the part of its path that tells it from the others
     status: str
     error: str
     settings: dict[str, Any]  # by dotted key
     record: dict[str, Any]
-    curves: dict[str, NDArray[Any]]  # by metric: a row each of timesteps, seconds and value
+    curves: dict[str, Floats]  # by metric: a row each of timesteps, seconds and value
 
     @property
     def score(self) -> float | None:
-        """Its latest evaluation, or with none its recent training episodes."""
-        scores = (self.record.get("eval_return"), self.record.get("train_return"))
-        return next((s for s in scores if isinstance(s, int | float) and math.isfinite(s)), None)
+        """The return of its latest evaluation, or without one that of recent training episodes."""
+        return next(filter(math.isfinite, latest_returns(self.record)), None)
 
     @property
     def seconds(self) -> float | None:
+        """The wall time at the end of its curves, if it has any."""
         return max((float(curve[1, -1]) for curve in self.curves.values()), default=None)
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:
+    """Read every run under the folders, sweeps' jobs included, each once."""
     found: dict[Path, dict[str, Any]] = {}
     for top in folders:
-        singles, sweeps = find_runs_and_sweeps(top, configs=True)
+        singles, sweeps = find_runs_and_sweeps(top, details=True)
         for entry in (*singles, *(job for sweep in sweeps for job in sweep["jobs"])):
             found.setdefault(Path(entry["folder"]).resolve(), entry)
     common = Path(os.path.commonpath([path.parent for path in found] or [Path()]))
@@ -59,7 +62,7 @@ def _read(folder: Path, name: str, entry: dict[str, Any]) -> Run:
         config = Checkpoints(folder).read_config() or config or read_hydras_copy(folder) or {}
     error = last_line(entry["error"])
     settings = dict(_flat(config))
-    contents = (settings, read_record(folder), _curves(folder))
+    contents = (settings, entry["record"], _curves(folder))
     return Run(entry["folder"], name, str(entry["status"]), error, *contents)
 
 
@@ -71,7 +74,7 @@ def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield f"{prefix}{key}", value
 
 
-def _curves(folder: Path) -> dict[str, NDArray[Any]]:
+def _curves(folder: Path) -> dict[str, Floats]:
     try:
         lines = (folder / METRICS).read_bytes().splitlines()
     except OSError:

@@ -6,24 +6,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+Floats = NDArray[np.float64]
 _RESAMPLES = 2000
 
 
 def mean(values: ArrayLike) -> Any:
+    """Return the mean."""
     return np.mean(np.asarray(values), axis=-1)
 
 
 def interquartile_mean(values: ArrayLike) -> Any:
-    """Without the lowest and the highest quarter, each rounded down, as rliable has it."""
+    """Return the mean without the lowest and highest quarters, each rounded down as in rliable."""
     ordered = np.sort(values, axis=-1)
     count = ordered.shape[-1]
     return mean(ordered[..., count // 4 : count - count // 4])
 
 
 def interval(
-    values: ArrayLike, statistic: Callable[[NDArray[Any]], Any], resamples: int = _RESAMPLES
+    values: ArrayLike, statistic: Callable[[Floats], Floats], resamples: int = _RESAMPLES
 ) -> Any:
-    """The two ends of the 95% percentile-bootstrap interval; None for a single value."""
+    """Return both ends of the 95% percentile-bootstrap interval, or None for a single value."""
     ordered = np.sort(values, axis=-1)  # so that their order makes no difference
     count = ordered.shape[-1]
     if count < 2:

@@ -1,1 +1,1 @@
-"""A run's folder."""
+"""What a run keeps on disk: its record, metrics, checkpoints and lock, and a sweep's journal."""

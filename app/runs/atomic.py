@@ -1,4 +1,4 @@
-"""Files that are either whole or as they were, whenever the writer dies."""
+"""Write files atomically: if the writer dies, each is either complete or as it was."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def atomic_files(*paths: Path) -> Iterator[list[BinaryIO]]:
-    """Files of one folder. None takes its name until all are on the disk."""
+    """Open files of one folder for writing. None gets its name until all are on the disk."""
     partials = [path.with_name(f".{path.name}.partial") for path in paths]
     try:
         with contextlib.ExitStack() as stack:

@@ -29,12 +29,15 @@ _CHUNK = 2**22
 
 
 class Checkpoints:
+    """Reads and writes the checkpoints and the stored config of the run in folder `run`."""
+
     def __init__(self, run: Path) -> None:
         self._folder = run / "checkpoints"
         # The second copy is for evaluating and reporting, once the checkpoints have been deleted.
         self._configs = self._folder / "config.json", run / "config.json"
 
     def write_config(self, values: dict[str, Any]) -> None:
+        """Store the run's config, which a resume reads back."""
         self._folder.mkdir(exist_ok=True)
         for partial in self._folder.glob(".*.partial"):  # from a writer that was killed
             partial.unlink()
@@ -44,6 +47,7 @@ class Checkpoints:
                 file.write(text.encode())
 
     def read_config(self) -> dict[str, Any] | None:
+        """Return the stored config, or None if there is none."""
         own, copy = self._configs
         # Another program's folder may have a config.json too.
         path = own if own.exists() or not copy.with_name("run.json").exists() else copy
@@ -62,13 +66,14 @@ class Checkpoints:
             ) from None
 
     def save(self, timesteps: int, state: State, keep: int) -> None:
+        """Write a checkpoint, and delete all but the newest `keep`."""
         with atomic_files(self._folder / f"{timesteps:012d}.zip") as [file]:
             write_archive(file, {"format": FORMAT, **state})
         for old in self.files()[keep:]:
             old.unlink()
 
     def latest(self) -> State | None:
-        """The newest state that is whole; None if there has never been one."""
+        """Load the newest undamaged checkpoint, or return None if there has never been one."""
         files = self.files()
         for position, path in enumerate(files):
             try:
@@ -91,12 +96,13 @@ class Checkpoints:
         return None
 
     def files(self) -> list[Path]:
-        """The newest first."""
+        """List the checkpoint files, newest first."""
         found = (path for path in self._folder.glob("*.zip") if path.stem.isdecimal())
         return sorted(found, key=lambda path: int(path.stem), reverse=True)
 
 
 def unreadable(path: Path, error: BaseException) -> BerthError:
+    """Make the error for a file that cannot be read now, but may well be intact."""
     return BerthError(
         f"{path} cannot be read just now ({describe(error)}). It has been left as it is: check "
         "the file system and your permissions, and try again."
@@ -104,12 +110,15 @@ def unreadable(path: Path, error: BaseException) -> BerthError:
 
 
 def _read(path: Path) -> State:
-    """Only a file that can be read to its end, and fails twice, counts as damaged."""
+    """Read a checkpoint, telling an I/O error from damage.
+
+    Only a file that can be read to its end, and fails twice, counts as damaged.
+    """
     with contextlib.suppress(Exception):  # zipfile reports some I/O errors as bad contents
         return dict(read_archive(path))
     try:
         with path.open("rb") as file:
-            while file.read(2**22):
+            while file.read(_CHUNK):
                 pass
         return dict(read_archive(path))
     except (OSError, MemoryError) as error:
@@ -132,6 +141,8 @@ class Bulk:
 
 @dataclass(frozen=True)
 class StoredArray:
+    """A large array in a checkpoint file, which stays there until `read_into` is called."""
+
     path: Path
     name: str
 
@@ -147,7 +158,8 @@ class StoredArray:
                 flat[start : start + _CHUNK] = np.frombuffer(file.read(_CHUNK), np.uint8)
 
 
-def is_storable(value: Any) -> bool:
+def is_storable(value: object) -> bool:
+    """Return whether a checkpoint can hold the value: plain data and arrays, in containers."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufU"
     if isinstance(value, dict):
@@ -157,16 +169,17 @@ def is_storable(value: Any) -> bool:
     return isinstance(value, str | int | float | None)
 
 
-def write_archive(file: IO[bytes], state: Any) -> None:
+def write_archive(file: IO[bytes], state: object) -> None:
+    """Write `state` to `file` as a checkpoint's zip."""
     with zipfile.ZipFile(file, "w") as archive:
 
-        def store(array: Any) -> str:
+        def store(array: NDArray[Any]) -> str:
             name = f"{len(archive.filelist)}.npy"
             with archive.open(name, "w", force_zip64=True) as member:
                 npy.write_array(member, np.asarray(array), (1, 0), allow_pickle=False)
             return name
 
-        def encode(value: Any) -> Any:
+        def encode(value: object) -> object:
             if isinstance(value, Bulk):
                 return {"bulk": store(value.array)}
             if isinstance(value, np.ndarray):
@@ -184,12 +197,12 @@ def write_archive(file: IO[bytes], state: Any) -> None:
 
 
 def read_archive(path: Path) -> Any:
-    """Checks every byte first, and raises if any is wrong."""
+    """Read what `write_archive` wrote, after checking every checksum."""
     with zipfile.ZipFile(path) as archive:
         if (damaged := archive.testzip()) is not None:
             raise ValueError(f"its {damaged} fails its checksum")
 
-        def decode(node: dict[str, Any]) -> Any:
+        def decode(node: dict[str, Any]) -> object:
             [(kind, content)] = node.items()
             if kind == "bulk":
                 return StoredArray(path, archive.getinfo(content).filename)

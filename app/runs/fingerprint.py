@@ -32,23 +32,24 @@ _DEPTH = 6
 
 
 def is_users(thing: object) -> bool:
+    """Return whether the object's class is the user's, and not Berth's or a known library's."""
     return _is_users_class(type(thing))
 
 
 def fingerprint(
     thing: object, skip: Collection[str] = (), held: Collection[int] = ()
 ) -> dict[str, int]:
-    """By name: its attributes, and those of the user's classes and modules that it comes from.
+    """Return a checksum for each attribute of `thing`, and of its user's classes and modules.
 
-    Objects whose ids are in `held` are someone else's to save.
+    The names in `skip` are left out, as are objects with ids in `held`, which are saved elsewhere.
     """
     owner = type(thing).__name__
     values = {f"{owner}.{name}": value for name, value in vars(thing).items() if name not in skip}
     for kind in filter(_is_users_class, type(thing).__mro__):
-        homes: list[Any] = [kind, sys.modules.get(kind.__module__)]
-        for home in filter(None, homes):
-            shared = {name: v for name, v in vars(home).items() if not name.startswith("__")}
-            values = {f"{home.__name__}.{name}": v for name, v in shared.items()} | values
+        scopes: list[Any] = [kind, sys.modules.get(kind.__module__)]
+        for scope in filter(None, scopes):
+            shared = {name: v for name, v in vars(scope).items() if not name.startswith("__")}
+            values = {f"{scope.__name__}.{name}": v for name, v in shared.items()} | values
     found = {}
     for name, value in values.items():
         checksum, pieces = 0, _pieces(value, {id(thing), *held}, _DEPTH)
@@ -60,6 +61,7 @@ def fingerprint(
 
 
 def differing(saved: Mapping[str, int], now: Mapping[str, int]) -> list[str]:
+    """Name the attributes whose checksums differ between two fingerprints."""
     return [name for name in {**saved, **now} if saved.get(name) != now.get(name)]
 
 
@@ -67,12 +69,11 @@ def _is_users_class(kind: type) -> bool:
     return kind.__module__.partition(".")[0] not in _LIBRARIES
 
 
-def _pieces(value: Any, seen: set[int], depth: int) -> Iterator[bytes]:
-    """The bytes of all the plain data in a value. What native code holds cannot be seen."""
+def _pieces(value: object, seen: set[int], depth: int) -> Iterator[bytes]:
+    """Yield the bytes of all the plain data in a value. What native code holds cannot be seen."""
     if isinstance(value, str | bytes | int | float | complex | np.generic | None):
-        yield repr(value.item() if isinstance(value, np.generic) else value).encode(
-            errors="replace"
-        )
+        plain = value.item() if isinstance(value, np.generic) else value
+        yield repr(plain).encode(errors="replace")
         return
     if isinstance(value, _CODE) or id(value) in seen or not depth:
         return

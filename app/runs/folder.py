@@ -1,4 +1,4 @@
-"""What run.json holds."""
+"""A run's folder, and run.json in it, which records the run's status and progress."""
 
 import contextlib
 import importlib.metadata
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import RequestError, Stopped, describe, explaining_storage
 from .atomic import atomic_files
@@ -25,13 +25,19 @@ _PACKAGES = ("berth-rl", "stable-baselines3", "torch", "gymnasium", "numpy", "hy
 RECORD = "run.json"
 # Space that is held back, so that run.json can still say that the disk is full.
 _RESERVE = ".reserve"
+_KEPT_ON_RESUME = (
+    *("id", "started", "command", "working_dir", "stays", "exact", "timesteps", "saved_timesteps"),
+    *("train_return", "eval_return", "best_return"),
+)
 
 
 def now() -> str:
+    """Return the time in UTC, in ISO format."""
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of the packages that a run's results depend on."""
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -40,7 +46,7 @@ def versions() -> dict[str, str]:
 
 
 def git_commit() -> str | None:
-    """The commit of the current folder, where the user's own code is."""
+    """Return the git commit of the current folder, where the user's own code is, or None."""
     try:
         git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, timeout=10)
     except (OSError, subprocess.TimeoutExpired):
@@ -50,13 +56,15 @@ def git_commit() -> str | None:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """The contents of run.json."""
+
     format: int = FORMAT
-    id: str = field(default_factory=lambda: secrets.token_hex(6))  # W&B's too
-    status: str = "running"  # or "finished", "failed", "stopped"
+    id: str = field(default_factory=lambda: secrets.token_hex(6))  # also the W&B run's id
+    status: Literal["running", "finished", "failed", "stopped"] = "running"
     timesteps: int = 0
     total_timesteps: int = 0
-    saved_timesteps: int = 0  # where model.zip and the last checkpoint stand
-    exact: bool | None = True  # False once a resume has not been; None once one may not have been
+    saved_timesteps: int = 0  # those of model.zip and the last checkpoint
+    exact: bool | None = True  # whether every resume was bit-exact; None if that is not known
     error: str | None = None
     train_return: float | None = None  # the mean of recent training episodes
     eval_return: float | None = None  # the latest evaluation's mean
@@ -73,9 +81,9 @@ class RunRecord:
 
 
 def read_record(path: Path, *, strict: bool = False) -> dict[str, Any]:
-    """What the folder's run.json says; nothing if there is none to read.
+    """Return the contents of the folder's run.json, or an empty dict if there is none to read.
 
-    Whoever is going to write there must be `strict`, and not take an I/O error for an empty folder.
+    With `strict`, an I/O error is raised: a writer must not take one for an empty folder.
     """
     try:
         record = json.loads((path / RECORD).read_bytes())
@@ -89,12 +97,13 @@ def read_record(path: Path, *, strict: bool = False) -> dict[str, Any]:
 
 
 def holds_run(path: Path) -> bool:
-    """One that ended before it trained does not count."""
+    """Return whether the folder holds a run. One that ended before it trained does not count."""
     saved = (path / "model.zip").exists() or any(path.glob("checkpoints/*.zip"))
     return saved or bool(read_record(path).get("timesteps"))
 
 
 def check_unused(path: Path) -> None:
+    """Refuse to start a new run in a folder that already holds one."""
     if holds_run(path):
         raise RequestError(
             f"{path} holds a run already, and training never overwrites one. "
@@ -103,7 +112,7 @@ def check_unused(path: Path) -> None:
 
 
 def record_death(path: Path, status: str, cause: str) -> None:
-    """For a run whose process ended before it could say so itself."""
+    """Write the final status of a run whose process ended before it could do so itself."""
     record = read_record(path)
     if record.get("status") == "running":
         with contextlib.suppress(OSError):
@@ -112,17 +121,24 @@ def record_death(path: Path, status: str, cause: str) -> None:
             )
 
 
+def latest_returns(record: Mapping[str, Any]) -> list[float]:
+    """List the returns that a run can be scored by: its evaluation's first, then training's."""
+    returns = (record.get("eval_return"), record.get("train_return"))
+    return [value for value in returns if isinstance(value, int | float)]
+
+
 def progress_cells(record: Mapping[str, Any]) -> tuple[str, str]:
-    """How far a run has got and its latest return, for a table."""
+    """Format a run's progress and its latest return, as two cells of a table."""
     done, total = record.get("timesteps"), record.get("total_timesteps")
-    scores = (record.get("eval_return"), record.get("train_return"))
-    score = next((f"{score:.6g}" for score in scores if isinstance(score, int | float)), "")
+    score = next((f"{score:.6g}" for score in latest_returns(record)), "")
     if isinstance(done, int) and isinstance(total, int) and total > 0:
         return f"{min(done / total, 1):.0%} of {total:,}", score
     return "", score
 
 
 class RunFolder:
+    """Writes a running run's files, and keeps its run.json up to date."""
+
     def __init__(self, path: Path, record: RunRecord) -> None:
         self.path, self.record = path, record
         self._writing = threading.RLock()
@@ -131,23 +147,10 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path, total_timesteps: int) -> "RunFolder":
-        """With what lasts from the folder's earlier record, if it has trained before."""
+        """Start a new record, keeping the history of the earlier one if the run has trained."""
         earlier = read_record(path, strict=True)
-        lasting = (
-            "id",
-            "started",
-            "command",
-            "timesteps",
-            "saved_timesteps",
-            "train_return",
-            "eval_return",
-            "best_return",
-            "exact",
-            "working_dir",
-            "stays",
-        )
         trained = earlier.get("timesteps") or earlier.get("saved_timesteps")
-        kept = {key: earlier[key] for key in lasting if trained and key in earlier}
+        kept = {key: earlier[key] for key in _KEPT_ON_RESUME if trained and key in earlier}
         folder = cls(path, RunRecord(total_timesteps=total_timesteps, **kept))
         folder._finished = earlier if earlier.get("status") == "finished" else {}
         return folder
@@ -158,15 +161,18 @@ class RunFolder:
         return self._finished.get("saved_timesteps") == self.record.saved_timesteps
 
     def update(self, **changes: Any) -> None:
+        """Change fields of the record, and write run.json."""
         with self._writing:
             self.record = replace(self.record, **changes)
             self._stay["until"] = now()
             self.write_json(RECORD, asdict(self.record))
 
     def write_json(self, name: str, document: object) -> None:
+        """Write a JSON file into the folder, atomically."""
         self.write_files({name: json.dumps(document, indent=2).encode() + b"\n"})
 
     def write_files(self, contents: Mapping[str, bytes], subfolder: str = "") -> None:
+        """Write several files, given by name. None is replaced until all are on the disk."""
         (self.path / subfolder).mkdir(exist_ok=True)
         with atomic_files(*(self.path / subfolder / name for name in contents)) as files:
             for file, content in zip(files, contents.values(), strict=True):
@@ -174,7 +180,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def running(self, gpus: Sequence[str] = ()) -> Iterator[None]:
-        """Record where the work inside is done, and how it ends."""
+        """Mark the run as running on `gpus` during the block, and then record how it ended."""
         self._stay = {"host": self.record.host, "gpus": list(gpus), "from": now()}
         self.update(status="running", stays=[*self.record.stays, self._stay])
         try:
@@ -191,12 +197,12 @@ class RunFolder:
         self._end(status="finished")
 
     def abandon(self) -> None:
-        """From another thread, just before the process ends without saving."""
+        """Mark the run as stopped at its last save. Another thread calls it just before exit."""
         self._writing.acquire(timeout=1)  # and never released
         self._end(status="stopped", timesteps=self.record.saved_timesteps)
 
     def _fail(self, cause: str) -> None:
-        """An extension that fails before it has saved anything leaves the run finished."""
+        """Record a failure. A finished run stays finished if its extension has saved nothing."""
         if not self.extends_finished_run:
             self._end(status="failed", error=cause)
             return

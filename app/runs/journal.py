@@ -19,6 +19,7 @@ FORMAT = 1
 
 
 def append_event(sweep: Path, job: int, **changes: Any) -> None:
+    """Add a line to the sweep's journal, with the fields of a job that have changed."""
     with (sweep / JOURNAL).open("a+") as file:
         if file.tell() == 0:
             file.write(json.dumps({"format": FORMAT}) + "\n")
@@ -28,7 +29,7 @@ def append_event(sweep: Path, job: int, **changes: Any) -> None:
 
 
 def job_names(overrides: Sequence[Sequence[str]]) -> list[str]:
-    """For each job, the overrides that tell it from the others, as they were typed."""
+    """Name each job by the overrides that tell it from the others, as they were typed."""
     shared = set.intersection(*map(set, overrides)) if len(overrides) > 1 else set()
     own = (
         [o for o in each if o not in shared and not o.startswith("hydra.")] for each in overrides
@@ -37,7 +38,7 @@ def job_names(overrides: Sequence[Sequence[str]]) -> list[str]:
 
 
 def read_jobs(sweep: Path) -> list[dict[str, Any]]:
-    """Each job as its events leave it."""
+    """Replay the journal, and return the latest fields of each job, in the jobs' order."""
     jobs: dict[int, dict[str, Any]] = {}
     with (sweep / JOURNAL).open("rb") as file:
         for line in file:

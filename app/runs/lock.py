@@ -34,6 +34,8 @@ _HEARTBEAT_NAME = re.compile(r"\.writer-(\w+)-(\d+)-(\d{1,9})-\w+")
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """A file that a folder's writer keeps touching, and the process that its name gives."""
+
     path: Path
     machine: str
     namespace: int  # of its process id
@@ -41,6 +43,7 @@ class Heartbeat:
 
     @property
     def on_this_machine(self) -> bool:
+        """Whether its process runs on this machine, though perhaps in another container."""
         return self.machine == _machine()
 
     @property
@@ -49,7 +52,7 @@ class Heartbeat:
         return self.on_this_machine and self.namespace == _pid_namespace()
 
     def last_beat(self) -> float | None:
-        """When it was last touched, or None if it is gone."""
+        """Return when the file was last touched, or None if it is gone."""
         try:
             with self.path.open("rb") as file:  # opening makes NFS ask its server
                 return os.fstat(file.fileno()).st_mtime
@@ -57,6 +60,7 @@ class Heartbeat:
             return None
 
     def seems_alive(self) -> bool:
+        """Return whether its process is alive, judging by the last beat if it is not visible."""
         if (last := self.last_beat()) is None:
             return False
         if not self.is_visible:
@@ -92,7 +96,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def in_use(folder: Path) -> bool:
-    """Whether a live process, on any machine, is inside `locked(folder)`."""
+    """Return whether a live process, on any machine, is inside `locked(folder)`."""
     try:
         with (folder / _LOCK).open("rb") as file:
             free = _flock(file.fileno(), fcntl.LOCK_SH)
@@ -102,12 +106,15 @@ def in_use(folder: Path) -> bool:
 
 
 def try_lock(fd: int, kind: int) -> bool:
-    """False if another process holds the lock. A file system without locks gives True."""
+    """Try to take a `flock`, and return False only if another process holds it.
+
+    On a file system without locks it returns True.
+    """
     return _flock(fd, kind) is not False
 
 
 def _flock(fd: int, kind: int) -> bool | None:
-    """Whether the lock was taken, or None on a file system without locks."""
+    """Return whether the lock was taken, or None on a file system without locks."""
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -126,12 +133,15 @@ def _take_flock(fd: int, folder: Path) -> bool:
 
 
 def _may_live(writer: Heartbeat, has_flock: bool) -> bool:
-    """`has_flock` says that we got the lock, which no live writer on this machine would allow."""
+    """Return whether the writer may be alive. With `has_flock`, none on this machine can be."""
     return not (has_flock and writer.on_this_machine) and writer.seems_alive()
 
 
 def _take_over(writer: Heartbeat, has_flock: bool) -> None:
-    """Remove a dead writer's heartbeat. One that cannot be seen from here is watched for a beat."""
+    """Remove a dead writer's heartbeat, or raise if it is alive.
+
+    A writer whose process cannot be seen from here is watched until it beats or goes stale.
+    """
     last, told = writer.last_beat(), False
     while _may_live(writer, has_flock):
         if writer.is_visible or writer.last_beat() not in (last, None):
@@ -149,7 +159,7 @@ def _refusal(folder: Path) -> RequestError:
 
 
 def heartbeats(folder: Path) -> list[Heartbeat]:
-    """Those in the folder, of live writers and of killed ones."""
+    """List the heartbeats in the folder, of live writers and of killed ones."""
     names = filter(None, map(_HEARTBEAT_NAME.fullmatch, os.listdir(folder)))
     return [Heartbeat(folder / name[0], name[1], int(name[2]), int(name[3])) for name in names]
 
@@ -185,7 +195,7 @@ def _beat(path: Path, ended: threading.Event) -> None:
 
 
 def _machine() -> str:
-    """Names the running kernel, which containers share whatever their host names."""
+    """Identify the running kernel, which containers share whatever their host names."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{zlib.crc32(boot.read_bytes() if boot.exists() else platform.node().encode()):08x}"
 

@@ -11,25 +11,29 @@ TRAIN_RETURN = "rollout/ep_rew_mean"
 
 
 def sync_metrics(folder: Path) -> int:
-    """Make sure that the rows so far are on the disk, and return their size."""
+    """Flush the rows so far to the disk, and return their size in bytes."""
     with (folder / METRICS).open("ab") as file:
         os.fsync(file.fileno())
         return file.tell()
 
 
 def cut_metrics(folder: Path, size: int) -> None:
+    """Truncate the file to `size` bytes, dropping the rows that were logged after that."""
     with (folder / METRICS).open("ab") as file:
         file.truncate(min(size, file.tell()))
 
 
 class Evaluations:
-    """Follows the evaluations of a run that is under way."""
+    """Reads the evaluations of a run from its metrics file while the run is under way."""
 
     def __init__(self, folder: Path) -> None:
         self._path, self._read = folder / METRICS, 0
 
     def new(self) -> list[tuple[int, float]]:
-        """Timesteps and return. After a resume has cut the file back, some come again."""
+        """Return the timesteps and return of each evaluation since the last call.
+
+        After a resume has truncated the file, some are returned again.
+        """
         found = []
         with contextlib.suppress(OSError), self._path.open("rb") as file:
             file.seek(self._read if self._read <= os.fstat(file.fileno()).st_size else 0)

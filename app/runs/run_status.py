@@ -1,4 +1,4 @@
-"""How a run stands: the one answer that `resume`, `status`, `report` and sweeps go by."""
+"""Work out a run's status, in the one way that `resume`, `status`, `report` and sweeps share."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from .journal import JOURNAL, read_jobs
 from .lock import in_use
 
 _SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return")
-# A sweep with no launcher stands as the first of these that any of its jobs does.
+# The status of a sweep whose launcher has gone, by the first of these that any of its jobs has.
 _OVERALL = {
     "running": "running",
     "dead": "dead",
@@ -30,6 +30,8 @@ _OVERALL = {
 
 @dataclass(frozen=True)
 class RunStatus:
+    """A run's status and error, with the contents of its run.json as `record`."""
+
     folder: Path
     # "running", "finished", "failed", "stopped"; "dead" if it says that it runs and has no writer;
     # "unreadable"; or for a sweep's job, "queued", "cancelled" or "pruned".
@@ -38,12 +40,12 @@ class RunStatus:
     record: dict[str, Any]
 
     def has_reached(self, total_timesteps: int) -> bool:
-        """Whether it is done with that total, also where a callback ended it early."""
+        """Return whether the run has finished that many steps, or a callback ended them early."""
         reached = (self.record.get(key) or 0 for key in ("timesteps", "total_timesteps"))
         return self.record.get("status") == "finished" and total_timesteps <= max(reached)
 
     def check_total(self, total_timesteps: int, rounded: int) -> None:
-        """A total may be lowered, as far as what has been trained and saved."""
+        """Refuse to lower `total_timesteps` below what has been trained and saved."""
         trained = max(self.record.get("saved_timesteps") or 0, model_timesteps(self.folder))
         if rounded < trained and total_timesteps < self.record.get("total_timesteps", 0):
             raise RequestError(
@@ -52,7 +54,7 @@ class RunStatus:
             )
 
     def check_resumable(self) -> None:
-        """Refuse to go on from further back than the model that the run has saved."""
+        """Refuse a resume that would start from further back than the run's saved model."""
         saved, files = self.record.get("saved_timesteps"), Checkpoints(self.folder).files()
         further = f"To train that model further, start a run with init_from={self.folder}/model.zip"
         if saved and not files:
@@ -71,13 +73,13 @@ class RunStatus:
 def run_status(
     folder: Path, job: Mapping[str, Any] | None = None, sweep_alive: bool = False
 ) -> RunStatus:
-    """`job` is what a sweep's journal says of the run, if it is a sweep's."""
+    """Return the status of the run in `folder`. For a sweep's run, `job` is its journal entry."""
     alive = in_use(folder)  # first, or a run that ends in between would look dead
     record = read_record(folder)
     status, error = record.get("status", "unreadable"), record.get("error")
     if status == "running" and not alive:
         status = "dead"
-    if job is not None and not _knows_better(status, record, job, sweep_alive):
+    if job is not None and not _record_outranks_journal(status, record, job, sweep_alive):
         status, error = job.get("status"), job.get("error")
         if status == "running" and not sweep_alive:
             status = "dead"
@@ -85,7 +87,7 @@ def run_status(
 
 
 def model_timesteps(folder: Path) -> int:
-    """How far the folder's model.zip has been trained; 0 if there is none to read."""
+    """Return the timesteps of the folder's model.zip, or 0 if there is none to read."""
     try:
         with zipfile.ZipFile(folder / "model.zip") as archive:
             return int(json.loads(archive.read("data"))["num_timesteps"])
@@ -95,10 +97,10 @@ def model_timesteps(folder: Path) -> int:
         raise unreadable(folder / "model.zip", error) from None
 
 
-def _knows_better(
+def _record_outranks_journal(
     status: str, record: Mapping[str, Any], job: Mapping[str, Any], sweep_alive: bool
 ) -> bool:
-    """Whether the run's own record outranks the journal. It may have been resumed by itself."""
+    """Return whether to believe run.json: the run may have been resumed outside its sweep."""
     if not record or (sweep_alive and job.get("status") in ("queued", "running")):
         return False
     began = record["stays"][-1].get("from", "") if record.get("stays") else ""
@@ -107,32 +109,36 @@ def _knows_better(
 
 
 def find_runs_and_sweeps(
-    top: Path, *, configs: bool = False
+    top: Path, *, details: bool = False
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The single runs and the sweeps."""
+    """Return the single runs and the sweeps under `top`, as `berth status --json` lists them.
+
+    With `details`, each run also has its whole `record`, and each job of a sweep its `config`.
+    """
     runs, sweeps = [], []
     for name, subfolders, files in os.walk(top):
         subfolders.sort()
         if JOURNAL in files:
-            sweeps.append(_sweep(Path(name), configs))
+            sweeps.append(_sweep(Path(name), details))
         elif RECORD in files:
-            runs.append(_run(run_status(Path(name))))
+            runs.append(_run(run_status(Path(name)), details))
         else:
             continue
         subfolders.clear()
     return runs, sweeps
 
 
-def _run(state: RunStatus) -> dict[str, Any]:
+def _run(state: RunStatus, details: bool) -> dict[str, Any]:
     shown = {key: state.record.get(key) for key in _SHOWN}
+    shown |= {"record": state.record} if details else {}
     return {"folder": str(state.folder), "status": state.status, **shown, "error": state.error}
 
 
-def _sweep(folder: Path, configs: bool) -> dict[str, Any]:
+def _sweep(folder: Path, details: bool) -> dict[str, Any]:
     alive = in_use(folder)
-    facts = ("job", "overrides", "gpus", *(["config"] if configs else []))
+    facts = ("job", "overrides", "gpus", *(["config"] if details else []))
     jobs = [
-        _run(run_status(folder / job.get("folder", ""), job, alive))
+        _run(run_status(folder / job.get("folder", ""), job, alive), details)
         | {k: job.get(k) for k in facts}
         for job in read_jobs(folder)
     ]
