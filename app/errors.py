@@ -30,7 +30,7 @@ class RequestError(BerthError):
 
 
 class Stopped(SystemExit):
-    """A signal ended the work. It passes through `except Exception`."""
+    """A signal stopped the work. As a `SystemExit`, it passes through `except Exception`."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -42,13 +42,14 @@ class Stopped(SystemExit):
 
 
 def suggest(typed: str, known: Iterable[str]) -> str:
-    """The sentence " Did you mean X?" for the closest of `known`, or nothing."""
+    """Return " Did you mean X?" for the closest of `known`, or "" if none is close."""
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(typed.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[close[0]]}?" if close else ""
 
 
 def missing_extra(subject: str, extra: str) -> RequestError:
+    """Make the error that says `subject` needs an optional extra, and how to install it."""
     return RequestError(
         f"{subject} needs the {extra} extra. Install it with: "
         f"{shlex.quote(sys.executable)} -m pip install 'berth-rl[{extra}]'"
@@ -56,14 +57,14 @@ def missing_extra(subject: str, extra: str) -> RequestError:
 
 
 def check_extra(subject: str, extra: str, *modules: str) -> None:
-    """The extra installs `modules`, or else one of its own name."""
+    """Raise unless the extra's `modules` are installed; by default, the one of its own name."""
     if not all(map(importlib.util.find_spec, modules or [extra])):
         raise missing_extra(subject, extra)
 
 
 @contextlib.contextmanager
 def explaining_storage(*, resumable: bool = True) -> Iterator[None]:
-    """Explain a disk that is full or read-only. Only training is `resumable`."""
+    """Turn a full or read-only disk into a `BerthError`. Only training is `resumable`."""
     try:
         yield
     except OSError as error:
@@ -77,11 +78,12 @@ def explaining_storage(*, resumable: bool = True) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
+    """Word an exception for the user: its message, after its type unless it is one of ours."""
     if isinstance(error, BerthError | Stopped):
         return str(error)
     return f"{type(error).__name__}: {error}"
 
 
 def last_line(text: object) -> str:
-    """Of an error's text, which for a traceback is its cause."""
+    """Return the last line of an error's text, which in a traceback names the exception."""
     return str(text or "").strip().rpartition("\n")[2]

@@ -1,4 +1,4 @@
-"""Output for people. Nothing here reads markup, so users' text stays text."""
+"""Print to the terminal. Nothing here interprets markup, so users' text is shown as it is."""
 
 import contextlib
 import io
@@ -18,12 +18,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that would drive a terminal spelled out."""
+    """Escape the control characters in `text`, which a terminal would otherwise obey."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def columns(rows: Iterable[Sequence[str]]) -> str:
-    """Aligned columns that are never cut or wrapped, so that they read the same in a log."""
+    """Align rows in columns that are never cut or wrapped, so that they read the same in a log."""
     table = list(rows)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
@@ -31,7 +31,7 @@ def columns(rows: Iterable[Sequence[str]]) -> str:
 
 @contextlib.contextmanager
 def reserved_output(reserve: bool) -> Iterator[TextIO]:
-    """Standard output. If reserved, all else that would go there goes to standard error."""
+    """Yield standard output. With `reserve`, all else that is printed goes to standard error."""
     if not reserve:
         yield sys.stdout
         return

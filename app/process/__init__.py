@@ -1,1 +1,1 @@
-"""Child processes that are born with their environment, and signals."""
+"""Start child processes with their own environment variables, and handle signals."""

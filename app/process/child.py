@@ -22,6 +22,7 @@ _SPINS = range(200)
 
 
 def encode(message: object) -> bytes:
+    """Pickle a message, with its length in front."""
     try:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError):
@@ -32,6 +33,8 @@ def encode(message: object) -> bytes:
 
 
 class Channel:
+    """One end of a pair of pipes that carry pickled messages between two processes."""
+
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self._read_fd, self._write_fd = read_fd, write_fd
         self._pending = b""
@@ -40,9 +43,11 @@ class Channel:
         self._poll = poll.poll
 
     def send(self, message: object) -> None:
+        """Send a message."""
         self.send_encoded(encode(message))
 
     def send_encoded(self, data: bytes) -> None:
+        """Send a message that `encode` has prepared."""
         sent = os.write(self._write_fd, data)
         while sent < len(data):
             sent += os.write(self._write_fd, memoryview(data)[sent:])
@@ -52,7 +57,7 @@ class Channel:
         return bool(self._pending or self._poll(seconds * 1000))
 
     def linger(self) -> bool:
-        """`ready`, for a message that is due very soon.
+        """Poll for a message that is due very soon, and return whether it has begun.
 
         Waking a sleeping process can cost more than an env's step, so this stays awake for about
         half a millisecond, giving way to any other process that wants the core.
@@ -65,7 +70,7 @@ class Channel:
         return False
 
     def receive(self) -> Any:
-        """The next message, or `EOFError` once the other end has gone."""
+        """Wait for the next message. Raise `EOFError` once the other end has closed."""
         data = self._pending or os.read(self._read_fd, 400)
         if len(data) < _HEADER:
             data = self._read_up_to(_HEADER, data)
@@ -76,6 +81,7 @@ class Channel:
         return pickle.loads(data[_HEADER:end])
 
     def close(self) -> None:
+        """Close both pipes."""
         os.close(self._read_fd)
         os.close(self._write_fd)
 
@@ -98,13 +104,14 @@ class ChildError(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "ChildError":
+        """Wrap an exception so that it can be sent to the parent."""
         pickled = None
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
         return cls("".join(traceback.format_exception(error)).rstrip(), pickled)
 
     def original(self) -> BaseException:
-        """The exception itself, or a stand-in where it does not survive pickling."""
+        """Return the exception itself, or a `RuntimeError` if it did not survive pickling."""
         with contextlib.suppress(Exception):
             error: BaseException = pickle.loads(self._pickled or b"")
             return error
@@ -115,6 +122,7 @@ class ChildError(Exception):
 
 
 def main() -> None:
+    """Serve the parent until it closes the channel. This is a child's entry point."""
     read_fd, write_fd, lifeline, stacks = fds = [int(fd) for fd in sys.argv[2:6]]
     for fd in fds:
         os.set_inheritable(fd, False)
@@ -123,8 +131,8 @@ def main() -> None:
     faulthandler.register(STACK_SIGNAL, stacks)
     channel = Channel(read_fd, write_fd)
     with contextlib.suppress(EOFError, BrokenPipeError):
-        sys.path[:], sys.argv[:], shielded = channel.receive()
-        if shielded:
+        sys.path[:], sys.argv[:], ignores_signals = channel.receive()
+        if ignores_signals:
             # The parent decides when to stop. SIG_IGN would be inherited by what an env starts.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, lambda *_: None)
@@ -141,7 +149,7 @@ def _serve(channel: Channel) -> None:
         return
     channel.send(None)
     while True:
-        os.sched_yield()  # the parent may be waiting for this core
+        sched_yield()  # the parent may be waiting for this core
         channel.linger()
         try:
             method, arguments = channel.receive()

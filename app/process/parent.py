@@ -54,23 +54,26 @@ def set_as_users(variables: Mapping[str, str]) -> None:
 
 
 def replace_inherited(variables: Variables) -> None:
-    """Take these for what the user set, where a scheduler has had its own say."""
+    """Treat these values as the user's for later children, in place of what a scheduler set."""
     _replaced.update(variables)
 
 
 def keep_open(fds: Sequence[int]) -> None:
-    """Have every later child hold these too, so that a lease lasts until all have ended."""
+    """Pass these file descriptors to every later child, so that a lease lasts until all end."""
     _kept_open.extend(fds)
 
 
 def inherited_environ(variables: Variables | None = None) -> dict[str, str]:
-    """The environment as the user set it, so that one process's settings never reach another."""
+    """Return the environment as the user set it, with `variables` on top.
+
+    The planned variables are left out, so that one process's settings never reach another.
+    """
     merged = {**os.environ, **_replaced, **(variables or {})}
     return {name: value for name, value in merged.items() if value is not None}
 
 
 def call_in_child(function: Callable[..., T], *arguments: object, variables: Variables) -> T | None:
-    """Call `function` in a throwaway process. None if it fails, crashes or hangs."""
+    """Call `function` in a throwaway process. Return None if it fails, crashes or hangs."""
     child = Child("probe", variables, function, *arguments)
     try:
         child.result(timeout=60)
@@ -89,7 +92,10 @@ class ChildLost(BerthError):
 
 
 class Child:
-    """A process that holds `build(*arguments)`. Its first `result()` says that it was built."""
+    """A process that holds the object `build(*arguments)`, whose methods the parent calls.
+
+    The first `result()` waits until the object has been built.
+    """
 
     def __init__(
         self,
@@ -100,7 +106,7 @@ class Child:
         fds: Sequence[int] = (),
         output: BinaryIO | None = None,
     ) -> None:
-        """With an `output` of its own it is a job, which answers signals. Others ignore them."""
+        """Start the process. It ignores stop signals, unless it is a job with its own `output`."""
         self.name = name
         (their_read, our_write), (our_read, their_write) = os.pipe(), os.pipe()
         their_lifeline, self._lifeline = os.pipe()
@@ -125,7 +131,10 @@ class Child:
             self.channel.send((build, arguments))
 
     def hold_to_core(self, core: int) -> None:
-        """It also stops taking the core from its parent on waking, before the others are woken."""
+        """Pin the child to one core, with batch scheduling.
+
+        On waking it then does not preempt its parent, which may have others still to wake.
+        """
         with contextlib.suppress(OSError):
             os.sched_setaffinity(self.pid, {core})
             os.sched_setscheduler(self.pid, os.SCHED_BATCH, os.sched_param(0))
@@ -135,14 +144,14 @@ class Child:
         self.repeat(encode((method, arguments)))
 
     def repeat(self, call: bytes) -> None:
-        """`request`, for a `(method, arguments)` that was encoded beforehand."""
+        """Like `request`, but for a `(method, arguments)` that was encoded beforehand."""
         try:  # noqa: SIM105 (`suppress` is slow for the path of every step)
             self.channel.send_encoded(call)
         except BrokenPipeError:
             pass  # `result` will say how it died
 
     def result(self, timeout: float | None = None) -> Any:
-        """What the oldest unanswered call returned. What it raised arrives as a `Failure`."""
+        """Wait for the oldest unanswered call's result. What it raised becomes a `ChildError`."""
         if not self.channel.linger():
             self._wait_for_answer(timeout)
         try:
@@ -154,14 +163,16 @@ class Child:
         return answer
 
     def call(self, method: str | None, *arguments: object) -> Any:
+        """Call a method of the held object, and wait for its result."""
         self.request(method, *arguments)
         return self.result()
 
     def terminate(self) -> None:
+        """Ask the child to stop, with SIGTERM."""
         self._process.terminate()
 
     def kill(self) -> None:
-        """End it, and whatever it started."""
+        """Kill the child and every process that it started, and close the pipes."""
         if self._killed:
             return
         self._killed = True
@@ -173,7 +184,7 @@ class Child:
         os.close(self._lifeline)
 
     def stack(self) -> str:
-        """Where it is now. This works inside native code too."""
+        """Return the child's current Python stack. This works while it is in native code too."""
         start = self._stacks.seek(0, os.SEEK_END)
         self._process.send_signal(STACK_SIGNAL)
         time.sleep(0.2)
@@ -181,6 +192,7 @@ class Child:
         return dump.rstrip() or "(it did not say)"
 
     def wait(self, seconds: float) -> int | None:
+        """Wait up to `seconds` for the child to exit. Return its exit code, or None."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         return self._process.returncode
@@ -234,6 +246,7 @@ def close_all(children: Sequence[Child], seconds: float = 5.0) -> None:
 
 
 def describe_exit(code: int | None) -> str:
+    """Say how a process ended, such as "exited with code 1"."""
     if code is None:
         return "closed its connection"
     if code >= 0:

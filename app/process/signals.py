@@ -1,4 +1,4 @@
-"""What SIGINT, SIGTERM and SIGHUP do."""
+"""Stop cleanly on SIGINT, SIGTERM and SIGHUP, and exit even if threads are left running."""
 
 import atexit
 import contextlib
@@ -13,16 +13,17 @@ from collections.abc import Callable, Iterator
 
 from ..errors import Stopped
 
+log = logging.getLogger(__name__)
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # What `checkpoint.grace=auto` gives a single run, since `docker stop` allows 10.
 _GRACE_SECONDS = 8.0
-log = logging.getLogger(__name__)
-
-_EXIT_SECONDS = 3.0
+_EXIT_SECONDS = 3.0  # for leftover threads to end, and then for the exit handlers
 
 
 @contextlib.contextmanager
 def handling(handler: Callable[[int], None]) -> Iterator[None]:
+    """Call `handler` on a stop signal within the block. Off the main thread it does nothing."""
     before = {}
     if threading.current_thread() is threading.main_thread():
         for number in _SIGNALS:
@@ -36,6 +37,7 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 def stop_now(number: int) -> None:
+    """Raise `Stopped`. It is the handler for work that has nothing to save."""
     raise Stopped(number)
 
 
@@ -46,31 +48,34 @@ class StopRequest:
         self.number: int | None = None
 
     def check(self) -> None:
+        """Raise `Stopped` if a signal has arrived."""
         if self.number is not None:
             raise Stopped(self.number)
 
     def receive(self, number: int) -> None:
-        # Only Ctrl-C insists: a scheduler and a launcher may each send a SIGTERM.
+        """Handle a signal by remembering it."""
+        # Only a second Ctrl-C stops at once: a scheduler and a launcher may each send a SIGTERM.
         if self.number is not None and number == signal.SIGINT:
             raise Stopped(number)
         self.number = self.number or number
 
 
 class GracePeriod(StopRequest):
-    """Gives the main thread `seconds` to stop by itself, and then ends the process.
+    """After a signal, gives the main thread `seconds` to stop, and then ends the process.
 
-    A thread keeps the time, since the main one may be deep in a compiler or a stuck env. Every file
-    is written atomically, so the process may end at any moment.
+    It calls `on_expiry` first. A thread keeps the time, since the main one may be deep in a
+    compiler or a stuck env. Every file is written atomically, so the process may end at any moment.
     """
 
-    def __init__(self, last_words: Callable[[Stopped], None]) -> None:
+    def __init__(self, on_expiry: Callable[[Stopped], None]) -> None:
         super().__init__()
         # Until training begins, there is nothing to save. None is `checkpoint.grace=auto`.
         self.seconds: float | None = 0.0
-        self._last_words = last_words
+        self._on_expiry = on_expiry
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Handle stop signals, and enforce the grace period, within the block."""
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         watcher = threading.Thread(target=self._watch, args=[reader], daemon=True)
@@ -89,6 +94,7 @@ class GracePeriod(StopRequest):
             os.close(writer)
 
     def receive(self, number: int) -> None:
+        """Remember the signal. The watching thread deals with a second Ctrl-C."""
         self.number = self.number or number
 
     def _watch(self, reader: int) -> None:
@@ -105,7 +111,7 @@ class GracePeriod(StopRequest):
                 seconds = _GRACE_SECONDS if self.seconds is None else self.seconds
                 first, deadline = number, time.monotonic() + seconds
         try:
-            self._last_words(Stopped(first))
+            self._on_expiry(Stopped(first))
         finally:
             os._exit(128 + first)
 
@@ -116,9 +122,12 @@ def _forget_handlers() -> None:
 
 
 def exit_despite_threads(code: int) -> None:
-    """Python waits for such a thread for ever, and the process would keep its GPU and lease."""
+    """Force an exit soon if non-daemon threads or processes, such as an env's, are still running.
+
+    Python would wait for them for ever, and the process would keep its GPU and lease.
+    """
     if _stragglers():
-        threading.Thread(target=_leave, args=[code], daemon=True).start()
+        threading.Thread(target=_force_exit, args=[code], daemon=True).start()
 
 
 def _stragglers() -> list[str]:
@@ -130,7 +139,7 @@ def _stragglers() -> list[str]:
     return names
 
 
-def _leave(code: int) -> None:
+def _force_exit(code: int) -> None:
     time.sleep(_EXIT_SECONDS)
     if not (names := _stragglers()):
         return

@@ -1,1 +1,1 @@
-"""Where metrics go."""
+"""Trackers, which send a run's metrics to the console, files, TensorBoard and W&B."""

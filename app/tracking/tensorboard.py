@@ -8,6 +8,8 @@ from .tracker import Clip, Ending, Histogram, Hyperparameters, Media, Picture, R
 
 
 class TensorBoard(Tracker):
+    """Writes TensorBoard event files into `folder`, continuing from timestep `start`."""
+
     format = "tensorboard"
     shows_media = True
 
@@ -42,7 +44,7 @@ class TensorBoard(Tracker):
                     self._add(summary, timesteps)
 
     def video(self, timesteps: int, path: Path) -> None:
-        """TensorBoard plays only GIFs, so it gets a small one of the first seconds."""
+        """Show the video's first seconds as a small GIF, since TensorBoard plays nothing else."""
         from imageio_ffmpeg import get_ffmpeg_exe
 
         command = [get_ffmpeg_exe(), "-nostdin", "-t", "20", "-i", str(path)]

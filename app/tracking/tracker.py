@@ -1,4 +1,4 @@
-"""What can be logged besides numbers, in forms that need no torch."""
+"""The interface of a tracker, and the media that it can show, in forms that need no torch."""
 
 import contextlib
 import logging
@@ -14,28 +14,35 @@ from ..errors import Stopped, describe
 
 Row = Mapping[str, float]  # always has "timesteps"
 Ending = Literal["finished", "stopped", "failed"]
-__all__ = ["Shielded", "Tracker", "Trackers"]
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Histogram:
+    """Values to show as a histogram."""
+
     values: NDArray[np.float64]  # finite, and at least one
 
 
 @dataclass(frozen=True)
 class Picture:
+    """An image to show."""
+
     pixels: NDArray[np.uint8]  # height, width, and RGB or RGBA
 
 
 @dataclass(frozen=True)
 class Clip:
+    """A short video to show, as a GIF."""
+
     gif: bytes
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
+    """The hyperparameters that a callback has logged with SB3's `HParam`."""
+
     values: dict[str, bool | float | str | None]
     metrics: tuple[str, ...]  # those that TensorBoard shows beside them
 
@@ -44,38 +51,43 @@ Media = str | Histogram | Picture | Clip | Hyperparameters
 
 
 class Tracker:
+    """A destination for a run's metrics. Each method does nothing unless it is overridden."""
+
     # Its name in the `exclude` of SB3's `logger.record`, if it has one.
     format: str | None = None
     shows_media = False
 
     def log(self, row: Row) -> None:
-        pass
+        """Record one row of scalar metrics."""
 
     def show(self, timesteps: int, name: str, media: Media) -> None:
-        pass
+        """Record text, an image or other media under `name`."""
 
     def progress(self, timesteps: int) -> None:
-        """Called a few times a second."""
+        """Note how far training has got. It is called a few times a second."""
 
     def video(self, timesteps: int, path: Path) -> None:
-        """An evaluation's MP4 file."""
+        """Record the MP4 file of an evaluation."""
 
     def close(self, ending: Ending) -> None:
-        pass
+        """Finish, given how the run has ended."""
 
 
 class Trackers(Tracker):
+    """Passes everything on to several trackers."""
+
     def __init__(self, trackers: list[Tracker]) -> None:
         self._trackers = trackers
         self.shows_media = any(tracker.shows_media for tracker in trackers)
 
     def log(self, row: Row, excluded: Mapping[str, Collection[str]] | None = None) -> None:
-        """`excluded` has, for some of the names, the formats that are not to get them."""
+        """Pass on a row. `excluded` gives, by metric, the formats that are not to get it."""
         excluded = excluded or {}
         for tracker in self._trackers:
             tracker.log({k: v for k, v in row.items() if tracker.format not in excluded.get(k, ())})
 
     def show(self, timesteps: int, name: str, media: Media, excluded: Collection[str] = ()) -> None:
+        """Pass on media, except to the formats in `excluded`."""
         for tracker in self._trackers:
             if tracker.format not in excluded:
                 tracker.show(timesteps, name, media)
@@ -94,7 +106,7 @@ class Trackers(Tracker):
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
-        """Close them, with how the work inside has ended."""
+        """Close the trackers after the block, telling them how it ended."""
         ending: Ending = "failed"
         try:
             yield
@@ -107,7 +119,7 @@ class Trackers(Tracker):
 
 
 class Shielded(Tracker):
-    """A tracker whose failure is reported once, and never stops training."""
+    """Wraps a tracker so that its failure is reported once, and never stops training."""
 
     def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
         self._name, self._broken, self.inner = name, False, Tracker()
@@ -121,7 +133,7 @@ class Shielded(Tracker):
                 self.inner.log(row)
 
     def show(self, timesteps: int, name: str, media: Media) -> None:
-        """A failure here is the value's, so it is left to the caller and the tracker goes on."""
+        """Show media. An error is raised to the caller: it is the value's, not the tracker's."""
         if not self._broken:
             self.inner.show(timesteps, name, media)
 

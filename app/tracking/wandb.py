@@ -28,11 +28,13 @@ _DEFAULTS: dict[str, Any] = {
     "quiet": True,
 }
 _NOT_ONLINE = ("offline", "dryrun", "disabled")
-_REMEMBERED = "wandb.json"
+_IDENTITY_FILE = "wandb.json"
 _VARIABLES = {"project": "WANDB_PROJECT", "entity": "WANDB_ENTITY", "group": "WANDB_RUN_GROUP"}
 
 
 class WeightsAndBiases(Tracker):
+    """Logs to a W&B run, which a resume continues."""
+
     format = "wandb"
     shows_media = True
 
@@ -88,7 +90,7 @@ class WeightsAndBiases(Tracker):
             log.warning("W&B %s, so this run is logged offline. %s", obstacle, self._how_to_sync())
         if mode != "disabled":
             # The server has named the entity by now, if no one else did.
-            replace(identity, entity=self._run.entity or identity.entity).remember(run)
+            replace(identity, entity=self._run.entity or identity.entity).save(run)
         # As a metric rather than as W&B's step, which drops rows that do not advance it.
         self._run.define_metric("*", step_metric="timesteps")
 
@@ -117,8 +119,8 @@ class WeightsAndBiases(Tracker):
         self._run.log({"timesteps": timesteps, "eval/video": clip})
 
     def close(self, ending: Ending) -> None:
-        piece = shlex.quote(self._run.settings.sync_dir)
-        code = int(ending != "finished")
+        sync_dir = shlex.quote(self._run.settings.sync_dir)
+        code = 0 if ending == "finished" else 1
         try:
             if self._save_model and ending == "finished":
                 self._log_model()
@@ -129,7 +131,7 @@ class WeightsAndBiases(Tracker):
             log.warning(
                 "W&B did not take the end of this run in time (WANDB_FINISH_TIMEOUT). "
                 "Upload it later: wandb sync --include-online %s",
-                piece,
+                sync_dir,
             )
         finally:
             _end_service(code)
@@ -147,7 +149,7 @@ class WeightsAndBiases(Tracker):
             log.warning("W&B did not take the model (%s). It is in the run's folder.", error)
 
     def _how_to_sync(self) -> str:
-        """Each process that trained the run offline has left a piece of it."""
+        """Say how to upload what was logged offline, if anything: each process leaves a piece."""
         settings = self._run.settings
         folder, id_ = Path(settings.wandb_dir), settings.run_id
         pieces = folder.glob(f"offline-run-*/run-{glob.escape(id_)}.wandb")
@@ -169,7 +171,7 @@ def _end_service(code: int) -> None:
 
 
 def has_key() -> bool:
-    """It asks no server."""
+    """Return whether W&B has credentials, without asking a server."""
     import wandb
     from wandb.sdk.lib.wbauth import read_netrc_auth
 
@@ -184,7 +186,10 @@ def has_key() -> bool:
 
 @dataclass(frozen=True)
 class Identity:
-    """Kept in the run's folder, so that a resume from another shell continues the same W&B run."""
+    """What identifies a W&B run.
+
+    It is kept in the run's folder, so that a resume from another shell continues the same W&B run.
+    """
 
     id: str
     project: str
@@ -195,9 +200,12 @@ class Identity:
 
     @classmethod
     def of(cls, config: TrackerConfig, settings: Any, run: RunFolder) -> "Identity":
-        """`settings` are W&B's own, from its variables and its settings file."""
+        """Return the stored identity or a new one, with the config's names on top.
+
+        `settings` are W&B's own, from its variables and its settings file.
+        """
         group = config.group or settings.run_group
-        identity = _remembered(run) or cls(
+        identity = _stored_identity(run) or cls(
             id=settings.run_id or run.record.id,
             project=settings.project or "berth",
             entity=settings.entity,
@@ -210,13 +218,14 @@ class Identity:
         asked = {key: getattr(config, key) for key in _VARIABLES}
         return replace(identity, **{key: value for key, value in asked.items() if value})
 
-    def remember(self, run: RunFolder) -> None:
-        run.write_json(_REMEMBERED, {"run": run.record.id, "wandb": asdict(self)})
+    def save(self, run: RunFolder) -> None:
+        """Store the identity in the run's folder."""
+        run.write_json(_IDENTITY_FILE, {"run": run.record.id, "wandb": asdict(self)})
 
 
-def _remembered(run: RunFolder) -> Identity | None:
+def _stored_identity(run: RunFolder) -> Identity | None:
     with contextlib.suppress(FileNotFoundError):
-        stored = json.loads((run.path / _REMEMBERED).read_bytes())
+        stored = json.loads((run.path / _IDENTITY_FILE).read_bytes())
         if stored["run"] == run.record.id:  # not that of an attempt that never trained
             return Identity(**stored["wandb"])
     return None
@@ -226,18 +235,18 @@ def check_settings(config: TrackerConfig) -> None:
     """Refuse now what W&B would refuse once the run has started."""
     import wandb  # takes most of a second
 
-    with _refusing("tracker.project", "Choose another name."):
+    with _explaining_refusal("tracker.project", "Choose another name."):
         wandb.Settings(project=config.project)
-    with _refusing("tracker.tags", "Give each tag 1 to 64 characters."):
+    with _explaining_refusal("tracker.tags", "Give each tag 1 to 64 characters."):
         wandb.Settings(run_tags=config.tags)
     for name, value in os.environ.items():
         if name.startswith("WANDB_"):
-            with _refusing(name, "Change the variable, or unset it."):
+            with _explaining_refusal(name, "Change the variable, or unset it."):
                 wandb.Settings().update_from_env_vars({name: value})
 
 
 @contextlib.contextmanager
-def _refusing(subject: str, remedy: str) -> Iterator[None]:
+def _explaining_refusal(subject: str, remedy: str) -> Iterator[None]:
     import wandb
     from pydantic import ValidationError
 
@@ -250,13 +259,17 @@ def _refusing(subject: str, remedy: str) -> Iterator[None]:
 
 
 def for_sweep(tracker: dict[str, Any], sweep: str) -> dict[str, Any]:
-    """A job's `tracker` keys. It may start on another node, or from a later shell."""
+    """Fill in a job's `tracker` keys from W&B's variables, grouping it under the sweep.
+
+    The job may start on another node, or from a later shell, where the variables are not set.
+    """
     filled = {key: tracker.get(key) or os.environ.get(name) for key, name in _VARIABLES.items()}
     tags = tracker.get("tags") or list(filter(None, os.environ.get("WANDB_TAGS", "").split(",")))
     return tracker | filled | {"group": filled["group"] or sweep, "tags": tags}
 
 
 def check_own_ids(config: TrackerConfig) -> None:
+    """Refuse a sweep whose jobs would all log to one W&B run."""
     if config.name == "wandb" and os.environ.get("WANDB_RUN_ID"):
         raise RequestError(
             "WANDB_RUN_ID is set, so every job of the sweep would log to one W&B run. "
@@ -266,6 +279,7 @@ def check_own_ids(config: TrackerConfig) -> None:
 
 @contextlib.contextmanager
 def needing_wandb(config: TrackerConfig) -> Iterator[None]:
+    """Explain the error of a callback that uses W&B in a run without `tracker=wandb`."""
     try:
         yield
     except Exception as error:

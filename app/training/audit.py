@@ -23,13 +23,15 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 @dataclass(frozen=True)
 class Finding:
+    """A tensor or module that is on the wrong device, or that torch does not know of."""
+
     path: str
     problem: str
-    misplaced: bool
+    misplaced: bool  # on the wrong device, and not only hidden from torch
 
 
 def enforce(findings: list[Finding]) -> None:
-    """What is off the model's device is an error; what is merely hidden, a warning."""
+    """Raise for findings on the wrong device, and warn of those that are only hidden."""
     for finding in findings:
         if not finding.misplaced:
             log.warning("%s %s", finding.path, finding.problem)
@@ -38,6 +40,7 @@ def enforce(findings: list[Finding]) -> None:
 
 
 def audit(model: BaseAlgorithm) -> list[Finding]:
+    """Check every tensor of the model, including those that its modules have not registered."""
     policy, device = model.policy, model.device
     registered = dict([*policy.named_parameters("policy"), *policy.named_buffers("policy")])
     own = {name: value for name, value in vars(model).items() if torch.is_tensor(value)}
@@ -55,7 +58,7 @@ def audit(model: BaseAlgorithm) -> list[Finding]:
 
 
 def audit_optimizers(model: BaseAlgorithm) -> list[Finding]:
-    """They make their state at their first step, so this is worth repeating after it."""
+    """Check the optimisers' state. They make it at their first step, so repeat this after it."""
     holders = {"model": model, **dict(model.policy.named_modules(prefix="policy"))}
     return [
         Finding(f"{prefix}.{name}'s {key}", f"is on {value.device}, not {model.device}.", True)

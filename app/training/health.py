@@ -1,4 +1,4 @@
-"""Refuse a buffer that cannot fit, and notice when the numbers stop being numbers."""
+"""Refuse a buffer that cannot fit in memory, and stop training that has diverged."""
 
 import math
 import re
@@ -18,6 +18,8 @@ _LOSSES = ("loss", "policy_loss", "value_loss", "actor_loss", "critic_loss", "en
 
 
 def check_buffer_fits(config: Config, envs: VecEnv, inventory: Inventory) -> None:
+    """Refuse a replay or rollout buffer that needs more memory than the run may use."""
+
     def size(space: spaces.Space[object]) -> int:
         if isinstance(space, spaces.Dict):
             return sum(map(size, space.values()))
@@ -42,6 +44,7 @@ def check_buffer_fits(config: Config, envs: VecEnv, inventory: Inventory) -> Non
 
 
 def check_losses(model: BaseAlgorithm) -> None:
+    """Raise if a loss that the last update logged is NaN or infinite."""
     logged = model.logger.name_to_value
     for name in _LOSSES:
         value = logged.get(f"train/{name}")
@@ -50,13 +53,14 @@ def check_losses(model: BaseAlgorithm) -> None:
 
 
 def check_weights(model: BaseAlgorithm) -> None:
+    """Raise if any weight of the policy is NaN or infinite."""
     for name, tensor in model.policy.named_parameters():
         if not tensor.isfinite().all():
             raise _diverged(f"{name} is no longer finite", model)
 
 
 def check_not_from_nan(error: Exception, model: BaseAlgorithm) -> None:
-    """torch trips over NaN in ways that hide the cause."""
+    """Raise "Training diverged" if NaN is behind `error`. torch's own errors hide that cause."""
     check_weights(model)
     if isinstance(error, ValueError) and re.search(
         r"(?s)found invalid values.*\bnan\b", str(error)

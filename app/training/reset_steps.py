@@ -19,6 +19,8 @@ _REPLAY = ("observations", "next_observations", "actions", "rewards", "dones", "
 
 
 class ReplaceResetSteps(BaseCallback):
+    """A callback that, after each rollout, overwrites the buffer's reset steps with real ones."""
+
     def __init__(self) -> None:
         super().__init__()
         self._found: list[tuple[int, int]] = []
