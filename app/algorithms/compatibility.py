@@ -16,6 +16,7 @@ from ..envs.spaces import (
     ADAPT,
     OWN_WRAPPER,
     SMALLEST_IMAGE,
+    Refusal,
     Space,
     action_refusal,
     describe,
@@ -75,12 +76,12 @@ def _check_observations(config: Config, observations: Space, own_extractor: bool
         refusal = _recurrent_refusal(config, observations)
     if not refusal:
         return
-    if refusal.endswith(ADAPT):
-        if config.env.adapt_spaces:
-            refusal = refusal.removesuffix(ADAPT) + OWN_WRAPPER.format("Observation")
-        elif has_parts:
-            refusal += f" Or make it one vector with {_flattening(config)}."
-    raise RequestError(f"In {config.env.id}, {refusal}")
+    remedy = refusal.remedy
+    if remedy is None and config.env.adapt_spaces:  # it is on already, and did not help
+        remedy = OWN_WRAPPER.format("Observation")
+    elif remedy is None and has_parts:
+        remedy = f"{ADAPT} Or make it one vector with {_flattening(config)}."
+    raise RequestError(f"In {config.env.id}, {Refusal(refusal.problem, remedy)}")
 
 
 def _why_no_dict(config: Config) -> str | None:
@@ -104,7 +105,7 @@ def _flattening(config: Config) -> str:
     )
 
 
-def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> str | None:
+def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> Refusal | None:
     """SB3's extractor for a Dict has a network for each key, and a CNN for each image."""
     scaled, networks = config.policy.normalize_images is False, nn.ModuleDict()
     for path, part in parts(observations):
@@ -112,19 +113,19 @@ def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> st
         try:
             networks.add_module(path[0], None)
         except (KeyError, TypeError):
-            return f"{which}, and torch cannot name a network after that key. {ADAPT}"
+            return Refusal(f"{which}, and torch cannot name a network after that key")
         if is_image_space(part, normalized_image=scaled) and is_too_small_for_cnn(part):
-            remedy = ADAPT if is_image(part) else "Set policy.normalize_images=true."
-            return f"{which}, an image that is {_TOO_SMALL}. {remedy}"
+            remedy = None if is_image(part) else "Set policy.normalize_images=true."
+            return Refusal(f"{which}, an image that is {_TOO_SMALL}", remedy)
     return None
 
 
-def _recurrent_refusal(config: Config, observations: Space) -> str | None:
+def _recurrent_refusal(config: Config, observations: Space) -> Refusal | None:
     """sb3-contrib gives torch's LSTM a NumPy integer for the size of a MultiDiscrete."""
     for path, part in parts(observations):
         if isinstance(part, spaces.MultiDiscrete):
-            which = describe("observation", path, part)
-            return f"{which}, which ppo_lstm cannot read. Flatten it with {_flattening(config)}."
+            problem = f"{describe('observation', path, part)}, which ppo_lstm cannot read"
+            return Refusal(problem, f"Flatten it with {_flattening(config)}.")
     return None
 
 

@@ -5,7 +5,7 @@ second copy of one that allows only one. The first real reset and step are check
 """
 
 import inspect
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
@@ -24,7 +24,7 @@ def old_api(env_id: str, sign: str) -> RequestError:
     return RequestError(f"env={env_id} seems to have the old Gym API: {sign}. {NEW_API}")
 
 
-def check_result(env_id: str, method: str, result: Any) -> None:
+def check_result(env_id: str, method: Literal["reset", "step"], result: Any) -> None:
     count = 2 if method == "reset" else 5
     if not isinstance(result, tuple | list):
         raise old_api(env_id, f"its {method} returned one {type(result).__name__}")
@@ -68,10 +68,10 @@ class FirstResults(gym.Wrapper[Any, Any, Any, Any]):
         result = self.env.step(action)
         check_result(self._env_id, "step", result)
         observation, reward, terminated, truncated, info = result
-        for value, name in ((reward, "reward"), (terminated, "flag"), (truncated, "flag")):
-            if value is not None or name == "reward":  # None has always passed for False
-                as_number(value, f"a {name}")
-            self._converts |= isinstance(value, list | tuple)
+        as_number(reward, "a reward")
+        for flag in (terminated, truncated):
+            as_number(False if flag is None else flag, "a flag")  # None is accepted as False
+        self._converts |= any(isinstance(value, list | tuple) for value in result[1:4])
         if not self._converts:
             self._holder.env = self.env
             return observation, _plain(reward), _plain(terminated), _plain(truncated), info

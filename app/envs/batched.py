@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from ..errors import RequestError
 from .adapt import AdaptBatch
 from .arrays import BadValue, check_choices, check_finite, copy_of, leaves, write_all
-from .failures import MADE
+from .failures import Phase
 from .infos import Info, episode_metrics, settle_episode, settle_success, split_by_env
 from .make import Recipe
 from .seeds import SeedFor, derive_seed, seed_globals
@@ -45,7 +45,7 @@ class BatchGroup(EnvGroup):
             if self._mode == AutoresetMode.NEXT_STEP and _resets_singly(self.vector):
                 self._mode = AutoresetMode.DISABLED
         except Exception as error:
-            raise self._failure(error, 0, MADE) from None
+            raise self._failure(error, 0, Phase.MAKE) from None
         rows: dict[int, Any] = {index: _Row(self, index) for index in indices}
         self._envs = self._meters = rows
         self.returns, self.lengths, self.born = np.zeros(count), np.zeros(count, int), time.time()
@@ -62,7 +62,7 @@ class BatchGroup(EnvGroup):
                 self.vector.single_observation_space, self.arrays.observations, self._rows
             )
         except Exception as error:
-            raise self._failure(error, 0, "in reset") from None
+            raise self._failure(error, 0, Phase.RESET) from None
         self.returns[:], self.lengths[:], self._waiting[:] = 0, 0, False
         self._check_finite()
         self._answer = infos = dict(enumerate(split_by_env(info, len(self._envs))))
@@ -74,7 +74,7 @@ class BatchGroup(EnvGroup):
             self.steps += 1
             return answer
         except Exception as error:
-            raise self._failure(error, 0, "in step") from None
+            raise self._failure(error, 0, Phase.STEP) from None
 
     def save(self, indices: Mapping[int, None]) -> dict[int, Any]:
         return dict(indices)
@@ -138,7 +138,7 @@ class BatchGroup(EnvGroup):
                     check_finite(arrays.observations, index, "an observation")
                     check_finite(arrays.rewards, index, "a reward")
                 except BadValue as error:
-                    raise self._failure(error, index, "") from None
+                    raise self._failure(error, index, Phase.STEP) from None
 
 
 class _Row:

@@ -3,6 +3,7 @@
 import bdb
 import re
 import traceback
+from enum import Enum
 
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.utils import passive_env_checker
@@ -10,18 +11,26 @@ from gymnasium.utils import passive_env_checker
 from ..errors import BerthError, RequestError
 from .api import NEW_API
 from .arrays import BadValue, NotFinite
-from .make import Recipe
+from .make import Purpose, Recipe
 
-MADE = "while it was made"
 _OLD_API = re.compile(r"expected 5, got 4|reset\(\) got an unexpected keyword argument '(seed|opt)")
 
 
 class EnvFailed(BerthError):
-    pass
+    """An env raised an exception or returned a bad value, or its worker process was lost."""
+
+
+class Phase(Enum):
+    """What an env was doing when it failed. Each value is the wording for a message."""
+
+    MAKE = "while it was made"
+    RESET = "in reset"
+    STEP = "in step"
+    CLOSE = "in close"
 
 
 def explain(
-    error: Exception, recipe: Recipe, index: int, phase: str, step: int, first: bool
+    error: Exception, recipe: Recipe, index: int, phase: Phase, step: int, first: bool
 ) -> BerthError:
     """`step` is where its episode stands, and `first` whether these are the env's first results.
 
@@ -53,16 +62,19 @@ def explain(
         )
     trace = "".join(traceback.format_exception(error)).rstrip()
     # The traceback comes last, since its last line is what `status` gives as the cause.
-    return EnvFailed(f"Env {index} failed {phase}{_which_copy(recipe, index, phase)}:\n{trace}")
+    return EnvFailed(
+        f"Env {index} failed {phase.value}{_which_copy(recipe, index, phase)}:\n{trace}"
+    )
 
 
-def _which_copy(recipe: Recipe, index: int, phase: str) -> str:
+def _which_copy(recipe: Recipe, index: int, phase: Phase) -> str:
     """Some simulators allow one client, and so fail only in their second copy."""
-    if recipe.purpose == "periodic evaluation":
+    if recipe.purpose is Purpose.PERIODIC_EVALUATION:
         return " (it is a second env, made for evaluation; with eval.every=0, none is made)"
-    if phase != MADE or not index:
+    if phase is not Phase.MAKE or not index:
         return ""
-    one = "vecenv.n_envs=1 eval.every=0" if recipe.purpose == "training" else "eval.episodes=1"
+    training = recipe.purpose is Purpose.TRAINING
+    one = "vecenv.n_envs=1 eval.every=0" if training else "eval.episodes=1"
     return (
         " (it is not the first copy: if the env allows one in a process, give each a worker with "
         f"vecenv.workers, and if only one at all, use {one})"

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium as gym
@@ -22,6 +23,14 @@ E = TypeVar("E")
 _NOT_GYMNASIUMS = ("Gym is incompatible", "must inherit from the gymnasium.Env")
 
 
+class Purpose(Enum):
+    """What a set of envs is made for."""
+
+    TRAINING = auto()
+    PERIODIC_EVALUATION = auto()
+    EVALUATION = auto()  # of a saved policy
+
+
 @dataclass(frozen=True)
 class Recipe:
     env: EnvConfig
@@ -30,7 +39,7 @@ class Recipe:
     vecenv: str = "dummy"
     threads: int = 1  # EnvPool's
     masks: bool = False  # whether each step reports the actions that are allowed next
-    purpose: str = "training"  # or "periodic evaluation", or "evaluation" of a saved policy
+    purpose: Purpose = Purpose.TRAINING
 
 
 class EpisodeMeter(gym.Wrapper[Any, Any, Any, Any]):

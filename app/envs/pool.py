@@ -19,7 +19,7 @@ from ..devices.device_plan import ProcessPlan
 from ..process.parent import PATIENCE
 from .arrays import Space
 from .batched import make_group
-from .make import Env, Recipe
+from .make import Env, Purpose, Recipe
 from .protocols import Pool, common_spaces
 from .single import StepInfos
 from .workers import WorkerPool
@@ -36,7 +36,7 @@ def start_pool(
     cores: int = 1,
 ) -> Pool:
     kept = training and config.checkpoint.every != 0
-    evaluation = "periodic evaluation" if config.eval.every else "evaluation"
+    evaluation = Purpose.PERIODIC_EVALUATION if config.eval.every else Purpose.EVALUATION
     recipe = Recipe(
         config.env,
         config.seed,
@@ -44,7 +44,7 @@ def start_pool(
         vecenv=config.vecenv.name,
         threads=min(n_envs, config.vecenv.workers or cores),
         masks=config.algo.uses_masks,
-        purpose="training" if training else evaluation,
+        purpose=Purpose.TRAINING if training else evaluation,
     )
     if workers:
         return WorkerPool(recipe, workers, config.vecenv.step_timeout, config.vecenv.restarts)

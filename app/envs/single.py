@@ -23,7 +23,7 @@ from .arrays import (
     write_row,
 )
 from .episode_replay import EpisodeReplay
-from .failures import MADE, explain
+from .failures import Phase, explain
 from .infos import Info, episode_metrics, pack, settle_episode, settle_success
 from .make import Env, EpisodeMeter, Recipe, make_env
 from .seeds import SeedFor, derive_seed, seed_globals
@@ -50,7 +50,7 @@ class EnvGroup:
             try:
                 self._envs[index], self._meters[index] = make_env(recipe.env, recipe.masks)
             except Exception as error:
-                raise self._failure(error, index, MADE) from None
+                raise self._failure(error, index, Phase.MAKE) from None
         self._replays = {
             i: EpisodeReplay(env, recipe.replay_steps) for i, env in self._envs.items()
         }
@@ -86,7 +86,7 @@ class EnvGroup:
                 self._write_checked(index, observation)
                 check_choices(self._envs[index].observation_space, self.arrays.observations, index)
             except Exception as error:
-                raise self._failure(error, index, "in reset") from None
+                raise self._failure(error, index, Phase.RESET) from None
             self._meters[index].finished = None
         self._answer = infos
         return infos
@@ -131,7 +131,7 @@ class EnvGroup:
                     for index in self._envs:
                         check_finite(observations, index, "an observation")
         except Exception as error:
-            raise self._failure(error, index, "in step") from None
+            raise self._failure(error, index, Phase.STEP) from None
         self._answer = answer = infos, reset_infos
         return answer
 
@@ -174,7 +174,7 @@ class EnvGroup:
             try:
                 env.close()
             except Exception as error:
-                log.warning("%s", self._failure(error, index, "in close"))
+                log.warning("%s", self._failure(error, index, Phase.CLOSE))
 
     def _end(self, index: int) -> list[Any]:
         """Where an env stands: its return so far, and its observation."""
@@ -203,7 +203,7 @@ class EnvGroup:
         if any(dot(zeros) for dot, zeros in self._probes):
             check_finite(self.arrays.observations, index, "an observation")
 
-    def _failure(self, error: Exception, index: int, phase: str) -> BerthError:
+    def _failure(self, error: Exception, index: int, phase: Phase) -> BerthError:
         meter = self._meters.get(index)
         step, first = (
             (meter.episode_so_far()["l"], meter.at_first_results()) if meter else (0, True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,17 @@ ADAPT = "Set env.adapt_spaces=true, and Berth converts between the env's spaces 
 OWN_WRAPPER = (
     "Give it a Box or a Discrete space with a gymnasium.{}Wrapper of yours, in env.wrappers."
 )
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why SB3 cannot use a space as it is, and what the user can do about it."""
+
+    problem: str
+    remedy: str | None = None  # None where `env.adapt_spaces` solves the problem
+
+    def __str__(self) -> str:
+        return f"{self.problem}. {self.remedy or ADAPT}"
 
 
 def parts(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -80,13 +92,13 @@ def unusable_actions(space: Space) -> str | None:
     return None
 
 
-def observation_refusal(space: Space, *, scalars: bool = False) -> str | None:
+def observation_refusal(space: Space, *, scalars: bool = False) -> Refusal | None:
     """The part at fault and the remedy, if SB3 cannot read these observations as they are.
 
     `scalars` allows a `Box` of shape (), which a feature extractor of the user's may read.
     """
     if fault := unusable_observations(space):
-        return f"{fault}. {OWN_WRAPPER.format('Observation')}"
+        return Refusal(fault, OWN_WRAPPER.format("Observation"))
     outer = (
         [((k,), v) for k, v in space.items()] if isinstance(space, spaces.Dict) else [((), space)]
     )
@@ -95,27 +107,27 @@ def observation_refusal(space: Space, *, scalars: bool = False) -> str | None:
         if isinstance(part, spaces.Box) and not part.shape and not scalars:
             why = "and SB3's networks need a shape with at least one axis, not ()"
         if why:
-            return f"{describe('observation', path, part)}, {why}. {ADAPT}"
+            return Refusal(f"{describe('observation', path, part)}, {why}")
     if mixes_channel_orders(space):
         shapes = {path[0]: part.shape for path, part in parts(space) if is_image(part)}
-        return f"the images {shapes} mix channels first and last, which SB3 cannot. {ADAPT}"
+        return Refusal(f"the images {shapes} mix channels first and last, which SB3 cannot")
     return None
 
 
-def action_refusal(space: Space) -> str | None:
+def action_refusal(space: Space) -> Refusal | None:
     """The part at fault and the remedy, if SB3 cannot produce these actions as they are."""
     if fault := unusable_actions(space):
-        return f"{fault}. {OWN_WRAPPER.format('Action')}"
+        return Refusal(fault, OWN_WRAPPER.format("Action"))
     for path, part in parts(space):
         if isinstance(part, spaces.Box) and not np.isfinite([part.low, part.high]).all():
-            fault = describe("action", path, part)
-            return f"{fault}, and SB3 needs bounded actions. Give the space finite bounds."
+            fault = f"{describe('action', path, part)}, and SB3 needs bounded actions"
+            return Refusal(fault, "Give the space finite bounds.")
     why = _fault(space)
     if isinstance(space, spaces.MultiBinary) and not isinstance(space.n, int):
         why = "and SB3 needs its n to be one number"
     if isinstance(space, spaces.Box) and space.dtype == bool:
         why = "and SB3 takes a Box to hold real numbers"
-    return f"{describe('action', (), space)}, {why}. {ADAPT}" if why else None
+    return Refusal(f"{describe('action', (), space)}, {why}") if why else None
 
 
 def _fault(space: Any) -> str | None:
