@@ -152,6 +152,15 @@ def leaves(arrays: Any) -> Iterator[NDArray[Any]]:
             yield from leaves(part)
 
 
+def finite_probes(arrays: Any, rows: slice) -> list[tuple[Callable[..., Any], NDArray[Any]]]:
+    """Return pairs `(dot, zeros)` for which `dot(zeros)` is NaN if `rows` hold NaN or infinity.
+
+    A product with zeros is the quickest way to tell, and the check runs at every step.
+    """
+    floats = [array[rows].reshape(-1) for array in leaves(arrays) if array.dtype.kind == "f"]
+    return [(array.dot, np.zeros_like(array)) for array in floats]
+
+
 def check_finite(arrays: Any, row: int, name: str) -> None:
     for array in leaves(arrays):
         if array.dtype.kind == "f" and not np.isfinite(array[row]).all():
@@ -160,7 +169,7 @@ def check_finite(arrays: Any, row: int, name: str) -> None:
             )
 
 
-def check_choices(space: Space, arrays: Any, rows: int | slice) -> None:
+def check_choices(space: Space, arrays: Any, rows: int | slice = slice(None)) -> None:
     """A network has no input for a choice that its space does not have."""
     for (path, part), array in zip(parts(space), leaves(arrays), strict=True):
         if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):

@@ -1,36 +1,43 @@
 """A group whose envs are one vector env. It turns each way of resetting into SB3's."""
 
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from ..errors import RequestError
+from ..errors import BerthError, RequestError
 from .adapt import AdaptBatch
-from .arrays import BadValue, check_choices, check_finite, copy_of, leaves, write_all
-from .failures import Phase
-from .infos import Info, episode_metrics, settle_episode, settle_success, split_by_env
+from .arrays import (
+    BadValue,
+    StepArrays,
+    check_choices,
+    check_finite,
+    copy_of,
+    finite_probes,
+    leaves,
+    write_all,
+)
+from .failures import Phase, explain
+from .infos import Info, StepInfos, episode_metrics, settle_episode, settle_success, split_by_env
 from .make import Recipe
 from .seeds import SeedFor, derive_seed, seed_globals
-from .single import EnvGroup, StepInfos
-from .spaces import parts
+from .spaces import Space, parts
 from .vector import EnvPool, Source, Vector, make_vector
+
+log = logging.getLogger(__name__)
 
 # Marks a step in which an env only reset itself. The learner replaces that transition.
 RESET_STEP = "berth.filler"
 
 
-def make_group(recipe: Recipe, indices: range) -> EnvGroup:
-    batched = recipe.vecenv in ("native", "envpool")
-    return (BatchGroup if batched else EnvGroup)(recipe, indices)
-
-
-class BatchGroup(EnvGroup):
+class BatchedEnvs:
     def __init__(self, recipe: Recipe, indices: range) -> None:
-        self._recipe, self._rows, count = recipe, slice(None), len(indices)
-        self._meters, self.steps = {}, 0
+        self._recipe, self._indices, count = recipe, indices, len(indices)
+        self._returns, self._lengths, self._steps = np.zeros(count), np.zeros(count, int), 0
+        self._waiting = np.zeros(count, bool)  # the envs whose next step only resets them
         seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, 0))
         self.vector: Vector
         self._source: Source
@@ -46,10 +53,14 @@ class BatchGroup(EnvGroup):
                 self._mode = AutoresetMode.DISABLED
         except Exception as error:
             raise self._failure(error, 0, Phase.MAKE) from None
-        rows: dict[int, Any] = {index: _Row(self, index) for index in indices}
-        self._envs = self._meters = rows
-        self.returns, self.lengths, self.born = np.zeros(count), np.zeros(count, int), time.time()
-        self._waiting = np.zeros(count, bool)  # for the step in which they reset themselves
+        self._started = time.time()
+
+    def spaces(self) -> list[tuple[Space, Space]]:
+        pair = self.vector.single_observation_space, self.vector.single_action_space
+        return [pair] * len(self._indices)
+
+    def attach(self, arrays: StepArrays) -> None:
+        self._arrays, self._probes = arrays, finite_probes(arrays.observations, slice(None))
 
     def live_envs(self) -> None:
         return None
@@ -57,40 +68,48 @@ class BatchGroup(EnvGroup):
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         try:
             observations, info = self.vector.reset(**arguments[0])
-            write_all(self.arrays.observations, observations)
-            check_choices(
-                self.vector.single_observation_space, self.arrays.observations, self._rows
-            )
+            write_all(self._arrays.observations, observations)
+            check_choices(self.vector.single_observation_space, self._arrays.observations)
         except Exception as error:
             raise self._failure(error, 0, Phase.RESET) from None
-        self.returns[:], self.lengths[:], self._waiting[:] = 0, 0, False
+        self._returns[:], self._lengths[:], self._waiting[:] = 0, 0, False
         self._check_finite()
-        self._answer = infos = dict(enumerate(split_by_env(info, len(self._envs))))
-        return infos
+        return dict(enumerate(split_by_env(info, len(self._indices))))
 
     def step(self, actions: Any) -> StepInfos:
         try:
-            self._answer = answer = self._step(actions)
-            self.steps += 1
+            answer = self._step(actions)
+            self._steps += 1
             return answer
         except Exception as error:
             raise self._failure(error, 0, Phase.STEP) from None
 
-    def save(self, indices: Mapping[int, None]) -> dict[int, Any]:
-        return dict(indices)
+    def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+        return {index: function(_Attributes(self, index), *rest) for index in indices}
+
+    def save(self, indices: Iterable[int]) -> dict[int, None]:
+        """Return None for each env, since one env of a batch cannot be replayed alone."""
+        return dict.fromkeys(indices)
 
     def close(self) -> None:
-        self._envs = {0: self.vector}  # type: ignore[dict-item]
-        super().close()
+        try:
+            self.vector.close()
+        except Exception as error:
+            log.warning("%s", self._failure(error, 0, Phase.CLOSE))
+
+    def episode_so_far(self, index: int) -> dict[str, float]:
+        """Return an env's current return, length and time, under the keys of SB3's `Monitor`."""
+        total, elapsed = float(self._returns[index]), time.time() - self._started
+        return {"r": round(total, 6), "l": int(self._lengths[index]), "t": round(elapsed, 6)}
 
     def _step(self, actions: Any) -> StepInfos:
-        arrays, resetting = self.arrays, self._waiting
+        arrays, resetting = self._arrays, self._waiting
         before = {i: copy_of(arrays.observations, i) for i in np.flatnonzero(resetting).tolist()}
         observations, rewards, terminated, truncated, info = self.vector.step(actions)
         write_all(arrays.observations, observations)
         arrays.rewards[:] = rewards
-        self.returns += np.where(resetting, 0, self._source.scores)
-        self.lengths += ~resetting
+        self._returns += np.where(resetting, 0, self._source.scores)
+        self._lengths += ~resetting
         self._check_finite()
         ended = np.logical_or(terminated, truncated) & ~resetting
         infos, reset_infos = split_by_env(info, len(ended)), {}
@@ -110,8 +129,8 @@ class BatchGroup(EnvGroup):
             if "episode" in infos[index]:
                 settle_episode(infos[index])
             if np.broadcast_to(self._source.games_over, ended.shape)[index]:
-                infos[index]["episode"] = self._meters[index].episode_so_far() | metrics
-                self.returns[index] = self.lengths[index] = 0
+                infos[index]["episode"] = self.episode_so_far(index) | metrics
+                self._returns[index] = self._lengths[index] = 0
         if "episode" in info:
             for index in np.flatnonzero(~ended).tolist():
                 if "episode" in infos[index]:
@@ -131,44 +150,40 @@ class BatchGroup(EnvGroup):
         return infos, reset_infos
 
     def _check_finite(self) -> None:
-        arrays = self.arrays
+        arrays = self._arrays
         if any(dot(zeros) for dot, zeros in self._probes) or not np.isfinite(arrays.rewards).all():
-            for index in self._envs:
+            for index in self._indices:
                 try:
                     check_finite(arrays.observations, index, "an observation")
                     check_finite(arrays.rewards, index, "a reward")
                 except BadValue as error:
                     raise self._failure(error, index, Phase.STEP) from None
 
+    def _failure(self, error: Exception, index: int, phase: Phase) -> BerthError:
+        return explain(error, self._recipe, index, phase, self._lengths[index], not self._steps)
 
-class _Row:
-    """One env of the batch, for `get_attr` and its kin. Attributes are the vector env's."""
 
-    def __init__(self, group: BatchGroup, index: int) -> None:
-        self._group, self._index = group, index
-        self.observation_space = group.vector.single_observation_space
-        self.action_space = group.vector.single_action_space
+class _Attributes:
+    """What `get_attr` and the like see of one env in a batch: mostly the vector env's own."""
 
-    def episode_so_far(self) -> dict[str, float]:
-        group, index = self._group, self._index
-        score, elapsed = round(float(group.returns[index]), 6), round(time.time() - group.born, 6)
-        return {"r": score, "l": int(group.lengths[index]), "t": elapsed}
-
-    def at_first_results(self) -> bool:
-        return not self._group.steps
-
-    def render(self) -> Any:
-        frames: Any = self._group.vector.render()
-        return frames[self._index]
+    def __init__(self, group: BatchedEnvs, index: int) -> None:
+        self._shared = group.vector.unwrapped
+        render: Callable[[], Any] = group.vector.render
+        self._own = {
+            "observation_space": group.vector.single_observation_space,
+            "action_space": group.vector.single_action_space,
+            "episode_so_far": lambda: group.episode_so_far(index),
+            "render": lambda: render()[index],
+        }
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self if hasattr(self, name) else self._group.vector.unwrapped, name)
+        return self._own[name] if name in self._own else getattr(self._shared, name)
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self, name) or hasattr(self._group.vector.unwrapped, name)
+        return name in self._own or hasattr(self._shared, name)
 
-    def set_wrapper_attr(self, name: str, value: Any) -> None:
-        setattr(self._group.vector.unwrapped, name, value)
+    def set_wrapper_attr(self, name: str, value: object) -> None:
+        setattr(self._shared, name, value)
 
 
 def _resets_singly(vector: Vector) -> bool:

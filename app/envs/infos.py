@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 INFO = "info/"
 Info = dict[str, Any]
+# Every env's info, and by index the reset info of each env that began a new episode.
+StepInfos = tuple[list[Info], dict[int, Info]]
 
 
 def episode_metrics(info: Info, keys: tuple[str, ...]) -> dict[str, float]:

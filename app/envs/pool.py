@@ -17,11 +17,11 @@ from ..config.schema import Config
 from ..devices.cuda import ProcessReport
 from ..devices.device_plan import ProcessPlan
 from ..process.parent import PATIENCE
-from .arrays import Space
-from .batched import make_group
+from .arrays import Space, StepArrays
+from .group import make_group
+from .infos import StepInfos
 from .make import Env, Purpose, Recipe
 from .protocols import Pool, common_spaces
-from .single import StepInfos
 from .workers import WorkerPool
 
 log = logging.getLogger(__name__)
@@ -62,8 +62,8 @@ class LocalPool(Pool):
 
     def open(self) -> tuple[Space, Space]:
         spaces = common_spaces(self._group.spaces())
-        self._group.attach(self.n_envs, None)
-        self.arrays = self._group.arrays
+        self.arrays = StepArrays(*spaces, self.n_envs, None)
+        self._group.attach(self.arrays)
         return spaces
 
     def begin_step(self, actions: Any) -> None:

@@ -1,15 +1,50 @@
 """What the learner may ask of a set of envs, wherever they live."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 from ..devices.cuda import ProcessReport
 from ..errors import RequestError
 from .arrays import Space, StepArrays
+from .infos import Info, StepInfos
 from .make import Env
-from .single import StepInfos
+
+
+class EnvGroup(Protocol):
+    """The envs that one process holds: `SingleEnvs` or `BatchedEnvs`.
+
+    An env is always named by its index in the whole pool. Observations, rewards and dones are
+    written into the attached arrays, and only infos are returned.
+    """
+
+    def spaces(self) -> list[tuple[Space, Space]]:
+        """Return each env's observation space and action space."""
+
+    def attach(self, arrays: StepArrays) -> None:
+        """Set the arrays that results are written into. Call it before the first reset."""
+
+    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+        """Reset the envs with their keyword arguments, and return their infos."""
+
+    def step(self, actions: Any) -> StepInfos:
+        """Step every env, and start a new episode in those that end one, as SB3 expects."""
+
+    def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+        """Return `function(env, *rest)` by index, to reach the envs' attributes and methods."""
+
+    def save(self, indices: Iterable[int]) -> dict[int, Any]:
+        """Return each env's current episode for a checkpoint, or None if it cannot be replayed.
+
+        A group that returns episodes also has `replay` and `fingerprints`, as `SingleEnvs` does.
+        """
+
+    def live_envs(self) -> list[Env] | None:
+        """Return the env objects, or None if the envs are not separate objects."""
+
+    def close(self) -> None:
+        """Close the envs. A failure is logged, so that it does not spoil a finished run."""
 
 
 class Pool(AbstractContextManager["Pool"]):

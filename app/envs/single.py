@@ -1,16 +1,13 @@
 """Several envs in one process. Both vec-envs step through this class, so they cannot differ."""
 
 import contextlib
-import copyreg
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..devices.cuda import ProcessReport, observe
 from ..errors import BerthError
 from .arrays import (
     NotFinite,
@@ -19,12 +16,13 @@ from .arrays import (
     as_number,
     check_choices,
     check_finite,
+    finite_probes,
     leaves,
     write_row,
 )
 from .episode_replay import EpisodeReplay
 from .failures import Phase, explain
-from .infos import Info, episode_metrics, pack, settle_episode, settle_success
+from .infos import Info, StepInfos, episode_metrics, settle_episode, settle_success
 from .make import Env, EpisodeMeter, Recipe, make_env
 from .seeds import SeedFor, derive_seed, seed_globals
 
@@ -32,14 +30,9 @@ log = logging.getLogger(__name__)
 
 _LARGEST = float(np.finfo(np.float32).max)
 
-# Each env's info, and by index the reset info of those that began a new episode.
-StepInfos = tuple[list[Info], dict[int, Info]]
 
-
-class EnvGroup:
+class SingleEnvs:
     """Envs `indices` of a vec-env. Every method speaks of them by their index in the whole."""
-
-    _answer: StepInfos | dict[int, Info]  # of the latest step or reset
 
     def __init__(self, recipe: Recipe, indices: range) -> None:
         self._envs: dict[int, Env] = {}
@@ -64,18 +57,9 @@ class EnvGroup:
         """The envs themselves, if each is an object of its own."""
         return list(self._envs.values())
 
-    def attach(self, n_envs: int, fd: int | None) -> None:
-        self.arrays = arrays = StepArrays(*self.spaces()[0], n_envs, fd)
+    def attach(self, arrays: StepArrays) -> None:
+        self._arrays, self._probes = arrays, finite_probes(arrays.observations, self._rows)
         self._at_work = memoryview(arrays.at_work[self._rows])  # quicker to write than an array
-        # A product with zeros is NaN if any factor is not finite, and is the quickest way to tell.
-        floats = [
-            a[self._rows].reshape(-1) for a in leaves(arrays.observations) if a.dtype.kind == "f"
-        ]
-        self._probes = [(array.dot, np.zeros_like(array)) for array in floats]
-        if fd is not None:
-            # Infos are full of these, and NumPy's own ways to pickle them are slow.
-            copyreg.pickle(np.ndarray, _reduce_array)
-            copyreg.pickle(np.float64, lambda value: (np.float64, (float(value),)))
 
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         infos = {}
@@ -84,15 +68,14 @@ class EnvGroup:
             try:
                 observation, infos[index] = self._replays[index].reset(**named)
                 self._write_checked(index, observation)
-                check_choices(self._envs[index].observation_space, self.arrays.observations, index)
+                check_choices(self._envs[index].observation_space, self._arrays.observations, index)
             except Exception as error:
                 raise self._failure(error, index, Phase.RESET) from None
             self._meters[index].finished = None
-        self._answer = infos
         return infos
 
     def step(self, actions: Any) -> StepInfos:
-        arrays, at_work = self.arrays, self._at_work
+        arrays, at_work = self._arrays, self._at_work
         observations, rewards, dones = arrays.observations, arrays.rewards, arrays.dones
         flat = type(observations) is np.ndarray
         form = (observations.shape[1:], observations.dtype) if flat else None
@@ -132,27 +115,15 @@ class EnvGroup:
                         check_finite(observations, index, "an observation")
         except Exception as error:
             raise self._failure(error, index, Phase.STEP) from None
-        self._answer = answer = infos, reset_infos
-        return answer
+        return infos, reset_infos
 
-    def packed_infos(self) -> Any:
-        """The latest infos again, for a learner that could not get them as they were."""
-        return pack(self._answer)
+    def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+        return {index: function(self._envs[index], *rest) for index in indices}
 
-    def step_shared(self, dtype: str) -> StepInfos:
-        """`step`, with the actions that the learner has left in the shared arrays."""
-        return self.step(self.arrays.actions[dtype][self._rows].copy())
-
-    def apply(self, calls: Mapping[int, tuple[Any, ...]], function: Callable[..., Any]) -> Any:
-        return {index: function(self._envs[index], *rest) for index, rest in calls.items()}
-
-    def observe(self) -> ProcessReport:
-        return observe()
-
-    def save(self, indices: Mapping[int, None]) -> dict[int, Any]:
+    def save(self, indices: Iterable[int]) -> dict[int, Any]:
         return {i: (t := self._replays[i].save()) and {**t, "end": self._end(i)} for i in indices}
 
-    def fingerprints(self, indices: Mapping[int, None]) -> dict[int, Any]:
+    def fingerprints(self, indices: Iterable[int]) -> dict[int, Any]:
         return {index: self._replays[index].fingerprints() for index in indices}
 
     def replay(self, saved: Mapping[int, Any]) -> dict[int, bool]:
@@ -163,7 +134,7 @@ class EnvGroup:
             # An env that fails here has gone another way, and will be reset.
             with contextlib.suppress(Exception):
                 if (observation := self._replays[index].replay(episode)) is not None:
-                    write_row(self.arrays.observations, index, observation)
+                    write_row(self._arrays.observations, index, observation)
                     arrived[index] = all(map(np.array_equal, self._end(index), episode["end"]))
             self._meters[index].finished = None
         return arrived
@@ -178,7 +149,7 @@ class EnvGroup:
 
     def _end(self, index: int) -> list[Any]:
         """Where an env stands: its return so far, and its observation."""
-        observation = (array[index].copy() for array in leaves(self.arrays.observations))
+        observation = (array[index].copy() for array in leaves(self._arrays.observations))
         return [self._meters[index].episode_so_far()["r"], *observation]
 
     def _end_episode(self, index: int, last: Any, info: Info) -> tuple[Any, Info]:
@@ -199,9 +170,9 @@ class EnvGroup:
         return first
 
     def _write_checked(self, index: int, observation: Any) -> None:
-        write_row(self.arrays.observations, index, observation)
+        write_row(self._arrays.observations, index, observation)
         if any(dot(zeros) for dot, zeros in self._probes):
-            check_finite(self.arrays.observations, index, "an observation")
+            check_finite(self._arrays.observations, index, "an observation")
 
     def _failure(self, error: Exception, index: int, phase: Phase) -> BerthError:
         meter = self._meters.get(index)
@@ -216,36 +187,3 @@ def _checked(reward: Any) -> float:
     if not -_LARGEST <= number <= _LARGEST:
         raise NotFinite(f"a reward of {'NaN' if number != number else number}")
     return number
-
-
-def _reduce_array(array: NDArray[Any]) -> Any:
-    if array.dtype.kind not in "biuf":
-        return array.__reduce__()
-    return np.ndarray, (array.shape, array.dtype.str, bytearray(array.tobytes()))
-
-
-# What `apply` is used with. They are here so that a worker unpickles them without importing SB3.
-
-
-def get_attr(env: Env, name: str) -> Any:
-    return env.get_wrapper_attr(name)
-
-
-def has_attr(env: Env, name: str) -> bool:
-    return env.has_wrapper_attr(name)
-
-
-def set_attr(env: Env, name: str, value: Any) -> None:
-    env.set_wrapper_attr(name, value)
-
-
-def call_method(env: Env, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    return env.get_wrapper_attr(name)(*arguments, **named)
-
-
-def is_wrapped(env: Any, module: str, name: str) -> bool:
-    while hasattr(env, "env"):
-        if any((base.__module__, base.__qualname__) == (module, name) for base in type(env).mro()):
-            return True
-        env = env.env
-    return False

@@ -21,10 +21,10 @@ from ..config.algorithms import OffPolicy
 from ..config.schema import Config, Normalize
 from ..errors import RequestError
 from .arrays import copy_of
+from .group import call_method, get_attr, has_attr, is_wrapped, set_attr
 from .make import Env
 from .protocols import Pool
 from .seeds import SeedFor, derive_seed
-from .single import call_method, get_attr, has_attr, is_wrapped, set_attr
 from .spaces import observation_refusal
 from .wrappers import MASKS
 
@@ -121,7 +121,7 @@ class PooledVecEnv(VecEnv):
 
     def _apply(self, function: Callable[..., Any], indices: VecEnvIndices, *rest: Any) -> list[Any]:
         wanted = [range(self.num_envs)[index] for index in self._get_indices(indices)]
-        results = self.pool.each("apply", dict.fromkeys(wanted, rest), function)
+        results = self.pool.each("apply", dict.fromkeys(wanted), function, *rest)
         return [results[index] for index in wanted]
 
 

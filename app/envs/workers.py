@@ -13,13 +13,12 @@ from ..errors import BerthError
 from ..process.child import ChildError, encode
 from ..process.parent import Child, ChildLost, close_all
 from .arrays import Space, StepArrays, anonymous_file, copy_of
-from .batched import make_group
 from .failures import EnvFailed
-from .infos import unpack
+from .group import EnvWorker
+from .infos import StepInfos, unpack
 from .make import Recipe
 from .protocols import Pool, common_spaces
 from .seeds import SeedFor, derive_seed
-from .single import StepInfos
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +97,8 @@ class WorkerPool(Pool):
             close_all(self._workers)
 
     def _start(self, plan: ProcessPlan) -> Child:
-        group = (make_group, self._recipe, plan.envs)
-        worker = Child(plan.name, plan.variables, *group, fds=[self._memory])
+        build = (EnvWorker, self._recipe, plan.envs)
+        worker = Child(plan.name, plan.variables, *build, fds=[self._memory])
         if plan.core is not None:
             worker.hold_to_core(plan.core)
         return worker
