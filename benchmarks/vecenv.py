@@ -19,7 +19,7 @@ from berth.config.suites import check_env_id
 from berth.devices.gpu import MIB
 from berth.devices.inventory import take_inventory
 from berth.devices.planner import make_plan
-from berth.envs.make import Env
+from berth.envs.api import Env
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import PooledVecEnv
 from berth.terminal import columns

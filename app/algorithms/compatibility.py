@@ -1,4 +1,4 @@
-"""Whether an algorithm and a policy fit an env's spaces."""
+"""Check that an algorithm and a policy fit an env's spaces."""
 
 import logging
 from typing import Any
@@ -35,7 +35,7 @@ _TOO_SMALL = f"too small for SB3's CNN, which needs {SMALLEST_IMAGE} pixels a si
 
 
 def choose_policy(config: Config, observations: Space) -> str:
-    """The kind of policy for these observations. It refuses those that none can read."""
+    """Return the kind of policy for these observations, or raise if none can read them."""
     has = f"{config.env.id} observes {observations}"
     own_extractor = _has_own_extractor(config)
     _check_observations(config, observations, own_extractor)
@@ -106,7 +106,7 @@ def _flattening(config: Config) -> str:
 
 
 def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> Refusal | None:
-    """SB3's extractor for a Dict has a network for each key, and a CNN for each image."""
+    """Check a `Dict` against SB3's extractor, which has a network a key and a CNN an image."""
     scaled, networks = config.policy.normalize_images is False, nn.ModuleDict()
     for path, part in parts(observations):
         which = describe("observation", path, part)
@@ -121,7 +121,7 @@ def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> Re
 
 
 def _recurrent_refusal(config: Config, observations: Space) -> Refusal | None:
-    """sb3-contrib gives torch's LSTM a NumPy integer for the size of a MultiDiscrete."""
+    """Refuse a `MultiDiscrete`: sb3-contrib gives torch's LSTM its size as a NumPy integer."""
     for path, part in parts(observations):
         if isinstance(part, spaces.MultiDiscrete):
             problem = f"{describe('observation', path, part)}, which ppo_lstm cannot read"
@@ -130,6 +130,7 @@ def _recurrent_refusal(config: Config, observations: Space) -> Refusal | None:
 
 
 def check_actions(config: Config, actions: Space) -> None:
+    """Raise if the algorithm cannot produce these actions, and warn of an integer `Box`."""
     name, has = config.algo.name, f"{config.env.id} has the actions {actions}"
     if refusal := action_refusal(actions):
         raise RequestError(f"In {config.env.id}, {refusal}")
@@ -163,6 +164,7 @@ def check_actions(config: Config, actions: Space) -> None:
 
 
 def check_goals(config: Config, envs: VecEnv) -> None:
+    """Raise unless the envs are goal envs, as hindsight experience replay (HER) needs."""
     parts = getattr(envs.observation_space, "spaces", ())
     if not ({"achieved_goal", "desired_goal"} <= set(parts) and envs.has_attr("compute_reward")):
         raise RequestError(
@@ -173,6 +175,8 @@ def check_goals(config: Config, envs: VecEnv) -> None:
 
 
 def check_fits(policy: BasePolicy, envs: VecEnv) -> None:
+    """Raise if the policy was trained on spaces of other shapes than the envs have."""
+
     def outline(space: Any) -> Any:
         if isinstance(space, spaces.Dict):
             return {key: outline(part) for key, part in space.items()}

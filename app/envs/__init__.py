@@ -1,1 +1,1 @@
-"""Making and stepping envs, in this process or in workers, without torch."""
+"""Make and step envs, in this process or in workers. Only vecenv.py loads torch."""

@@ -8,12 +8,13 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from .api import Env, ResetResult, Vector, Wrapper
+from .arrays import Array
 from .spaces import (
     Path,
     Space,
@@ -28,10 +29,10 @@ from .spaces import (
     unusable_observations,
 )
 
-# A value, and the shape of the batch that it is: () or (n_envs,).
+# Takes a value and its batch shape: () for one env, or (n_envs,) for a batch.
 Convert = Callable[[Any, tuple[int, ...]], Any]
 
-# SB3 keeps a network for each key in a torch ModuleDict, whose own attributes these are.
+# SB3 keeps a network for each key in a torch ModuleDict, so a key must not be an attribute of one.
 RESERVED_KEYS = frozenset(
     """T_destination add_module apply bfloat16 buffers call_super_init children clear compile cpu
     cuda double dump_patches eval extra_repr float forward get_buffer get_extra_state get_parameter
@@ -42,15 +43,15 @@ RESERVED_KEYS = frozenset(
 )
 
 
-class AdaptSpaces(gym.Wrapper[Any, Any, Any, Any]):
-    """The env as a model that was trained with `env.adapt_spaces=true` knows it."""
+class AdaptSpaces(Wrapper):
+    """Gives an env the spaces that a model trained with `env.adapt_spaces=true` expects."""
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: Env) -> None:
         super().__init__(env)
         self.observation_space, self._observed = adapt_observations(env.observation_space)
         self.action_space, self._acted = adapt_actions(env.action_space)
 
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Any) -> ResetResult:
         observation, info = self.env.reset(**arguments)
         return self._observed(observation, ()), info
 
@@ -60,9 +61,9 @@ class AdaptSpaces(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class AdaptBatch(VectorWrapper):
-    """`AdaptSpaces` for a vector env."""
+    """Does for a vector env what `AdaptSpaces` does for a single one."""
 
-    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: Vector) -> None:
         super().__init__(env)
         self._batch = (env.num_envs,)
         observations, self._observed = adapt_observations(env.single_observation_space)
@@ -71,7 +72,7 @@ class AdaptBatch(VectorWrapper):
         self.observation_space = batch_space(observations, env.num_envs)
         self.action_space = batch_space(actions, env.num_envs)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> ResetResult:
         observations, info = self.env.reset(seed=seed, options=options)
         return self._observed(observations, self._batch), info
 
@@ -87,7 +88,10 @@ class AdaptBatch(VectorWrapper):
 
 
 def adapt_observations(space: Space) -> tuple[Space, Convert]:
-    """Nested parts become one flat `Dict`. What cannot be converted is left, to be refused."""
+    """Return an observation space that SB3 can read, and the conversion into it.
+
+    Nested parts become one flat `Dict`. A space that cannot be converted stays, and refused later.
+    """
     if unusable_observations(space):
         return space, _unchanged
     if not isinstance(space, spaces.Dict | spaces.Tuple):
@@ -98,9 +102,8 @@ def adapt_observations(space: Space) -> tuple[Space, Convert]:
     for path, part in parts(space):
         if not is_empty(part):
             key = _key(path, adapted)
-            adapted[key], convert = (
-                _image_in_dict(part, mixed) if is_image(part) else _observed_part(part)
-            )
+            image = is_image(part)
+            adapted[key], convert = _image_in_dict(part, mixed) if image else _observed_part(part)
             sources[key] = path, convert
 
     def gather(value: Any, batch: tuple[int, ...]) -> dict[str, Any]:
@@ -113,7 +116,10 @@ def adapt_observations(space: Space) -> tuple[Space, Convert]:
 
 
 def adapt_actions(space: Space) -> tuple[Space, Convert]:
-    """Choices become one `Discrete` or `MultiDiscrete`, and anything with a `Box` in it a `Box`."""
+    """Return an action space that SB3 can produce, and the conversion back to the env's.
+
+    Discrete parts become one `Discrete` or `MultiDiscrete`. With any `Box`, all become one `Box`.
+    """
     whole_numbers = isinstance(space, spaces.Box) and space.low.dtype.kind != "f"
     if unusable_actions(space) or not (whole_numbers or action_refusal(space)):
         return space, _unchanged
@@ -151,7 +157,7 @@ def _key(path: Path, taken: dict[str, Space]) -> str:
     return key
 
 
-def _observed_part(space: Any) -> tuple[Space, Convert]:
+def _observed_part(space: Space) -> tuple[Space, Convert]:
     adapted: Any
     if isinstance(space, spaces.Text | spaces.OneOf):
         adapted = spaces.flatten_space(space)
@@ -182,9 +188,8 @@ def _observed_part(space: Any) -> tuple[Space, Convert]:
 
 def _image_in_dict(space: Any, mixed: bool) -> tuple[Space, Convert]:
     if is_too_small_for_cnn(space):
-        return spaces.Box(
-            0, 1, (space.low.size,)
-        ), lambda value, batch: np.asarray(value, np.float32).reshape((*batch, -1)) / 255
+        flat = spaces.Box(0, 1, (space.low.size,))
+        return flat, lambda value, batch: np.asarray(value, np.float32).reshape((*batch, -1)) / 255
     if mixed and has_channels_last(space):
         *size, channels = space.shape
         turned = spaces.Box(0, 255, (channels, *size), np.uint8)
@@ -193,7 +198,7 @@ def _image_in_dict(space: Any, mixed: bool) -> tuple[Space, Convert]:
 
 
 def _choices(space: Any) -> list[int]:
-    """How many values each element of a discrete space can take."""
+    """Return how many values each element of a discrete space can take."""
     if isinstance(space, spaces.Discrete):
         return [int(space.n)]
     if isinstance(space, spaces.MultiDiscrete):
@@ -201,15 +206,15 @@ def _choices(space: Any) -> list[int]:
     return [2] * int(np.prod(space.shape))
 
 
-def _bounds(space: Any) -> tuple[Any, Any]:
-    """Its share of a `Box`: its own bounds, or else a score for each value of each choice."""
+def _bounds(space: Space) -> tuple[Array, Array]:
+    """Return a part's bounds in the joint `Box`. A discrete part has a score for each value."""
     if isinstance(space, spaces.Box):
         return space.low.ravel(), space.high.ravel()
     ones = np.ones(sum(_choices(space)))
     return -ones, ones
 
 
-def _acted_part(space: Any, piece: Any, batch: tuple[int, ...], scored: bool) -> Any:
+def _acted_part(space: Any, piece: Array, batch: tuple[int, ...], scored: bool) -> Any:
     shape = (*batch, *space.shape)
     if is_empty(space):
         return np.zeros(shape, space.dtype)

@@ -1,4 +1,4 @@
-"""Hold an env to Gymnasium's API: its signature when it is made, and its first results.
+"""Gymnasium's env API: its types, and checks of an env's signature and first results.
 
 There is no trial run, which would change the episodes of an env that keeps count, and would need a
 second copy of one that allows only one. The first real reset and step are checked instead.
@@ -12,6 +12,13 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from ..errors import RequestError
 from .arrays import as_number
+from .infos import Info
+
+Env = gym.Env[Any, Any]
+Wrapper = gym.Wrapper[Any, Any, Any, Any]
+Vector = gym.vector.VectorEnv[Any, Any, Any]
+ResetResult = tuple[Any, Info]
+StepResult = tuple[Any, Any, Any, Any, Info]  # observation, reward, terminated, truncated, info
 
 NEW_API = (
     "In Gymnasium's API, an env is a gymnasium.Env with Gymnasium's spaces, "
@@ -21,10 +28,12 @@ NEW_API = (
 
 
 def old_api(env_id: str, sign: str) -> RequestError:
+    """Return the error for an env that `sign` shows to be written for the old Gym API."""
     return RequestError(f"env={env_id} seems to have the old Gym API: {sign}. {NEW_API}")
 
 
-def check_result(env_id: str, method: Literal["reset", "step"], result: Any) -> None:
+def check_result(env_id: str, method: Literal["reset", "step"], result: object) -> None:
+    """Raise unless a reset or a step returned the right number of values, ending in an info."""
     count = 2 if method == "reset" else 5
     if not isinstance(result, tuple | list):
         raise old_api(env_id, f"its {method} returned one {type(result).__name__}")
@@ -34,8 +43,8 @@ def check_result(env_id: str, method: Literal["reset", "step"], result: Any) -> 
         raise old_api(env_id, f"its {method} returned a {type(result[-1]).__name__} for the info")
 
 
-def check_first_results(env: gym.Wrapper[Any, Any, Any, Any], env_id: str) -> None:
-    """Put the check beneath the wrappers that `gym.make` adds, which trip over such results."""
+def check_first_results(env: Wrapper, env_id: str) -> None:
+    """Insert `FirstResults` beneath the wrappers of `gym.make`, which would fail obscurely."""
     holder: Any = env
     while type(holder.env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
         holder = holder.env
@@ -47,10 +56,13 @@ def check_first_results(env: gym.Wrapper[Any, Any, Any, Any], env_id: str) -> No
     holder.env = FirstResults(holder, env_id)
 
 
-class FirstResults(gym.Wrapper[Any, Any, Any, Any]):
-    """It takes itself out after one step, unless the reward or the flags need converting."""
+class FirstResults(Wrapper):
+    """Checks what an env's first reset and step return.
 
-    def __init__(self, holder: gym.Wrapper[Any, Any, Any, Any], env_id: str) -> None:
+    It then removes itself, unless the reward or the flags are lists that need converting.
+    """
+
+    def __init__(self, holder: Wrapper, env_id: str) -> None:
         super().__init__(holder.env)
         self._holder, self._env_id = holder, env_id
         self._converts = False
@@ -59,7 +71,7 @@ class FirstResults(gym.Wrapper[Any, Any, Any, Any]):
     def spec(self) -> Any:  # type: ignore[override]
         return self.env.spec
 
-    def reset(self, **kwargs: Any) -> Any:  # Gymnasium's checker warns of any other name
+    def reset(self, **kwargs: Any) -> ResetResult:  # Gymnasium's checker warns of any other name
         result = self.env.reset(**kwargs)
         check_result(self._env_id, "reset", result)
         return result
@@ -80,5 +92,5 @@ class FirstResults(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def _plain(value: Any) -> Any:
-    """The element of a NumPy array, so that Gymnasium's checker has nothing to warn of."""
+    """Unwrap a NumPy array of one element, so that Gymnasium's checker does not warn."""
     return value.item() if hasattr(value, "flat") and value.ndim else value

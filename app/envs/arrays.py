@@ -16,12 +16,13 @@ from ..errors import RequestError
 from .spaces import Space as Space
 from .spaces import describe, observation_refusal, parts
 
+Array = NDArray[Any]
 _ALIGNMENT = 64
 _ACTION_TYPES = (np.float32, np.float64, np.int64)
 
 
 def anonymous_file() -> int:
-    """Shared memory with no name, so none is left behind, and no size limit from /dev/shm."""
+    """Open shared memory that has no name: none is left behind, and /dev/shm does not limit it."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("berth-envs")
     with tempfile.TemporaryFile() as file:
@@ -29,8 +30,12 @@ def anonymous_file() -> int:
 
 
 class StepArrays:
+    """The observations, rewards, dones and actions of one step, with a row for each env.
+
+    With `fd`, they are in shared memory: processes that pass the same arguments see the same data.
+    """
+
     def __init__(self, observations: Space, actions: Space, n_envs: int, fd: int | None) -> None:
-        """With `fd`, every process that passes the same arguments sees the same arrays."""
         if any(part.shape is None or part.dtype is None for _, part in parts(observations)):
             raise RequestError(f"In this env, {observation_refusal(observations)}")
         size = 0
@@ -40,8 +45,8 @@ class StepArrays:
             size += n_envs * math.prod(shape) * np.dtype(dtype).itemsize
             size += -size % _ALIGNMENT
 
-        def place(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-            array: NDArray[Any] = np.ndarray((n_envs, *shape), dtype, memory, size)
+        def place(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+            array: Array = np.ndarray((n_envs, *shape), dtype, memory, size)
             measure(shape, dtype)
             return array
 
@@ -50,13 +55,20 @@ class StepArrays:
             os.ftruncate(fd, size)
         memory = bytearray(size) if fd is None else mmap.mmap(fd, size)
         size = 0
-        self.observations, self.rewards, self.dones, self.at_work, room = _lay_out(
-            observations, actions, place
-        )
+        arrays = _lay_out(observations, actions, place)
+        self.observations, self.rewards, self.dones, self.current_env, room = arrays
         # Envs get actions in the type that the learner chose, which need not be the space's.
-        self.actions: dict[str, NDArray[Any]] = {
+        self.actions: dict[str, Array] = {
             np.dtype(t).char: np.ndarray(room.shape, t, room) for t in _ACTION_TYPES
         }
+
+    def finite_probes(self, rows: slice) -> list[tuple[Callable[[Array], Any], Array]]:
+        """Return pairs `(dot, zeros)`: `dot(zeros)` is NaN if an observation is not finite.
+
+        A product with zeros is the quickest way to tell, and the check runs at every step.
+        """
+        floats = [a[rows].reshape(-1) for a in leaves(self.observations) if a.dtype.kind == "f"]
+        return [(array.dot, np.zeros_like(array)) for array in floats]
 
 
 def _lay_out(observations: Space, actions: Space, make: Callable[..., Any]) -> tuple[Any, ...]:
@@ -68,12 +80,13 @@ def _lay_out(observations: Space, actions: Space, make: Callable[..., Any]) -> t
         return make(space.shape, space.dtype)
 
     rewards, dones = make((), np.float32), make((), np.bool_)
-    # In a group's first row, the env that it is busy with: all that a crash leaves to go by.
-    at_work = make((), np.int32)
-    return nest(observations), rewards, dones, at_work, make(actions.shape or (), np.float64)
+    # A group writes in its first row which env it is running, so that a crash can be traced to it.
+    current_env = make((), np.int32)
+    return nest(observations), rewards, dones, current_env, make(actions.shape or (), np.float64)
 
 
 def copy_of(arrays: Any, rows: Any = ...) -> Any:
+    """Copy `rows` (by default all) of an array, or of each array in nested dicts and tuples."""
     if isinstance(arrays, np.ndarray):
         return arrays[rows].copy()
     if isinstance(arrays, dict):
@@ -82,21 +95,23 @@ def copy_of(arrays: Any, rows: Any = ...) -> Any:
 
 
 class BadValue(Exception):
-    """The message goes on from "Env N returned"."""
+    """An env returned a value that cannot be used. The message completes "Env N returned ..."."""
 
     remedy = "Make it return what its observation_space declares, or declare what it returns."
 
 
 class NotFinite(BadValue):
-    pass
+    """An observation or a reward holds NaN or infinity."""
 
 
 class NotANumber(BadValue):
+    """A reward, or a terminated or truncated flag, is not a single number."""
+
     remedy = "Make its step return one number as the reward, and one bool as each flag."
 
 
 def as_number(value: Any, name: str) -> float:
-    """A number, or the only element of an array, a tensor or a list."""
+    """Convert a number, or an array, tensor or list with one element, to a float."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
         element = value.item() if hasattr(value, "item") else np.asarray(value, object).item()
         if not isinstance(element, str | bytes):
@@ -106,6 +121,7 @@ def as_number(value: Any, name: str) -> float:
 
 
 def write_row(arrays: Any, row: int, observation: Any, name: str = "an observation") -> None:
+    """Write one env's observation into its row, or raise `BadValue` if it does not fit."""
     if not isinstance(arrays, np.ndarray):
         for key in arrays if isinstance(arrays, dict) else range(len(arrays)):
             try:
@@ -132,7 +148,7 @@ def write_row(arrays: Any, row: int, observation: Any, name: str = "an observati
 
 
 def write_all(arrays: Any, observations: Any) -> None:
-    """A vector env's observations, which are one row of the arrays seen as a batch of batches."""
+    """Write a vector env's observations into all rows, with the checks of `write_row`."""
 
     def widened(part: Any) -> Any:
         if isinstance(part, np.ndarray):
@@ -144,7 +160,8 @@ def write_all(arrays: Any, observations: Any) -> None:
     write_row(widened(arrays), 0, observations, "a batch of observations")
 
 
-def leaves(arrays: Any) -> Iterator[NDArray[Any]]:
+def leaves(arrays: Any) -> Iterator[Array]:
+    """Yield each array in nested dicts and tuples."""
     if isinstance(arrays, np.ndarray):
         yield arrays
     else:
@@ -152,25 +169,16 @@ def leaves(arrays: Any) -> Iterator[NDArray[Any]]:
             yield from leaves(part)
 
 
-def finite_probes(arrays: Any, rows: slice) -> list[tuple[Callable[..., Any], NDArray[Any]]]:
-    """Return pairs `(dot, zeros)` for which `dot(zeros)` is NaN if `rows` hold NaN or infinity.
-
-    A product with zeros is the quickest way to tell, and the check runs at every step.
-    """
-    floats = [array[rows].reshape(-1) for array in leaves(arrays) if array.dtype.kind == "f"]
-    return [(array.dot, np.zeros_like(array)) for array in floats]
-
-
 def check_finite(arrays: Any, row: int, name: str) -> None:
+    """Raise `NotFinite` if the row holds NaN or infinity."""
     for array in leaves(arrays):
         if array.dtype.kind == "f" and not np.isfinite(array[row]).all():
-            raise NotFinite(
-                f"{name} with {'NaN' if np.isnan(array[row]).any() else 'infinity'} in it"
-            )
+            found = "NaN" if np.isnan(array[row]).any() else "infinity"
+            raise NotFinite(f"{name} with {found} in it")
 
 
 def check_choices(space: Space, arrays: Any, rows: int | slice = slice(None)) -> None:
-    """A network has no input for a choice that its space does not have."""
+    """Raise `BadValue` for a discrete observation out of range, which a network cannot encode."""
     for (path, part), array in zip(parts(space), leaves(arrays), strict=True):
         if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
             count = part.n if isinstance(part, spaces.Discrete) else part.nvec

@@ -1,4 +1,4 @@
-"""A group whose envs are one vector env. It turns each way of resetting into SB3's."""
+"""Step one vector env that holds a whole batch of envs: `vecenv=native` and `vecenv=envpool`."""
 
 import logging
 import time
@@ -10,46 +10,47 @@ from gymnasium.vector import AutoresetMode
 
 from ..errors import BerthError, RequestError
 from .adapt import AdaptBatch
-from .arrays import (
-    BadValue,
-    StepArrays,
-    check_choices,
-    check_finite,
-    copy_of,
-    finite_probes,
-    leaves,
-    write_all,
+from .api import Vector
+from .arrays import BadValue, StepArrays, check_choices, check_finite, copy_of, leaves, write_all
+from .failures import Phase, explain_failure
+from .infos import (
+    Info,
+    StepInfos,
+    clean_episode_key,
+    clean_last_info,
+    episode_metrics,
+    split_by_env,
 )
-from .failures import Phase, explain
-from .infos import Info, StepInfos, episode_metrics, settle_episode, settle_success, split_by_env
 from .make import Recipe
 from .seeds import SeedFor, derive_seed, seed_globals
 from .spaces import Space, parts
-from .vector import EnvPool, Source, Vector, make_vector
+from .vector import EnvPool, NumpyVector, make_vector
 
 log = logging.getLogger(__name__)
 
-# Marks a step in which an env only reset itself. The learner replaces that transition.
+# The info key of a step in which an env only reset itself. The learner replaces that transition.
 RESET_STEP = "berth.filler"
 
 
 class BatchedEnvs:
+    """An `EnvGroup` over one vector env. It converts Gymnasium's autoreset modes to SB3's."""
+
     def __init__(self, recipe: Recipe, indices: range) -> None:
         self._recipe, self._indices, count = recipe, indices, len(indices)
         self._returns, self._lengths, self._steps = np.zeros(count), np.zeros(count, int), 0
-        self._waiting = np.zeros(count, bool)  # the envs whose next step only resets them
+        self._resetting = np.zeros(count, bool)  # the envs whose next step only resets them
         seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, 0))
         self.vector: Vector
-        self._source: Source
+        self._inner: NumpyVector
         try:
             if recipe.vecenv == "envpool":
-                self.vector = self._source = EnvPool(recipe.env, count, recipe.threads)
+                self.vector = self._inner = EnvPool(recipe.env, count, recipe.threads)
             else:
-                self.vector, self._source = make_vector(recipe.env, count)
+                self.vector, self._inner = make_vector(recipe.env, count)
             if recipe.env.adapt_spaces:
                 self.vector = AdaptBatch(self.vector)
             self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
-            if self._mode == AutoresetMode.NEXT_STEP and _resets_singly(self.vector):
+            if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(self.vector):
                 self._mode = AutoresetMode.DISABLED
         except Exception as error:
             raise self._failure(error, 0, Phase.MAKE) from None
@@ -60,10 +61,7 @@ class BatchedEnvs:
         return [pair] * len(self._indices)
 
     def attach(self, arrays: StepArrays) -> None:
-        self._arrays, self._probes = arrays, finite_probes(arrays.observations, slice(None))
-
-    def live_envs(self) -> None:
-        return None
+        self._arrays, self._probes = arrays, arrays.finite_probes(slice(None))
 
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         try:
@@ -72,15 +70,13 @@ class BatchedEnvs:
             check_choices(self.vector.single_observation_space, self._arrays.observations)
         except Exception as error:
             raise self._failure(error, 0, Phase.RESET) from None
-        self._returns[:], self._lengths[:], self._waiting[:] = 0, 0, False
+        self._returns[:], self._lengths[:], self._resetting[:] = 0, 0, False
         self._check_finite()
         return dict(enumerate(split_by_env(info, len(self._indices))))
 
     def step(self, actions: Any) -> StepInfos:
         try:
-            answer = self._step(actions)
-            self._steps += 1
-            return answer
+            return self._step(actions)
         except Exception as error:
             raise self._failure(error, 0, Phase.STEP) from None
 
@@ -103,12 +99,12 @@ class BatchedEnvs:
         return {"r": round(total, 6), "l": int(self._lengths[index]), "t": round(elapsed, 6)}
 
     def _step(self, actions: Any) -> StepInfos:
-        arrays, resetting = self._arrays, self._waiting
+        arrays, resetting = self._arrays, self._resetting
         before = {i: copy_of(arrays.observations, i) for i in np.flatnonzero(resetting).tolist()}
         observations, rewards, terminated, truncated, info = self.vector.step(actions)
         write_all(arrays.observations, observations)
         arrays.rewards[:] = rewards
-        self._returns += np.where(resetting, 0, self._source.scores)
+        self._returns += np.where(resetting, 0, self._inner.raw_rewards)
         self._lengths += ~resetting
         self._check_finite()
         ended = np.logical_or(terminated, truncated) & ~resetting
@@ -118,35 +114,37 @@ class BatchedEnvs:
         for index in np.flatnonzero(ended).tolist():
             if self._mode == AutoresetMode.SAME_STEP:
                 reset_infos[index] = first = infos[index]
-                last = _pop_final(first)
-                final = first.pop("final_info", None)
+                if "final_obs" not in first:
+                    raise RequestError(
+                        "The env gave no info['final_obs'], which its autoreset_mode of SAME_STEP "
+                        "promises. Put there the observations on which its episodes end."
+                    )
+                last, final = first.pop("final_obs"), first.pop("final_info", None)
                 infos[index] = dict(final if isinstance(final, dict) and final else first)
             else:
                 last = copy_of(arrays.observations, index)
             infos[index]["terminal_observation"] = last
             metrics = episode_metrics(infos[index], self._recipe.env.info_keys)
-            settle_success(infos[index])
-            if "episode" in infos[index]:
-                settle_episode(infos[index])
-            if np.broadcast_to(self._source.games_over, ended.shape)[index]:
+            clean_last_info(infos[index])
+            if np.broadcast_to(self._inner.games_over, ended.shape)[index]:
                 infos[index]["episode"] = self.episode_so_far(index) | metrics
                 self._returns[index] = self._lengths[index] = 0
         if "episode" in info:
             for index in np.flatnonzero(~ended).tolist():
                 if "episode" in infos[index]:
-                    settle_episode(infos[index])
+                    clean_episode_key(infos[index])
         for each, cut in zip(infos, ended & ~np.asarray(terminated, bool), strict=True):
             each["TimeLimit.truncated"] = bool(cut)
         arrays.dones[:] = ended | resetting
         if self._mode == AutoresetMode.NEXT_STEP:
-            self._waiting = ended
+            self._resetting = ended
         elif self._mode == AutoresetMode.DISABLED and ended.any():
             observations, info = self.vector.reset(options={"reset_mask": ended})
             write_all(arrays.observations, observations)
             self._check_finite()
-            reset_infos = {
-                i: each for i, each in enumerate(split_by_env(info, len(ended))) if ended[i]
-            }
+            by_env = split_by_env(info, len(ended))
+            reset_infos = {i: each for i, each in enumerate(by_env) if ended[i]}
+        self._steps += 1
         return infos, reset_infos
 
     def _check_finite(self) -> None:
@@ -160,11 +158,12 @@ class BatchedEnvs:
                     raise self._failure(error, index, Phase.STEP) from None
 
     def _failure(self, error: Exception, index: int, phase: Phase) -> BerthError:
-        return explain(error, self._recipe, index, phase, self._lengths[index], not self._steps)
+        step = int(self._lengths[index])
+        return explain_failure(error, self._recipe, index, phase, step, first=not self._steps)
 
 
 class _Attributes:
-    """What `get_attr` and the like see of one env in a batch: mostly the vector env's own."""
+    """The attributes of one env in a batch, for `apply`. Most are those of the vector env."""
 
     def __init__(self, group: BatchedEnvs, index: int) -> None:
         self._shared = group.vector.unwrapped
@@ -186,16 +185,16 @@ class _Attributes:
         setattr(self._shared, name, value)
 
 
-def _resets_singly(vector: Vector) -> bool:
-    """Whether it honours `reset_mask`. Many ignore it and reset all, so the answer is by trial."""
+def _honours_reset_mask(vector: Vector) -> bool:
+    """Find out by trial whether it can reset single envs. Many ignore the mask and reset all."""
 
     def last_env(observations: Any) -> bytes:
         return b"".join(array[-1].tobytes() for array in leaves(observations))
 
     if vector.num_envs == 1:
         return True
-    if not _has_only_arrays(vector):
-        return False  # it is about to be refused, with a better message than a trial would give
+    if any(part.shape is None for _, part in parts(vector.single_observation_space)):
+        return False  # this space is refused next, with a better message than a trial would give
     vector.action_space.seed(0)
     vector.reset(seed=0)
     moved = last_env(vector.step(vector.action_space.sample())[0])
@@ -205,16 +204,3 @@ def _resets_singly(vector: Vector) -> bool:
     except Exception:
         return False
     return spared and last_env(vector.reset()[0]) != moved
-
-
-def _has_only_arrays(vector: Vector) -> bool:
-    return all(part.shape is not None for _, part in parts(vector.single_observation_space))
-
-
-def _pop_final(info: Info) -> Any:
-    if "final_obs" not in info:
-        raise RequestError(
-            "The env gave no info['final_obs'], which its autoreset_mode of SAME_STEP promises. "
-            "Put there the observations on which its episodes end."
-        )
-    return info.pop("final_obs")

@@ -29,12 +29,13 @@ class Phase(Enum):
     CLOSE = "in close"
 
 
-def explain(
+def explain_failure(
     error: Exception, recipe: Recipe, index: int, phase: Phase, step: int, first: bool
 ) -> BerthError:
-    """`step` is where its episode stands, and `first` whether these are the env's first results.
+    """Return the error to show the user for an exception from env `index`.
 
-    First results of the wrong form are the request's fault, and later ones a failure of the run.
+    `step` is its step in the episode, and `first` says whether these are the env's first results.
+    Malformed first results are a `RequestError`, and later ones a failure of the run.
     """
     if isinstance(error, BerthError):
         return error
@@ -61,14 +62,13 @@ def explain(
             f"({frames[-1].filename}, line {frames[-1].lineno}). {NEW_API}"
         )
     trace = "".join(traceback.format_exception(error)).rstrip()
+    hint = _second_copy_hint(recipe, index, phase)
     # The traceback comes last, since its last line is what `status` gives as the cause.
-    return EnvFailed(
-        f"Env {index} failed {phase.value}{_which_copy(recipe, index, phase)}:\n{trace}"
-    )
+    return EnvFailed(f"Env {index} failed {phase.value}{hint}:\n{trace}")
 
 
-def _which_copy(recipe: Recipe, index: int, phase: Phase) -> str:
-    """Some simulators allow one client, and so fail only in their second copy."""
+def _second_copy_hint(recipe: Recipe, index: int, phase: Phase) -> str:
+    """Add advice for simulators that allow one client, and so fail only in their second copy."""
     if recipe.purpose is Purpose.PERIODIC_EVALUATION:
         return " (it is a second env, made for evaluation; with eval.every=0, none is made)"
     if phase is not Phase.MAKE or not index:

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..devices.cuda import observe
-from .arrays import StepArrays
+from .api import Env
+from .arrays import Array, StepArrays
 from .batched import BatchedEnvs
 from .infos import Info, StepInfos, pack
-from .make import Env, Recipe
+from .make import Recipe
 from .protocols import EnvGroup
 from .single import SingleEnvs
 
@@ -51,46 +51,37 @@ class EnvWorker:
         self._answer = infos = self._group.reset(arguments)
         return infos
 
-    def step(self, actions: NDArray[Any]) -> StepInfos:
+    def step(self, actions: Array) -> StepInfos:
         """Step the envs, and keep their infos for `packed_infos`."""
         self._answer = infos = self._group.step(actions)
         return infos
 
     def step_shared(self, dtype: str) -> StepInfos:
         """Step the envs with the actions that the learner has left in shared memory."""
-        return self.step(self._actions[dtype].copy())
+        self._answer = infos = self._group.step(self._actions[dtype].copy())
+        return infos
 
     def packed_infos(self) -> Any:
         """Return the latest infos pickled value by value, after they failed to pickle whole."""
         return pack(self._answer)
 
 
-def _reduce_array(array: NDArray[Any]) -> Any:
+def _reduce_array(array: Array) -> Any:
     if array.dtype.kind not in "biuf":
         return array.__reduce__()
     return np.ndarray, (array.shape, array.dtype.str, bytearray(array.tobytes()))
 
 
-# The functions for `EnvGroup.apply`. They are here so that a worker unpickles them without SB3.
-
-
-def get_attr(env: Env, name: str) -> Any:
-    return env.get_wrapper_attr(name)
-
-
-def has_attr(env: Env, name: str) -> bool:
-    return env.has_wrapper_attr(name)
-
-
-def set_attr(env: Env, name: str, value: Any) -> None:
-    env.set_wrapper_attr(name, value)
+# For `EnvGroup.apply`. They are here so that a worker can unpickle them without importing SB3.
 
 
 def call_method(env: Env, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """Call the env's method `name`, on whichever wrapper has it."""
     return env.get_wrapper_attr(name)(*arguments, **named)
 
 
 def is_wrapped(env: Any, module: str, name: str) -> bool:
+    """Return whether the env has a wrapper of the named class, or of a subclass of it."""
     while hasattr(env, "env"):
         if any((base.__module__, base.__qualname__) == (module, name) for base in type(env).mro()):
             return True

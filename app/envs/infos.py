@@ -1,11 +1,11 @@
-"""An info may hold anything. Keep what SB3 and Berth read from it usable, and carry the rest."""
+"""Handle envs' info dicts: make the keys that SB3 and Berth read usable, and pass on the rest."""
 
 import contextlib
 import functools
 import logging
 import math
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ StepInfos = tuple[list[Info], dict[int, Info]]
 
 
 def episode_metrics(info: Info, keys: tuple[str, ...]) -> dict[str, float]:
-    """The chosen numbers of an episode's last info, as they are kept beside its return."""
+    """Return the finite numbers under `keys` in an episode's last info, named as metrics."""
     metrics = {}
     for key in keys:
         if key in info:
@@ -35,38 +35,44 @@ def episode_metrics(info: Info, keys: tuple[str, ...]) -> dict[str, float]:
     return metrics
 
 
-def settle_episode(info: Info) -> None:
-    """SB3 takes any `info["episode"]` for a finished episode's return and length."""
-    theirs = info.pop("episode")
-    if isinstance(theirs, Mapping):
-        numbers = {key: _finite(value) for key, value in theirs.items() if isinstance(key, str)}
+def clean_episode_key(info: Info) -> None:
+    """Move an env's own `info["episode"]` aside, unless it holds a return and a length.
+
+    SB3 takes anything under that key for the statistics of a finished episode.
+    """
+    value = info.pop("episode")
+    if isinstance(value, Mapping):
+        numbers = {key: _finite(item) for key, item in value.items() if isinstance(key, str)}
         kept = {key: number for key, number in numbers.items() if number is not None}
         if "r" in kept and "l" in kept:
             info["episode"] = kept | {"l": int(kept["l"])}
             return
-    info["env_episode"] = theirs
+    info["env_episode"] = value
 
 
-def settle_success(info: Info) -> None:
-    """SB3 averages the `is_success` of episodes' last infos."""
+def clean_last_info(info: Info) -> None:
+    """Make an episode's last info safe for SB3, which averages its `is_success`."""
+    if "episode" in info:
+        clean_episode_key(info)
     if "is_success" not in info or isinstance(info["is_success"], bool | np.bool_):
         return
-    theirs = info.pop("is_success")
-    if not isinstance(theirs, str | bytes) and (number := _finite(theirs)) is not None:
+    value = info.pop("is_success")
+    if not isinstance(value, str | bytes) and (number := _finite(value)) is not None:
         info["is_success"] = number
         return
-    info["env_is_success"] = theirs
-    if theirs is not None:
+    info["env_is_success"] = value
+    if value is not None:
         _warn_once(
-            f"An episode ended with a {type(theirs).__name__} in info['is_success'] that is not "
+            f"An episode ended with a {type(value).__name__} in info['is_success'] that is not "
             "one flag or number. It counts as no verdict."
         )
 
 
 def split_by_env(info: Mapping[Any, Any], count: int) -> list[Info]:
-    """A vector env's info has a row for each env, and under `_key` the envs that a key is for.
+    """Split a vector env's info into one for each env.
 
-    Any other value is about the whole batch, and each env gets all of it.
+    A value has a row for each env, and a mask under `_key` may say which envs it is for. Any other
+    value is about the whole batch, and each env gets all of it.
     """
     infos: list[Info] = [{} for _ in range(count)]
     masks = {key: info[f"_{key}"] for key in info if _is_mask(info.get(f"_{key}"), count)}
@@ -85,24 +91,24 @@ def split_by_env(info: Mapping[Any, Any], count: int) -> list[Info]:
 
 
 def pack(answer: Any) -> Any:
-    """In a worker: the infos of a step or a reset, with each value pickled by itself."""
+    """Pickle each value in a step's or a reset's infos by itself, so that one can fail alone."""
     return _each_info(answer, lambda info: [_packed(*item) for item in info.items()])
 
 
 def unpack(answer: Any) -> Any:
-    """In the learner: what `pack` was given, less the values that could not make the trip."""
+    """Undo `pack`, leaving out with a warning the values that could not be pickled."""
     return _each_info(answer, _unpacked)
 
 
-def _each_info(answer: Any, change: Any) -> Any:
+def _each_info(answer: Any, change: Callable[[Any], object]) -> Any:
     if isinstance(answer, dict):
         return {index: change(info) for index, info in answer.items()}
     infos, reset_infos = answer
     return list(map(change, infos)), _each_info(reset_infos, change)
 
 
-def _packed(key: Any, value: Any) -> tuple[str, bytes]:
-    import cloudpickle  # as the channel would, for lambdas and local classes
+def _packed(key: object, value: object) -> tuple[str, bytes]:
+    import cloudpickle  # for lambdas and local classes, as in the pipe to the learner
 
     with contextlib.suppress(Exception):
         return repr(key), cloudpickle.dumps((key, value))
@@ -124,13 +130,13 @@ def _unpacked(items: list[tuple[str, bytes]]) -> Info:
     return info
 
 
-def _is_mask(value: Any, count: int) -> bool:
+def _is_mask(value: object, count: int) -> bool:
     if isinstance(value, list):
         return len(value) == count and all(isinstance(each, int | np.bool_) for each in value)
     return isinstance(value, np.ndarray) and value.shape == (count,) and value.dtype.kind in "biu"
 
 
-def _finite(value: Any) -> float | None:
+def _finite(value: object) -> float | None:
     with contextlib.suppress(Exception):
         number = float(value) if isinstance(value, str) else as_number(value, "")
         return number if math.isfinite(number) else None

@@ -1,11 +1,11 @@
-"""All that a process needs to make its share of a run's envs."""
+"""Make one env from its config, with all its wrappers."""
 
 import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, TypeVar
 
 import gymnasium as gym
 
@@ -14,11 +14,10 @@ from ..config.schema import EnvConfig
 from ..config.suites import check_registered, suite_of
 from ..errors import RequestError, missing_extra
 from .adapt import AdaptSpaces
-from .api import NEW_API, check_first_results
+from .api import NEW_API, Env, ResetResult, StepResult, Wrapper, check_first_results
 from .arrays import as_number
 from .wrappers import ActionMasker, AtariGame, MaskReporter, emulator_arguments
 
-Env = gym.Env[Any, Any]
 E = TypeVar("E")
 _NOT_GYMNASIUMS = ("Gym is incompatible", "must inherit from the gymnasium.Env")
 
@@ -33,16 +32,18 @@ class Purpose(Enum):
 
 @dataclass(frozen=True)
 class Recipe:
+    """Everything that a process needs to make its share of a run's envs."""
+
     env: EnvConfig
     seed: int
     replay_steps: int = 0
     vecenv: str = "dummy"
-    threads: int = 1  # EnvPool's
+    threads: int = 1  # for EnvPool
     masks: bool = False  # whether each step reports the actions that are allowed next
     purpose: Purpose = Purpose.TRAINING
 
 
-class EpisodeMeter(gym.Wrapper[Any, Any, Any, Any]):
+class EpisodeMeter(Wrapper):
     """Adds up each episode beneath the user's wrappers, as SB3's `Monitor` does, without torch.
 
     An episode is what lies between two real resets, so a wrapper that ends one early counts, and
@@ -57,21 +58,22 @@ class EpisodeMeter(gym.Wrapper[Any, Any, Any, Any]):
         self._steps_before = 0  # in earlier episodes
 
     def at_first_results(self) -> bool:
-        """Whether the env has yet to go past its first step."""
+        """Return whether the env has taken at most one step since it was made."""
         return not self._steps_before and self._length <= 1
 
     def episode_so_far(self) -> dict[str, float]:
+        """Return the current return, length and time, under the keys of SB3's `Monitor`."""
         elapsed = time.time() - self._started
         return {"r": round(self._return, 6), "l": self._length, "t": round(elapsed, 6)}
 
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Any) -> ResetResult:
         if self._length and self.finished is None:
             self.finished = self.episode_so_far()
         self._steps_before += self._length
         self._return, self._length = 0.0, 0
         return self.env.reset(**arguments)
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         result = self.env.step(action)
         try:
             self._return += float(result[1])
@@ -83,20 +85,26 @@ class EpisodeMeter(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]:
+    """Make one wrapped env, and return it with the meter of its episodes."""
     name = registered_name(config)
     # Gymnasium's own envs need no checking, and the checker slows each step.
     ours: dict[str, Any] = {"disable_env_checker": True} if suite_of(config.id) else {}
     ours |= emulator_arguments(config.atari) if config.atari else {}
-    with creating(config):
+    with explaining_make_errors(config):
         meter = EpisodeMeter(gym.make(name, **ours | config.kwargs))
     if not suite_of(config.id):
         check_first_results(meter, config.id)
-    env = wrapped(_preprocessed(meter, config), config)
+    try:
+        env: Env = AtariGame(meter, config.atari) if config.atari else meter
+    except ValueError as error:
+        raise RequestError(f"env.atari: {error}. Set env.atari.frame_skip instead.") from None
+    env = apply_wrappers(env, config)
     env = AdaptSpaces(env) if config.adapt_spaces else env
     return MaskReporter(env) if masks else env, meter
 
 
 def registered_name(config: EnvConfig) -> str:
+    """Return the env's name in Gymnasium's registry, importing the module that its id names."""
     module, _, name = config.id.rpartition(":")
     if module:
         import_users_module(module, f"env={config.id}")
@@ -105,15 +113,16 @@ def registered_name(config: EnvConfig) -> str:
 
 
 @contextlib.contextmanager
-def creating(config: EnvConfig) -> Iterator[None]:
-    """Tell what is wrong with the request from what is wrong with the env."""
+def explaining_make_errors(config: EnvConfig) -> Iterator[None]:
+    """Turn errors in making an env that the user's settings caused into a `RequestError`."""
+    subject = f"env={config.id}"
     try:
         yield
     except gym.error.DependencyNotInstalled as error:
         suite = suite_of(config.id)
         if suite and suite.extra and suite.module and suite.module.lower() in str(error).lower():
-            raise missing_extra(f"env={config.id}", suite.extra) from None
-        raise RequestError(f"env={config.id}: {error}") from None
+            raise missing_extra(subject, suite.extra) from None
+        raise RequestError(f"{subject}: {error}") from None
     except gym.error.Error as error:
         if "vector entry point" in str(error):
             remedy = "has no vector_entry_point. Add one, or use vecenv=subproc"
@@ -121,31 +130,30 @@ def creating(config: EnvConfig) -> Iterator[None]:
             remedy = "is only a vector env. Use vecenv=native"
         else:
             raise
-        raise RequestError(f"env={config.id} {remedy}.") from None
+        raise RequestError(f"{subject} {remedy}.") from None
     except AttributeError as error:
         if "The environment must specify" not in str(error):
             raise
         raise RequestError(
-            f"env={config.id} lacks a space. Give it an observation_space and an action_space."
+            f"{subject} lacks a space. Give it an observation_space and an action_space."
         ) from None
     except TypeError as error:
         cause = str(error).partition(" was raised")[0]
         if any(words in cause for words in _NOT_GYMNASIUMS):
             raise RequestError(
-                f"env={config.id} is not written for Gymnasium. Import gymnasium in place of the "
+                f"{subject} is not written for Gymnasium. Import gymnasium in place of the "
                 f"old Gym. {NEW_API}"
             ) from None
         if "'render_mode'" in cause:
-            raise RequestError(
-                f"env={config.id}: {cause}. To be filmed, it must take one."
-            ) from None
+            raise RequestError(f"{subject}: {cause}. To be filmed, it must take one.") from None
         ours = [*config.kwargs, *(["frameskip"] if config.atari else [])]
         if not any(f"'{key}'" in cause for key in ours) and "required" not in cause:
             raise
-        raise RequestError(f"env={config.id}: {cause}. Check env.kwargs and env.atari.") from None
+        raise RequestError(f"{subject}: {cause}. Check env.kwargs and env.atari.") from None
 
 
-def wrapped(env: E, config: EnvConfig) -> E:
+def apply_wrappers(env: E, config: EnvConfig) -> E:
+    """Apply the wrappers in `env.wrappers`, the first one innermost."""
     for dotted, named in config.wrappers:
         if dotted.startswith("gymnasium."):  # they insist on tuples, which YAML does not have
             named = {k: tuple(v) if isinstance(v, list) else v for k, v in named.items()}
@@ -153,12 +161,3 @@ def wrapped(env: E, config: EnvConfig) -> E:
             dotted = f"{ActionMasker.__module__}.ActionMasker"
         env = construct(dotted, "env.wrappers", env, **named)
     return env
-
-
-def _preprocessed(env: Env, config: EnvConfig) -> Env:
-    if config.atari is None:
-        return env
-    try:
-        return AtariGame(env, config.atari)
-    except ValueError as error:
-        raise RequestError(f"env.atari: {error}. Set env.atari.frame_skip instead.") from None

@@ -17,11 +17,13 @@ from ..config.schema import Config
 from ..devices.cuda import ProcessReport
 from ..devices.device_plan import ProcessPlan
 from ..process.parent import PATIENCE
+from .api import Env
 from .arrays import Space, StepArrays
 from .group import make_group
 from .infos import StepInfos
-from .make import Env, Purpose, Recipe
+from .make import Purpose, Recipe
 from .protocols import Pool, common_spaces
+from .single import SingleEnvs
 from .workers import WorkerPool
 
 log = logging.getLogger(__name__)
@@ -35,12 +37,13 @@ def start_pool(
     training: bool = True,
     cores: int = 1,
 ) -> Pool:
-    kept = training and config.checkpoint.every != 0
+    """Start `n_envs` envs for training or evaluation: in `workers` if given, else here."""
+    checkpointed = training and config.checkpoint.every != 0
     evaluation = Purpose.PERIODIC_EVALUATION if config.eval.every else Purpose.EVALUATION
     recipe = Recipe(
         config.env,
         config.seed,
-        replay_steps=config.checkpoint.replay_steps if kept else 0,
+        replay_steps=config.checkpoint.replay_steps if checkpointed else 0,
         vecenv=config.vecenv.name,
         threads=min(n_envs, config.vecenv.workers or cores),
         masks=config.algo.uses_masks,
@@ -52,11 +55,13 @@ def start_pool(
 
 
 class LocalPool(Pool):
+    """A pool whose envs live in the calling process."""
+
     def __init__(self, recipe: Recipe, n_envs: int) -> None:
         self.n_envs = n_envs
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
         self._closed = False
-        clear_the_way_for_breakpoints()
+        install_breakpoint_hook()
         with self._watched():
             self._group = make_group(recipe, range(n_envs))
 
@@ -71,7 +76,7 @@ class LocalPool(Pool):
         self._actions = actions.copy() if isinstance(actions, np.ndarray) else actions
 
     def finish_step(self) -> StepInfos:
-        self._watch.calls += 1  # `_watched`, without its cost
+        self._watch.calls += 1  # as `_watched` does, but a context manager is too slow here
         try:
             return self._group.step(self._actions)
         finally:
@@ -83,7 +88,7 @@ class LocalPool(Pool):
         return results
 
     def live_envs(self) -> list[Env] | None:
-        return self._group.live_envs()
+        return list(self._group.envs.values()) if isinstance(self._group, SingleEnvs) else None
 
     def observe(self) -> dict[str, ProcessReport]:
         return {}
@@ -105,7 +110,10 @@ class LocalPool(Pool):
 
 
 class StallWatch:
-    """`calls` is odd while a call into the envs is under way; its owner counts it up."""
+    """A thread that warns, with a stack trace, when a call into the envs takes very long.
+
+    Its owner adds one to `calls` before and after each call, so the count is odd during one.
+    """
 
     def __init__(self, name_env: Callable[[], str]) -> None:
         self.calls = 0
@@ -114,6 +122,7 @@ class StallWatch:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self) -> None:
+        """Stop watching."""
         self._over.set()
 
     def _watch(self) -> None:
@@ -122,9 +131,7 @@ class StallWatch:
             if self.calls % 2 and reported != self.calls == before:
                 reported = self.calls
                 frame = sys._current_frames()[self._owner]
-                if any(
-                    f.f_globals.get("__name__") == "bdb" for f, _ in traceback.walk_stack(frame)
-                ):
+                if "bdb" in (f.f_globals.get("__name__") for f, _ in traceback.walk_stack(frame)):
                     continue  # someone is at a debugger's prompt
                 stack = "".join(traceback.format_stack(frame, 8))
                 log.warning(
@@ -137,16 +144,16 @@ class StallWatch:
             before = self.calls
 
 
-def clear_the_way_for_breakpoints() -> None:
-    """A debugger that the user has chosen, or switched off, is left as it is."""
+def install_breakpoint_hook() -> None:
+    """Make `breakpoint()` usable under the progress bar, unless the user has configured it."""
     if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _debug
 
 
-def _debug(*_: Any, header: str = "", **__: Any) -> None:
+def _debug(*_: object, header: str = "", **__: object) -> None:
     import pdb
 
-    if isinstance(sys.stdout, FileProxy):  # the bar's, which holds back an unfinished line
+    if isinstance(sys.stdout, FileProxy):  # the progress bar's: it holds back an unfinished line
         sys.stdout = sys.stdout.rich_proxied_file
     terminal.out.show_cursor()
     print(f"\n{header}")

@@ -1,15 +1,14 @@
-"""What the learner may ask of a set of envs, wherever they live."""
+"""The two interfaces to envs: a group in one process, and a pool of one or more groups."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ..devices.cuda import ProcessReport
 from ..errors import RequestError
+from .api import Env
 from .arrays import Space, StepArrays
 from .infos import Info, StepInfos
-from .make import Env
 
 
 class EnvGroup(Protocol):
@@ -40,53 +39,53 @@ class EnvGroup(Protocol):
         A group that returns episodes also has `replay` and `fingerprints`, as `SingleEnvs` does.
         """
 
-    def live_envs(self) -> list[Env] | None:
-        """Return the env objects, or None if the envs are not separate objects."""
-
     def close(self) -> None:
         """Close the envs. A failure is logged, so that it does not spoil a finished run."""
 
 
-class Pool(AbstractContextManager["Pool"]):
+class Pool(AbstractContextManager["Pool"], Protocol):
+    """All the envs of one vec-env, in this process (`LocalPool`) or in workers (`WorkerPool`)."""
+
     n_envs: int
     arrays: StepArrays
 
-    @abstractmethod
     def open(self) -> tuple[Space, Space]:
         """Wait for the envs, set up `arrays`, and return the observation and action spaces."""
 
-    @abstractmethod
-    def begin_step(self, actions: Any) -> None: ...
+    def begin_step(self, actions: Any) -> None:
+        """Start a step of every env. Workers take it while the caller goes on."""
 
-    @abstractmethod
-    def finish_step(self) -> StepInfos: ...
+    def finish_step(self) -> StepInfos:
+        """Wait for the step and return its infos. The rest of its results are in `arrays`."""
 
-    @abstractmethod
     def each(self, method: str, by_env: Mapping[int, Any], *shared: Any) -> dict[int, Any]:
-        """Call a method of `EnvGroup` that takes, and returns, one entry for each env."""
+        """Call the groups' `method` with their share of `by_env`, and merge the results by env."""
 
-    @abstractmethod
     def observe(self) -> dict[str, ProcessReport]:
-        """What the pool's own processes see, by their names in the plan."""
+        """Report which GPUs each worker process sees and uses, by its name in the plan."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the envs and end any workers. A second call does nothing."""
 
     def live_envs(self) -> list[Env] | None:
-        """The envs themselves, if each is an object in this process."""
+        """Return the env objects, or None if they are in workers or in one batch."""
         return None
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def name_env(self, group: range) -> str:
-        """The env that a group was last at work on, or all of them if it has not begun."""
-        if hasattr(self, "arrays") and (index := int(self.arrays.at_work[group.start])) in group:
+        """Name, for a message, the env that a group ran last, or all if it has not started."""
+        if (
+            hasattr(self, "arrays")
+            and (index := int(self.arrays.current_env[group.start])) in group
+        ):
             return f"env {index}"
         return f"env {group[0]}" if len(group) == 1 else f"envs {group[0]} to {group[-1]}"
 
 
 def common_spaces(spaces: Sequence[tuple[Space, Space]]) -> tuple[Space, Space]:
+    """Return the envs' observation and action spaces, or raise if the envs differ."""
     for index, pair in enumerate(spaces):
         if [(type(s), s.shape) for s in pair] != [(type(s), s.shape) for s in spaces[0]]:
             raise RequestError(

@@ -1,4 +1,7 @@
-"""Seeds for envs. With SB3's `seed + i`, runs 1 and 2 would share all but one stream."""
+"""Derive independent seeds from a run's seed.
+
+With SB3's `seed + i`, the runs with seeds 1 and 2 would share all their env seeds but one.
+"""
 
 import random
 import sys
@@ -8,6 +11,8 @@ import numpy as np
 
 
 class SeedFor(IntEnum):
+    """What a derived seed is for. The comments say what its index counts."""
+
     TRAINING = 0  # by env
     EVALUATION = 1  # by episode
     GLOBALS = 2  # by env
@@ -15,13 +20,13 @@ class SeedFor(IntEnum):
     RESTART = 4  # by restart
 
 
-def derive_seed(seed: int, stream: SeedFor, index: int) -> int:
-    """31 bits, which every simulator accepts."""
-    return int(np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(1)[0] >> 1)
+def derive_seed(seed: int, purpose: SeedFor, index: int) -> int:
+    """Derive a seed from the run's. It has 31 bits, which every simulator accepts."""
+    return int(np.random.SeedSequence(seed, spawn_key=(purpose, index)).generate_state(1)[0] >> 1)
 
 
 def seed_globals(seed: int) -> None:
-    """For envs that draw from the global generators rather than from their own `np_random`."""
+    """Seed Python's, NumPy's and any loaded torch's global RNGs, which some envs draw from."""
     random.seed(seed)
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):

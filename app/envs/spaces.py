@@ -31,7 +31,7 @@ class Refusal:
 
 
 def parts(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each space inside any `Dict` and `Tuple`, with the keys that lead to it."""
+    """Yield each leaf of nested `Dict` and `Tuple` spaces, after the keys that lead to it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from parts(part, (*path, key))
@@ -40,15 +40,17 @@ def parts(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def describe(whole: str, path: Path, space: Space) -> str:
+    """Describe a part of a space for a message, as in "observation['x'] is Discrete(2)"."""
     return f"{whole}{''.join(f'[{key!r}]' for key in path)} is {space}"
 
 
 def is_empty(space: Space) -> bool:
+    """Return whether the space's values have no elements."""
     return space.shape is not None and not math.prod(space.shape)
 
 
 def is_image(space: Space) -> bool:
-    """SB3's own rule, for processes that do not load torch."""
+    """Return whether SB3 takes the space for an image, without importing SB3 and torch."""
     return (
         isinstance(space, spaces.Box)
         and len(space.shape) == 3
@@ -57,22 +59,24 @@ def is_image(space: Space) -> bool:
     )
 
 
-def has_channels_last(space: Any) -> bool:
-    return is_image(space) and int(np.argmin(space.shape)) != 0
+def has_channels_last(space: Space) -> bool:
+    """Return whether the space is an image that SB3 takes to have its channels last."""
+    return is_image(space) and int(np.argmin(space.shape or ())) != 0
 
 
-def is_too_small_for_cnn(space: Any) -> bool:
-    return bool(
-        min(space.shape[:2] if has_channels_last(space) else space.shape[1:]) < SMALLEST_IMAGE
-    )
+def is_too_small_for_cnn(space: Space) -> bool:
+    """Return whether an image has a side too short for SB3's default CNN."""
+    shape = space.shape or ()
+    return min(shape[:2] if has_channels_last(space) else shape[1:]) < SMALLEST_IMAGE
 
 
 def mixes_channel_orders(space: Space) -> bool:
+    """Return whether some images in the space have channels first and others last."""
     return len({has_channels_last(part) for _, part in parts(space) if is_image(part)}) > 1
 
 
 def unusable_observations(space: Space) -> str | None:
-    """Why not even `env.adapt_spaces` can make arrays of them, if it cannot."""
+    """Say why even `env.adapt_spaces` cannot turn these into arrays, or return None."""
     for path, part in parts(space):
         encodable = isinstance(part, spaces.Text | spaces.OneOf) and part.is_np_flattenable
         if not (encodable or isinstance(part, ARRAYS)):
@@ -83,7 +87,7 @@ def unusable_observations(space: Space) -> str | None:
 
 
 def unusable_actions(space: Space) -> str | None:
-    """Why not even `env.adapt_spaces` can make them of arrays, if it cannot."""
+    """Say why even `env.adapt_spaces` cannot make these from arrays, or return None."""
     for path, part in parts(space):
         if not isinstance(part, ARRAYS):
             return f"{describe('action', path, part)}, which no policy of SB3's can produce"
@@ -93,16 +97,14 @@ def unusable_actions(space: Space) -> str | None:
 
 
 def observation_refusal(space: Space, *, scalars: bool = False) -> Refusal | None:
-    """The part at fault and the remedy, if SB3 cannot read these observations as they are.
+    """Say why SB3 cannot read these observations as they are, or return None if it can.
 
     `scalars` allows a `Box` of shape (), which a feature extractor of the user's may read.
     """
     if fault := unusable_observations(space):
         return Refusal(fault, OWN_WRAPPER.format("Observation"))
-    outer = (
-        [((k,), v) for k, v in space.items()] if isinstance(space, spaces.Dict) else [((), space)]
-    )
-    for path, part in outer:
+    outer = {(k,): v for k, v in space.items()} if isinstance(space, spaces.Dict) else {(): space}
+    for path, part in outer.items():
         why = _fault(part)
         if isinstance(part, spaces.Box) and not part.shape and not scalars:
             why = "and SB3's networks need a shape with at least one axis, not ()"
@@ -115,7 +117,7 @@ def observation_refusal(space: Space, *, scalars: bool = False) -> Refusal | Non
 
 
 def action_refusal(space: Space) -> Refusal | None:
-    """The part at fault and the remedy, if SB3 cannot produce these actions as they are."""
+    """Say why SB3 cannot produce these actions as they are, or return None if it can."""
     if fault := unusable_actions(space):
         return Refusal(fault, OWN_WRAPPER.format("Action"))
     for path, part in parts(space):
@@ -130,7 +132,7 @@ def action_refusal(space: Space) -> Refusal | None:
     return Refusal(f"{describe('action', (), space)}, {why}") if why else None
 
 
-def _fault(space: Any) -> str | None:
+def _fault(space: Space) -> str | None:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return "and SB3 takes no parts but those of one flat Dict of observations"
     if not isinstance(space, ARRAYS):

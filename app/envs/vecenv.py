@@ -1,28 +1,22 @@
-"""SB3's VecEnv contract over a pool of envs: `dummy` and `subproc` are both this class."""
+"""SB3's `VecEnv` over a pool of envs, and the normalisation and frame stacking around it."""
 
 import warnings
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, NoReturn
 
-import gymnasium as gym
 import numpy as np
-from numpy.typing import NDArray
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
-from stable_baselines3.common.vec_env.base_vec_env import (
-    VecEnv,
-    VecEnvIndices,
-    VecEnvObs,
-    VecEnvStepReturn,
-)
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ..config.algorithms import OffPolicy
 from ..config.schema import Config, Normalize
 from ..errors import RequestError
-from .arrays import copy_of
-from .group import call_method, get_attr, has_attr, is_wrapped, set_attr
-from .make import Env
+from .api import Env, Wrapper
+from .arrays import Array, copy_of
+from .group import call_method, is_wrapped
 from .protocols import Pool
 from .seeds import SeedFor, derive_seed
 from .spaces import observation_refusal
@@ -30,7 +24,7 @@ from .wrappers import MASKS
 
 
 class _LiveEnvs(list[Env]):
-    def __setitem__(self, *_: Any) -> NoReturn:
+    def __setitem__(self, *_: object) -> NoReturn:
         raise RequestError(
             "An env in training_env.envs can be changed, but not replaced. Name its wrapper in "
             "env.wrappers."
@@ -38,6 +32,8 @@ class _LiveEnvs(list[Env]):
 
 
 class PooledVecEnv(VecEnv):
+    """An SB3 `VecEnv` that steps a `Pool`. Every `vecenv=` option is this class."""
+
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         super().__init__(pool.n_envs, *pool.open())
@@ -45,7 +41,7 @@ class PooledVecEnv(VecEnv):
 
     @property
     def envs(self) -> list[Env]:
-        """The live envs, as SB3's `DummyVecEnv` has them."""
+        """Return the env objects, as SB3's `DummyVecEnv` does."""
         if (envs := self.pool.live_envs()) is None:
             # Not an AttributeError: a callback that asks with `hasattr` would then do nothing.
             raise RequestError(
@@ -56,11 +52,11 @@ class PooledVecEnv(VecEnv):
         return _LiveEnvs(envs)
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """Derive an independent seed for each env's next `reset`."""
         if seed is None:
             seed = int(np.random.randint(2**31))
-        return self.use_seeds(
-            [derive_seed(seed, SeedFor.TRAINING, i) for i in range(self.num_envs)]
-        )
+        seeds = [derive_seed(seed, SeedFor.TRAINING, i) for i in range(self.num_envs)]
+        return self.use_seeds(seeds)
 
     def use_seeds(self, seeds: Sequence[int]) -> Sequence[int | None]:
         """Give each env its seed for the next `reset`."""
@@ -78,7 +74,7 @@ class PooledVecEnv(VecEnv):
         observations: VecEnvObs = copy_of(self.pool.arrays.observations)
         return observations
 
-    def step_async(self, actions: NDArray[Any]) -> None:
+    def step_async(self, actions: Array) -> None:
         self.pool.begin_step(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -91,20 +87,20 @@ class PooledVecEnv(VecEnv):
     def close(self) -> None:
         self.pool.close()
 
-    def get_images(self) -> Sequence[NDArray[Any] | None]:
+    def get_images(self) -> Sequence[Array | None]:
         if self.render_mode != "rgb_array":
             warnings.warn("Images need env.kwargs.render_mode=rgb_array.", stacklevel=2)
             return [None] * self.num_envs
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._apply(has_attr, None, attr_name))
+        return all(self._apply(methodcaller("has_wrapper_attr", attr_name), None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._apply(get_attr, indices, attr_name)
+        return self._apply(methodcaller("get_wrapper_attr", attr_name), indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._apply(set_attr, indices, attr_name, value)
+        self._apply(methodcaller("set_wrapper_attr", attr_name, value), indices)
 
     def env_method(
         self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **named: Any
@@ -112,7 +108,7 @@ class PooledVecEnv(VecEnv):
         return self._apply(call_method, indices, method_name, arguments, named)
 
     def env_is_wrapped(
-        self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
+        self, wrapper_class: type[Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
         if wrapper_class is Monitor:  # SB3 asks this to learn whether infos carry "episode"
             return [True for _ in self._get_indices(indices)]
@@ -126,6 +122,7 @@ class PooledVecEnv(VecEnv):
 
 
 def vec_env_over(pool: Pool, config: Config) -> PooledVecEnv:
+    """Open the pool as a `VecEnv`, with action masks if the algorithm needs them."""
     if not config.algo.uses_masks:
         return PooledVecEnv(pool)
     envs = MaskedVecEnv(pool)
@@ -138,12 +135,14 @@ def vec_env_over(pool: Pool, config: Config) -> PooledVecEnv:
 
 
 class MaskedVecEnv(PooledVecEnv):
-    _masks: list[Any] | None = None
-    _lent = False  # once a callback holds the envs, what they allow may change at any time
+    """Answers `action_masks` from the last step's infos, which saves a call into the envs."""
+
+    _masks: list[Array] | None = None
+    _exposed = False  # once a callback holds the envs, their masks may change at any time
 
     @property
     def envs(self) -> list[Env]:
-        self._lent = True
+        self._exposed = True
         return super().envs
 
     def reset(self) -> VecEnvObs:
@@ -152,9 +151,8 @@ class MaskedVecEnv(PooledVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         result = _, _, dones, infos = super().step_wait()
-        self._masks = [
-            (self.reset_infos if done else infos)[i][MASKS] for i, done in enumerate(dones)
-        ]
+        resets = self.reset_infos
+        self._masks = [(resets if done else infos)[i][MASKS] for i, done in enumerate(dones)]
         return result
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
@@ -164,18 +162,18 @@ class MaskedVecEnv(PooledVecEnv):
     def env_method(
         self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **named: Any
     ) -> list[Any]:
-        if method_name == MASKS and self._masks is not None and not self._lent:
+        if method_name == MASKS and self._masks is not None and not self._exposed:
             return [self._masks[index] for index in self._get_indices(indices)]
-        self._masks = None  # any other method may change what is allowed
+        self._masks = None  # any other method may change the masks
         return super().env_method(method_name, *arguments, indices=indices, **named)
 
 
 def wrap(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:
+    """Add the normalisation and frame stacking that the config asks for."""
     normalize, frames = config.env.normalize, config.env.frame_stack
-    # SB3's wrappers trip over such spaces before the policy is chosen; a stack needs an axis.
-    if (normalize or frames > 1) and (
-        refusal := observation_refusal(envs.observation_space, scalars=frames == 1)
-    ):
+    # Check now, since SB3's wrappers would fail obscurely. Frame stacking also needs an axis.
+    space = envs.observation_space
+    if (normalize or frames > 1) and (refusal := observation_refusal(space, scalars=frames == 1)):
         raise RequestError(f"In {config.env.id}, {refusal}")
     if normalize is None:
         return _stacked(envs, frames)

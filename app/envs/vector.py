@@ -1,4 +1,4 @@
-"""Make a Gymnasium vector env, and meet it with NumPy arrays whatever it computes with."""
+"""Make a Gymnasium vector env or an EnvPool, and convert its results to NumPy arrays."""
 
 import contextlib
 import re
@@ -9,48 +9,48 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from ..config.schema import EnvConfig
 from ..config.suites import is_atari
 from ..errors import RequestError, suggest
-from .api import check_result
-from .arrays import NotANumber
-from .make import creating, registered_name, wrapped
-
-Vector = VectorEnv[Any, Any, Any]
-Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+from .api import ResetResult, StepResult, Vector, check_result
+from .arrays import Array, NotANumber
+from .make import apply_wrappers, explaining_make_errors, registered_name
 
 
-class Source(VectorWrapper):
-    """Beneath the user's wrappers. It keeps the env's own rewards, to add up its episodes."""
+class NumpyVector(VectorWrapper):
+    """Converts between NumPy and whatever arrays a vector env uses, such as torch's or JAX's.
 
-    scores: Any = 0.0
-    games_over: Any = True  # which of the episodes that ended were not merely lives
+    It lies beneath the user's wrappers, and keeps the env's own rewards for episode returns.
+    """
+
+    raw_rewards: Array | float = 0.0
+    games_over: Array | bool = True  # false where an episode ended only with a lost life
 
     def __init__(self, env: Vector, env_id: str) -> None:
         super().__init__(env)
         self._env_id, self._shape = env_id, (env.num_envs,)
-        self._device: Any = None  # where its tensors are, if it deals in torch's
+        self._device: Any = None  # the device of its tensors, if it uses torch
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> ResetResult:
         result = self.env.reset(seed=seed, options=options)
         check_result(self._env_id, "reset", result)
-        return self._to_host(result[0]), self._info_to_host(result[1])
+        return _map_leaves(self._to_host, result[0]), _map_leaves(_array_or_itself, result[1])
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> StepResult:
         if self._device is not None:
             actions = self._to_device(actions)
         result = self.env.step(actions)
         check_result(self._env_id, "step", result)
-        observations, rewards, terminated, truncated = map(self._to_host, result[:4])
+        observations, rewards, terminated, truncated = _map_leaves(self._to_host, tuple(result[:4]))
         rewards = self._column(rewards, "rewards")
-        self.scores = rewards.copy()
+        self.raw_rewards = rewards.copy()
         flags = self._column(terminated, "flags"), self._column(truncated, "flags")
-        return observations, rewards, *flags, self._info_to_host(result[4])
+        return observations, rewards, *flags, _map_leaves(_array_or_itself, result[4])
 
-    def _column(self, values: Any, name: str) -> Any:
-        """One number for each env, from any shape that holds as many, or from one for all."""
+    def _column(self, values: Any, name: str) -> Array:
+        """Return one number for each env, from any shape that holds as many, or one for all."""
         array = np.asarray(values)
         if array.dtype.kind not in "biuf" or array.size not in (1, self._shape[0]):
             raise NotANumber(
@@ -67,12 +67,6 @@ class Source(VectorWrapper):
         return sys.modules["torch"].as_tensor(actions, device=self._device)
 
     def _to_host(self, value: Any) -> Any:
-        return _map_leaves(self._noted_array, value)
-
-    def _info_to_host(self, info: Any) -> Any:
-        return _map_leaves(_array_or_itself, info)
-
-    def _noted_array(self, value: Any) -> Any:
         if self._device is None and hasattr(value, "detach"):
             self._device = value.device
         return _array(value)
@@ -100,32 +94,35 @@ def _array(value: Any) -> Any:
 
 
 def _array_or_itself(value: Any) -> Any:
-    """An info may hold a sparse tensor, or any object with a method of such a name."""
+    """Convert an info's value if possible. It may be a sparse tensor, or only resemble an array."""
     if hasattr(value, "__dlpack__"):
         with contextlib.suppress(Exception):
             return _array(value)
     return value
 
 
-def make_vector(config: EnvConfig, n_envs: int) -> tuple[Vector, Source]:
+def make_vector(config: EnvConfig, n_envs: int) -> tuple[Vector, NumpyVector]:
+    """Make the env's vector version, and return it with and without the user's wrappers."""
     name = registered_name(config)
-    with creating(config):
+    with explaining_make_errors(config):
         env = gym.make_vec(name, n_envs, "vector_entry_point", **config.kwargs)
     if "autoreset_mode" not in env.metadata:
         raise RequestError(
             f"{config.id} does not say when it resets an env whose episode has ended. Set its "
             f"metadata['autoreset_mode'] to one of {', '.join(map(str, AutoresetMode))}."
         )
-    source = Source(env, config.id)
-    return wrapped(source, config), source
+    inner = NumpyVector(env, config.id)
+    return apply_wrappers(inner, config), inner
 
 
-class EnvPool(Source):
-    _latest: Any  # every env's observation
-    _actions: Any
+class EnvPool(NumpyVector):
+    """An EnvPool as a Gymnasium vector env that resets only when asked to."""
+
+    _latest: Array  # every env's observation
+    _actions: Array
 
     def __init__(self, config: EnvConfig, n_envs: int, threads: int) -> None:
-        self._id, arguments = _task(config)
+        self._id, arguments = _envpool_task(config)
         self._arguments = {"num_envs": n_envs, "num_threads": threads, **arguments, **config.kwargs}
         self._atari = is_atari(config.id)
         super().__init__(self._make(0), config.id)
@@ -134,7 +131,7 @@ class EnvPool(Source):
             channels, *size = self.env.single_observation_space.shape or ()
             self.single_observation_space = gym.spaces.Box(0, 255, (*size, channels), np.uint8)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> ResetResult:
         if options and "reset_mask" in options:
             # A step of just these envs resets them, and unlike `reset` lets a game go on.
             ended = np.flatnonzero(options["reset_mask"]).astype(np.int32)
@@ -142,27 +139,27 @@ class EnvPool(Source):
             self._latest = self._latest.copy()
             self._latest[info["env_id"]] = self._frames(some)
             return self._latest, {}
-        if seed is not None:  # it takes one only when it is made
+        if seed is not None:  # EnvPool takes a seed only when it is made
             self.env.close()
             self.env = self._make(seed)
         observations, info = self.env.reset()
         return self._frames(observations), info
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> StepResult:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        self.scores = info["reward"] if self._atari else rewards
+        self.raw_rewards = info["reward"] if self._atari else rewards
         if self._atari:
             self.games_over = info["terminated"].astype(bool) | truncated
         self._latest, self._actions = self._frames(observations), actions
         return self._latest, rewards, terminated, truncated, info
 
-    def _frames(self, observations: Any) -> Any:
+    def _frames(self, observations: Array | dict[str, Array]) -> Array:
         if isinstance(observations, dict):
             raise RequestError(f"EnvPool's {self._id} observes a dict. Use vecenv=subproc for it.")
         return np.moveaxis(observations, 1, -1) if self._atari else observations
 
     def _make(self, seed: int) -> Any:
-        import envpool  # an extra
+        import envpool  # an optional dependency
 
         if self._id not in (known := envpool.list_all_envs()):
             raise RequestError(
@@ -176,12 +173,12 @@ class EnvPool(Source):
                 pool = envpool.make_gymnasium(self._id, seed=seed >> 1, **self._arguments)
             except TypeError as error:
                 raise RequestError(f"EnvPool's {self._id}: {error}. Check env.kwargs.") from None
-            pool.single_observation_space, pool.single_action_space  # noqa: B018 (made when asked)
+            pool.single_observation_space, pool.single_action_space  # noqa: B018 (both are lazy)
         return pool
 
 
-def _task(config: EnvConfig) -> tuple[str, dict[str, Any]]:
-    """EnvPool's name for the env, and the arguments that make it the same env."""
+def _envpool_task(config: EnvConfig) -> tuple[str, dict[str, Any]]:
+    """Return EnvPool's name for the env, and the arguments that make it the same env."""
     if not is_atari(config.id):
         return config.id, {}
     if (atari := config.atari) is None:

@@ -1,4 +1,4 @@
-"""Envs spread over worker processes."""
+"""The learner's side of a pool of envs in worker processes. group.py has the workers' side."""
 
 import logging
 import os
@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class WorkerPool(Pool):
-    """It returns at once, so the workers start while the learner imports torch."""
+    """A pool whose envs are spread over worker processes, one for each plan.
+
+    The constructor does not wait for them, so they start while the learner imports torch.
+    """
 
     def __init__(
         self, recipe: Recipe, plans: Sequence[ProcessPlan], timeout: float | None, restarts: int
@@ -59,7 +62,7 @@ class WorkerPool(Pool):
                 shared[...] = actions
                 for worker in self._workers:
                     worker.repeat(self._step_calls[actions.dtype.char])
-                os.sched_yield()  # one of them may be waiting for this core
+                os.sched_yield()  # a worker may be waiting for this core
                 return
         for worker, plan in zip(self._workers, self._plans, strict=True):
             worker.request("step", actions[plan.envs.start : plan.envs.stop])
@@ -140,7 +143,7 @@ class WorkerPool(Pool):
         return results
 
     def _result(self, number: int, timeout: float | None, infos: bool = False) -> Any:
-        """`infos` says that the answer is a step's or a reset's."""
+        """Wait for a worker's answer. `infos` says that it is the answer to a step or a reset."""
         try:
             return self._workers[number].result(timeout)
         except ChildLost as loss:

@@ -1,9 +1,9 @@
-"""The standard Atari preprocessing, as SB3's `AtariWrapper` does it, without importing torch."""
+"""Wrappers for Atari and action masks. They replace SB3's, which would load torch in workers."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, SupportsFloat
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -12,20 +12,25 @@ from gymnasium import spaces
 from ..config.dotted import locate
 from ..config.schema import Atari
 from ..errors import RequestError, suggest
+from .api import Env, ResetResult, StepResult, Wrapper
+from .spaces import Space
 
 MASKS = "action_masks"  # sb3-contrib's name for the method
 
 
-def emulator_arguments(atari: Atari) -> dict[str, Any]:
-    """The wrapper skips frames, so the emulator must not as well."""
+def emulator_arguments(atari: Atari) -> dict[str, float]:
+    """Return the Atari emulator's arguments. It skips no frames, since the wrapper does."""
     sticky = atari.action_repeat_probability
     return {"frameskip": 1} | ({} if sticky is None else {"repeat_action_probability": sticky})
 
 
-class AtariGame(gym.Wrapper[Any, Any, Any, Any]):
-    """Gymnasium's frames, with a life as an episode, a press of FIRE to start it, and clipping."""
+class AtariGame(Wrapper):
+    """The standard Atari preprocessing, as SB3's `AtariWrapper` does it.
 
-    def __init__(self, env: gym.Env[Any, Any], atari: Atari) -> None:
+    To Gymnasium's frames it adds one episode a life, FIRE at the start, and reward clipping.
+    """
+
+    def __init__(self, env: Env, atari: Atari) -> None:
         sizes = (atari.noop_max, atari.frame_skip, atari.screen_size)
         super().__init__(gym.wrappers.AtariPreprocessing(env, *sizes, grayscale_newaxis=True))
         emulator: Any = env.unwrapped
@@ -33,7 +38,7 @@ class AtariGame(gym.Wrapper[Any, Any, Any, Any]):
         self._opening = (1, 2) if "FIRE" in emulator.get_action_meanings() else ()
         self._lives, self._over = 0, True
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         frame, reward, terminated, truncated, info = self.env.step(action)
         self._over = terminated or truncated
         before, self._lives = self._lives, self._ale.lives()
@@ -42,7 +47,7 @@ class AtariGame(gym.Wrapper[Any, Any, Any, Any]):
         reward = np.sign(float(reward)) if self._atari.clip_reward else reward
         return frame, reward, terminated, truncated, info
 
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Any) -> ResetResult:
         goes_on = self._atari.terminal_on_life_loss and not self._over
         if goes_on and arguments.get("seed") is None:
             actions = (0, *self._opening)
@@ -57,10 +62,10 @@ class AtariGame(gym.Wrapper[Any, Any, Any, Any]):
         return frame, info
 
 
-class MaskReporter(gym.Wrapper[Any, Any, Any, Any]):
-    """Puts in each info the actions that are allowed next, so that they travel with the step."""
+class MaskReporter(Wrapper):
+    """Adds the next action mask to each info, so that the learner need not ask for it."""
 
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **arguments: Any) -> ResetResult:
         observation, info = self.env.reset(**arguments)
         info = self._with_masks(info)
         wanted = _mask_size(self.action_space)
@@ -71,7 +76,7 @@ class MaskReporter(gym.Wrapper[Any, Any, Any, Any]):
             )
         return observation, info
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         observation, reward, terminated, truncated, info = self.env.step(action)
         info = info if terminated or truncated else self._with_masks(info)
         return observation, reward, terminated, truncated, info
@@ -80,10 +85,10 @@ class MaskReporter(gym.Wrapper[Any, Any, Any, Any]):
         return {**info, MASKS: np.array(self.env.get_wrapper_attr(MASKS)())}
 
 
-class ActionMasker(gym.Wrapper[Any, Any, Any, Any]):
-    """Stands in for sb3-contrib's, which loads torch and sees only the outermost wrapper."""
+class ActionMasker(Wrapper):
+    """Replaces sb3-contrib's wrapper, which loads torch and sees only the outermost wrapper."""
 
-    def __init__(self, env: gym.Env[Any, Any], action_mask_fn: str) -> None:
+    def __init__(self, env: Env, action_mask_fn: str) -> None:
         super().__init__(env)
         name, key = str(action_mask_fn), "env.wrappers: ActionMasker"
         self._masks: Callable[[], Any]
@@ -98,13 +103,14 @@ class ActionMasker(gym.Wrapper[Any, Any, Any, Any]):
             )
 
     def action_masks(self) -> Any:
+        """Return which actions are allowed now."""
         return self._masks()
 
 
 class _AnyLayer:
-    """An env with the attributes of all its layers: a mask function is written for the bare one."""
+    """Exposes the attributes of all an env's layers, since a mask function expects the bare env."""
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: Env) -> None:
         self.__env = env
 
     def __getattr__(self, name: str) -> Any:
@@ -113,7 +119,7 @@ class _AnyLayer:
         return self.__env.get_wrapper_attr(name)
 
 
-def _mask_size(space: spaces.Space[Any]) -> int | None:
+def _mask_size(space: Space) -> int | None:
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     if isinstance(space, spaces.MultiDiscrete):

@@ -1,1 +1,1 @@
-"""Scoring a policy."""
+"""Evaluate a policy, record videos of it, and export it."""

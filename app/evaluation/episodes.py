@@ -30,16 +30,18 @@ _REMEDY = "Its render() must return an image under render_mode='rgb_array'."
 
 @dataclass(frozen=True)
 class Episode:
+    """The result of one evaluation episode. `capped` means that `eval.max_steps` cut it short."""
+
     reward: float
     length: int
     capped: bool = False
     success: bool | None = None
     seed: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)  # those that env.info_keys names
+    metrics: dict[str, float] = field(default_factory=dict)  # holds the env.info_keys
 
 
 def summarise(episodes: list[Episode]) -> dict[str, float]:
-    """Under the names that SB3's `EvalCallback` uses, where it has one."""
+    """Return the metrics of an evaluation, named as SB3's `EvalCallback` names those it has."""
     rewards = [episode.reward for episode in episodes]
     metrics = {
         EVAL_RETURN: fmean(rewards),
@@ -47,13 +49,14 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
         "eval/mean_ep_length": fmean(episode.length for episode in episodes),
         "eval/capped_episodes": sum(episode.capped for episode in episodes),
     }
-    # One that was cut short has not succeeded.
+    # An episode that was cut short counts as a failure.
     if any(episode.success is not None for episode in episodes):
         metrics["eval/success_rate"] = fmean(bool(episode.success) for episode in episodes)
     return metrics | mean_metrics("eval", [episode.metrics for episode in episodes])
 
 
 def mean_metrics(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Average each `env.info_keys` metric over the episodes that have it, under `section/`."""
     found = defaultdict(list)
     for name, value in itertools.chain.from_iterable(each.items() for each in episodes):
         if name.startswith(INFO):
@@ -62,26 +65,27 @@ def mean_metrics(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[
 
 
 class EvaluationEnvs:
-    """Evaluation's own envs. Episode N always starts from the same seed, so scores compare."""
+    """The envs for evaluation. Episode N always has the same seed, so results are comparable."""
 
     def __init__(self, config: Config, pool: Pool) -> None:
         self._config = config
-        self._bare = vec_env_over(pool, config)
-        self.envs = wrap(self._bare, config, training=False)
-        if config.eval.video:  # to find out now, not after hours of training
+        self._inner = vec_env_over(pool, config)
+        self.envs = wrap(self._inner, config, training=False)
+        if config.eval.video:  # check now that it renders, not after hours of training
             self.envs.reset()
-            frame(self._bare)
+            render_frame(self._inner)
 
     def prepare(self, policy: BasePolicy, normalizer: VecNormalize | None) -> None:
+        """Check that the policy fits the envs, and normalise observations as in its training."""
         check_fits(policy, self.envs)
         own = unwrap_vec_normalize(self.envs)
         if own is not None and normalizer is not None and normalizer.norm_obs:
-            own.obs_rms = normalizer.obs_rms  # only read, since ours is not training
+            own.obs_rms = normalizer.obs_rms  # safe to share: ours does not update it
 
     def masks(self) -> dict[str, Any]:
-        """As arguments of `predict`."""
-        masked = isinstance(self._bare, MaskedVecEnv)
-        return {MASKS: np.stack(self._bare.env_method(MASKS))} if masked else {}
+        """Return the action masks as keyword arguments for `predict`, if the policy takes any."""
+        masked = isinstance(self._inner, MaskedVecEnv)
+        return {MASKS: np.stack(self._inner.env_method(MASKS))} if masked else {}
 
     def play(
         self,
@@ -90,51 +94,54 @@ class EvaluationEnvs:
         on_step: Callable[[], None] = lambda: None,
         video: Path | None = None,
     ) -> list[Episode]:
-        """The first episode is filmed if there is a `video` to write."""
+        """Play `eval.episodes` episodes, and record the first to `video` if that is given."""
         self.prepare(policy, normalizer)
-        wanted, width = self._config.eval.episodes, self.envs.num_envs
+        wanted, n_envs = self._config.eval.episodes, self.envs.num_envs
         episodes: list[Episode] = []
         with separate_rng(derive_seed(self._config.seed, SeedFor.EVALUATION, wanted)):
-            for first in range(0, wanted, width):
-                numbers = range(first, min(first + width, wanted))
-                episodes += self._round(policy, numbers, on_step, None if first else video)
+            for first in range(0, wanted, n_envs):
+                numbers = range(first, min(first + n_envs, wanted))
+                episodes += self._play_round(policy, numbers, on_step, None if first else video)
         return episodes
 
-    def _round(
+    def _play_round(
         self, policy: BasePolicy, numbers: range, on_step: Callable[[], None], video: Path | None
     ) -> list[Episode]:
-        """One episode for each env, so that short episodes are not favoured."""
-        config, width = self._config, self.envs.num_envs
-        seeds = [derive_seed(config.seed, SeedFor.EVALUATION, numbers[0] + i) for i in range(width)]
-        self._bare.use_seeds(seeds)
+        """Play one episode in each env, so that short episodes are not favoured."""
+        config, n_envs = self._config, self.envs.num_envs
+        first = numbers[0]
+        seeds = [derive_seed(config.seed, SeedFor.EVALUATION, first + i) for i in range(n_envs)]
+        self._inner.use_seeds(seeds)
         observations: Any = self.envs.reset()
         done: dict[int, Episode] = {}
-        memory, starts = None, np.ones(width, bool)  # a recurrent policy's
-        with filming(self._bare, video) if video else contextlib.nullcontext() as film:
+        state, starts = None, np.ones(n_envs, bool)  # for a recurrent policy
+        with (
+            recording_video(self._inner, video) if video else contextlib.nullcontext() as add_frame
+        ):
             for _ in range(config.eval.max_steps):
-                if film and 0 not in done:
-                    film()
-                actions, memory = policy.predict(
-                    observations, memory, starts, config.eval.deterministic, **self.masks()
+                if add_frame and 0 not in done:
+                    add_frame()
+                actions, state = policy.predict(
+                    observations, state, starts, config.eval.deterministic, **self.masks()
                 )
                 observations, _, starts, infos = self.envs.step(actions)
                 on_step()
                 for i, info in enumerate(infos[: len(numbers)]):
                     if starts[i] and "episode" in info and i not in done:
                         success = None if "is_success" not in info else bool(info["is_success"])
-                        whole = info["episode"]
-                        done[i] = Episode(whole["r"], whole["l"], success=success, metrics=whole)
+                        stats = info["episode"]
+                        done[i] = Episode(stats["r"], stats["l"], success=success, metrics=stats)
                 if len(done) == len(numbers):
                     break
         for i in set(range(len(numbers))) - set(done):
-            [partial] = self._bare.env_method("episode_so_far", indices=i)
+            [partial] = self._inner.env_method("episode_so_far", indices=i)
             done[i] = Episode(partial["r"], partial["l"], capped=True)
         own_seeds = not config.vecenv.batched
         return [replace(done[i], seed=seeds[i] if own_seeds else None) for i in sorted(done)]
 
 
-def frame(envs: PooledVecEnv) -> NDArray[np.uint8]:
-    """Env 0's."""
+def render_frame(envs: PooledVecEnv) -> NDArray[np.uint8]:
+    """Render env 0 as an RGB image."""
     try:
         [image] = envs.env_method("render", indices=0)
     except BerthError:
@@ -147,11 +154,11 @@ def frame(envs: PooledVecEnv) -> NDArray[np.uint8]:
 
 
 @contextlib.contextmanager
-def filming(envs: PooledVecEnv, path: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that adds the present frame. The file is named once it is whole."""
-    import imageio_ffmpeg  # an extra
+def recording_video(envs: PooledVecEnv, path: Path) -> Iterator[Callable[[], None]]:
+    """Yield a function that adds env 0's frame to a video, which appears at `path` when done."""
+    import imageio_ffmpeg  # an optional dependency
 
-    height, width, _ = frame(envs).shape
+    height, width, _ = render_frame(envs).shape
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     writer = imageio_ffmpeg.write_frames(
@@ -165,7 +172,7 @@ def filming(envs: PooledVecEnv, path: Path) -> Iterator[Callable[[], None]]:
     try:
         with contextlib.closing(writer):
             writer.send(None)
-            yield lambda: writer.send(frame(envs))
+            yield lambda: writer.send(render_frame(envs))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Turn a policy into ONNX, and hold the result to SB3's `predict` on real observations."""
+"""Export a policy to ONNX, and check the result against SB3's `predict` on real observations."""
 
 import logging
 import warnings
@@ -11,11 +11,12 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 from torch import Tensor, nn
 
 from ..config.schema import Config
-from ..envs.arrays import copy_of
+from ..envs.arrays import Array, copy_of
 from ..envs.protocols import Pool
 from ..envs.wrappers import MASKS
 from ..errors import RequestError, describe
@@ -30,11 +31,15 @@ PAST, NEXT = "past_", "next_past_"
 
 
 def named_parts(value: Any) -> dict[str, Any]:
+    """Return the parts of a dict or a `Dict` space by name. Anything else is one part."""
     return dict(value) if isinstance(value, dict | spaces.Dict) else {WHOLE: value}
 
 
-class Deployed(nn.Module):
-    """With a frame stack, it also takes the earlier frames, and returns them for the next call."""
+class ExportedPolicy(nn.Module):
+    """A policy together with its normalisation, frame stacking and action scaling, for tracing.
+
+    With a frame stack, it also takes the earlier frames, and returns them for the next call.
+    """
 
     def __init__(self, policy: BasePolicy, envs: VecEnv, masked: bool) -> None:
         super().__init__()
@@ -45,25 +50,22 @@ class Deployed(nn.Module):
             envs = envs.venv
         self._keys = list(named_parts(envs.observation_space))
 
-    def blank_past(self, count: int) -> dict[str, Any]:
-        """The earlier frames at the start of an episode."""
-        return {
-            PAST + key: np.repeat(
-                np.zeros_like(_drop_oldest(torch.from_numpy(stack.stacked_obs[:1]), stack)),
-                count,
-                0,
-            )
-            for layer in self._layers
-            for key, stack in _stacks(layer).items()
-        }
+    def blank_past(self, count: int) -> dict[str, Array]:
+        """Return the earlier frames for `count` envs at the start of an episode: all zeros."""
+        past = {}
+        for layer in self._layers:
+            for key, stack in _stacks(layer).items():
+                frames = _drop_oldest(torch.from_numpy(stack.stacked_obs[:1]), stack)
+                past[PAST + key] = np.repeat(np.zeros_like(frames), count, 0)
+        return past
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        """Return the deterministic actions for raw observations, then any frames to keep."""
         seen, past = {key: inputs[key] for key in self._keys}, []
         for layer in self._layers:
             if isinstance(layer, VecNormalize):
-                seen |= {
-                    key: _normalised(seen[key], layer, m) for key, m in _moments(layer).items()
-                }
+                for key, moments in named_parts(layer.obs_rms).items() if layer.norm_obs else ():
+                    seen[key] = _normalised(seen[key], layer, moments)
             elif isinstance(layer, VecFrameStack):
                 for key, stack in _stacks(layer).items():
                     earlier = inputs[PAST + key]
@@ -73,9 +75,8 @@ class Deployed(nn.Module):
                     past.append(_drop_oldest(seen[key], stack))
             else:  # SB3 turns images channels first
                 for key, space in named_parts(layer.venv.observation_space).items():
-                    seen[key] = (
-                        seen[key].permute(0, 3, 1, 2) if is_image_space(space) else seen[key]
-                    )
+                    if is_image_space(space):
+                        seen[key] = seen[key].permute(0, 3, 1, 2)
         is_dict = isinstance(self.policy.observation_space, spaces.Dict)
         masks = {MASKS: inputs[MASKS]} if self.masked else {}
         actions = self.policy._predict(
@@ -94,11 +95,7 @@ class Deployed(nn.Module):
         return torch.minimum(torch.maximum(actions, low), high)
 
 
-def _moments(layer: VecNormalize) -> dict[str, Any]:
-    return named_parts(layer.obs_rms) if layer.norm_obs else {}
-
-
-def _normalised(values: Tensor, layer: VecNormalize, moments: Any) -> Tensor:
+def _normalised(values: Tensor, layer: VecNormalize, moments: RunningMeanStd) -> Tensor:
     mean, spread = torch.tensor(moments.mean), torch.tensor(np.sqrt(moments.var + layer.epsilon))
     return ((values.double() - mean) / spread).float().clamp(-layer.clip_obs, layer.clip_obs)
 
@@ -118,17 +115,17 @@ def _drop_oldest(frames: Tensor, stack: Any) -> Tensor:
 def export(
     config: Config, pool: Pool, policy: BasePolicy, normalizer: VecNormalize | None
 ) -> tuple[bytes, str]:
-    """The graph, and a description of it for the user."""
+    """Return the policy as a checked ONNX graph, and a description of it for the user."""
     eval_envs = EvaluationEnvs(config, pool)
     eval_envs.prepare(policy, normalizer)
     envs = BaseAlgorithm._wrap_env(eval_envs.envs)
     policy.set_training_mode(False)
     envs.seed(config.seed)
     envs.reset()
-    deployed = Deployed(policy, envs, masked=bool(eval_envs.masks())).eval()
-    example = _inputs(pool, eval_envs) | deployed.blank_past(envs.num_envs)
+    exported = ExportedPolicy(policy, envs, masked=bool(eval_envs.masks())).eval()
+    example = _inputs(pool, eval_envs) | exported.blank_past(envs.num_envs)
     try:
-        graph = _trace(deployed, {name: value[[0, 0]] for name, value in example.items()})
+        graph = _trace(exported, {name: value[[0, 0]] for name, value in example.items()})
         session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     except Exception as error:
         cause = describe(error.__cause__ or error).strip().splitlines()[0]
@@ -136,7 +133,7 @@ def export(
             f"This {_name(policy)} cannot be written as ONNX ({cause}). Its forward must use "
             "torch's operations alone, and not branch on their values."
         ) from None
-    error_size = _check(session, deployed, envs, pool, eval_envs)
+    error_size = _compare_actions(session, exported, envs, pool, eval_envs)
     rows = [
         (kind, port.name, port.type, str(port.shape).replace("'", ""))
         for kind, ports in (("input", session.get_inputs()), ("output", session.get_outputs()))
@@ -149,12 +146,14 @@ def export(
     )
 
 
-def _inputs(pool: Pool, eval_envs: EvaluationEnvs) -> dict[str, Any]:
+def _inputs(pool: Pool, eval_envs: EvaluationEnvs) -> dict[str, Array]:
     return named_parts(copy_of(pool.arrays.observations)) | eval_envs.masks()
 
 
-def _trace(deployed: Deployed, example: dict[str, Any]) -> bytes:
-    torch.distributions.Distribution.set_default_validate_args(False)  # they branch on values
+def _trace(exported: ExportedPolicy, example: dict[str, Array]) -> bytes:
+    torch.distributions.Distribution.set_default_validate_args(
+        False
+    )  # those checks branch on values
     action = "next_action" if "action" in example else "action"  # an observation may have that key
     batch = torch.export.Dim("batch")
     for noisy in ("torch.onnx", "torch._export", "torch.export", "onnxscript", "onnx_ir"):
@@ -162,11 +161,11 @@ def _trace(deployed: Deployed, example: dict[str, Any]) -> bytes:
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
-            deployed,
+            exported,
             (),
             kwargs={"inputs": {name: torch.from_numpy(value) for name, value in example.items()}},
             input_names=list(example),
-            output_names=[action, *(f"{NEXT}{n[len(PAST) :]}" for n in deployed.blank_past(1))],
+            output_names=[action, *(f"{NEXT}{n[len(PAST) :]}" for n in exported.blank_past(1))],
             dynamic_shapes={"inputs": {name: {0: batch} for name in example}},
             dynamo=True,
             verbose=False,
@@ -175,16 +174,16 @@ def _trace(deployed: Deployed, example: dict[str, Any]) -> bytes:
     return bytes(program.model_proto.SerializeToString())
 
 
-def _check(
-    session: Any, deployed: Deployed, envs: VecEnv, pool: Pool, eval_envs: EvaluationEnvs
+def _compare_actions(
+    session: Any, exported: ExportedPolicy, envs: VecEnv, pool: Pool, eval_envs: EvaluationEnvs
 ) -> float:
-    """The largest difference in an action; for discrete ones, the share that differ."""
+    """Return the largest difference from SB3's actions or, if discrete, the share that differ."""
     observations: Any = envs.reset()
-    past, differences = deployed.blank_past(envs.num_envs), []
+    past, differences = exported.blank_past(envs.num_envs), []
     for _ in range(_STEPS):
         inputs = _inputs(pool, eval_envs) | past
-        masks = {MASKS: inputs[MASKS]} if deployed.masked else {}
-        wanted, _ = deployed.policy.predict(observations, deterministic=True, **masks)
+        masks: dict[str, Any] = {MASKS: inputs[MASKS]} if exported.masked else {}
+        wanted, _ = exported.policy.predict(observations, deterministic=True, **masks)
         found, *later = session.run(None, inputs)
         alone, *_ = session.run(None, {name: value[:1] for name, value in inputs.items()})
         differences += [*np.ravel(found - wanted), *np.ravel(alone - wanted[:1])]
@@ -199,7 +198,7 @@ def _check(
         size, limit = np.count_nonzero(differences) / len(differences), _TIES
     if not size <= limit:
         raise RequestError(
-            f"This {_name(deployed.policy)} acts differently as ONNX (by {size:.2g}), so nothing "
+            f"This {_name(exported.policy)} acts differently as ONNX (by {size:.2g}), so nothing "
             "is written. Its forward must not be random, or keep state between calls."
         )
     return size
