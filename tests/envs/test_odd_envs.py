@@ -180,7 +180,7 @@ def test_a_breakpoint_under_dummy_gives_a_prompt(berth):
 
     def read_to_prompt():
         shown = b""
-        while b"(Pdb)" not in shown:
+        while b"(Pdb) " not in shown:
             shown += os.read(ours, 4096)
         return shown
 
