@@ -17,7 +17,7 @@ from berth.config.dotted import locate
 from berth.config.schema import Config
 from berth.config.suites import check_env_id
 from berth.devices.gpu import MIB
-from berth.envs.make import Env
+from berth.envs.api import Env
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import PooledVecEnv
 from berth.terminal import columns

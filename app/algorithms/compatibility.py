@@ -1,4 +1,4 @@
-"""Whether an algorithm and a policy fit an env's spaces."""
+"""Check that an algorithm and a policy fit an env's spaces."""
 
 import logging
 from typing import Any
@@ -16,6 +16,7 @@ from ..envs.spaces import (
     ADAPT,
     OWN_WRAPPER,
     SMALLEST_IMAGE,
+    Refusal,
     Space,
     action_refusal,
     describe,
@@ -34,7 +35,7 @@ _TOO_SMALL = f"too small for SB3's CNN, which needs {SMALLEST_IMAGE} pixels a si
 
 
 def choose_policy(config: Config, observations: Space) -> str:
-    """The kind of policy for these observations. It refuses those that none can read."""
+    """Return the kind of policy for these observations, or raise if none can read them."""
     has = f"{config.env.id} observes {observations}"
     own_extractor = _has_own_extractor(config)
     _check_observations(config, observations, own_extractor)
@@ -75,12 +76,12 @@ def _check_observations(config: Config, observations: Space, own_extractor: bool
         refusal = _recurrent_refusal(config, observations)
     if not refusal:
         return
-    if refusal.endswith(ADAPT):
-        if config.env.adapt_spaces:
-            refusal = refusal.removesuffix(ADAPT) + OWN_WRAPPER.format("Observation")
-        elif has_parts:
-            refusal += f" Or make it one vector with {_flattening(config)}."
-    raise RequestError(f"In {config.env.id}, {refusal}")
+    remedy = refusal.remedy
+    if remedy is None and config.env.adapt_spaces:  # it is on already, and did not help
+        remedy = OWN_WRAPPER.format("Observation")
+    elif remedy is None and has_parts:
+        remedy = f"{ADAPT} Or make it one vector with {_flattening(config)}."
+    raise RequestError(f"In {config.env.id}, {Refusal(refusal.problem, remedy)}")
 
 
 def _why_no_dict(config: Config) -> str | None:
@@ -104,31 +105,32 @@ def _flattening(config: Config) -> str:
     )
 
 
-def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> str | None:
-    """SB3's extractor for a Dict has a network for each key, and a CNN for each image."""
+def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> Refusal | None:
+    """Check a `Dict` against SB3's extractor, which has a network a key and a CNN an image."""
     scaled, networks = config.policy.normalize_images is False, nn.ModuleDict()
     for path, part in parts(observations):
         which = describe("observation", path, part)
         try:
             networks.add_module(path[0], None)
         except (KeyError, TypeError):
-            return f"{which}, and torch cannot name a network after that key. {ADAPT}"
+            return Refusal(f"{which}, and torch cannot name a network after that key")
         if is_image_space(part, normalized_image=scaled) and is_too_small_for_cnn(part):
-            remedy = ADAPT if is_image(part) else "Set policy.normalize_images=true."
-            return f"{which}, an image that is {_TOO_SMALL}. {remedy}"
+            remedy = None if is_image(part) else "Set policy.normalize_images=true."
+            return Refusal(f"{which}, an image that is {_TOO_SMALL}", remedy)
     return None
 
 
-def _recurrent_refusal(config: Config, observations: Space) -> str | None:
-    """sb3-contrib gives torch's LSTM a NumPy integer for the size of a MultiDiscrete."""
+def _recurrent_refusal(config: Config, observations: Space) -> Refusal | None:
+    """Refuse a `MultiDiscrete`: sb3-contrib gives torch's LSTM its size as a NumPy integer."""
     for path, part in parts(observations):
         if isinstance(part, spaces.MultiDiscrete):
-            which = describe("observation", path, part)
-            return f"{which}, which ppo_lstm cannot read. Flatten it with {_flattening(config)}."
+            problem = f"{describe('observation', path, part)}, which ppo_lstm cannot read"
+            return Refusal(problem, f"Flatten it with {_flattening(config)}.")
     return None
 
 
 def check_actions(config: Config, actions: Space) -> None:
+    """Raise if the algorithm cannot produce these actions, and warn of an integer `Box`."""
     name, has = config.algo.name, f"{config.env.id} has the actions {actions}"
     if refusal := action_refusal(actions):
         raise RequestError(f"In {config.env.id}, {refusal}")
@@ -162,6 +164,7 @@ def check_actions(config: Config, actions: Space) -> None:
 
 
 def check_goals(config: Config, envs: VecEnv) -> None:
+    """Raise unless the envs are goal envs, as hindsight experience replay (HER) needs."""
     parts = getattr(envs.observation_space, "spaces", ())
     if not ({"achieved_goal", "desired_goal"} <= set(parts) and envs.has_attr("compute_reward")):
         raise RequestError(
@@ -172,6 +175,8 @@ def check_goals(config: Config, envs: VecEnv) -> None:
 
 
 def check_fits(policy: BasePolicy, envs: VecEnv) -> None:
+    """Raise if the policy was trained on spaces of other shapes than the envs have."""
+
     def outline(space: Any) -> Any:
         if isinstance(space, spaces.Dict):
             return {key: outline(part) for key, part in space.items()}

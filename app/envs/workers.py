@@ -1,4 +1,4 @@
-"""Envs spread over worker processes."""
+"""The learner's side of a pool of envs in worker processes. group.py has the workers' side."""
 
 import logging
 import os
@@ -13,19 +13,21 @@ from ..errors import BerthError
 from ..process.child import ChildError, encode
 from ..process.parent import Child, ChildLost, close_all
 from .arrays import Space, StepArrays, anonymous_file, copy_of
-from .batched import make_group
 from .failures import EnvFailed
-from .infos import unpack
+from .group import EnvWorker
+from .infos import StepInfos, unpack
 from .make import Recipe
 from .protocols import Pool, common_spaces
 from .seeds import SeedFor, derive_seed
-from .single import StepInfos
 
 log = logging.getLogger(__name__)
 
 
 class WorkerPool(Pool):
-    """It returns at once, so the workers start while the learner imports torch."""
+    """A pool whose envs are spread over worker processes, one for each plan.
+
+    The constructor does not wait for them, so they start while the learner imports torch.
+    """
 
     def __init__(
         self, recipe: Recipe, plans: Sequence[ProcessPlan], timeout: float | None, restarts: int
@@ -60,7 +62,7 @@ class WorkerPool(Pool):
                 shared[...] = actions
                 for worker in self._workers:
                     worker.repeat(self._step_calls[actions.dtype.char])
-                os.sched_yield()  # one of them may be waiting for this core
+                os.sched_yield()  # a worker may be waiting for this core
                 return
         for worker, plan in zip(self._workers, self._plans, strict=True):
             worker.request("step", actions[plan.envs.start : plan.envs.stop])
@@ -98,8 +100,8 @@ class WorkerPool(Pool):
             close_all(self._workers)
 
     def _start(self, plan: ProcessPlan) -> Child:
-        group = (make_group, self._recipe, plan.envs)
-        worker = Child(plan.name, plan.variables, *group, fds=[self._memory])
+        build = (EnvWorker, self._recipe, plan.envs)
+        worker = Child(plan.name, plan.variables, *build, fds=[self._memory])
         if plan.core is not None:
             worker.hold_to_core(plan.core)
         return worker
@@ -141,7 +143,7 @@ class WorkerPool(Pool):
         return results
 
     def _result(self, number: int, timeout: float | None, infos: bool = False) -> Any:
-        """`infos` says that the answer is a step's or a reset's."""
+        """Wait for a worker's answer. `infos` says that it is the answer to a step or a reset."""
         try:
             return self._workers[number].result(timeout)
         except ChildLost as loss:
