@@ -1,1 +1,1 @@
-"""From Hydra's overrides to one checked, frozen `Config`."""
+"""The typed config of a run, its checks, and the presets and RL Zoo files that feed it."""

@@ -6,7 +6,7 @@ and put its defaults in conf/algo/.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from ..errors import RequestError, suggest
 from .fields import (
@@ -89,7 +89,10 @@ CountOrAll = Annotated[int, whole(-1)]
 
 @dataclass(frozen=True)
 class Algo:
-    """The spec that all others extend. Class variables describe it, and fields are its config."""
+    """The base of every algorithm's spec.
+
+    Class variables describe the algorithm. Fields are its keys under `algo` in the config.
+    """
 
     # Its class in SB3 or in sb3-contrib.
     target: ClassVar[str]
@@ -101,7 +104,7 @@ class Algo:
     policies: ClassVar[Names] = ("mlp", "cnn", "multi_input")
     # The policy_kwargs that its policies take beyond the common ones.
     policy_keys: ClassVar[Names] = ()
-    # How the names of the common policy_kwargs that they do not take begin.
+    # Prefixes of the common policy_kwargs that its policies do not take.
     refused_policy_keys: ClassVar[Names] = ()
     # What `net_arch` calls its critic; None if it has one network.
     critic: ClassVar[str | None] = None
@@ -135,7 +138,7 @@ class Algo:
         return 1
 
     def problems(self, n_envs: int) -> Iterator[str]:
-        """Yield a message for each way in which its values do not go together."""
+        """Yield a message for each combination of hyperparameters that cannot work."""
         if self.kwargs and not self.class_:
             yield "algo.kwargs is for a class of your own. Name it in algo.class, or leave it out."
 
@@ -158,10 +161,10 @@ class RolloutBuffer:
 
 @dataclass(frozen=True)
 class OnPolicy(Algo):
-    """An algorithm that learns from each rollout once it is collected, and then drops it."""
+    """An algorithm that learns from each rollout as it is collected, and then drops it."""
 
     critic = "vf"
-    log_interval: ClassVar[int] = 1  # in rollouts, as SB3 has it
+    log_interval: ClassVar[int] = 1  # rollouts between logs, which is SB3's default
     policy_keys: ClassVar[Names] = (
         "share_features_extractor",
         "ortho_init",
@@ -357,7 +360,7 @@ class QrDqn(Dqn):
 
 @dataclass(frozen=True)
 class Continuous(OffPolicy):
-    """An off-policy actor and critics, for continuous actions."""
+    """An off-policy algorithm with an actor and critics, for continuous actions."""
 
     policy_keys: ClassVar[Names] = ("share_features_extractor", "n_critics")
     actions = ("Box",)
@@ -483,7 +486,7 @@ ALGOS: dict[str, type[Algo]] = {
 }
 
 
-def parse_algo(values: Any) -> Algo:
+def parse_algo(values: object) -> Algo:
     """Read the `algo` group into the spec that it names."""
     name = str(values.get("name") if isinstance(values, dict) else values)
     if name not in ALGOS:

@@ -1,23 +1,25 @@
-"""Find what a dotted name in the config stands for."""
+"""Import the classes and functions that the config names, such as `my_module.MyClass`."""
 
 import importlib
 import importlib.util
 import inspect
 import pkgutil
 import sys
+from types import ModuleType
 from typing import Any
 
 from ..errors import RequestError, suggest
 
 
 def check_findable(module: str, key: str) -> None:
-    """Refuse a module whose top level does not exist. This imports nothing."""
+    """Refuse a module whose top-level package does not exist, without importing anything."""
     top = module.partition(".")[0]
     if top not in sys.modules and not (top and importlib.util.find_spec(top)):
         raise _no_module(top, key)
 
 
-def import_users_module(name: str, key: str) -> Any:
+def import_users_module(name: str, key: str) -> ModuleType:
+    """Import a module that the config's `key` names, or say which module is missing."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -37,9 +39,12 @@ def _no_module(name: str, key: str) -> RequestError:
 
 
 def locate(name: str, key: str, home: str | None = None) -> Any:
-    """The object `module.name`. A bare name is looked for in the module `home`."""
+    """Import and return the class or function `module.name`, which the config's `key` names.
+
+    A bare name is looked for in the module `home`.
+    """
     module_name, _, last = name.replace(":", ".").rpartition(".")
-    if home and module_name.startswith("th."):  # as RL Zoo has it
+    if home and module_name.startswith("th."):  # RL Zoo imports torch as `th`
         module_name = module_name.replace("th", "torch", 1)
     if home and module_name in ("", home.rpartition(".")[2]):
         module_name = home
@@ -51,8 +56,8 @@ def locate(name: str, key: str, home: str | None = None) -> Any:
     return getattr(module, last)
 
 
-def construct(name: str, key: str, /, *given: Any, **named: Any) -> Any:
-    """Call what `name` stands for, once it is clear that it takes the user's `named` arguments."""
+def construct(name: str, key: str, /, *given: object, **named: object) -> Any:
+    """Import `name` and call it, after checking that it takes the user's `named` arguments."""
     maker = locate(name, key)
     signature = inspect.signature(maker)
     try:

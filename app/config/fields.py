@@ -1,6 +1,7 @@
-"""Typed fields: `Annotated[type, parser]`, and `read`, which fills a dataclass through them.
+"""Read plain values into dataclasses whose fields are written `Annotated[type, parser]`.
 
-A parser returns the clean value, or raises `ValueError` with what it expected.
+A parser returns the clean value, or raises `ValueError` with what it expected. `read` runs the
+parsers, and adds the key to the message.
 """
 
 import dataclasses
@@ -15,9 +16,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_type
 from ..errors import RequestError, suggest
 
 T = TypeVar("T")
-Parser = Callable[[Any], Any]
+Parser = Callable[[object], Any]
 
-# Names that people bring from SB3 and RL Zoo, and where they are here.
+# Names that people bring from SB3 and RL Zoo, and Berth's key for each.
 _ELSEWHERE = {
     "device": "device",
     "learning_rate": "algo.learning_rate",
@@ -37,20 +38,17 @@ _DEVICE = re.compile(
 
 
 class Mark(enum.Flag):
-    """What a key means for a run. A mark on a group holds for every key in it."""
+    """A label on a config key that says which commands may change or ignore it.
+
+    A mark on a group holds for every key in it.
+    """
 
     RESUMABLE = enum.auto()  # a resume may change it
-    INCIDENTAL = (
-        enum.auto()
-    )  # runs that differ only in it are one experiment, and reports pool them
-    PERSONAL = (
-        enum.auto()
-    )  # it does not carry over to an experiment file, such as a search's winner
-    SCORING = (
-        enum.auto()
-    )  # a search's trials are compared under it, so its resume may not change it
+    INCIDENTAL = enum.auto()  # runs that differ only in it are one experiment, pooled in reports
+    PERSONAL = enum.auto()  # left out of a written experiment file, such as a search's best.yaml
+    SCORING = enum.auto()  # it affects a trial's score, so a search's resume may not change it
     EVALUATION = enum.auto()  # `evaluate` and `export` may change it
-    # It says where or how a run is made, and not what the experiment is.
+    # It says where or how a run is carried out, and not what the experiment is.
     OPERATIONAL = RESUMABLE | INCIDENTAL
 
 
@@ -78,15 +76,17 @@ def read(schema: type[T], values: object, prefix: str = "") -> T:
 
 
 def field_for(key: str) -> str:
+    """Return the dataclass field's name for a config key: `class` becomes `class_`."""
     return f"{key}_" if keyword.iskeyword(key) else key
 
 
-def field_names(schema: Any) -> list[str]:
-    """As they are written in a config."""
+def field_names(schema: type) -> list[str]:
+    """List a dataclass's fields as they are written in a config."""
     return list(_fields(schema))
 
 
 def unknown_key(key: str, siblings: list[str]) -> RequestError:
+    """Build the error for a key that does not exist, with the one that was probably meant."""
     parent, dot, last = key.rpartition(".")
     hint = suggest(last, siblings).replace("mean ", f"mean {parent}{dot}")
     if (meant := _ELSEWHERE.get(last)) and meant != key:
@@ -134,7 +134,7 @@ class _Field(NamedTuple):
 def _fields(schema: Any) -> dict[str, _Field]:
     hints, found = get_type_hints(schema, include_extras=True), {}
     for field in dataclasses.fields(schema):
-        if field.compare:  # any other is not a key
+        if field.compare:  # a field that is not compared, as `Config.written`, is not a key
             kind, *notes = get_args(hints[field.name]) or [hints[field.name]]
             marks = notes.pop() if notes and isinstance(notes[-1], Mark) else Mark(0)
             required = field.default is dataclasses.MISSING
@@ -143,7 +143,7 @@ def _fields(schema: Any) -> dict[str, _Field]:
 
 
 def _finite(value: object) -> float:
-    """`value` as a number, quoted or not. Anything else gives NaN, which is in no range."""
+    """Convert a number, quoted or not, to a float. All else gives NaN, which is in no range."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return math.nan
     try:
@@ -153,6 +153,7 @@ def _finite(value: object) -> float:
 
 
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Parser:
+    """Make a parser of finite numbers from `low` to `high`. With `above`, `low` is excluded."""
     expected = "a number"
     if high < math.inf:
         expected += f" from {low:g} to {high:g}"
@@ -169,6 +170,8 @@ def number(low: float = -math.inf, high: float = math.inf, *, above: bool = Fals
 
 
 def whole(low: int, high: int = 10**15) -> Parser:
+    """Make a parser of whole numbers from `low` to `high`, which also takes forms like 1e6."""
+
     def parse(value: object) -> int:
         result = _finite(value)
         if not (low <= result <= high and result.is_integer()):
@@ -181,11 +184,13 @@ def whole(low: int, high: int = 10**15) -> Parser:
 
 
 def keyword_of(value: object) -> object:
-    """Text in lower case, as every keyword is. Any other value is left as it is."""
+    """Lower the case of text, so that it compares with keywords. Leave other values alone."""
     return value.lower() if isinstance(value, str) else value
 
 
 def one_of(*options: str) -> Parser:
+    """Make a parser that takes one of these keywords, in any letter case."""
+
     def parse(value: object) -> object:
         if (option := keyword_of(value)) not in options:
             raise ValueError(" or ".join(options))
@@ -195,6 +200,8 @@ def one_of(*options: str) -> Parser:
 
 
 def either(*parsers: Parser) -> Parser:
+    """Make a parser that returns the result of the first of `parsers` to accept the value."""
+
     def parse(value: object) -> object:
         expected = []
         for parser in parsers:
@@ -208,11 +215,14 @@ def either(*parsers: Parser) -> Parser:
 
 
 def optional(parser: Parser) -> Parser:
+    """Make a parser that lets None through, and gives any other value to `parser`."""
     return lambda value: None if value is None else parser(value)
 
 
 def list_of(parser: Parser) -> Parser:
-    def parse(value: object) -> tuple[Any, ...]:
+    """Make a parser that turns a list into a tuple, with each item read by `parser`."""
+
+    def parse(value: object) -> tuple[object, ...]:
         if not isinstance(value, list):
             raise ValueError("a list in square brackets")
         return tuple(map(parser, value))
@@ -221,31 +231,38 @@ def list_of(parser: Parser) -> Parser:
 
 
 def flag(value: object) -> bool:
+    """Parse true or false, quoted or not, in any letter case."""
     if str(value).lower() not in ("true", "false"):
         raise ValueError("true or false")
     return str(value).lower() == "true"
 
 
 def text(value: object) -> str:
+    """Parse any single value other than None as text."""
     if value is None or isinstance(value, list | dict):
         raise ValueError("text")
     return str(value)
 
 
 def arguments(value: object) -> dict[str, Any]:
+    """Parse keyword arguments: a mapping whose keys are all text."""
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
         raise ValueError("named arguments, such as {name: value}")
     return value
 
 
 def dotted_name(value: object) -> str:
+    """Parse a name such as `my_module.MyClass`, without importing it."""
     if not isinstance(value, str) or not re.fullmatch(r"[^\W\d]\w*([.:][^\W\d]\w*)*", value):
         raise ValueError("a dotted name, such as my_module.MyClass")
     return value
 
 
 def call(value: object) -> tuple[str, dict[str, Any]]:
-    """A class's name, and the arguments to make it with."""
+    """Parse a class's dotted name and the arguments to construct it with.
+
+    It may be written as `name`, `{name: {argument: value}}` or Hydra's `{_target_: name, ...}`.
+    """
     if isinstance(value, str):
         return dotted_name(value), {}
     if isinstance(value, dict) and "_target_" in value:
@@ -272,9 +289,9 @@ MaybeArguments = Annotated[dict[str, Any] | None, optional(arguments)]
 
 
 def parse_device(value: object) -> str:
-    """The device in its one spelling (`3` becomes `cuda:3`).
+    """Parse a device into its standard spelling: `3` becomes `cuda:3`.
 
-    The text is checked here because torch does not: it reads `cuda:259` as GPU 3.
+    The text is checked here because torch does not check it: it reads `cuda:259` as GPU 3.
     """
     match = _DEVICE.fullmatch(str(value)) or _DEVICE.fullmatch(str(value).lower())
     if match:
@@ -291,8 +308,10 @@ def parse_device(value: object) -> str:
 
 
 def is_device(value: str) -> bool:
+    """Say whether the text is a valid device, such as `cpu`, `cuda:3` or a UUID."""
     return _DEVICE.fullmatch(value) is not None
 
 
 def names_a_gpu(device: str) -> bool:
+    """Say whether a parsed device asks for one particular GPU."""
     return device not in ("auto", "cpu", "cuda")

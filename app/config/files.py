@@ -1,4 +1,4 @@
-"""Read YAML files as people save them, and refuse those that would take for ever."""
+"""Read YAML files in the encodings that editors save, and refuse those too large to expand."""
 
 import codecs
 import contextlib
@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import RequestError, describe
-from .schema import RUN_FOLDER
+from .schema import RUN_FOLDER, Values
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 10_000  # with every alias expanded
@@ -27,7 +27,7 @@ _HYDRAS_KEYS = {"runtime.output_dir": RUN_FOLDER}
 
 @contextlib.contextmanager
 def reading_yaml(path: Path) -> Iterator[str]:
-    """The file's text. What goes wrong inside is reported with its path and line."""
+    """Yield a YAML file's text, and report any error in the block with its path and line."""
     try:
         text = _decode(path)
         _check_size(text, path)
@@ -61,7 +61,7 @@ def _decode(path: Path) -> str:
 
 
 def _check_size(text: str, path: Path) -> None:
-    """From the parser's events, so that nothing is built."""
+    """Refuse a file that is too large or deep, from the parser's events, so nothing is built."""
     count = 0
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
@@ -89,8 +89,8 @@ class _Size(NamedTuple):
     depth: int = 0  # of references to references
 
 
-def check_expansion(values: dict[str, Any]) -> None:
-    """`values` is a config, unresolved."""
+def check_expansion(values: Values) -> None:
+    """Refuse an unresolved config whose interpolations would expand beyond the limits."""
     measure = _Measure(values)
     total = _Size()
     for key in measure.interpolations:
@@ -112,7 +112,7 @@ class _Measure:
     would take for ever. Here each key is measured once.
     """
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: Values) -> None:
         self._leaves: dict[Key, str] = {}
         self._children: dict[Key, list[Key]] = {}
         self._sizes: dict[Key, _Size] = {}
@@ -133,7 +133,7 @@ class _Measure:
                 )
         return self._sizes[key]
 
-    def _index(self, key: Key, value: Any) -> None:
+    def _index(self, key: Key, value: object) -> None:
         if isinstance(value, dict | list):
             self._children[key] = []
             for name, part in value.items() if isinstance(value, dict) else enumerate(value):
@@ -143,7 +143,7 @@ class _Measure:
             self._leaves[key] = str(value)
 
     def _target(self, source: Key, name: str) -> Key | None:
-        """The key that `name` means, or the interpolation that it leads through."""
+        """Find the key that `name` refers to, or the interpolation that its path leads through."""
         dots = len(name) - len(name.lstrip("."))
         key = source[:-dots] if dots else ()
         for part in re.findall(r"[\w-]+", name):
@@ -160,8 +160,11 @@ def _sum(sizes: list[_Size]) -> _Size:
     )
 
 
-def read_hydras_copy(run: Path) -> dict[str, Any] | None:
-    """Without its callbacks, which often refer to Hydra's own keys and only serve training."""
+def read_hydras_copy(run: Path) -> Values | None:
+    """Read the config that Hydra saved in a run's folder, or return None if there is none.
+
+    Its callbacks are left out: they often refer to Hydra's own keys, and only serve training.
+    """
     path = run / ".hydra/config.yaml"
     if not path.is_file():
         return None

@@ -1,4 +1,4 @@
-"""The tuned values in conf/tuned/: a file for each family of envs, a section for each algorithm."""
+"""Look up tuned values in conf/tuned/: a file for each env family, a section for each algorithm."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from .algorithms import ALGOS, OffPolicy
+from .schema import Values
 from .suites import is_atari, unversioned
 
 _PACKAGE = Path(__file__).parents[1]
@@ -20,9 +21,9 @@ _HELD = "(the preset's)"
 
 
 @functools.cache
-def catalogue() -> dict[tuple[str, str], list[dict[str, Any]]]:
-    """For each algorithm and env name, the layers of its preset."""
-    found: dict[tuple[str, str], list[dict[str, Any]]] = {}
+def catalogue() -> dict[tuple[str, str], list[Values]]:
+    """Map each (algorithm, env name) to its preset's layers: the shared values, then its own."""
+    found: dict[tuple[str, str], list[Values]] = {}
     for path in sorted(CONF.glob("tuned/*.yaml")):
         sections = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         for algo, entries in sections.items():
@@ -33,6 +34,7 @@ def catalogue() -> dict[tuple[str, str], list[dict[str, Any]]]:
 
 
 def tuned_preset(algo: str, env_id: str) -> DictConfig | None:
+    """Return the tuned values for an algorithm on an env, or None if there are none."""
     name = ATARI if is_atari(env_id) else unversioned(env_id)
     if layers := catalogue().get((algo, name)):
         source = {"preset": {"source": f"RL Baselines3 Zoo's values for {name}"}}
@@ -43,7 +45,7 @@ def tuned_preset(algo: str, env_id: str) -> DictConfig | None:
 
 
 def note_update_ratio(preset: DictConfig, algo: str) -> DictConfig:
-    """Record how many samples it has for each update, which the plan compares with the run's."""
+    """Record an off-policy preset's samples per update, which the plan compares with the run's."""
     if issubclass(ALGOS[algo], OffPolicy):
         given: Any = OmegaConf.to_container(preset)
         tuned = yaml.safe_load((CONF / f"algo/{algo}.yaml").read_bytes()) | given.get("algo", {})
@@ -60,13 +62,17 @@ def note_update_ratio(preset: DictConfig, algo: str) -> DictConfig:
 
 
 def hold_net_arch(preset: DictConfig) -> DictConfig:
-    """OmegaConf cannot put a list in a mapping's place, or the reverse, and the user's must win."""
+    """Move a preset's `policy.net_arch` aside until the user's overrides have been merged.
+
+    The user's value must win, but OmegaConf cannot replace a list with a mapping, or the reverse.
+    """
     if (net_arch := OmegaConf.select(preset, "policy.net_arch")) is not None:
         preset.preset.net_arch, preset.policy.net_arch = net_arch, _HELD
     return preset
 
 
 def release_net_arch(config: DictConfig) -> None:
+    """Put back the value that `hold_net_arch` moved aside, unless the user has set another."""
     if (net_arch := OmegaConf.select(config, "preset.net_arch")) is not None:
         if config.policy.net_arch == _HELD:
             config.policy.net_arch = net_arch

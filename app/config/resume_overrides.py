@@ -1,8 +1,7 @@
-"""Overrides for a stored config: where and how long it runs may change, but not the experiment."""
+"""Apply overrides to a stored config. Where and how long it runs may change; the rest may not."""
 
 import copy
 from collections.abc import Iterable
-from typing import Any
 
 from ..errors import RequestError
 from .fields import Mark, field_for, is_under
@@ -10,7 +9,8 @@ from .rules import checked_config
 from .schema import Config, Values
 
 
-def overridden(stored: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def overridden(stored: Values, changes: Values) -> Values:
+    """Return a copy of the nested values in which each dotted key of `changes` is set."""
     values = copy.deepcopy(stored)
     for key, value in changes.items():
         *parents, last = key.split(".")
@@ -25,7 +25,7 @@ def overridden(stored: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any
 
 def with_resume_overrides(stored: Values, changes: Values) -> Values:
     """Apply a resume's dotted `changes`, unless they would make it another experiment."""
-    moved: dict[str, Any] = {}
+    moved: Values = {}
     if "device.spec" in changes:  # the roles move with it, except one that was kept off GPUs
         for role in ("learner", "envs", "eval"):
             if stored["device"][role] not in (None, "auto", "cpu"):
@@ -35,10 +35,8 @@ def with_resume_overrides(stored: Values, changes: Values) -> Values:
     return values
 
 
-def check_same_experiment(
-    stored: dict[str, Any], values: dict[str, Any], keys: Iterable[str]
-) -> None:
-    """`keys` are those in which the two may differ."""
+def check_same_experiment(stored: Values, values: Values, keys: Iterable[str]) -> None:
+    """Refuse `values` if they change one of `keys` in a way that a resume may not."""
     free = Config.keys_with(Mark.RESUMABLE)
     for key in keys:
         if not is_under(key, free) and not _changes_nothing(stored, values, key):
@@ -54,12 +52,12 @@ def check_same_experiment(
         )
 
 
-def _changes_nothing(stored: dict[str, Any], values: dict[str, Any], key: str) -> bool:
-    """So that the overrides which started a run can be given again."""
+def _changes_nothing(stored: Values, values: Values, key: str) -> bool:
+    """Say whether the key keeps its value, so that a run's own overrides can be given again."""
     try:
-        configs: list[Any] = [checked_config(stored), checked_config(values)]
+        configs: list[object] = [checked_config(stored), checked_config(values)]
     except RequestError:
         return False
     for name in key.split(".")[:2]:
         configs = [getattr(config, field_for(name), None) for config in configs]
-    return bool(configs[0] == configs[1])
+    return configs[0] == configs[1]

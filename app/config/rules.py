@@ -1,4 +1,4 @@
-"""Rules that span several keys."""
+"""Build a `Config` from plain values, and check the rules that span several keys."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from .suites import is_atari, known_actions
 
 
 def checked_config(values: Values, folder: Path | None = None) -> Config:
-    """Turn plain values into a `Config`, or refuse them by key.
+    """Turn plain values into a `Config`, or raise an error that names the wrong keys.
 
     Given the run's `folder`, it fills that in wherever a value refers to it.
     """

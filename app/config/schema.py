@@ -1,4 +1,4 @@
-"""The typed, frozen config that everything below the commands takes. Defaults are in conf/."""
+"""The typed, frozen config of a run. The defaults are in conf/."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,7 @@ from .fields import (
     MaybeCount,
     MaybeFlag,
     MaybeText,
+    Parser,
     Positive,
     Text,
     arguments,
@@ -42,18 +43,18 @@ POLICY_KINDS = {"mlp": "Mlp", "cnn": "Cnn", "multi_input": "MultiInput", "linear
 
 _PLACEMENT = Mark.OPERATIONAL | Mark.EVALUATION
 MaybeDevice = Annotated[str | None, optional(parse_device)]
-# A stored config keeps this as it was written, and it is filled in only as a job starts. So a run
-# can be moved, and seeds have equal configs.
+# A stored config keeps this unresolved, and it is filled in only as a job starts. That way a run
+# can be moved, and the configs of two seeds do not differ in their folders.
 RUN_FOLDER = "${hydra:runtime.output_dir}"
 
 
 def policy_kind(alias: str) -> str | None:
-    """From one of SB3's names, such as MlpPolicy or CnnLstmPolicy."""
+    """Return the kind of policy for an SB3 name such as CnnLstmPolicy, or None if it is unknown."""
     stem = alias.lower().removesuffix("policy").removesuffix("lstm")
     return next((kind for kind, start in POLICY_KINDS.items() if start.lower() == stem), None)
 
 
-def _count_or_auto(high: int, low: int = 1) -> Any:
+def _count_or_auto(high: int, low: int = 1) -> Parser:
     parse = either(whole(low, high), one_of("auto"))
     return lambda value: None if str(value).lower() == "auto" else parse(value)
 
@@ -65,6 +66,8 @@ def _seconds_or_auto(value: object) -> object:
 
 @dataclass(frozen=True)
 class Devices:
+    """The `device` group: the whole job's device (`spec`), and any role's own."""
+
     spec: Annotated[str, parse_device]
     learner: MaybeDevice
     envs: MaybeDevice
@@ -74,6 +77,8 @@ class Devices:
 
 @dataclass(frozen=True)
 class VecEnvConfig:
+    """The `vecenv` group: how many training envs there are, and how they are stepped."""
+
     name: Annotated[str, one_of("auto", "dummy", "subproc", "native", "envpool"), _PLACEMENT]
     n_envs: Annotated[int, whole(1, MAX_ENVS)]
     workers: Annotated[int | None, _count_or_auto(MAX_ENVS), _PLACEMENT]
@@ -107,7 +112,7 @@ def _normalize(value: object) -> Normalize | None:
 
 @dataclass(frozen=True)
 class Atari:
-    """The standard preprocessing, under the names of SB3's `AtariWrapper`."""
+    """Atari's standard preprocessing, with the argument names of SB3's `AtariWrapper`."""
 
     noop_max: CountOrZero = 30
     frame_skip: Count = 4
@@ -125,6 +130,8 @@ def _atari(value: object) -> Atari | None:
 
 @dataclass(frozen=True)
 class EnvConfig:
+    """The `env` group: which env to make, and what to wrap it in."""
+
     id: Annotated[Text, Mark.EVALUATION]
     kwargs: Annotated[dict[str, Any], lambda v: arguments({} if v is None else v), Mark.EVALUATION]
     wrappers: Annotated[Calls, Mark.EVALUATION]
@@ -152,9 +159,9 @@ def _net_arch(value: object) -> list[int] | dict[str, list[int]]:
 
 
 def _numeric_arguments(value: object) -> dict[str, Any]:
-    """Optimisers take no text, so a quoted number is a number."""
+    """Parse an optimiser's arguments. They are never text, so a quoted number is a number."""
 
-    def unquoted(part: Any) -> Any:
+    def unquoted(part: object) -> object:
         if isinstance(part, list):
             return list(map(unquoted, part))
         return either(number(), flag)(part) if isinstance(part, str) else part
@@ -164,7 +171,7 @@ def _numeric_arguments(value: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class PolicyConfig:
-    """SB3's `policy_kwargs`; None leaves one at SB3's default."""
+    """The `policy` group: its kind and SB3's `policy_kwargs`. None leaves one at SB3's default."""
 
     name: Annotated[str, one_of("auto", *POLICY_KINDS, "lstm")]
     net_arch: Annotated[list[int] | dict[str, list[int]] | None, optional(_net_arch)]
@@ -193,6 +200,8 @@ class PolicyConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """The `engine` group: whether the fast engine or stock SB3 trains, and on which back end."""
+
     name: Annotated[str, one_of("fast", "sb3")]
     backend: Annotated[str, one_of("auto", "tape", "eager", "compile"), Mark.OPERATIONAL]
     cuda_graphs: Annotated[Flag, Mark.OPERATIONAL]
@@ -200,6 +209,8 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
+    """The `eval` group: how often the policy is evaluated, and on how many episodes."""
+
     every: Annotated[CountOrZero, Mark.OPERATIONAL | Mark.SCORING]
     episodes: Annotated[int, whole(1, 100_000), Mark.EVALUATION]
     max_steps: Annotated[Count, Mark.EVALUATION]
@@ -210,6 +221,8 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
+    """The `checkpoint` group: when a run saves its state, and how many checkpoints it keeps."""
+
     every: Annotated[int | None, _count_or_auto(10**15, low=0)]
     seconds: Positive
     keep: Count
@@ -219,13 +232,17 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class Preset:
+    """The `preset` group: where the run's default hyperparameters come from."""
+
     name: Text
     source: MaybeText = None  # set by the tuned file that was found, if any
-    samples_per_update: Annotated[float | None, optional(number(0))] = None  # as it was tuned
+    samples_per_update: Annotated[float | None, optional(number(0))] = None  # the preset's own
 
 
 @dataclass(frozen=True)
 class TrackerConfig:
+    """The `tracker` group: where metrics are sent. Every key but `name` is for W&B."""
+
     name: Annotated[str, one_of("local", "tensorboard", "wandb")]
     project: MaybeText = None
     entity: MaybeText = None
@@ -270,7 +287,7 @@ class Config:
 
 
 def with_folder(values: Any, folder: Path) -> Any:
-    """A copy of a plain config, with the run's folder filled in."""
+    """Return a copy of a plain config, with the run's folder in place of `RUN_FOLDER`."""
     if isinstance(values, dict):
         return {key: with_folder(value, folder) for key, value in values.items()}
     if isinstance(values, list):
@@ -279,5 +296,5 @@ def with_folder(values: Any, folder: Path) -> Any:
 
 
 def escaped(text: str) -> str:
-    """Resolved text as OmegaConf must be given it, so that only the run's folder is resolved."""
+    """Escape resolved text for OmegaConf, so that it resolves only the run's folder in it."""
     return RUN_FOLDER.join(part.replace("${", "\\${") for part in text.split(RUN_FOLDER))

@@ -1,4 +1,4 @@
-"""Env suites that are known to run on the CPU, recognised from an id alone."""
+"""What is known about Gymnasium's standard envs from their ids alone, without making them."""
 
 import importlib
 import importlib.util
@@ -16,6 +16,8 @@ from .schema import EnvConfig
 
 @dataclass(frozen=True)
 class Suite:
+    """A family of standard envs that run on the CPU, such as MuJoCo or Atari."""
+
     name: str
     ids: str  # a regular expression, without the version
     policy: str = "mlp"  # what its unwrapped observations call for
@@ -43,20 +45,23 @@ SUITES = (
 
 
 def suite_of(env_id: str) -> Suite | None:
+    """Return the suite that an env id belongs to, or None for any other env."""
     return next((s for s in SUITES if re.fullmatch(rf"({s.ids})(-v\d+)?", env_id)), None)
 
 
 def is_atari(env_id: str) -> bool:
+    """Say whether an env id names an Atari game."""
     suite = suite_of(env_id)
     return suite is not None and suite.extra == "atari"
 
 
 def unversioned(env_id: str) -> str:
+    """Strip the version from an env id: `Hopper-v5` becomes `Hopper`."""
     return re.sub(r"-v\d+$", "", env_id)
 
 
 def cpu_suite(env: EnvConfig) -> Suite | None:
-    """The env's suite, unless the user's own code or rendering might bring in a GPU."""
+    """Return the env's suite, or None if a user's wrapper or rendering might need a GPU."""
     if any(not name.startswith("gymnasium.wrappers.") for name, _ in env.wrappers):
         return None
     suite = suite_of(env.id)
@@ -66,7 +71,7 @@ def cpu_suite(env: EnvConfig) -> Suite | None:
 
 
 def known_policy(env: EnvConfig) -> str | None:
-    """The policy that the env's observations call for, where that is plain without making it."""
+    """Return the kind of policy that the env needs, or None if only making it would tell."""
     suite = suite_of(env.id)
     if suite is None or env.wrappers or "obs_type" in env.kwargs:
         return None
@@ -76,7 +81,7 @@ def known_policy(env: EnvConfig) -> str | None:
 
 
 def known_actions(env: EnvConfig) -> str | None:
-    """The kind of its action space, where that is plain without making it."""
+    """Return the kind of the env's action space, or None if only making it would tell."""
     suite = suite_of(env.id)
     if suite is None or env.wrappers or "continuous" in env.kwargs:
         return None
@@ -85,7 +90,11 @@ def known_actions(env: EnvConfig) -> str | None:
 
 
 def check_env_id(env_id: str) -> None:
-    """Imports no user code, so an id of the form `module:Name` waits for the process it runs in."""
+    """Refuse an env id that is unknown or needs a missing extra.
+
+    This imports no user code. For `module:Name` it checks only that the module exists, and the
+    process that makes the env checks the rest.
+    """
     if ":" in env_id:
         check_findable(env_id.partition(":")[0], f"env={env_id}")
         return
@@ -96,6 +105,7 @@ def check_env_id(env_id: str) -> None:
 
 
 def check_registered(name: str, typed: str) -> None:
+    """Refuse a `name` that Gymnasium does not know. `typed` is the id as the user gave it."""
     if name not in gym.registry and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")  # registers the Atari games
     if name in gym.registry:

@@ -1,4 +1,4 @@
-"""An entry of an RL Zoo hyperparameter file, in Berth's keys."""
+"""Translate an entry of an RL Zoo hyperparameter file into Berth's keys."""
 
 import ast
 import re
@@ -36,7 +36,7 @@ _REFUSED = {
     "device": "a preset never chooses the device. Give device= on the command line",
     **dict.fromkeys(("model_class", "online_sampling", "max_episode_length"), _OLD_HER),
 }
-# RL Zoo's own wrappers that Gymnasium has too: the name there, and that of its one argument.
+# RL Zoo's wrappers that Gymnasium has too: (its class, its argument, RL Zoo's argument, default).
 _TWINS = {
     "rl_zoo3.wrappers.FrameSkip": ("RepeatAction", "num_repeats", "skip", 4),
     "rl_zoo3.wrappers.YAMLCompatResizeObservation": ("ResizeObservation", "shape", "shape", None),
@@ -45,7 +45,7 @@ _ATARI = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 
 
 def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, dict[str, str]]:
-    """The values for the env, and where in the file each was set."""
+    """Return the file's values for the env, and for each key where in the file it was set."""
     with reading_yaml(path) as text:
         entries = yaml.safe_load(text)
     if not isinstance(entries, dict):
@@ -76,12 +76,12 @@ def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, dict[str, s
 def _entry_for(env_id: str, names: list[str]) -> str | None:
     bare = env_id.rpartition(":")[2]
     versions = sorted((n for n in names if unversioned(n) == unversioned(bare)), reverse=True)
-    wanted = [env_id, bare, *versions, *["atari"] * is_atari(env_id), "default"]
+    wanted = [env_id, bare, *versions, *(["atari"] if is_atari(env_id) else []), "default"]
     return next((name for name in wanted if name in names), None)
 
 
 def _translate(entry: object, algo: str) -> tuple[Values, dict[str, str]]:
-    """The values, and the entry's key for each of ours.
+    """Return an entry's values under Berth's keys, and the entry's own key for each.
 
     Raises `ValueError`, naming every key that cannot be honoured.
     """
@@ -105,7 +105,7 @@ def _translate(entry: object, algo: str) -> tuple[Values, dict[str, str]]:
 
 
 def _places(key: str, value: Any, algo: str) -> Values:
-    """Our dotted keys for one of RL Zoo's, with their values."""
+    """Translate one of RL Zoo's keys into Berth's dotted keys, with their values."""
     known = field_names(ALGOS[algo])
     if key in _REFUSED:
         raise ValueError(_REFUSED[key])
@@ -161,19 +161,22 @@ def _named(value: object) -> Values:
     return value
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[object]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def parse_literal(text: str) -> Any:
-    """Constants, lists, `{...}` and `dict(...)`. A name such as `nn.ReLU` comes back as text."""
+def parse_literal(text: str) -> object:
+    """Parse constants, lists, `{...}` and `dict(...)` without running any code.
+
+    A name such as `nn.ReLU` comes back as text.
+    """
     try:
         return _value(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError, TypeError):
         raise ValueError("it is not a Python expression that can be read") from None
 
 
-def _value(node: ast.expr) -> Any:
+def _value(node: ast.expr) -> object:
     match node:
         case ast.Constant(value=None | bool() | int() | float() | str() as value):
             return value

@@ -1,4 +1,4 @@
-"""Questions for libcuda, through ctypes."""
+"""Ask libcuda, through ctypes, which GPUs this process sees and where it has a context."""
 
 import ctypes
 import os
@@ -10,24 +10,54 @@ from .gpu import MASK
 _LIBRARY = "libcuda.so.1"
 
 
+@dataclass(frozen=True)
+class ProcessReport:
+    """What a process says about its own use of GPUs, to be compared with its plan."""
+
+    pid: int
+    mask: str | None
+    cuda: dict[str, bool] | None  # see `current_cards`
+    torch_imported: bool
+    threads: int | None  # torch's
+
+
+def observe() -> ProcessReport:
+    """Report this process's mask, CUDA contexts and threads, without starting CUDA or torch."""
+    # CUDA reads C's environment, which native code can change behind `os.environ`.
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    mask = getenv(MASK.encode())
+    torch = sys.modules.get("torch")
+    return ProcessReport(
+        pid=os.getpid(),
+        mask=None if mask is None else os.fsdecode(mask),
+        cuda=current_cards(),
+        torch_imported=torch is not None,
+        threads=torch.get_num_threads() if torch else None,
+    )
+
+
 def enumerate_cards() -> list[str]:
-    """CUDA's cards in its own order, as hex UUIDs. It starts CUDA: use a throwaway process."""
+    """List the visible cards in CUDA's order, as hex UUIDs.
+
+    This starts CUDA, so call it only in a throwaway process.
+    """
     cuda = ctypes.CDLL(_LIBRARY)
     cuda.cuInit(0)
     return list(_devices(cuda) or {})
 
 
 def open_context() -> None:
-    """On the first card that this process is shown."""
+    """Open a CUDA context on the first card that this process can see."""
     cuda = ctypes.CDLL(_LIBRARY)
     if code := cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0):
         raise RuntimeError(f"CUDA could not open a context (its error {code}).")
 
 
 def current_cards() -> dict[str, bool] | None:
-    """Each card that this process's CUDA sees, and whether it has opened its context there.
+    """Map each card that this process's CUDA sees to whether it has a context there.
 
-    None if CUDA has not been started; asking does not start it.
+    Returns None if CUDA has not been started. Asking does not start it.
     """
     try:
         cuda = ctypes.CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
@@ -58,27 +88,3 @@ def _has_context(cuda: ctypes.CDLL, device: ctypes.c_int) -> bool:
     if get_state := getattr(cuda, "cuDevicePrimaryCtxGetState", None):
         get_state(device, ctypes.byref(flags), ctypes.byref(active))
     return bool(active.value)
-
-
-@dataclass(frozen=True)
-class ProcessReport:
-    pid: int
-    mask: str | None
-    cuda: dict[str, bool] | None  # see `cuda.current_cards`
-    torch_imported: bool
-    threads: int | None  # torch's
-
-
-def observe() -> ProcessReport:
-    # CUDA reads C's environment, which native code can change behind `os.environ`.
-    getenv = ctypes.CDLL(None).getenv
-    getenv.restype = ctypes.c_char_p
-    mask = getenv(MASK.encode())
-    torch = sys.modules.get("torch")
-    return ProcessReport(
-        pid=os.getpid(),
-        mask=None if mask is None else os.fsdecode(mask),
-        cuda=current_cards(),
-        torch_imported=torch is not None,
-        threads=torch.get_num_threads() if torch else None,
-    )

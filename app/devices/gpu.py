@@ -1,4 +1,4 @@
-"""A card, or a MIG slice of one."""
+"""Describe a GPU, and work out which GPUs a mask (CUDA_VISIBLE_DEVICES) makes visible."""
 
 import re
 from collections.abc import Sequence
@@ -17,12 +17,14 @@ _INTEGER = re.compile(r"\s*\+?([0-9]{1,9})")
 
 @dataclass(frozen=True)
 class Gpu:
+    """A card, or a MIG slice of one, as NVML describes it."""
+
     uuid: str
     index: int  # nvidia-smi's number; for a slice, its card's
     name: str
     total_memory: int = 0  # bytes; 0 where the driver does not say
     used_memory: int = field(default=0, compare=False)
-    # Or "exclusive"; or one in which nothing can run, from UNUSABLE.
+    # "shared", "exclusive", or a key of UNUSABLE if nothing can run on it.
     mode: str = "shared"
     parent: str | None = None  # for a slice, its card's UUID
     alias: str | None = None  # for a slice, its older name: MIG-GPU-<uuid>/<gi>/<ci>
@@ -30,6 +32,7 @@ class Gpu:
 
     @property
     def filled(self) -> float:
+        """The fraction of its memory that is in use, or 0 if the driver does not say."""
         return self.used_memory / self.total_memory if self.total_memory else 0.0
 
     def __str__(self) -> str:
@@ -38,16 +41,20 @@ class Gpu:
 
 
 def bare(uuid: str) -> str:
-    """A UUID's hex digits, which is all that CUDA and EGL report of it."""
+    """Reduce a UUID to its hex digits, which is all that CUDA and EGL report of it."""
     return uuid.removeprefix("MIG-").removeprefix("GPU-").replace("-", "").lower()
 
 
 def has_integers(mask: str) -> bool:
+    """Say whether a mask lists GPUs by number rather than by UUID. Its first entry decides."""
     return _INTEGER.match(mask) is not None
 
 
 def apply_mask(mask: str, gpus: Sequence[Gpu], numbered: Sequence[Gpu]) -> list[Gpu]:
-    """The GPUs that `mask` shows, in its order. `numbered` is what its integers count through."""
+    """List the GPUs that CUDA would show under `mask`, in the mask's order.
+
+    A UUID in the mask is looked for in `gpus`, and a number is an index into `numbered`.
+    """
     shown: list[Gpu] = []
     for entry in mask.split(","):
         if has_integers(mask):
@@ -64,6 +71,7 @@ def apply_mask(mask: str, gpus: Sequence[Gpu], numbered: Sequence[Gpu]) -> list[
 
 
 def matching(prefix: str, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """List the GPUs whose UUID starts with `prefix`, or whose older MIG name is `prefix`."""
     if not prefix.startswith(("GPU-", "MIG-")):
         return []
     return [gpu for gpu in gpus if gpu.uuid.startswith(prefix) or gpu.alias == prefix]

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, and what its software supports."""
+"""Find the cores and memory that this process may use, and what the installed software supports."""
 
 import contextlib
 import ctypes
@@ -14,11 +14,12 @@ import psutil
 
 
 def affinity() -> tuple[int, ...]:
-    """The numbers of the cores that this process may run on, where the system has such a list."""
+    """Return the numbers of the cores that this process may run on; empty except on Linux."""
     return tuple(sorted(os.sched_getaffinity(0))) if sys.platform == "linux" else ()
 
 
 def usable_cores(root: Path = Path("/")) -> int:
+    """Count the cores that this process's affinity and cgroup quotas allow."""
     cores = len(affinity()) or os.cpu_count() or 1
     for folder in _cgroups(root, "cpu"):
         quota = _numbers(folder / "cpu.max") or (
@@ -30,6 +31,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
+    """Return the bytes of memory that the machine and this process's cgroups allow."""
     limits = [int(psutil.virtual_memory().total)]
     for folder in _cgroups(root, "memory"):
         limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
@@ -37,24 +39,27 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 
 def torch_cuda_version() -> str | None:
-    """Read from torch's files, since importing it takes seconds and must wait for the mask."""
+    """Return the CUDA version that torch was built for, or None for a CPU build.
+
+    It is read from torch's files, since importing torch takes seconds and must wait for the mask.
+    """
     found = re.search(r"(?m)^cuda\b[^=\n]*= *['\"]([\d.]+)", _source("torch", "version.py"))
     return found[1] if found else None
 
 
 def mujoco_counts_cuda_ids() -> bool:
-    """Whether this mujoco reads MUJOCO_EGL_DEVICE_ID as a CUDA id (4.2 does) or as EGL's index."""
+    """Say whether mujoco reads MUJOCO_EGL_DEVICE_ID as a CUDA id (as 4.2 does), not EGL's index."""
     return "EGL_CUDA_DEVICE_NV" in _source("mujoco", "egl/__init__.py")
 
 
 def runs_mps(environ: Mapping[str, str]) -> bool:
-    """Whether CUDA would find an MPS daemon, by the pipe that it looks for."""
+    """Say whether CUDA would find an MPS daemon, by looking for the daemon's control pipe."""
     folder = environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
     return os.path.exists(os.path.join(folder, "control"))
 
 
 def has_library(name: str) -> bool:
-    """Only for throwaway processes: it loads the library."""
+    """Say whether a shared library loads. This loads it, so use a throwaway process."""
     try:
         ctypes.CDLL(name)
     except OSError:
@@ -68,7 +73,7 @@ def _source(package: str, file: str) -> str:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup folders, v1 and v2, with their ancestors: a limit on any one binds."""
+    """Yield this process's cgroup folders (v1 and v2) and their parents, whose limits bind too."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -32,8 +32,14 @@ _SUFFIX = ".lease"
 _TURN_SECONDS = 2.0
 
 
+class LeaseError(RequestError):
+    """The lease folder cannot be created, opened or written to."""
+
+
 @dataclass(frozen=True)
 class Holder:
+    """The run or sweep that holds a lease, as its lease file describes it."""
+
     user: str
     pid: int  # of the command that was typed
     host: str
@@ -48,19 +54,25 @@ Holders = dict[str, list[Holder]]  # by `lease_key`
 
 
 def lease_key(gpu: Gpu) -> str:
+    """Return the GPU's UUID in the form that starts the names of its lease files."""
     return gpu.uuid.replace("/", "_")
 
 
 def has_room(holders: Iterable[Holder], sharers: int) -> bool:
+    """Say whether a GPU with these holders has room for a job that takes 1/`sharers` of it."""
     return sum(1 / holder.sharers for holder in holders) + 1 / sharers < 1 + 1e-9
 
 
 def lease_folder() -> Path:
+    """Return the folder that holds the node's lease files."""
     return Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER)
 
 
 def read_holders(*, tidy: bool = False) -> Holders:
-    """Who holds what now. `tidy` removes ended leases, and is only safe inside `taking_turn`."""
+    """Read who holds a lease on each GPU now.
+
+    `tidy` also removes the files of ended leases, which is only safe inside `taking_turn`.
+    """
     holders: Holders = {}
     for path in sorted(lease_folder().glob(f"*{_SUFFIX}")):
         with contextlib.suppress(OSError):
@@ -79,16 +91,16 @@ def read_holders(*, tidy: bool = False) -> Holders:
 
 @contextlib.contextmanager
 def taking_turn() -> Iterator[Holders]:
-    """The holders, which nobody else adds to until the block ends."""
+    """Lock the lease folder and yield the holders, so that nobody else takes a lease meanwhile."""
     folder = lease_folder()
     with _explained():
         with contextlib.suppress(FileExistsError):
             folder.mkdir(parents=True)
             folder.chmod(0o1777)
-        planted = os.O_NOFOLLOW if str(folder) == _DEFAULT_FOLDER else 0
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | planted)
+        no_link = os.O_NOFOLLOW if str(folder) == _DEFAULT_FOLDER else 0
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | no_link)
     try:
-        # A turn takes a millisecond. A process that was suspended in one must not stop the node.
+        # A turn takes a millisecond. Give up on the lock in case its holder was suspended.
         deadline = time.monotonic() + _TURN_SECONDS
         while not try_lock(fd, fcntl.LOCK_EX) and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -98,7 +110,10 @@ def taking_turn() -> Iterator[Holders]:
 
 
 def take_lease(gpu: Gpu, folder: Path, sharers: int = 1) -> int:
-    """A file descriptor: the lease lasts while any process has it open. Use `taking_turn`."""
+    """Lease a GPU for the run or sweep in `folder`. Call this inside `taking_turn`.
+
+    Returns a file descriptor. The lease lasts while any process has it open.
+    """
     holder = Holder(psutil.Process().username(), os.getpid(), platform.node(), str(folder), sharers)
     path = lease_folder() / f"{lease_key(gpu)}.{secrets.token_hex(8)}{_SUFFIX}"
     with _explained():
@@ -116,10 +131,6 @@ def _holder(fd: int) -> Holder:
         return Holder(user, int(said["pid"]), host, folder, max(1, int(said["sharers"])))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return Holder(f"user {os.fstat(fd).st_uid}", 0, "unknown", "unknown")
-
-
-class LeaseError(RequestError):
-    pass
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Ask NVML about the node's GPUs. It ignores the mask, and does not start CUDA."""
+"""Ask NVML about the node's GPUs. NVML ignores CUDA_VISIBLE_DEVICES, and does not start CUDA."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,6 +18,8 @@ class NoDriver(Exception):
 
 @dataclass(frozen=True)
 class Context:
+    """A process's compute or graphics context on a GPU, as NVML lists it."""
+
     pid: int
     gpu: Gpu
     graphics: bool
@@ -25,13 +27,13 @@ class Context:
 
 
 def read_gpus() -> tuple[Gpu, ...]:
-    """Every card that can be reached, each followed by its slices."""
+    """Return every card that can be reached, each followed by its MIG slices."""
     with _session():
         return tuple(gpu for gpu, _ in _devices())
 
 
 def read_driver() -> tuple[str, str | None] | None:
-    """Its version, and the latest CUDA that it runs."""
+    """Return the driver's version and the latest CUDA that it runs, or None with no driver."""
     with contextlib.suppress(NoDriver), _session():
         cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
         supported = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
@@ -40,7 +42,7 @@ def read_driver() -> tuple[str, str | None] | None:
 
 
 def read_contexts() -> list[Context]:
-    """The processes that NVML lists on each card or slice; none if it cannot say."""
+    """List the contexts on each card or slice. The list is empty if NVML cannot say."""
     found = []
     with contextlib.suppress(NoDriver), _session():
         devices = list(_devices())
@@ -71,14 +73,14 @@ def _session() -> Iterator[None]:
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None: old drivers, WSL2 and containers each lack some queries."""
+    """Run a query, or return None if it fails: old drivers, WSL2 and containers each lack some."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:
         return None
 
 
-def _devices() -> Iterator[tuple[Gpu, Any]]:
+def _devices() -> Iterator[tuple[Gpu, object]]:
     for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
         handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
         card = _describe(handle, index)
@@ -90,7 +92,7 @@ def _devices() -> Iterator[tuple[Gpu, Any]]:
         yield from slices
 
 
-def _slices(card: Gpu, card_handle: Any) -> Iterator[tuple[Gpu, Any]]:
+def _slices(card: Gpu, card_handle: object) -> Iterator[tuple[Gpu, object]]:
     for position in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card_handle) or 0):
         handle = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card_handle, position)
         if piece := _describe(handle, card.index):
@@ -100,7 +102,7 @@ def _slices(card: Gpu, card_handle: Any) -> Iterator[tuple[Gpu, Any]]:
             yield replace(piece, parent=card.uuid, alias=alias, capability=card.capability), handle
 
 
-def _describe(handle: Any, index: int) -> Gpu | None:
+def _describe(handle: object, index: int) -> Gpu | None:
     uuid = None if handle is None else _ask(pynvml.nvmlDeviceGetUUID, handle)
     if uuid is None:
         return None

@@ -1,1 +1,1 @@
-"""Checks of a node."""
+"""The checks and training trials that `berth doctor` runs on a node."""

@@ -1,4 +1,4 @@
-"""An env that opens a CUDA context on whatever it is shown, as a GPU simulator would."""
+"""The env that `berth doctor` trains on in its trials."""
 
 import gymnasium as gym
 from gymnasium.envs.classic_control import CartPoleEnv
@@ -7,6 +7,8 @@ from ..devices import cuda
 
 
 class Probe(CartPoleEnv):
+    """CartPole that can open a CUDA context on the visible GPU, as a GPU simulator would."""
+
     def __init__(self, context: bool) -> None:
         super().__init__()
         if context:

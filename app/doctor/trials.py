@@ -13,7 +13,7 @@ from ..process.child import ChildError
 from ..process.parent import Child, ChildLost
 from .checks import Finding
 
-Train = Callable[[list[str]], None]  # the bare command
+Train = Callable[[list[str]], None]  # trains one run, given its command-line overrides
 
 _SECONDS = 300
 _GRAPHS = "engine.cuda_graphs=true"
@@ -24,6 +24,7 @@ _SAC = ("algo=sac", "env=Pendulum-v1", "preset=none", "algo.learning_starts=90")
 
 
 def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
+    """Run short trainings on each allowed GPU, or else on the CPU, and yield a finding for each."""
     if not inventory.usable:
         yield _trial(train, "the CPU", None, [*_PPO, "device=cpu", "env.kwargs.context=false"], [])
     for gpu in inventory.usable:
@@ -36,14 +37,14 @@ def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
         overrides = [*_PPO, on_it, f"env.kwargs.context={'env' in roles}"]
         yield _trial(train, name, gpu, [*overrides, _NO_GRAPHS], roles)
         yield _trial(train, f"{name}, CUDA graphs", gpu, [*overrides, _GRAPHS], roles)
-        # Its batched critics use kernels that PPO does not.
+        # SAC's batched critics use kernels that PPO does not.
         yield _trial(train, f"{name}, SAC", gpu, [*_SAC, on_it], ["learner"])
 
 
 def _trial(
     train: Train, name: str, gpu: Gpu | None, overrides: list[str], roles: list[str]
 ) -> Finding:
-    """The processes with those `roles` must be seen with a context on `gpu`, and no others."""
+    """Train briefly in a child process, and judge the plan.json that it leaves."""
     subject, command = f"training on {name}", [*overrides, *_SHORT]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         child = Child("trial", {}, train, [*command, f"hydra.run.dir={folder}/run"], output=log)
@@ -59,8 +60,13 @@ def _trial(
 
 
 def judge(
-    subject: str, plan: Any, gpu: Gpu | None, roles: list[str], command: list[str]
+    subject: str, plan: dict[str, Any], gpu: Gpu | None, roles: list[str], command: list[str]
 ) -> Finding:
+    """Turn a trial's plan.json into a finding.
+
+    The processes with those `roles` must have had a context on `gpu` alone, and the others none.
+    A fast engine that stepped down is a warning.
+    """
     seen = {process["role"]: process["observed"]["contexts"] for process in plan["processes"]}
     wanted = {role: [gpu.uuid] if gpu and role in roles else [] for role in seen}
     if seen != wanted:
