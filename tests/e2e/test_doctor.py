@@ -2,9 +2,11 @@ import json
 
 import pytest
 
+from berth.devices.device_plan import EngineChange
+from berth.devices.planner import make_plan
 from berth.doctor.checks import has_kernels
 from berth.doctor.trials import judge
-from tests.making import cards
+from tests.making import cards, config, node
 from tests.simgpu import card
 
 
@@ -15,9 +17,14 @@ def examine(berth, code=0):
 
 
 def test_with_no_gpu_it_trains_on_the_cpu_and_keeps_the_key_to_itself(berth):
-    berth.env["WANDB_API_KEY"] = "5" * 40
-    gpus, found = examine(berth)
-    assert (gpus, found["driver"][0], found["training on the CPU"][0]) == ([], "warning", "ok")
+    key = berth.env["WANDB_API_KEY"] = "5" * 40
+    said = berth("doctor", "--json")
+    assert key not in said.stdout + said.stderr
+    report = json.loads(said.stdout)
+    found = {f["subject"]: (f["verdict"], f["found"]) for f in report["findings"]}
+    assert all(f["remedy"] for f in report["findings"] if f["verdict"] != "ok")
+    assert (report["gpus"], found["driver"][0]) == ([], "warning")
+    assert found["training on the CPU"] == ("ok", "it trained")
     assert found["W&B"] == ("ok", "has an API key")
 
 
@@ -71,10 +78,25 @@ def test_which_cards_a_wheel_has_kernels_for(built, capability, runs):
 
 
 @pytest.mark.parametrize(
-    ("contexts", "why", "verdict"),
-    [([card(0)], "", "ok"), ([], "", "problem"), ([card(0)], "it failed its check", "warning")],
+    ("learner", "worker", "steps_down", "verdict"),
+    [
+        ([0], [], False, "ok"),
+        ([], [], False, "problem"),
+        ([1], [], False, "problem"),
+        ([0, 1], [], False, "problem"),
+        ([0], [0], False, "problem"),
+        ([0], [], True, "warning"),
+        ([1], [], True, "problem"),
+    ],
 )
-def test_a_trial_is_judged_by_its_contexts_and_its_engine(contexts, why, verdict):
-    processes = [{"role": "learner", "observed": {"contexts": contexts}}]
-    plan = {"processes": processes, "engine_changes": [{"cause": why}] if why else []}
-    assert judge("", plan, cards()[0], ["learner"], []).verdict == verdict
+def test_a_trial_is_judged_by_its_contexts_and_its_engine(learner, worker, steps_down, verdict):
+    """The plan is a real one, so that `judge` cannot drift from what a run writes."""
+    plan = make_plan(config("device=cuda:0", "vecenv=subproc", "eval.every=0"), node())
+    if steps_down:
+        plan = plan.after(EngineChange(0, "it failed its check", "sb3"))
+    opened = {"learner": learner, "env": worker}
+    observed = {p.name: {"contexts": list(map(card, opened[p.role]))} for p in plan.processes}
+    finding = judge("", plan.as_json(observed), cards()[0], ["learner"], ["seed=7"])
+    assert finding.verdict == verdict
+    assert ("it failed its check" in finding.found) == (verdict == "warning")
+    assert verdict == "ok" or finding.remedy.endswith("berth seed=7")

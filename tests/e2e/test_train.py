@@ -4,8 +4,14 @@ import signal
 import subprocess
 import sys
 
+import gymnasium as gym
 import pytest
+import stable_baselines3 as sb3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
 
+from berth.envs.seeds import SeedFor, derive_seed
 from tests.running import SHORT, assert_all_end, finish, metrics, wait_until, weights
 
 LOAD_WITHOUT_BERTH = """
@@ -60,17 +66,35 @@ def test_every_algorithm_trains_and_saves_for_stock_sb3(berth, algo, env, more):
     short = ("total_timesteps=150", "policy.net_arch=[16]", "eval.episodes=1", "env.normalize=true")
     berth(f"algo={algo}", f"env={env}", more, *short, "preset=none", "hydra.run.dir=run")
     assert any(row.get("train/n_updates") for row in metrics(berth.out))
-    assert stock_score(berth.out / "best", algo, env, "normalised") != 0
+    best = berth.out / "best"
+    stock_score(best, algo, env, "normalised")  # it loads and trains further without Berth
+    # From evaluation's seed, the two files must earn the return that the run recorded for them.
+    envs = make_vec_env(env, seed=derive_seed(0, SeedFor.EVALUATION, 0))
+    envs = VecNormalize.load(best / "vecnormalize.pkl", envs)
+    envs.training = False
+    model = getattr(sb3, algo.upper()).load(best / "model.zip", device="cpu")
+    score, _ = evaluate_policy(model, envs, n_eval_episodes=1)
+    assert score == pytest.approx(berth.read("run.json")["best_return"], abs=1e-3)
 
 
-@pytest.mark.parametrize("observe", ["image", "dict"])
-def test_cnn_and_multi_input_policies_train_through_workers(berth, observe):
+@pytest.mark.parametrize(("observe", "policy"), [("image", "cnn"), ("dict", "multi_input")])
+def test_cnn_and_multi_input_policies_train_through_workers(berth, observe, policy):
     stacked = ["env.frame_stack=2"] if observe == "image" else []
-    berth.train(
-        "env=my_envs:Shapes-v0", f"env.kwargs.observe={observe}", "vecenv=subproc", *stacked
-    )
-    assert 0 <= metrics(berth.out)[-1]["eval/success_rate"] <= 1
-    assert berth.read("plan.json")["choices"]["policy"]["value"] != "mlp"
+    shapes = ("env=my_envs:Shapes-v0", f"env.kwargs.observe={observe}", "eval.episodes=8")
+    berth.train(*shapes, "vecenv=subproc", *stacked)
+    assert berth.read("plan.json")["choices"]["policy"]["value"] == policy
+    # SB3 starts these biases at zero, so each layer's has moved only if it was trained.
+    biases = [value for name, value in weights(berth.out).items() if name.endswith(".bias")]
+    assert biases
+    assert all(map(any, biases))
+    # The env ignores its actions, so evaluation's episodes can be played again here.
+    env, successes = gym.make("my_envs:Shapes-v0", observe=observe), []
+    for episode in range(8):
+        env.reset(seed=derive_seed(0, SeedFor.EVALUATION, episode))
+        while not any((step := env.step(0))[2:4]):
+            pass
+        successes.append(step[4]["is_success"])
+    assert 0 < metrics(berth.out)[-1]["eval/success_rate"] == sum(successes) / 8 < 1
 
 
 def test_the_same_seed_gives_the_same_weights_on_any_vecenv(berth):

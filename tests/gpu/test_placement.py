@@ -65,12 +65,25 @@ def test_mujoco_renders_on_the_card(berth, last, simulated):
         ]["variables"]
     ):
         pytest.skip("needs NVIDIA's EGL driver")
+    (berth.cwd / "pixels.py").write_text(
+        "import gymnasium, pathlib\n"
+        "class Pixels(gymnasium.wrappers.AddRenderObservation):\n"
+        "    def observation(self, observation):\n"
+        "        image = super().observation(observation)\n"
+        "        from OpenGL import GL\n"
+        "        pathlib.Path('vendor').write_bytes(GL.glGetString(GL.GL_VENDOR))\n"
+        "        return image\n"
+    )
     pixels = (
         "env.kwargs={render_mode: rgb_array, width: 64, height: 64}",
-        "env.wrappers=[gymnasium.wrappers.AddRenderObservation]",
+        "env.wrappers=[pixels.Pixels]",
     )
     assert "seems to render on" not in berth.train(*overrides, *pixels).stderr
-    assert berth.read("plan.json")["processes"][1]["observed"]["graphics"] in ([], [last.uuid])
+    assert "NVIDIA" in (berth.cwd / "vendor").read_text()  # and not a software renderer
+    observed = berth.read("plan.json")["processes"][1]["observed"]
+    # Inside a container, NVML may list the worker under a PID that is not known there.
+    if observed["nvml_pids_trusted"] or observed["graphics"]:
+        assert observed["graphics"] == [last.uuid]
 
 
 def test_doctor_proves_a_card(berth, last):
