@@ -3,10 +3,9 @@ import json
 import pytest
 
 from berth.devices.device_plan import EngineChange
-from berth.devices.planner import make_plan
 from berth.doctor.checks import has_kernels
 from berth.doctor.trials import judge
-from tests.making import cards, config, node
+from tests.making import cards, config, node, plan_for
 from tests.simgpu import card
 
 
@@ -91,12 +90,12 @@ def test_which_cards_a_wheel_has_kernels_for(built, capability, runs):
 )
 def test_a_trial_is_judged_by_its_contexts_and_its_engine(learner, worker, steps_down, verdict):
     """The plan is a real one, so that `judge` cannot drift from what a run writes."""
-    plan = make_plan(config("device=cuda:0", "vecenv=subproc", "eval.every=0"), node())
-    if steps_down:
-        plan = plan.after(EngineChange(0, "it failed its check", "sb3"))
+    plan = plan_for(config("device=cuda:0", "vecenv=subproc", "eval.every=0"), node())
+    changes = [EngineChange(0, "it failed its check", "sb3")] if steps_down else []
     opened = {"learner": learner, "env": worker}
-    observed = {p.name: {"contexts": list(map(card, opened[p.role]))} for p in plan.processes}
-    finding = judge("", plan.as_json(observed), cards()[0], ["learner"], ["seed=7"])
+    observed = {p.name: {"contexts": list(map(card, opened[p.role.value]))} for p in plan.processes}
+    written = plan.as_json(plan.expected, changes, observed)
+    finding = judge("", written, cards()[0], ["learner"], ["seed=7"])
     assert finding.verdict == verdict
     assert ("it failed its check" in finding.found) == (verdict == "warning")
     assert verdict == "ok" or finding.remedy.endswith("berth seed=7")
