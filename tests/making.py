@@ -47,6 +47,9 @@ def vec_env(settings):
 
 
 def build(*overrides):
-    settings = config(*overrides)
+    return build_from(config(*overrides))
+
+
+def build_from(settings):
     envs = wrap(vec_env(settings), settings, training=True)
     return build_model(settings, envs, choose_policy(settings, envs.observation_space), "cpu")

@@ -4,7 +4,7 @@ import copy
 import inspect
 import re
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -44,8 +44,7 @@ _ELSEWHERE = {"HerReplayBuffer": HerReplayBuffer, "RMSpropTFLike": RMSpropTFLike
 def algorithm_class(config: Config) -> type[BaseAlgorithm]:
     """Return the stock class of the config's algorithm, or the user's own."""
     name = config.algo.class_ or config.algo.target
-    found: type[BaseAlgorithm] = _subclass(name, "algo.class", BaseAlgorithm)
-    return found
+    return cast(type[BaseAlgorithm], _subclass(name, "algo.class", BaseAlgorithm))
 
 
 def build_model(
@@ -53,8 +52,9 @@ def build_model(
 ) -> BaseAlgorithm:
     """Build the model: on the fast engine if a `backend` is given, and else on stock SB3."""
     check_actions(config, envs.action_space)
-    algorithm = _fast_class(config) if backend else algorithm_class(config)
-    arguments = sb3_arguments(config, envs)
+    fast = f"{__package__}.{config.algo.fast_class}"
+    algorithm = locate(fast, "algo") if backend else algorithm_class(config)
+    arguments: dict[str, Any] = sb3_arguments(config, envs) | {"seed": config.seed}
     if issubclass(arguments.get("replay_buffer_class", object), HerReplayBuffer):
         check_goals(config, envs)
     chosen: Any = POLICY_KINDS[policy] + ("LstmPolicy" if config.algo.recurrent else "Policy")
@@ -64,9 +64,7 @@ def build_model(
         # The plan has weighed this already, and says why.
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
         try:
-            model: BaseAlgorithm = algorithm(
-                chosen, envs, seed=config.seed, device=device, **arguments
-            )
+            model: BaseAlgorithm = algorithm(chosen, envs, device=device, **arguments)
         except TypeError as error:
             _blame_arguments(error, config)
             raise
@@ -90,11 +88,6 @@ def build_callbacks(config: Config) -> list[BaseCallback]:
         if not isinstance(callback, BaseCallback):
             raise RequestError(f"callbacks: {name} must be a subclass of SB3's BaseCallback.")
     return callbacks
-
-
-def _fast_class(config: Config) -> type[BaseAlgorithm]:
-    found: type[BaseAlgorithm] = locate(f"{__package__}.{config.algo.fast_class}", "algo")
-    return found
 
 
 def _subclass(name: Any, key: str, base: Any = object, home: str | None = None) -> Any:

@@ -98,11 +98,9 @@ def _why_no_dict(config: Config) -> str | None:
 
 def _flattening(config: Config) -> str:
     wrapper = f"gymnasium.wrappers.{'vector.' if config.vecenv.batched else ''}FlattenObservation"
-    return (
-        f"{wrapper} at the end of env.wrappers"
-        if config.env.wrappers
-        else f"env.wrappers=[{wrapper}]"
-    )
+    if config.env.wrappers:
+        return f"{wrapper} at the end of env.wrappers"
+    return f"env.wrappers=[{wrapper}]"
 
 
 def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> Refusal | None:
@@ -156,11 +154,7 @@ def check_actions(config: Config, actions: Space) -> None:
                 "space finite bounds, with each high above its low."
             )
     if actions.low.dtype.kind != "f":
-        log.warning(
-            "%s. SB3 learns badly from those, since it cuts off their fractions. %s",
-            has,
-            ADAPT,
-        )
+        log.warning("%s. SB3 learns badly from those: it cuts off their fractions. %s", has, ADAPT)
 
 
 def check_goals(config: Config, envs: VecEnv) -> None:

@@ -28,11 +28,7 @@ NORMALIZER = "vecnormalize.pkl"
 def load_policy(algorithm: type[BaseAlgorithm], files: Mapping[str, bytes], device: str) -> Policy:
     """Load a policy and its normaliser from the contents of their files."""
     # Only the policy is used, so the replay buffer that loading makes can be plain and tiny.
-    plain: dict[str, Any] = {
-        "buffer_size": 1,
-        "replay_buffer_class": None,
-        "replay_buffer_kwargs": {},
-    }
+    plain: Any = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
         model = algorithm.load(io.BytesIO(files[MODEL]), device=device, custom_objects=plain)

@@ -3,13 +3,12 @@
 import json
 import logging
 
-from omegaconf import DictConfig
-
 from ..devices.allocation import allocate, request_devices
 from ..devices.device_plan import FORMAT
-from ..devices.inventory import is_free, take_inventory, who_has
+from ..devices.inventory import take_inventory
 from ..devices.planner import make_plan
 from ..devices.rendering import probe_rendering
+from ..hydra_adapter.compose import Composed
 from ..hydra_adapter.job_settings import with_env_set
 from ..hydra_adapter.origins import naming_files
 from ..hydra_adapter.request import CommandLine, check_request
@@ -30,7 +29,7 @@ def main(arguments: list[str]) -> None:
         _single_run(composed, command.args.json)
 
 
-def _single_run(composed: DictConfig, as_json: bool) -> None:
+def _single_run(composed: Composed, as_json: bool) -> None:
     config = check_request(composed)
     with naming_files(composed):
         inventory = with_env_set(take_inventory())
@@ -43,15 +42,15 @@ def _single_run(composed: DictConfig, as_json: bool) -> None:
     for warning in plan.warnings:
         log.warning("%s", warning)
     if allocation.waiting:
-        log.warning("The run would wait for a free GPU:\n%s", who_has(inventory.usable, inventory))
+        log.warning("The run would wait for a free GPU:\n%s", inventory.who_has(inventory.usable))
 
 
-def _sweep(command: CommandLine, master: DictConfig) -> None:
+def _sweep(command: CommandLine, master: Composed) -> None:
     # Not at the top: they would slow down the plan of a single run.
-    from ..hydra_adapter.sweeps import Sweep, grid_jobs, is_search
+    from ..hydra_adapter.sweeps import grid_jobs, is_search, planned_sweep
     from ..hydra_adapter.tasks import TrainingTask
 
-    sweep = Sweep.for_planning(master)
+    sweep = planned_sweep(master)
     if is_search(master):
         from ..hydra_adapter.searches import Search
 
@@ -83,5 +82,5 @@ def _sweep(command: CommandLine, master: DictConfig) -> None:
         print(json.dumps({**document, "jobs": described}, indent=2))
     else:
         log.info("%s\n\n%d job(s): %s", columns(rows), count, how)
-    if taken := [gpu for gpu in executor.gpus or () if not is_free(gpu, inventory)]:
-        log.warning("Not free at present:\n%s", who_has(taken, inventory))
+    if taken := [gpu for gpu in executor.gpus or () if not inventory.is_free(gpu)]:
+        log.warning("Not free at present:\n%s", inventory.who_has(taken))

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..devices.inventory import take_inventory, who_has, why_no_gpu
+from ..devices.inventory import take_inventory
 from ..errors import RequestError, last_line
 from ..runs.folder import progress_cells
 from ..runs.journal import job_names
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> None:
         ]
     header = ("run", "state", "progress", "return", "error")
     log.info("%s\n", columns([header, *rows]) if rows else f"No runs under {top}.")
-    log.info("%s", who_has(gpus, inventory) if gpus else f"No GPUs: {why_no_gpu(inventory)}.")
+    log.info("%s", inventory.who_has(gpus) if gpus else f"No GPUs: {inventory.why_no_gpu()}.")
 
 
 def _row(name: str, run: dict[str, Any]) -> tuple[str, str, str, str, str]:

@@ -54,14 +54,21 @@ def policy_kind(alias: str) -> str | None:
     return next((kind for kind, start in POLICY_KINDS.items() if start.lower() == stem), None)
 
 
-def _count_or_auto(high: int, low: int = 1) -> Parser:
-    parse = either(whole(low, high), one_of("auto"))
+def _or_auto(parser: Parser) -> Parser:
+    """Make a parser that reads `auto` as None."""
+    parse = either(parser, one_of("auto"))
     return lambda value: None if str(value).lower() == "auto" else parse(value)
 
 
-def _seconds_or_auto(value: object) -> object:
-    seconds = either(number(0, 86_400), one_of("auto"))(value)
-    return None if seconds == "auto" else seconds
+def _flag_or(schema: type, key: str) -> Parser:
+    """Make a parser of false, true (the schema's defaults), or the schema's own keys."""
+
+    def parse(value: object) -> object:
+        if isinstance(value, dict):
+            return read(schema, value, f"{key}.")
+        return schema() if flag(value) else None
+
+    return parse
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class Devices:
     learner: MaybeDevice
     envs: MaybeDevice
     eval: MaybeDevice
-    threads: Annotated[int | None, _count_or_auto(1024)]
+    threads: Annotated[int | None, _or_auto(whole(1, 1024))]
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,7 @@ class VecEnvConfig:
 
     name: Annotated[str, one_of("auto", "dummy", "subproc", "native", "envpool"), _PLACEMENT]
     n_envs: Annotated[int, whole(1, MAX_ENVS)]
-    workers: Annotated[int | None, _count_or_auto(MAX_ENVS), _PLACEMENT]
+    workers: Annotated[int | None, _or_auto(whole(1, MAX_ENVS)), _PLACEMENT]
     step_timeout: Annotated[float | None, optional(number(0, above=True)), Mark.OPERATIONAL]
     restarts: Annotated[CountOrZero, Mark.OPERATIONAL]
 
@@ -104,12 +111,6 @@ class Normalize:
     norm_obs_keys: Annotated[tuple[str, ...] | None, optional(list_of(text))] = None
 
 
-def _normalize(value: object) -> Normalize | None:
-    if isinstance(value, dict):
-        return read(Normalize, value, "env.normalize.")
-    return Normalize() if flag(value) else None
-
-
 @dataclass(frozen=True)
 class Atari:
     """Atari's standard preprocessing, with the argument names of SB3's `AtariWrapper`."""
@@ -122,12 +123,6 @@ class Atari:
     action_repeat_probability: Annotated[float | None, optional(number(0, 1))] = None
 
 
-def _atari(value: object) -> Atari | None:
-    if isinstance(value, dict):
-        return read(Atari, value, "env.atari.")
-    return Atari() if flag(value) else None
-
-
 @dataclass(frozen=True)
 class EnvConfig:
     """The `env` group: which env to make, and what to wrap it in."""
@@ -135,9 +130,9 @@ class EnvConfig:
     id: Annotated[Text, Mark.EVALUATION]
     kwargs: Annotated[dict[str, Any], lambda v: arguments({} if v is None else v), Mark.EVALUATION]
     wrappers: Annotated[Calls, Mark.EVALUATION]
-    normalize: Annotated[Normalize | None, _normalize]
+    normalize: Annotated[Normalize | None, _flag_or(Normalize, "env.normalize")]
     frame_stack: Annotated[int, whole(1, 1024)]
-    atari: Annotated[Atari | None, _atari] = None
+    atari: Annotated[Atari | None, _flag_or(Atari, "env.atari")] = None
     info_keys: Annotated[tuple[str, ...], list_of(text), Mark.EVALUATION] = ()
     adapt_spaces: Flag = False
 
@@ -223,10 +218,10 @@ class EvalConfig:
 class CheckpointConfig:
     """The `checkpoint` group: when a run saves its state, and how many checkpoints it keeps."""
 
-    every: Annotated[int | None, _count_or_auto(10**15, low=0)]
+    every: Annotated[int | None, _or_auto(whole(0))]
     seconds: Positive
     keep: Count
-    grace: Annotated[float | None, _seconds_or_auto]
+    grace: Annotated[float | None, _or_auto(number(0, 86_400))]
     replay_steps: CountOrZero
 
 

@@ -15,17 +15,7 @@ from ..config.suites import cpu_suite
 from ..errors import RequestError
 from ..process.parent import keep_open
 from .gpu import Gpu
-from .inventory import (
-    BUSY,
-    Inventory,
-    is_filled,
-    is_free,
-    named_gpus,
-    no_gpu,
-    refreshed,
-    who_has,
-    why_no_gpu,
-)
+from .inventory import BUSY, Inventory, named_gpus, no_gpu
 from .learner_setup import SMALL, gains_from_gpu, policy_in_advance
 from .leases import LeaseError, take_lease, taking_turn
 
@@ -142,12 +132,12 @@ def choose_gpu(candidates: Iterable[Gpu], inventory: Inventory) -> Gpu | None:
 def allocate(request: Request, inventory: Inventory) -> Allocation:
     """Choose a single run's GPUs as the node now stands, without leasing them."""
     chosen = choose_gpu(inventory.usable, inventory) if request.needs.any_gpu else None
-    waiting = bool(request.waits and chosen and not is_free(chosen, inventory))
-    if chosen and not waiting and is_filled(chosen, inventory):
+    waiting = bool(request.waits and chosen and not inventory.is_free(chosen))
+    if chosen and not waiting and inventory.is_filled(chosen):
         chosen = None
     found = Allocation(inventory.cores, inventory.memory, request.needs.named, chosen)
-    taken = [gpu for gpu in found.gpus if not waiting and not is_free(gpu, inventory)]
-    shared = {gpu: who_has([gpu], inventory).strip() for gpu in taken}
+    taken = [gpu for gpu in found.gpus if not waiting and not inventory.is_free(gpu)]
+    shared = {gpu: inventory.who_has([gpu]).strip() for gpu in taken}
     return replace(found, waiting=waiting, shared=shared)
 
 
@@ -164,16 +154,16 @@ def lease_gpus(request: Request, inventory: Inventory, folder: Path) -> Allocati
         except LeaseError as error:
             log.warning("%s This run goes on without a lease.", error)
             break
-        if said != (said := who_has(inventory.usable, inventory)):
+        if said != (said := inventory.who_has(inventory.usable)):
             log.info("Waiting for a free GPU:\n%s", said)
         time.sleep(_POLL_SECONDS)
-        inventory = refreshed(inventory)
+        inventory = inventory.refreshed()
     return allocation
 
 
 def _auto_learner(config: Config, inventory: Inventory) -> tuple[bool, str]:
     if not inventory.usable:
-        return False, why_no_gpu(inventory)
+        return False, inventory.why_no_gpu()
     if gains_from_gpu(config, policy_in_advance(config)) is False:
         return False, SMALL
     if not inventory.torch_cuda:
@@ -185,5 +175,5 @@ def _auto_envs(config: Config, inventory: Inventory) -> tuple[bool, str]:
     if suite := cpu_suite(config.env):
         return False, f"{suite.name} envs run on the CPU"
     if not inventory.usable:
-        return False, why_no_gpu(inventory)
+        return False, inventory.why_no_gpu()
     return True, "this env might use a GPU"

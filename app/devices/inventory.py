@@ -62,6 +62,48 @@ class Inventory:
                 return f"cuda:{number}"
         return gpu.uuid
 
+    def is_filled(self, gpu: Gpu) -> bool:
+        """Say whether so much of a GPU's memory is in use that it counts as taken."""
+        return self.filled(gpu) > BUSY
+
+    def is_free(self, gpu: Gpu) -> bool:
+        """Say whether a GPU has no lease on it and is not filled."""
+        return not self.holders_of(gpu) and not self.is_filled(gpu)
+
+    def who_has(self, gpus: Sequence[Gpu]) -> str:
+        """Describe who is using each GPU, one to a line."""
+        lines = []
+        for gpu in gpus:
+            state = "free"
+            if holders := self.holders_of(gpu):
+                state = f"held by {', '.join(map(str, holders))}"
+            elif self.is_filled(gpu):
+                state = "largely filled by another program (see nvidia-smi)"
+            lines.append(f"  {gpu}: {state}")
+        return "\n".join(lines)
+
+    def why_no_gpu(self) -> str:
+        """Explain why no GPU is usable."""
+        if self.trouble:
+            return self.trouble
+        if not self.gpus:
+            return "the driver lists no GPU"
+        if not self.allowed:
+            return f"{MASK}='{self.environ.get(MASK)}' allows no GPU"
+        modes = {piece.mode for gpu in self.allowed.values() for piece in self.pieces(gpu)}
+        return f"every allowed GPU is {' or '.join(UNUSABLE[mode] for mode in sorted(modes))}"
+
+    def refreshed(self) -> "Inventory":
+        """Read the GPUs' memory use again. Raises `DriverLost` if a usable GPU has gone."""
+        try:
+            now = {gpu.uuid: gpu for gpu in nvml.read_gpus()}
+        except nvml.NoDriver as error:
+            raise DriverLost(f"The NVIDIA driver no longer answers ({error}).") from None
+        if lost := [gpu for gpu in self.usable if gpu.uuid not in now]:
+            raise DriverLost(f"The NVIDIA driver no longer lists {lost[0]}.")
+        allowed = {number: now.get(gpu.uuid, gpu) for number, gpu in self.allowed.items()}
+        return replace(self, gpus=tuple(now.values()), allowed=allowed)
+
 
 def take_inventory() -> Inventory:
     """Read this node's GPUs, leases, cores and memory."""
@@ -86,18 +128,6 @@ def take_inventory() -> Inventory:
         holders=read_holders() if gpus else {},
         mps=host.runs_mps(environ),
     )
-
-
-def refreshed(inventory: Inventory) -> Inventory:
-    """Read the GPUs' memory use again. Raises `DriverLost` if a usable GPU has gone."""
-    try:
-        now = {gpu.uuid: gpu for gpu in nvml.read_gpus()}
-    except nvml.NoDriver as error:
-        raise DriverLost(f"The NVIDIA driver no longer answers ({error}).") from None
-    if lost := [gpu for gpu in inventory.usable if gpu.uuid not in now]:
-        raise DriverLost(f"The NVIDIA driver no longer lists {lost[0]}.")
-    allowed = {number: now.get(gpu.uuid, gpu) for number, gpu in inventory.allowed.items()}
-    return replace(inventory, gpus=tuple(now.values()), allowed=allowed)
 
 
 def _allowed(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[int, Gpu]:
@@ -144,29 +174,6 @@ def named_gpus(key: str, device: str, inventory: Inventory) -> list[Gpu]:
     return inventory.pieces(gpu)
 
 
-def is_filled(gpu: Gpu, inventory: Inventory) -> bool:
-    """Say whether so much of a GPU's memory is in use that it counts as taken."""
-    return inventory.filled(gpu) > BUSY
-
-
-def is_free(gpu: Gpu, inventory: Inventory) -> bool:
-    """Say whether a GPU has no lease on it and is not filled."""
-    return not inventory.holders_of(gpu) and not is_filled(gpu, inventory)
-
-
-def who_has(gpus: Sequence[Gpu], inventory: Inventory) -> str:
-    """Describe who is using each GPU, one to a line."""
-    lines = []
-    for gpu in gpus:
-        state = "free"
-        if holders := inventory.holders_of(gpu):
-            state = f"held by {', '.join(map(str, holders))}"
-        elif is_filled(gpu, inventory):
-            state = "largely filled by another program (see nvidia-smi)"
-        lines.append(f"  {gpu}: {state}")
-    return "\n".join(lines)
-
-
 def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:
     """Make the error for a GPU that cannot be had, with the remedy that fits this node."""
     if inventory.scheduled:
@@ -179,7 +186,7 @@ def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:
         if inventory.gpus and not inventory.trouble and not inventory.allowed:
             remedy = f"Correct or unset {MASK} (under a scheduler, ask it for a GPU)"
         return RequestError(
-            f"{key}={device} asks for a GPU, but {why_no_gpu(inventory)}. "
+            f"{key}={device} asks for a GPU, but {inventory.why_no_gpu()}. "
             f"{remedy}, or train on the CPU with device=cpu."
         )
     mask = inventory.environ.get(MASK)
@@ -188,15 +195,3 @@ def no_gpu(key: str, device: str, inventory: Inventory) -> RequestError:
     return RequestError(
         f"{key}={device}: this process is allowed no such GPU.{within} Choose from:{choices}"
     )
-
-
-def why_no_gpu(inventory: Inventory) -> str:
-    """Explain why no GPU is usable."""
-    if inventory.trouble:
-        return inventory.trouble
-    if not inventory.gpus:
-        return "the driver lists no GPU"
-    if not inventory.allowed:
-        return f"{MASK}='{inventory.environ.get(MASK)}' allows no GPU"
-    modes = {piece.mode for gpu in inventory.allowed.values() for piece in inventory.pieces(gpu)}
-    return f"every allowed GPU is {' or '.join(UNUSABLE[mode] for mode in sorted(modes))}"

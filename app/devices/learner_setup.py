@@ -52,7 +52,6 @@ class LearnerSetup:
 def choose_setup(
     config: Config,
     policy: str | None,
-    *,
     has_gpu: bool,
     threads: int | None,
     cores: int,
@@ -131,9 +130,8 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
         return EngineChoice(True, why, asked, f"as asked{note}", graphs)
     if obstacle:
         return EngineChoice(True, why, "eager", f"auto: {obstacle}{note}", graphs)
-    return EngineChoice(
-        True, why, "tape", "auto: small stock networks on the CPU replay a recording"
-    )
+    reason = "auto: small stock networks on the CPU replay a recording"
+    return EngineChoice(True, why, "tape", reason)
 
 
 def _not_covered(config: Config) -> str | None:

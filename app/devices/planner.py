@@ -51,24 +51,20 @@ def make_plan(
     rendering = probe(config, inventory, env_gpus) if probe else Rendering()
     asked = config.device.threads or _users_threads(environ)
     policy, has_gpu = policy_in_advance(config), learner.gpu is not None
-    expected = choose_setup(config, policy, has_gpu=has_gpu, threads=asked, cores=allocation.cores)
+    expected = choose_setup(config, policy, has_gpu, asked, allocation.cores)
 
     def process(name: str, role: Role, gpu: Gpu | None, held: range, why: str) -> ProcessPlan:
         leads = role is Role.LEARNER
         renders = rendering.variables(gpu, environ, config.env.id) if held else {}
         variables = variables_for(gpu, (expected.threads or 1) if leads else 1, environ, renders)
         threads = None if leads else _users_threads(environ) or 1
-        label, follows = (
-            inventory.label(gpu) if gpu else "",
-            leads or (beside and role is Role.EVAL),
-        )
+        label = inventory.label(gpu) if gpu else ""
+        follows = leads or (beside and role is Role.EVAL)
         return ProcessPlan(name, role, gpu, label, threads, variables, held, why, None, follows)
 
-    n_envs, count = config.vecenv.n_envs, 0
-    if has_workers:
-        count = (
-            1 if config.vecenv.batched else config.vecenv.workers or min(n_envs, allocation.cores)
-        )
+    n_envs = config.vecenv.n_envs
+    count = 1 if config.vecenv.batched else config.vecenv.workers or min(n_envs, allocation.cores)
+    count = count if has_workers else 0
     shares = [range(n_envs * i // count, n_envs * (i + 1) // count) for i in range(count)]
     workers = [
         process(f"env worker {i}", Role.ENV, envs.gpu, s, envs.why) for i, s in enumerate(shares)
@@ -87,9 +83,7 @@ def make_plan(
     elif judged and workers:
         eval_worker = process("eval worker", Role.EVAL, envs.gpu, judged, envs.why)
     everyone = [each for each in (main, *workers, eval_worker, remote) if each]
-    held = (
-        envs.gpu and not workers and f"; its envs are on {inventory.label(envs.gpu)} ({envs.why})"
-    )
+    held = f"; its envs are on {inventory.label(envs.gpu)} ({envs.why})" if envs.gpu else ""
     return Plan(
         allocation=allocation,
         learner=main,
@@ -101,7 +95,7 @@ def make_plan(
         threads_asked=asked,
         expected=expected,
         choices=_choices(config, vecenv) if training else {},
-        held_envs=held or "",
+        held_envs="" if workers else held,
         warnings=tuple(_warnings(everyone, envs, inventory, allocation)),
     )
 
@@ -110,24 +104,15 @@ def checked_request(config: Config, inventory: Inventory) -> Request:
     """Read a job's request, and refuse at once what its plan would refuse after a wait for GPUs."""
     request = request_devices(config, inventory)
     any_gpu = inventory.usable[0] if request.needs.any_gpu else None
-    make_plan(
-        config,
-        inventory,
-        Allocation(inventory.cores, inventory.memory, request.needs.named, any_gpu),
-    )
+    example = Allocation(inventory.cores, inventory.memory, request.needs.named, any_gpu)
+    make_plan(config, inventory, example)
     return request
 
 
 def settle(config: Config, plan: Plan, policy: str, *, gpu_computes: bool = True) -> LearnerSetup:
     """Choose the learner's setup, now that the env's spaces have decided the kind of policy."""
-    return choose_setup(
-        config,
-        policy,
-        has_gpu=plan.learner_has_gpu,
-        threads=config.device.threads or plan.threads_asked,
-        cores=plan.allocation.cores,
-        gpu_computes=gpu_computes,
-    )
+    threads, cores = config.device.threads or plan.threads_asked, plan.allocation.cores
+    return choose_setup(config, policy, plan.learner_has_gpu, threads, cores, gpu_computes)
 
 
 def variables_for(
@@ -160,12 +145,9 @@ def _placed(role: RoleRequest, allocation: Allocation) -> RoleRequest:
         return role
     if allocation.chosen is None:
         return RoleRequest(role.asked, "auto: every GPU is largely full")
-    shares = (
-        "; no GPU is free, so it shares the emptiest"
-        if allocation.chosen in allocation.shared
-        else ""
-    )
-    return RoleRequest(role.asked, role.why + shares, allocation.chosen)
+    shares = "; no GPU is free, so it shares the emptiest"
+    why = role.why + shares if allocation.chosen in allocation.shared else role.why
+    return RoleRequest(role.asked, why, allocation.chosen)
 
 
 def _beside(learner: RoleRequest, envs: RoleRequest) -> RoleRequest:

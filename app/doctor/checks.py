@@ -12,7 +12,7 @@ import psutil
 
 from ..devices import cuda, host, nvml
 from ..devices.gpu import GIB, MASK, bare
-from ..devices.inventory import Inventory, why_no_gpu
+from ..devices.inventory import Inventory
 from ..devices.leases import LeaseError, lease_folder, taking_turn
 from ..devices.rendering import find_egl_device, software_renderer
 from ..process.parent import call_in_child
@@ -73,7 +73,7 @@ def _driver_and_torch(inventory: Inventory) -> Iterator[Finding]:
     torch = f"built for CUDA {built}" if built else "built without CUDA"
     if driver is None:
         remedy = "For a GPU, check nvidia-smi; a container needs --gpus all. The CPU needs nothing."
-        yield Finding("driver", why_no_gpu(inventory), "warning", remedy)
+        yield Finding("driver", inventory.why_no_gpu(), "warning", remedy)
         yield Finding("torch", torch)
         return
     version, supported = driver

@@ -84,8 +84,7 @@ class LocalPool(Pool):
 
     def each(self, method: str, by_env: Mapping[int, Any], *shared: Any) -> dict[int, Any]:
         with self._watched():
-            results: dict[int, Any] = getattr(self._group, method)(by_env, *shared)
-        return results
+            return dict(getattr(self._group, method)(by_env, *shared))
 
     def live_envs(self) -> list[Env] | None:
         return list(self._group.envs.values()) if isinstance(self._group, SingleEnvs) else None

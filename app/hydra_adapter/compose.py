@@ -37,6 +37,7 @@ from .origins import Origins, UsersFile, naming_files, note_layer, store_origins
 from .overrides import GROUPS, normalise, quoted
 from .sources import FileConfigSource, OpenOptions
 
+Composed = DictConfig  # for the commands, which only pass it on
 _PRESET = "preset@_global_"
 
 

@@ -138,11 +138,8 @@ def _resume_grid(folder: Path, overrides: list[str]) -> None:
         composed.hydra.overrides.task = swept
         job = HydraJob(sweep.hydra, freeze(composed), number, run)
         jobs.append(Job(number, swept, run, TrainingTask(job, config, executor.inventory)))
-    for (
-        *_,
-        run,
-        config,
-    ) in unfinished:  # now, or an interruption would lose the queued ones' changes
+    # Now, or an interruption would lose the changes to the jobs that are still queued.
+    for *_, run, config in unfinished:
         if Checkpoints(run).read_config() and not in_use(run):
             Checkpoints(run).write_config(config.written)
     sweep.run(JobSource(jobs))

@@ -59,17 +59,13 @@ class Sweep:
         executor: Executor | None = None,
         callbacks: Callbacks | None = None,
     ) -> None:
+        """`callbacks` are by default those that `hydra.callbacks` names."""
         self.master, self.folder = master, Path(str(master.hydra.sweep.dir)).absolute()
         self.executor = executor or open_executor(
             resolved(master.hydra.launcher), resuming=holds_sweep(self.folder)
         )
         self._callbacks = callbacks or make_callbacks(master)
         self.hydra = pickled_hydra(self._callbacks)
-
-    @classmethod
-    def for_planning(cls, master: DictConfig) -> "Sweep":
-        """Make a sweep that will not be run, and so leaves the user's Hydra callbacks unmade."""
-        return cls(master, callbacks=Callbacks())
 
     def run(self, source: JobSource) -> None:
         """Run a source's jobs between Hydra's callbacks. Call it with the folder locked."""
@@ -155,6 +151,11 @@ class TrainingTasks:
             config = checked_config(config.written | {"tracker": tracker})
         with naming_files(composed):
             return TrainingTask(job, config, inventory, settings_of(composed))
+
+
+def planned_sweep(master: DictConfig) -> Sweep:
+    """Make a sweep that will not be run, and so leaves the user's Hydra callbacks unmade."""
+    return Sweep(master, callbacks=Callbacks())
 
 
 def grid_jobs(command: CommandLine, sweep: Sweep) -> list[Job]:

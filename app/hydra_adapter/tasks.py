@@ -104,40 +104,28 @@ class TrainingTask(_HydraTask):
         self, inventory: Inventory, allocation: Allocation, grace: float
     ) -> tuple[Variables, Callable[[], object]]:
         mask = self.preview(inventory, allocation).learner.variables[MASK]
-        run = self.config, inventory, allocation, self.job.folder, grace
-        return {MASK: mask}, self.job.bind(functools.partial(_train_in_sweep, *run))
+        run = functools.partial(self._run, inventory, allocation, grace)
+        return {MASK: mask}, self.job.bind(run)
 
-
-def _train_in_sweep(
-    config: Config,
-    inventory: Inventory,
-    allocation: Allocation,
-    folder: Path,
-    grace: float,
-    _: DictConfig,
-) -> float | None:
-    inventory = with_env_set(inventory)
-    with locked(folder), naming_files(cast(DictConfig, HydraConfig.instance().cfg)):
-        plan = make_plan(config, inventory, allocation, probe_rendering)
-        return _train(config, inventory, plan, folder, grace)
+    def _run(
+        self, inventory: Inventory, allocation: Allocation, grace: float, _: DictConfig
+    ) -> float | None:
+        inventory = with_env_set(inventory)
+        with locked(self.job.folder), naming_files(cast(DictConfig, HydraConfig.instance().cfg)):
+            plan = make_plan(self.config, inventory, allocation, probe_rendering)
+            return _train(self.config, inventory, plan, self.job.folder, grace)
 
 
 def _train(
-    config: Config,
-    inventory: Inventory,
-    plan: Plan,
-    folder: Path,
-    grace: float | None = None,
+    config: Config, inventory: Inventory, plan: Plan, folder: Path, grace: float | None = None
 ) -> float | None:
     """Inside Hydra's job, where the run's folder and variables are in force."""
     from ..training.run import run_training  # a sweep's own process has no use for it
 
     terminal.show_logs()
     with naming_files(cast(DictConfig, HydraConfig.instance().cfg)):
-        config, typed_in = (
-            checked_config(config.written, folder),
-            Path(HydraConfig.get().runtime.cwd),
-        )
+        config = checked_config(config.written, folder)
+        typed_in = Path(HydraConfig.get().runtime.cwd)
         if config.init_from and typed_in != Path.cwd():  # as under hydra.job.chdir
             config = replace(config, init_from=str(typed_in / Path(config.init_from).expanduser()))
         if grace is not None:

@@ -15,14 +15,8 @@ from typing import Any
 import numpy as np
 
 _LIBRARIES = (
-    "abc",
-    "berth",
-    "builtins",
-    "gymnasium",
-    "sb3_contrib",
-    "stable_baselines3",
-    "torch",
-    "typing",
+    *("abc", "builtins", "typing"),
+    *("berth", "gymnasium", "sb3_contrib", "stable_baselines3", "torch"),
 )
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
 # So that an env which holds a data set is quick too: how much of one attribute is looked at.

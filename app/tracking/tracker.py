@@ -128,9 +128,7 @@ class Shielded(Tracker):
         self.format, self.shows_media = self.inner.format, self.inner.shows_media
 
     def log(self, row: Row) -> None:
-        if not self._broken:
-            with self._shield():
-                self.inner.log(row)
+        self._unless_broken(self.inner.log, row)
 
     def show(self, timesteps: int, name: str, media: Media) -> None:
         """Show media. An error is raised to the caller: it is the value's, not the tracker's."""
@@ -138,18 +136,19 @@ class Shielded(Tracker):
             self.inner.show(timesteps, name, media)
 
     def progress(self, timesteps: int) -> None:
-        if not self._broken:
-            with self._shield():
-                self.inner.progress(timesteps)
+        self._unless_broken(self.inner.progress, timesteps)
 
     def video(self, timesteps: int, path: Path) -> None:
-        if not self._broken:
-            with self._shield():
-                self.inner.video(timesteps, path)
+        self._unless_broken(self.inner.video, timesteps, path)
 
     def close(self, ending: Ending) -> None:
         with self._shield():
             self.inner.close(ending)
+
+    def _unless_broken(self, method: Callable[..., None], *arguments: object) -> None:
+        if not self._broken:
+            with self._shield():
+                method(*arguments)
 
     @contextlib.contextmanager
     def _shield(self) -> Iterator[None]:

@@ -58,9 +58,8 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         sources = [run.pool.observe, *([evaluator.observe] if evaluator else [])]
         placement = PlacementMonitor(plan, setup, run.inventory.gpus, sources, folder)
 
-        backend = (
-            Backend(setup.engine.backend, setup.engine.graphs) if setup.engine.backend else None
-        )
+        engine = setup.engine
+        backend = Backend(engine.backend, engine.graphs) if engine.backend else None
         model = build_model(config, envs, policy, device, backend)
         if start and not run.checkpoint:
             start.load_into(model, config.env.id)

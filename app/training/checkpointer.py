@@ -45,16 +45,9 @@ class Checkpointer:
         self._config, self._folder, self._model = run.config, run.folder, model
         self._rng = RngState(model)
         self._episodes = EnvEpisodes(run.config, run.pool)
-        self._model_parts: list[Stateful] = [
-            Networks(model),
-            Progress(model),
-            Wrappers(model),
-            Logs(model),
-            ReplayBuffer(model),
-            self._rng,
-        ]
-        self._exactness = Exactness(run, setup, model, self._episodes)
-        self._run_parts = [*others, self._exactness]
+        kinds = (Networks, Progress, Wrappers, Logs, ReplayBuffer)
+        self._model_parts: list[Stateful] = [*(kind(model) for kind in kinds), self._rng]
+        self._run_parts = [*others, Exactness(run, setup, model, self._episodes)]
         self._saved_steps, self._saved_at, self._cost = 0, time.monotonic(), 0.0
         # A resume may start from before this: after an env's failure, or a damaged checkpoint.
         self._model_steps = model_timesteps(run.folder.path)
@@ -67,9 +60,8 @@ class Checkpointer:
         by_steps = steps // (every or _AUTO_STEPS) > self._saved_steps // (every or _AUTO_STEPS)
         if by_steps and every is not None:
             return True
-        return waited >= _BUDGET * self._cost and (
-            by_steps or waited >= self._config.checkpoint.seconds
-        )
+        by_time = waited >= self._config.checkpoint.seconds
+        return (by_steps or by_time) and waited >= _BUDGET * self._cost
 
     def save(self, *, last: bool = False, mid_step: bool = False) -> None:
         """Write a checkpoint, and the policy as SB3's files. Call it only between updates.

@@ -43,9 +43,8 @@ class EnvEpisodes:
         self.lost: dict[str, list[str]] = {"wrappers": [], "env": []}  # attributes that differ
 
     def state_dict(self) -> State:
-        return {
-            "envs": [*self._pool.each("save", dict.fromkeys(range(self._pool.n_envs))).values()]
-        }
+        episodes = self._pool.each("save", dict.fromkeys(range(self._pool.n_envs)))
+        return {"envs": list(episodes.values())}
 
     def load_state_dict(self, state: State) -> None:
         episodes, self.obstacle = state["envs"], self._against_replay(state)
@@ -102,9 +101,8 @@ class Exactness:
         doubts, unsure = list(self._doubts(state)), self._episodes.lost["env"]
         steps, record = self._model.num_timesteps, self._folder.record
         if self._episodes.obstacle:
-            _start_fresh_episodes(
-                self._model, derive_seed(self._config.seed, SeedFor.RESUME, steps)
-            )
+            seed = derive_seed(self._config.seed, SeedFor.RESUME, steps)
+            _start_fresh_episodes(self._model, seed)
         exact = False if doubts or record.exact is False else None if unsure else record.exact
         self._folder.record = replace(record, exact=exact)
         if doubts:
@@ -167,10 +165,8 @@ def _network_state(model: BaseAlgorithm) -> dict[str, int]:
     for path, part in (modules | optimizers).items():
         if is_users(part):
             # A module's buffers are looked at, since those that are not persistent are not saved.
-            skip = set(_RESTORED) - (
-                {"state", "_buffers"} if isinstance(part, nn.Module) else set()
-            )
-            prints = fingerprint(part, skip, held)
+            seen = {"state", "_buffers"} if isinstance(part, nn.Module) else set()
+            prints = fingerprint(part, set(_RESTORED) - seen, held)
             found |= {f"{name} (in {path})": checksum for name, checksum in prints.items()}
     return found
 

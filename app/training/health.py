@@ -62,9 +62,7 @@ def check_weights(model: BaseAlgorithm) -> None:
 def check_not_from_nan(error: Exception, model: BaseAlgorithm) -> None:
     """Raise "Training diverged" if NaN is behind `error`. torch's own errors hide that cause."""
     check_weights(model)
-    if isinstance(error, ValueError) and re.search(
-        r"(?s)found invalid values.*\bnan\b", str(error)
-    ):
+    if isinstance(error, ValueError) and re.search(r"(?s)invalid values.*\bnan\b", str(error)):
         raise _diverged("the policy's output became NaN", model) from None
 
 

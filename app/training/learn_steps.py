@@ -102,24 +102,9 @@ class Hooks(BaseCallback):
 
     def __init__(self, step: Hook = lambda: None, **others: Hook) -> None:
         super().__init__()
-        self._step, self._others = step, others
+        self._step = step
+        vars(self).update({f"_on_{event}": hook for event, hook in others.items()})
 
     def _on_step(self) -> bool:
         self._step()
         return True
-
-    def _on_training_start(self) -> None:
-        self._call("start")
-
-    def _on_rollout_start(self) -> None:
-        self._call("rollout_start")
-
-    def _on_rollout_end(self) -> None:
-        self._call("rollout_end")
-
-    def _on_training_end(self) -> None:
-        self._call("end")
-
-    def _call(self, event: str) -> None:
-        if hook := self._others.get(event):
-            hook()

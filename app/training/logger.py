@@ -61,10 +61,7 @@ _EVALUATIONS = (
 
 @contextlib.contextmanager
 def tracking(
-    model: BaseAlgorithm,
-    context: RunContext,
-    metrics: MetricsFile,
-    plan: Mapping[str, object],
+    model: BaseAlgorithm, context: RunContext, metrics: MetricsFile, plan: Mapping[str, object]
 ) -> Iterator[Tracker]:
     """Open the run's trackers, and give the model a logger that writes to them.
 

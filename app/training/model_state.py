@@ -38,14 +38,12 @@ class Networks(_Part):
     """The networks, their optimisers, and learned values such as SAC's temperature."""
 
     def state_dict(self) -> State:
-        return _as_arrays(
-            {"parameters": self._model.get_parameters(), "variables": self._variables()}
-        )
+        tensors = {"parameters": self._model.get_parameters(), "variables": self._variables()}
+        return _as_arrays(tensors)
 
     def load_state_dict(self, state: State) -> None:
-        tensors = tree_map_only(
-            np.ndarray, torch.from_numpy, [state["parameters"], state["variables"]]
-        )
+        arrays = [state["parameters"], state["variables"]]
+        tensors = tree_map_only(np.ndarray, torch.from_numpy, arrays)
         self._model.set_parameters(tensors[0])
         for name, variable in self._variables().items():
             variable.data.copy_(tensors[1][name])
@@ -166,9 +164,8 @@ class RngState(_Part):
         """Undo the draw with which SB3 starts a rollout, if the checkpoint had that noise."""
         if state := self._unrestored:
             for name, matrix in state["sde"].items():
-                setattr(
-                    self._distribution(), name, torch.as_tensor(matrix, device=self._model.device)
-                )
+                tensor = torch.as_tensor(matrix, device=self._model.device)
+                setattr(self._distribution(), name, tensor)
             set_rng_state(state["streams"], self._model.device)
             self._unrestored = None
 

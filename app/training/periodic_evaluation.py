@@ -49,11 +49,7 @@ class PeriodicEvaluation:
     """
 
     def __init__(
-        self,
-        config: EvalConfig,
-        folder: RunFolder,
-        tracker: Tracker,
-        evaluator: Evaluator | None,
+        self, config: EvalConfig, folder: RunFolder, tracker: Tracker, evaluator: Evaluator | None
     ) -> None:
         self._config, self._folder, self._tracker = config, folder, tracker
         self._evaluator, self._evaluated_at = evaluator, 0

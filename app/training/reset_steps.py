@@ -26,10 +26,8 @@ class ReplaceResetSteps(BaseCallback):
         self._found: list[tuple[int, int]] = []
 
     def _on_step(self) -> bool:
-        row = self._buffer().pos
-        self._found += [
-            (row, env) for env, info in enumerate(self.locals["infos"]) if RESET_STEP in info
-        ]
+        row, infos = self._buffer().pos, self.locals["infos"]
+        self._found += [(row, env) for env, info in enumerate(infos) if RESET_STEP in info]
         return True
 
     def _on_rollout_end(self) -> None:

@@ -68,15 +68,13 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
         _diagnosing(plan, inventory),
     ):
         folder.write_json("plan.json", plan.as_json(plan.expected))
-        pool = pools.enter_context(
-            start_pool(config, config.vecenv.n_envs, plan.workers, cores=cores)
-        )
+        pool = start_pool(config, config.vecenv.n_envs, plan.workers, cores=cores)
+        pools.push(pool)
         eval_pool: Pool | None = None
         if plan.eval_envs and plan.evaluator is None:
             workers = [plan.eval_worker] if plan.eval_worker else []
-            eval_pool = pools.enter_context(
-                start_pool(config, plan.eval_envs, workers, training=False, cores=cores)
-            )
+            eval_pool = start_pool(config, plan.eval_envs, workers, training=False, cores=cores)
+            pools.push(eval_pool)
         import_and_train(RunContext(config, inventory, plan, folder, stop, pool, eval_pool, saved))
     log.info("Finished %s steps. Saved %s", f"{folder.record.timesteps:,}", path / "model.zip")
     return folder.record.eval_return

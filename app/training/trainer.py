@@ -4,7 +4,7 @@ import contextlib
 import logging
 import shlex
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -27,23 +27,19 @@ _PROGRESS_SECONDS = 0.25
 _PLACEMENT_SECONDS = 15.0
 
 
+@dataclass(eq=False)
 class Trainer:
     """Trains a model, and between its updates evaluates it, saves it and verifies its placement."""
 
-    def __init__(
-        self,
-        run: RunContext,
-        model: BaseAlgorithm,
-        callbacks: list[BaseCallback],
-        tracker: Tracker,
-        evaluation: PeriodicEvaluation,
-        checkpointer: Checkpointer,
-        placement: PlacementMonitor,
-    ) -> None:
-        self.run, self.model, self.callbacks, self.tracker = run, model, callbacks, tracker
-        self.evaluation, self.checkpointer, self.placement = evaluation, checkpointer, placement
-        self._next_progress = self._next_placement_check = 0.0
-        self._optimizers_audited = self._collecting = False
+    run: RunContext
+    model: BaseAlgorithm
+    callbacks: list[BaseCallback]
+    tracker: Tracker
+    evaluation: PeriodicEvaluation
+    checkpointer: Checkpointer
+    placement: PlacementMonitor
+    _next_progress = _next_placement_check = 0.0
+    _optimizers_audited = _collecting = False
 
     def train(self) -> None:
         """Train to the config's total, or until a callback or a signal ends the run."""
@@ -88,9 +84,8 @@ class Trainer:
             self.checkpointer.on_rollout_start(already_drawn=True)
             self._between_updates()
 
-        first = Hooks(
-            start=self._start, rollout_start=rollout_start, step=self._on_step, end=self._finish
-        )
+        ends = {"training_start": self._start, "training_end": self._finish}
+        first = Hooks(self._on_step, rollout_start=rollout_start, **ends)
         callbacks = [first, *self.callbacks, Hooks(rollout_end=self._after_rollout)]
         if isinstance(self.run.config.algo, OnPolicy):
             self.model.learn(self.run.config.total_timesteps, callbacks, log_interval=None)  # type: ignore[arg-type]

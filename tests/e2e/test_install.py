@@ -69,3 +69,20 @@ def test_another_hydra_app_gets_a_gpu_for_each_job_from_the_wheel(berth, tmp_pat
     command = [programs / "python", "app.py", "-m", "hydra/launcher=gpu", "+x=1,2,3,4"]
     subprocess.run(command, cwd=berth.cwd, env=berth.env, check=True)
     assert [len(pids) for pids in node.contexts().values()] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("theirs", ["app.py", "app/__init__.py"])
+def test_a_project_with_an_app_of_its_own_can_use_berth(berth, tmp_path, theirs):
+    programs = install(tmp_path, "wheel")
+    del berth.env["PYTHONPATH"]
+
+    def run(program, *arguments):
+        command = [programs / program, *arguments]
+        return subprocess.check_output(command, cwd=berth.cwd, env=berth.env, text=True)
+
+    assert "learner" in run("python", "-m", "app", "plan")
+    (berth.cwd / theirs).parent.mkdir(exist_ok=True)
+    (berth.cwd / theirs).write_text("import my_envs\nMINE = True\n")
+    assert run("python", "-c", "import app, berth.errors; print(app.MINE)") == "True\n"
+    run("berth", "-m", *SHORT, "env=app:Telltale-v0", "vecenv=subproc", "hydra.sweep.dir=run")
+    assert berth.read("0/run.json")["status"] == "finished"

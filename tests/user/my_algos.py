@@ -34,3 +34,9 @@ class Diary(BaseCallback):
 
     def _on_training_end(self):
         self.path.write_text(f"{self.num_timesteps} {self.rewards:g}")
+
+
+class TwoPhases(PPO):
+    def learn(self, total_timesteps, *arguments, **named):
+        Path("learned").write_text(str(total_timesteps))
+        return super().learn(total_timesteps, *arguments, **named)

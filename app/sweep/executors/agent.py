@@ -17,7 +17,7 @@ import cloudpickle
 from ...devices import host
 from ...devices.allocation import Allocation, Needs
 from ...devices.gpu import GIB, MASK, Gpu
-from ...devices.inventory import Inventory, take_inventory, why_no_gpu
+from ...devices.inventory import Inventory, take_inventory
 from ...devices.planner import THREADS
 from ...errors import RequestError
 from ...process.parent import replace_inherited
@@ -180,7 +180,7 @@ def _granted(order: JobOrder) -> tuple[Inventory, Allocation]:
     gpu = next(iter(inventory.usable), None)
     if order.gpu and not gpu:
         raise RequestError(
-            f"It was granted a GPU on {platform.node()}, but {why_no_gpu(inventory)}."
+            f"It was granted a GPU on {platform.node()}, but {inventory.why_no_gpu()}."
         )
     if MASK not in inventory.environ and len(inventory.usable) > 1:
         raise RequestError(

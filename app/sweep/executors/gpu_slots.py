@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...devices.allocation import Allocation, Needs, choose_gpu
 from ...devices.gpu import Gpu
-from ...devices.inventory import Inventory, is_filled, named_gpus, no_gpu, refreshed, who_has
+from ...devices.inventory import Inventory, named_gpus, no_gpu
 from ...devices.leases import has_room, read_holders, take_lease, taking_turn
 from ...errors import RequestError
 from .settings import LocalSettings
@@ -71,7 +71,7 @@ class GpuSlots:
         self._inventory = replace(self._inventory, holders=read_holders())
         if not self._choose(needs) or (needs.any_gpu and time.monotonic() < self._recheck_at):
             return None
-        self._inventory = refreshed(self._inventory)
+        self._inventory = self._inventory.refreshed()
         with taking_turn() as holders:
             self._inventory = replace(self._inventory, holders=holders)
             if allocation := self._choose(needs, mind_memory=True):
@@ -86,7 +86,7 @@ class GpuSlots:
     def who_has(self, needs: Sequence[Needs]) -> str:
         """Describe who is using the GPUs that these jobs wait for."""
         wanted = [g for g in self.pool if any(n.any_gpu or g in n.named for n in needs)]
-        return who_has(wanted, self._inventory)
+        return self._inventory.who_has(wanted)
 
     def _choose(self, needs: Needs, mind_memory: bool = False) -> Allocation | None:
         inventory = self._inventory
@@ -97,6 +97,6 @@ class GpuSlots:
             return self.allocation(needs, None)
         # On a leased card, the memory in use is taken to be that of the jobs that agreed to share.
         if mind_memory:
-            roomy = [g for g in roomy if inventory.holders_of(g) or not is_filled(g, inventory)]
+            roomy = [g for g in roomy if inventory.holders_of(g) or not inventory.is_filled(g)]
         chosen = choose_gpu(roomy, inventory)
         return self.allocation(needs, chosen) if chosen else None

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from ...devices.allocation import Allocation, Needs
-from ...devices.inventory import Inventory, take_inventory, why_no_gpu
+from ...devices.inventory import Inventory, take_inventory
 from ...errors import BerthError, describe
 from ...process.child import ChildError
 from ...process.job_runner import JobRunner, Outcome
@@ -45,7 +45,7 @@ class LocalExecutor(Executor):
         self.capacity, self.gpus = self._slots.count, self._slots.pool
         if self.inventory.usable:
             return str(self._slots)
-        return f"{self._slots}\nNo job gets a GPU: {why_no_gpu(self.inventory)}."
+        return f"{self._slots}\nNo job gets a GPU: {self.inventory.why_no_gpu()}."
 
     def example(self, needs: Needs, number: int) -> Allocation:
         pool = self._slots.pool
