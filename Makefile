@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt \
 
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run quick test test-device test-gpu verify-gpu test-cluster test-image lint
+.PHONY: run quick test test-device test-gpu verify-gpu test-cluster test-image test-sb3 lint
 
 run: $(VENV)/.core
 	$(BIN)/python -m app $(ARGS)
@@ -30,6 +30,11 @@ test-gpu: $(VENV)/.dev
 
 verify-gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.verify_gpu $(ARGS)
+
+# SB3's own suite, on Berth's classes. It fetches the suite, and what only that needs.
+test-sb3: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt matplotlib pandas
+	$(BIN)/python -m tests.sb3_suite --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # These two need root. See docs/architecture.md for the programs that they need.
 test-cluster: $(VENV)/.dev

@@ -15,6 +15,7 @@ from stable_baselines3.common.logger import Logger
 
 from benchmarks.configs import config_for
 from benchmarks.workloads import WORKLOADS
+from berth.algorithms.accelerated import engine_of
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
 from berth.engine.program import Backend
@@ -82,7 +83,7 @@ def measure(overrides: list[str], device: str, backend: Backend | None, seconds:
     return {
         "steps_per_second": round((last - first) / (ended - began), 1),
         "warm_up_seconds": round(began - start, 1),
-        "stepped_down": list(map(str, getattr(model, "engine_changes", []))),
+        "stepped_down": list(map(str, getattr(engine_of(model), "changes", []))),
     }
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from types import SimpleNamespace
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
@@ -9,7 +10,8 @@ from stable_baselines3.common.logger import Logger
 
 from benchmarks.configs import config_for, plan_for
 from benchmarks.workloads import WORKLOADS, Workload
-from berth.algorithms.build import build_model, use_device
+from berth.algorithms.accelerated import engine_of
+from berth.algorithms.build import build_model, set_up_torch
 from berth.engine.program import Backend
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import vec_env_over
@@ -40,12 +42,13 @@ def measure(workload: Workload, backend: Backend | None, callback: BaseCallback)
     """Steps a second, and the guards' share of the time."""
     config = config_for(*workload.overrides(), "device=cpu", "vecenv=dummy")
     plan = plan_for(config)
-    use_device(plan.learner, plan.expected)
+    set_up_torch(plan.learner, plan.expected)
     with start_pool(config, config.vecenv.n_envs) as pool:
         model: Any = build_model(config, vec_env_over(pool, config), "mlp", "cpu", backend)
         model.set_logger(Logger(None, []))
         model.learn(workload.warm_up, callback)
-        check, spent = getattr(model, "_check", None), 0.0
+        engine = engine_of(model) or SimpleNamespace(check=None)
+        check, spent = engine.check, 0.0
 
         def timed(updating: bool) -> Any:
             nonlocal spent
@@ -54,7 +57,7 @@ def measure(workload: Workload, backend: Backend | None, callback: BaseCallback)
             spent += time.perf_counter() - began
             return result
 
-        model._check, first, began = timed, model.num_timesteps, time.perf_counter()
+        engine.check, first, began = timed, model.num_timesteps, time.perf_counter()
         model.learn(workload.timed, callback, reset_num_timesteps=False)
         seconds = time.perf_counter() - began
     return [(model.num_timesteps - first) / seconds, spent / seconds]

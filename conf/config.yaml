@@ -36,10 +36,11 @@ vecenv:
   workers: auto
   step_timeout: null # seconds; null: say where a stuck env is, and keep waiting
   restarts: 0 # how many failed workers to replace
+  wrappers: [] # SB3 VecEnvWrappers, written as env.wrappers are
 
 env:
   id: ???
-  kwargs: {} # for gymnasium.make
+  kwargs: {} # for gymnasium.make, or for your class or function
   wrappers: [] # dotted names, or {dotted.name: {argument: value}}
   normalize: false # true, or VecNormalize's arguments
   frame_stack: 1
@@ -85,6 +86,8 @@ eval:
   deterministic: true
   background: false # in a process of its own, while training goes on
   video: false # film each evaluation's first episode
+  env: null # another env to evaluate on
+  kwargs: {} # laid over env.kwargs
 
 checkpoint:
   every: auto # timesteps; auto: 100,000, or more if saving is slow; 0: no checkpoints at all

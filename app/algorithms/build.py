@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import logging
+import math
 import re
 import warnings
-from typing import Any, cast
+from typing import Any, SupportsFloat, cast
 
 import numpy as np
 import torch
@@ -18,16 +20,18 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import ThreadpoolController
 
-from ..config.algorithms import Algo, Linear, Noise
+from ..config.algorithms import Algo, Linear, Named, Noise
 from ..config.dotted import construct, locate
 from ..config.schema import POLICY_KINDS, Config, PolicyConfig
 from ..devices.device_plan import ProcessPlan
 from ..devices.learner_setup import LearnerSetup
-from ..engine.base import FastAlgorithm
 from ..engine.program import Backend
 from ..errors import RequestError
 from ..process.parent import inherited_environ
+from .accelerated import Accelerated, engine_of
 from .compatibility import check_actions, check_goals
+
+log = logging.getLogger(__name__)
 
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 # Keys that name a class, and where a bare name such as ReLU is looked for.
@@ -52,8 +56,8 @@ def build_model(
 ) -> BaseAlgorithm:
     """Build the model: on the fast engine if a `backend` is given, and else on stock SB3."""
     check_actions(config, envs.action_space)
-    fast = f"{__package__}.{config.algo.fast_class}"
-    algorithm = locate(fast, "algo") if backend else algorithm_class(config)
+    given = algorithm_class(config)
+    algorithm = _with_engine(given, config) if backend or config.algo.class_ else given
     arguments: dict[str, Any] = sb3_arguments(config, envs) | {"seed": config.seed}
     if issubclass(arguments.get("replay_buffer_class", object), HerReplayBuffer):
         check_goals(config, envs)
@@ -70,9 +74,33 @@ def build_model(
             raise
     if model.device.type != device.partition(":")[0]:
         raise RequestError(f"SB3 put the model on {model.device}, not {device}. Check nvidia-smi.")
-    if backend and isinstance(model, FastAlgorithm):
-        model.accelerate(backend)
+    if engine := engine_of(model):
+        own = [hook.method for hook in engine.hooks if hasattr(given, hook.method)]
+        if own and not issubclass(given, Accelerated) and _has_own_train(given):
+            engine.heeds_hooks = False  # it was written for SB3, where only that `train` calls them
+            log.warning(
+                "%s is built on SB3's class and has its own train, so Berth does not add its %s to "
+                "the loss. To have it added, derive the class from Berth's.",
+                given.__name__,
+                own[0],
+            )
+        engine.start(backend)
     return model
+
+
+def _with_engine(given: type[BaseAlgorithm], config: Config) -> type[BaseAlgorithm]:
+    """Put Berth's class between SB3's and any subclass of it, if the algorithm has one."""
+    if config.algo.fast_class is None or issubclass(given, Accelerated):
+        return given
+    ours: Any = locate(f"{__package__}.{config.algo.fast_class}", "algo")
+    if not issubclass(given, stock := locate(config.algo.target, "algo")):
+        return given
+    names = {"__module__": given.__module__, "__qualname__": given.__qualname__}
+    return ours if given is stock else type(given.__name__, (given, ours), names)
+
+
+def _has_own_train(kind: Any) -> bool:
+    return not kind.train.__module__.startswith("stable_baselines3.")
 
 
 def sb3_arguments(config: Config, envs: VecEnv) -> dict[str, Any]:
@@ -110,11 +138,26 @@ def _arguments(group: str, values: Algo | PolicyConfig, envs: VecEnv) -> dict[st
                 _check_activation(value)
         elif isinstance(value, Linear):
             value = LinearSchedule(value.start, 0.0, end_fraction=1.0)
+        elif isinstance(value, Named):
+            arguments[key] = _users_schedule(value.name, f"{group}.{key}")
+            continue
         elif isinstance(value, Noise):
             zeros = np.zeros(envs.action_space.shape or ())
             value = _NOISES[value.type](zeros, zeros + value.std)
         arguments[key] = copy.deepcopy(value)  # SB3 writes into the dicts that it is given
     return arguments
+
+
+def _users_schedule(name: str, key: str) -> Any:
+    schedule = locate(name, key)
+    remedy = "Make it take the share of the run that remains, from 1 to 0, and return a number."
+    try:
+        inspect.signature(schedule).bind(1.0)
+    except TypeError as error:
+        raise RequestError(f"{key}: {name}: {error}. {remedy}") from None
+    if not (isinstance(first := schedule(1.0), SupportsFloat) and 0 <= float(first) < math.inf):
+        raise RequestError(f"{key}: {name}(1.0) returned {first!r}. {remedy}")
+    return schedule
 
 
 def _check_activation(activation: type) -> None:
@@ -138,7 +181,7 @@ def _blame_arguments(error: TypeError, config: Config) -> None:
             ) from None
 
 
-def use_device(process: ProcessPlan, setup: LearnerSetup) -> str:
+def set_up_torch(process: ProcessPlan, setup: LearnerSetup) -> str:
     """Set torch up as planned, and return the device to give SB3.
 
     It raises if torch cannot compute on the GPU, where SB3 would fall to the CPU in silence.

@@ -168,7 +168,7 @@ def check_goals(config: Config, envs: VecEnv) -> None:
         )
 
 
-def check_fits(policy: BasePolicy, envs: VecEnv) -> None:
+def check_fits(policy: BasePolicy, ours: tuple[Space, Space]) -> None:
     """Raise if the policy was trained on spaces of other shapes than the envs have."""
 
     def outline(space: Any) -> Any:
@@ -176,9 +176,9 @@ def check_fits(policy: BasePolicy, envs: VecEnv) -> None:
             return {key: outline(part) for key, part in space.items()}
         return sorted(space.shape), getattr(space, "n", None)  # an image may be transposed
 
-    theirs, ours = ((each.observation_space, each.action_space) for each in (policy, envs))
+    theirs = policy.observation_space, policy.action_space
     if list(map(outline, theirs)) != list(map(outline, ours)):
         raise RequestError(
             f"The policy was trained on the spaces {theirs}, and this env has {ours}. "
-            "Use the env and wrappers that it was trained with."
+            "Evaluate it on an env with the same spaces: check eval.env, eval.kwargs and wrappers."
         )

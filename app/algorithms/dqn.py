@@ -3,24 +3,29 @@
 from collections.abc import Sequence
 
 import numpy as np
+import stable_baselines3 as sb3
 import torch
-from stable_baselines3 import DQN
-from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSamples
 from torch import Tensor
 from torch.nn import functional
 
 from ..engine.distributions import pick
+from ..engine.extra_loss import Hook, adds_nothing
 from ..engine.guards import Parts
 from ..engine.transfer import Array, Value, rows_to_host
-from .off_policy import Batch, FastOffPolicy
+from .accelerated import AcceleratedOffPolicy, Placed
+from .off_policy import Batch, OffPolicyEngine
 
 
-class FastDQN(FastOffPolicy, DQN):
-    """SB3's DQN on the fast engine."""
+class DQNEngine(OffPolicyEngine):
+    """DQN's update."""
+
+    hooks = (Hook("extra_loss", "policy.optimizer", "loss"),)
 
     def read_parts(self) -> Sequence[object]:
-        policy = self.policy
-        own = policy, self.q_net, self.q_net_target, self.replay_buffer, policy.optimizer
+        model, policy = self.model, self.model.policy
+        own = policy, model.q_net, model.q_net_target, model.replay_buffer, policy.optimizer
         return *own, *policy._modules.values()
 
     def parts(self) -> Parts:
@@ -33,6 +38,7 @@ class FastDQN(FastOffPolicy, DQN):
         super()._prepare()
         self._optimizer = self._optimizer_for(self.policy.optimizer)
         self._compiled_loss = self._runner.compiled(self._loss)
+        self._differentiate = self._runner.program(self._gradient)
         self._update = self._runner.program(self._minimise)
 
     def _exploration_actions(self, observations: PyTorchObs, *weights: Tensor) -> Tensor:
@@ -40,8 +46,9 @@ class FastDQN(FastOffPolicy, DQN):
         return values.argmax(1)
 
     def _explore(self, observations: Value, *weights: Tensor) -> Array:
-        if np.random.rand() < self.exploration_rate:
-            return np.array([self.action_space.sample() for _ in range(self.n_envs)])
+        model = self.model
+        if np.random.rand() < model.exploration_rate:
+            return np.array([model.action_space.sample() for _ in range(model.n_envs)])
         return super()._explore(observations)
 
     def _loss(self, batch: Batch) -> Tensor:
@@ -52,17 +59,35 @@ class FastDQN(FastOffPolicy, DQN):
         targets = rewards + discounts * best
         return functional.smooth_l1_loss(values, targets, reduction="none").mean()
 
-    def _minimise(self, *batch: Value) -> Tensor:
+    def _gradient(self, *batch: Value) -> Tensor:
         loss = self._compiled_loss(batch)
         self._optimizer.differentiate(loss)
-        self._optimizer.step(self.max_grad_norm)
         return loss.detach()
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+    def _minimise(self, *batch: Value) -> Tensor:
+        loss = self._gradient(*batch)
+        self._optimizer.step(self.max_grad_norm)
+        return loss
+
+    def _train(self, *arguments: int) -> None:
         """Update the Q network on each of `gradient_steps` batches."""
-        if not self._check(updating=True):
-            return super().train(gradient_steps, batch_size)
+        gradient_steps, batch_size = arguments
         self._begin_training()
-        losses = [self._update(*batch) for batch in self._batches(gradient_steps, batch_size)]
-        self._n_updates += gradient_steps
-        return self._end_training(loss=rows_to_host(losses).mean())
+        losses = []
+        for batch in self._batches(gradient_steps, batch_size):
+            losses.append((self._differentiate if self._extras else self._update)(*batch))
+            if self._extras:
+                self._optimizer.step(self.max_grad_norm, self._extra("extra_loss"))
+        self.model._n_updates += gradient_steps
+        self._end_training(loss=rows_to_host(losses).mean())
+
+
+class DQN(AcceleratedOffPolicy, sb3.DQN, Placed, OffPolicyAlgorithm):
+    """SB3's DQN, on the fast engine."""
+
+    fast_engine_class = DQNEngine
+
+    @adds_nothing
+    def extra_loss(self, batch: ReplayBufferSamples) -> Tensor | float:
+        """Override this to add a scalar to the loss of each batch."""
+        return 0.0

@@ -3,30 +3,31 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor, nn
 
-from ..engine.base import FastAlgorithm
-from ..engine.buffers import each, replay_batch
+from ..engine.base import Engine
+from ..engine.buffers import columns_of, each, replay_batch
+from ..engine.extra_loss import Hook
 from ..engine.guards import is_from_sb3
-from ..engine.optimizer import FlatOptimizer, Stack, joined, parameters_of, stacked
+from ..engine.optimizer import AnyOptimizer, FlatOptimizer, Stack, joined, parameters_of, stacked
+from ..engine.program import Backend
 from ..engine.transfer import Array, Value, to_host
 
 # Observations, actions, rewards, next observations, and the discounts on the next values.
 Batch = tuple[PyTorchObs, Tensor, Tensor, PyTorchObs, Tensor]
 
 
-class FastOffPolicy(FastAlgorithm, OffPolicyAlgorithm):
-    """The base of the fast off-policy algorithms: it acts, and samples the replay buffer."""
+class OffPolicyEngine(Engine):
+    """The base of the off-policy engines: it acts, and samples the replay buffer."""
 
     replay_buffer: ReplayBuffer
 
@@ -39,35 +40,59 @@ class FastOffPolicy(FastAlgorithm, OffPolicyAlgorithm):
         """Return the actions to explore with, between -1 and 1 if they are continuous."""
         raise NotImplementedError
 
-    def predict(self, observation: Value, *arguments: Any, **named: Any) -> tuple[Any, Any]:
-        """Act on the fast engine when SB3 calls this to collect. Any other call runs SB3's code."""
-        collecting = observation is self._last_obs and named == {"deterministic": False}
-        eligible = collecting and not arguments and self.backend
-        if eligible and (not self._watched or self._check(updating=False)):
-            return self._explore(observation), None
-        return super().predict(observation, *arguments, **named)
+    def act_to_collect(self) -> Array | None:
+        """Return the actions for the model's latest observations, or None if SB3's code must."""
+        if self.backend and (not self._watched or self.check(updating=False)):
+            return self._explore(self.model._last_obs)
+        return None
 
     def _explore(self, observations: Value, *weights: Tensor) -> Array:
         if not self._flat:  # as in SB3's `predict`, users' modules get their mode, and a copy
             self.policy.set_training_mode(False)
             observations = each(np.array, observations)
         actions = to_host(self._act(observations, *weights))
-        if isinstance(self.action_space, spaces.Box):
-            return self.policy.unscale_action(actions.reshape(-1, *self.action_space.shape))
+        if isinstance(space := self.model.action_space, spaces.Box):
+            actions = self.model.policy.unscale_action(actions.reshape(-1, *space.shape))
         return actions
 
     def _batches(self, count: int, size: int) -> Iterator[Sequence[Value]]:
+        model = self.model
         for _ in range(count):
-            normalizer = self._vec_normalize_env
-            yield replay_batch(self.replay_buffer, self._stock_buffer, size, self.gamma, normalizer)
+            buffer, normalizer = model.replay_buffer, model._vec_normalize_env
+            if self._extras:
+                self._samples = buffer.sample(size, env=normalizer)
+                yield columns_of(self._samples, model.gamma)
+            else:
+                yield replay_batch(buffer, self._stock_buffer, size, model.gamma, normalizer)
+
+    def _extra(self, method: str) -> Tensor | None:
+        """Return what one of the model's hooks adds for the latest batch, if it has that hook."""
+        return self._extras[method](self._samples) if method in self._extras else None
 
 
-class FastActorCritics(FastOffPolicy):
-    """The base of fast SAC and TD3, which train an actor and several critics with targets."""
+class ActorCriticsEngine(OffPolicyEngine):
+    """The base of SAC's and TD3's engines, which train an actor and several critics."""
 
     actor: Any  # SAC and TD3 each have their own class
     critic: ContinuousCritic
     critic_target: ContinuousCritic
+
+    hooks: ClassVar[Sequence[Hook]] = (
+        Hook("extra_critic_loss", "critic.optimizer", "critic_loss"),
+        Hook("extra_actor_loss", "actor.optimizer", "actor_loss"),
+    )
+
+    def _step_down_if_needed(self) -> None:
+        super()._step_down_if_needed()
+        if self.backend and self._extras:
+            # They come between the steps of one update, and gSDE's noise would not be theirs too.
+            slower = None if self.use_sde else Backend()
+            self.step_down(slower, f"the update calls your {next(iter(self._extras))}")
+
+    def _minimise(self, optimizer: AnyOptimizer, loss: Tensor, hook: str, also: Any = None) -> None:
+        """Take one gradient step. For `also`, see `FlatOptimizer.differentiate`."""
+        optimizer.differentiate(loss, also)
+        optimizer.step(extra=self._extra(hook))
 
     def _vectors(self) -> Iterator[list[Tensor]]:
         yield parameters_of(self.actor.optimizer)

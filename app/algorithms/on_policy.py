@@ -14,13 +14,18 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.type_aliases import (
+    DictRolloutBufferSamples,
+    PyTorchObs,
+    RolloutBufferSamples,
+)
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from ..engine.base import FastAlgorithm
+from ..engine.base import Engine
 from ..engine.buffers import each, estimate_advantages, explained_variance, minibatches, store
+from ..engine.callbacks import is_passive
 from ..engine.distributions import (
     Bernoulli,
     Categorical,
@@ -33,6 +38,7 @@ from ..engine.guards import Parts
 from ..engine.transfer import Array, Value, to_host
 
 _has_episode = methodcaller("__contains__", "episode")
+_UPDATE_INFOS = OnPolicyAlgorithm._update_info_buffer
 Distribution = Categorical | Bernoulli | Gaussian
 DISTRIBUTIONS = (
     stock.BernoulliDistribution,
@@ -43,13 +49,13 @@ DISTRIBUTIONS = (
 )
 
 
-class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
-    """The base of fast PPO and A2C: it collects rollouts, and steps on a subclass's `_loss`."""
+class OnPolicyEngine(Engine):
+    """The base of PPO's and A2C's engines: it collects rollouts, and steps on their `_loss`."""
 
     def read_parts(self) -> Sequence[Any]:
-        policy = self.policy
+        policy = self.model.policy
         reimplemented = policy, policy._modules["mlp_extractor"], policy.action_dist
-        return *reimplemented, self.rollout_buffer, policy.optimizer
+        return *reimplemented, self.model.rollout_buffer, policy.optimizer
 
     def parts(self) -> Parts:
         *reimplemented, buffer, optimizer = self.read_parts()
@@ -75,7 +81,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         raise NotImplementedError
 
     def _total_loss(self, policy: Tensor, entropy: Tensor, value: Tensor) -> Tensor:
-        loss = policy + self.vf_coef * value
+        loss: Tensor = policy + self.vf_coef * value
         return loss + self.ent_coef * entropy if self._with_entropy else loss
 
     def _gradient(self, *batch: Value) -> Tensor:
@@ -92,10 +98,17 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         self._apply()
         return metrics
 
-    def _check(self, *, updating: bool) -> bool:
-        if updating and self.backend and self.ent_coef:
+    def _step_on(self, batch: Sequence[Value]) -> None:
+        """Apply the gradient of a minibatch, with that of any `extra_loss` of the model's."""
+        if extra := self._extras.get("extra_loss"):
+            self._optimizer.step(self.max_grad_norm, extra(self._as_samples(batch)))
+        else:
+            self._step()
+
+    def check(self, *, updating: bool) -> bool:
+        if updating and self.backend and self.model.ent_coef:
             self._with_entropy = True  # it stays on, so that a schedule may pass through zero
-        return super()._check(updating=updating)
+        return super().check(updating=updating)
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int
@@ -104,66 +117,68 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
 
         Callbacks read this function's locals, so they have the names that SB3 gives them.
         """
-        if self.backend is None:
-            return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-        watched = getattr(callback, "reads_locals", True)
-        if self.policy.training or not self._flat:
-            self.policy.set_training_mode(False)
+        model = self.model
+        own_infos = getattr(model._update_info_buffer, "__func__", None) is not _UPDATE_INFOS
+        watched = self._watched and (own_infos or not is_passive(callback))
+        if model.policy.training or not self._flat:
+            model.policy.set_training_mode(False)
         n_steps = 0
         rollout_buffer.reset()
-        if self.use_sde:
-            self.policy.reset_noise(env.num_envs)
+        if model.use_sde:
+            model.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
-        choices = isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete)
-        form = np.int64 if choices else np.float32, (env.num_envs, *(self.action_space.shape or ()))
-        continuous = isinstance(self.action_space, spaces.Box)
-        one_choice = isinstance(self.action_space, spaces.Discrete)
-        fast = not watched or self._check(updating=False)
+        space = model.action_space
+        choices = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        form = np.int64 if choices else np.float32, (env.num_envs, *(space.shape or ()))
+        continuous, one_choice = isinstance(space, spaces.Box), isinstance(space, spaces.Discrete)
+        fast = not self._watched or self.check(updating=False)
+        watched = watched or not fast
         plain = self._is_stock(rollout_buffer)
         values: Value
         log_probs: Value
         while n_steps < n_rollout_steps:
-            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                self.policy.reset_noise(env.num_envs)
+            if model.use_sde and model.sde_sample_freq > 0 and n_steps % model.sde_sample_freq == 0:
+                model.policy.reset_noise(env.num_envs)
             if watched:
-                obs_tensor = self._on_device(self._last_obs)
+                obs_tensor = self._on_device(model._last_obs)
                 actions, values, log_probs = self._act_for_callbacks(fast, obs_tensor, *form)
             else:
-                acted = to_host(self._act(self._last_obs, *(self._noise() if self.use_sde else ())))
+                noise = self._noise() if model.use_sde else ()
+                acted = to_host(self._act(model._last_obs, *noise))
                 actions = acted[:, 2:].astype(form[0]).reshape(form[1])
                 values, log_probs = acted[:, :1], acted[:, 1]
             clipped_actions = self._clip_actions(actions) if continuous else actions
             new_obs, rewards, dones, infos = env.step(clipped_actions)
-            self.num_timesteps += env.num_envs
+            model.num_timesteps += env.num_envs
             if watched:
-                callback.update_locals(locals())
+                callback.update_locals(locals() | {"self": model})
             if not callback.on_step():
+                callback.update_locals(locals() | {"self": model})
                 return False
-            fast = not watched or self._check(updating=False)
+            fast = not watched or self.check(updating=False)
             n_steps += 1
             if watched and one_choice:
                 actions = actions.reshape(-1, 1)
             if watched or True in dones.tolist() or any(map(_has_episode, infos)):
-                self._update_info_buffer(infos, dones)
+                model._update_info_buffer(infos, dones)
                 for idx, done in enumerate(dones):
                     # Bootstrap from the last value where a time limit ended the episode.
                     if done and infos[idx].get("TimeLimit.truncated", False):
-                        rewards[idx] += self.gamma * self._terminal_value(fast, infos[idx])
-            step = self._last_obs, actions, rewards, self._last_episode_starts
+                        rewards[idx] += model.gamma * self._terminal_value(fast, infos[idx])
+            step = model._last_obs, actions, rewards, model._last_episode_starts
             if not watched and plain:
                 store(rollout_buffer, *step, values, log_probs)
             elif self._is_stock(rollout_buffer):
                 store(rollout_buffer, *step, to_host(values), to_host(log_probs))
             else:
                 rollout_buffer.add(*step, _tensor(values), _tensor(log_probs))
-            self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+            model._last_obs, model._last_episode_starts = new_obs, dones
         values = self._values(fast, new_obs)
         if self._is_stock(rollout_buffer):
             estimate_advantages(rollout_buffer, to_host(values)[:, 0], dones)
         else:
             rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
-        if watched:
-            callback.update_locals(locals())
+        callback.update_locals(locals() | {"self": model})
         callback.on_rollout_end()
         return True
 
@@ -173,7 +188,7 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         return obs_as_tensor(observations, self.device)
 
     def _noise(self) -> tuple[Tensor, ...]:
-        return exploration_weights(self.policy.action_dist, self.n_envs)
+        return exploration_weights(self.model.policy.action_dist, self.model.n_envs)
 
     def _act_for_callbacks(
         self, fast: bool, observations: PyTorchObs, dtype: DTypeLike, shape: tuple[int, ...]
@@ -183,16 +198,16 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
             with torch.no_grad():
                 actions, values, log_probs = self.policy(observations)
             return to_host(actions), values, log_probs
-        acted = self._act(self._last_obs if self._on_cpu else observations, *self._noise())
-        action_dist: Any = self.policy.action_dist
-        action_dist.distribution = LatestDistribution(self.policy, observations)
+        model = self.model
+        acted = self._act(model._last_obs if self._on_cpu else observations, *self._noise())
+        model.policy.action_dist.distribution = LatestDistribution(model.policy, observations)
         values, log_probs = _tensor(acted[:, :1]), _tensor(acted[:, 1])
         return to_host(acted)[:, 2:].astype(dtype).reshape(shape), values, log_probs
 
     def _clip_actions(self, actions: Array) -> Value:
-        if self.policy.squash_output:
-            return self.policy.unscale_action(actions)
-        space: Any = self.action_space
+        policy, space = self.model.policy, self.model.action_space
+        if policy.squash_output:
+            return policy.unscale_action(actions)
         return np.minimum(np.maximum(actions, space.low), space.high)
 
     def _values(self, fast: bool, observations: Value) -> Tensor:
@@ -213,13 +228,24 @@ class FastOnPolicy(FastAlgorithm, OnPolicyAlgorithm):
         return to_host(self._values(fast, batch))[0, 0]
 
     def _is_stock(self, buffer: RolloutBuffer) -> bool:
-        return self._stock_buffer and buffer is self.rollout_buffer and self.backend is not None
+        return bool(self._stock_buffer and buffer is self.model.rollout_buffer and self.backend)
 
     def _minibatches(self, size: int | None) -> Iterator[Sequence[Value]]:
         if self._stock_buffer:
-            return minibatches(self.rollout_buffer, size)
-        fields = ("observations", "actions", "old_values", "old_log_prob", "advantages", "returns")
-        return ([getattr(batch, f) for f in fields] for batch in self.rollout_buffer.get(size))
+            yield from minibatches(self.rollout_buffer, size)
+            return
+        for samples in self.rollout_buffer.get(size):
+            self._samples = samples
+            yield [getattr(samples, name) for name in RolloutBufferSamples._fields]
+
+    def _as_samples(self, batch: Sequence[Value]) -> object:
+        """Return the latest minibatch in the form that the buffer's own `get` gives it."""
+        if not self._stock_buffer:
+            return self._samples
+        observations, actions, *rest = batch
+        columns = observations, actions.astype(np.float32, copy=False), *rest
+        kind = DictRolloutBufferSamples if isinstance(observations, dict) else RolloutBufferSamples
+        return kind(*(each(self.model.rollout_buffer.to_torch, column) for column in columns))
 
     def _end_training(self, **metrics: SupportsFloat) -> None:
         values, returns = self.rollout_buffer.values, self.rollout_buffer.returns

@@ -1,32 +1,32 @@
 """Proximal policy optimisation."""
 
-from typing import Any
-
 import numpy as np
+import stable_baselines3 as sb3
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
+from ..engine.extra_loss import Hook
 from ..engine.transfer import Value, rows_to_host, to_host
-from .on_policy import FastOnPolicy, evaluate, standardised
+from .accelerated import AcceleratedOnPolicy, Placed
+from .on_policy import OnPolicyEngine, evaluate, standardised
 
 
-class FastPPO(FastOnPolicy, PPO):
-    """SB3's PPO on the fast engine."""
+class PPOEngine(OnPolicyEngine):
+    """PPO's update."""
 
-    clip_range: Any
-    clip_range_vf: Any
+    hooks = (Hook("extra_loss", "policy.optimizer", "loss", logs_last=True),)
 
     def _prepare(self) -> None:
         super()._prepare()
         self._clip, self._value_clip = 0.0, 0.0  # what the schedules say for this update
         self._clips_values = self.clip_range_vf is not None
 
-    def _check(self, *, updating: bool) -> bool:
+    def check(self, *, updating: bool) -> bool:
         if updating and self.backend:
             self._clips_values = self.clip_range_vf is not None
-        return super()._check(updating=updating)
+        return super().check(updating=updating)
 
     def _loss(self, observations: PyTorchObs, *batch: Tensor) -> tuple[Tensor, Tensor]:
         actions, old_values, old_log_probs, advantages, returns = batch
@@ -53,10 +53,8 @@ class FastPPO(FastOnPolicy, PPO):
             metrics = torch.stack([kl, loss, policy_loss, value_loss, entropy_loss, clip_fraction])
         return loss, metrics
 
-    def train(self) -> None:
+    def _train(self, *_: int) -> None:
         """Train on the rollout for `n_epochs`, stopping early if the KL passes 1.5 `target_kl`."""
-        if not self._check(updating=True):
-            return super().train()
         clips = {"clip_range": self.clip_range(self._current_progress_remaining)}
         if self.clip_range_vf is not None:
             clips["clip_range_vf"] = self.clip_range_vf(self._current_progress_remaining)
@@ -64,26 +62,39 @@ class FastPPO(FastOnPolicy, PPO):
         self._value_clip = float(clips.get("clip_range_vf", 0))
         self._begin_training()
 
-        kl_exceeded = False
+        kl_exceeded, target_kl = False, self.target_kl
         metrics: list[Value] = []
-        for _ in range(self.n_epochs):
+        for epoch in range(self.n_epochs):
             last_epoch = len(metrics)
-            self._n_updates += 1
+            self.model._n_updates += 1
             for batch in self._minibatches(self.batch_size):
-                if self.target_kl is None:
+                if target_kl is None and not self._extras:
                     metrics.append(self._update(*batch))
                     continue
                 metrics.append(self._differentiate(*batch))
                 # The one place that waits for the device.
-                if kl_exceeded := to_host(metrics[-1])[0] > 1.5 * self.target_kl:
+                if (
+                    kl_exceeded := target_kl is not None
+                    and to_host(metrics[-1])[0] > 1.5 * target_kl
+                ):
                     break
-                self._step()
-                self._expose_gradients()  # now, since the next one may not be applied
+                self._step_on(batch)
+                if target_kl is not None:
+                    self._expose_gradients()  # now, since the next one may not be applied
             if kl_exceeded:
+                if self.verbose >= 1:
+                    kl = to_host(metrics[-1])[0]
+                    print(f"Early stopping at step {epoch} due to reaching max kl: {kl:.2f}")
                 break
 
         kls, losses, *others = rows_to_host(metrics).T
         names = ("policy_gradient_loss", "value_loss", "entropy_loss", "clip_fraction")
         means = dict(zip(names, map(np.mean, others), strict=True))
         last = {"approx_kl": kls[last_epoch:].mean(), "loss": losses[-1]}
-        return self._end_training(**last, **means, **clips)
+        self._end_training(**last, **means, **clips)
+
+
+class PPO(AcceleratedOnPolicy, sb3.PPO, Placed, OnPolicyAlgorithm):
+    """SB3's PPO, on the fast engine."""
+
+    fast_engine_class = PPOEngine

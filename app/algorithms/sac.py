@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import stable_baselines3 as sb3
 import torch
-from stable_baselines3 import SAC
 from stable_baselines3.common.distributions import (
     SquashedDiagGaussianDistribution,
     StateDependentNoiseDistribution,
 )
-from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSamples
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
@@ -21,20 +22,27 @@ from ..engine.distributions import (
     squash_correction,
     weights_std,
 )
+from ..engine.extra_loss import Hook, adds_nothing
 from ..engine.guards import Parts
-from ..engine.optimizer import minimise
 from ..engine.transfer import Array, Value, rows_to_host
-from .off_policy import Batch, FastActorCritics, squared_error
+from .accelerated import AcceleratedActorCritics, Placed
+from .off_policy import ActorCriticsEngine, Batch, squared_error
 
 
-class FastSAC(FastActorCritics, SAC):
-    """SB3's SAC on the fast engine."""
+class SACEngine(ActorCriticsEngine):
+    """SAC's update."""
+
+    hooks = (
+        *ActorCriticsEngine.hooks,
+        Hook("extra_ent_coef_loss", "ent_coef_optimizer", "ent_coef_loss"),
+    )
 
     def read_parts(self) -> Sequence[object]:
-        actor, critic = self.actor, self.critic
-        networks = self.policy, actor, actor.action_dist, self.use_sde, critic, self.critic_target
-        optimizers = actor.optimizer, critic.optimizer, self.ent_coef_optimizer
-        return *networks, *optimizers, self.replay_buffer, *self.policy._modules.values()
+        model = self.model
+        policy, actor, critic = model.policy, model.actor, model.critic
+        networks = policy, actor, actor.action_dist, model.use_sde, critic, model.critic_target
+        optimizers = actor.optimizer, critic.optimizer, model.ent_coef_optimizer
+        return *networks, *optimizers, model.replay_buffer, *policy._modules.values()
 
     def parts(self) -> Parts:
         optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
@@ -104,31 +112,46 @@ class FastSAC(FastActorCritics, SAC):
             temperature = self.log_ent_coef.detach().exp()
             shortfall = log_probs.detach() + self.target_entropy
             temperature_loss = -(self.log_ent_coef * shortfall).mean()
-            minimise(self._temperature_optimizer, temperature_loss)
+            self._minimise(self._temperature_optimizer, temperature_loss, "extra_ent_coef_loss")
         else:
             temperature = self.ent_coef_tensor
             temperature_loss = temperature.sum()
 
         critic_loss = critic_loss_of(batch, temperature, *weights)
-        minimise(self._critic_optimizer, critic_loss)
+        self._minimise(self._critic_optimizer, critic_loss, "extra_critic_loss")
         actor_loss = actor_loss_of(batch, actions, temperature * log_probs)
-        minimise(self._actor_optimizer, actor_loss, self._critic_optimizer if exposed else None)
+        also = self._critic_optimizer if exposed else None
+        self._minimise(self._actor_optimizer, actor_loss, "extra_actor_loss", also)
         if move_targets:
             self._critic_updater.update(self.tau)
             if not self._flat:
                 polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
         return torch.stack([temperature.sum(), actor_loss, critic_loss, temperature_loss]).detach()
 
-    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+    def _train(self, *arguments: int) -> None:
         """Update the temperature, the critics and the actor on each of `gradient_steps` batches."""
-        if not self._check(updating=True):
-            return super().train(gradient_steps, batch_size)
+        gradient_steps, batch_size = arguments
         self._begin_training()
         metrics = []
         for step, batch in enumerate(self._batches(gradient_steps, batch_size)):
             exposed = self._watched and step == gradient_steps - 1
             metrics.append(self._updates[step % self.target_update_interval == 0, exposed](*batch))
-        self._n_updates += gradient_steps
+        self.model._n_updates += gradient_steps
         names = ["ent_coef", "actor_loss", "critic_loss"]
         names += ["ent_coef_loss"] if self._temperature_optimizer else []
-        return self._end_training(**dict(zip(names, rows_to_host(metrics).mean(0), strict=False)))
+        self._end_training(**dict(zip(names, rows_to_host(metrics).mean(0), strict=False)))
+
+
+class SAC(AcceleratedActorCritics, sb3.SAC, Placed, OffPolicyAlgorithm):
+    """SB3's SAC, on the fast engine."""
+
+    fast_engine_class = SACEngine
+
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        """Take `gradient_steps` steps. It differs from the others' only in SB3's default."""
+        super().train(gradient_steps, batch_size)
+
+    @adds_nothing
+    def extra_ent_coef_loss(self, batch: ReplayBufferSamples) -> Tensor | float:
+        """Override this to add a scalar to the loss of the temperature, if that is learned."""
+        return 0.0

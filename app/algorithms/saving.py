@@ -88,7 +88,8 @@ def load_saved(run: Path, which: str, config: Config, device: str) -> Policy:
         raise RequestError(f"{run} has saved no policy called {which}. {remedy}.")
     algorithm = algorithm_class(config)
     try:
-        names = (MODEL, NORMALIZER) if config.env.normalize else (MODEL,)
+        normalised = config.env.normalize or (folders[which] / NORMALIZER).exists()
+        names = (MODEL, NORMALIZER) if normalised else (MODEL,)
         files = {name: (folders[which] / name).read_bytes() for name in names}
         policy, normalizer = load_policy(algorithm, files, device)
         if which in checkpoints:

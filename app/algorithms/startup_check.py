@@ -2,7 +2,8 @@
 
 import copy
 import gc
-from dataclasses import replace
+import inspect
+import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -11,17 +12,16 @@ import stable_baselines3
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from ..config.algorithms import OnPolicy
-from ..config.schema import Config
 from ..devices.device_plan import EngineChange
+from ..engine.base import Engine
 from ..engine.program import Backend
 from ..engine.rng import separate_rng
 from ..engine.transfer import Array, Value
 from ..envs.arrays import Space
 from ..errors import describe
-from .build import build_model
 
 # The versions on which the test suite holds the CPU's back ends to SB3.
 TESTED = {torch: "2.13.", stable_baselines3: "2.9."}
@@ -38,6 +38,27 @@ _COMPARED = {
     "returns": "returns are",
     "weight_change": "update is",
 }
+# The twins' arguments that are not the model's own, for the algorithms that take them.
+_SHORT = {
+    "seed": None,
+    "verbose": 0,
+    "tensorboard_log": None,
+    "learning_rate": 3e-4,
+    "clip_range": 0.2,
+    "target_kl": None,
+    "n_epochs": 2,
+    "rollout_buffer_class": None,
+    "rollout_buffer_kwargs": None,
+    "action_noise": None,
+    "replay_buffer_class": None,
+    "replay_buffer_kwargs": None,
+    "optimize_memory_usage": False,
+    "learning_starts": 0,
+    "train_freq": (_STEPS, "step"),
+    "gradient_steps": 2,
+    "exploration_initial_eps": 0.0,
+    "exploration_final_eps": 0.0,
+}
 
 
 def needs_check(backend: Backend, device: str) -> bool:
@@ -49,21 +70,36 @@ def needs_check(backend: Backend, device: str) -> bool:
     return device != "cpu" or backend.name == "compile" or not tested
 
 
-def disagreement(config: Config, envs: VecEnv, policy: str, device: str, backend: Backend) -> str:
-    """Train briefly on `backend` and on SB3, in a random env, and say how the results differ.
+def step_down_until_right(engine: Engine) -> None:
+    """Try the engine's back end if it needs that, and step down for as long as it disagrees."""
+    while (backend := engine.backend) and needs_check(backend, engine.device.type):
+        if not (problem := disagreement(engine.model, backend)):
+            return
+        slower = None if backend == Backend() else Backend()
+        engine.step_down(slower, f"{backend} failed its check ({problem})")
+
+
+def disagreement(model: Any, backend: Backend) -> str:
+    """Train two small twins of a model, on `backend` and on SB3, and say how the results differ.
 
     Return an empty string if they agree.
     """
-    count = min(envs.num_envs, _MOST_ENVS)
-    small = _shortened(config, count)
+    ours = _first_class(model, "berth.")
 
     def trial(on: Backend | None) -> dict[str, Array]:
-        env = DummyVecEnv([lambda: _RandomEnv(envs.observation_space, envs.action_space)] * count)
-        return _results(build_model(small, env, policy, device, on), on)
+        with separate_rng(0, model.device), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the model itself has given them
+            twin = _twin(model, _first_class(ours, "stable_baselines3."))
+            if on:
+                twin.__class__ = ours  # only now, or it would repeat the audit's warnings
+                engine = twin.fast_engine = twin.fast_engine_class(twin)
+                engine.on_change = _fail
+                engine.pack()
+                engine.start(on)
+            return _results(twin)
 
     try:
-        with separate_rng(0):
-            expected, found = trial(None), trial(backend)
+        expected, found = trial(None), trial(backend)
     except Exception as error:
         return describe(error).strip().splitlines()[0]
     finally:
@@ -75,32 +111,30 @@ def disagreement(config: Config, envs: VecEnv, policy: str, device: str, backend
     return ""
 
 
-def _shortened(config: Config, n_envs: int) -> Config:
-    """Return a config that collects `_STEPS` steps and then makes two updates."""
-    changes: dict[str, Any] = {"learning_rate": 3e-4, "clip_range": 0.2, "target_kl": None}
-    if isinstance(config.algo, OnPolicy):
-        changes |= {"n_steps": _STEPS, "n_epochs": 2, "batch_size": _STEPS * n_envs}
-    else:
-        changes |= {
-            "buffer_size": 2 * _STEPS * n_envs,
-            "replay_buffer_class": None,
-            "replay_buffer_kwargs": None,
-            "optimize_memory_usage": False,
-            "learning_starts": 0,
-            "train_freq": (_STEPS, "step"),
-            "gradient_steps": 2,
-            "exploration_initial_eps": 0.0,
-            "exploration_final_eps": 0.0,
-        }
-    changes = {key: value for key, value in changes.items() if hasattr(config.algo, key)}
-    return replace(config, algo=replace(config.algo, **changes))
+def _first_class(thing: Any, package: str) -> Any:
+    kind = thing if isinstance(thing, type) else type(thing)
+    return next(base for base in kind.__mro__ if base.__module__.startswith(package))
 
 
-def _results(model: Any, backend: Backend | None) -> dict[str, Array]:
+def _twin(model: Any, kind: Any) -> Any:
+    """Make a model like this one, which collects `_STEPS` random steps and makes two updates."""
+    n_envs, names = min(model.n_envs, _MOST_ENVS), inspect.signature(kind).parameters
+    envs = DummyVecEnv([lambda: _RandomEnv(model.observation_space, model.action_space)] * n_envs)
+    arguments = vars(model) | _SHORT | {"buffer_size": 2 * _STEPS * n_envs}
+    if isinstance(model, OnPolicyAlgorithm):
+        arguments |= {"n_steps": _STEPS, "batch_size": _STEPS * n_envs}
+        arguments["clip_range_vf"] = None if arguments.get("clip_range_vf") is None else 0.2
+    arguments |= {"policy": model.policy_class, "env": envs}
+    arguments["policy_kwargs"] = copy.deepcopy(model.policy_kwargs)
+    twin = kind(**{name: arguments[name] for name in names if name in arguments})
+    envs.seed(0)  # not by its `seed`, which would also change cuDNN's settings for good
+    twin.action_space.seed(0)
+    return twin
+
+
+def _results(model: Any) -> dict[str, Array]:
     """Train the model for a few steps, and return what it has of `_COMPARED`."""
     model.set_logger(Logger(None, []))
-    if backend:
-        model.on_engine_change = _fail
     before = _weights(model)
     model.learn(_STEPS * model.n_envs, log_interval=None)
     buffer = getattr(model, "rollout_buffer", None) or model.replay_buffer

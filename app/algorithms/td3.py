@@ -2,27 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 
+import stable_baselines3 as sb3
 import torch
-from stable_baselines3 import DDPG, TD3
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
 from ..engine.guards import Parts
-from ..engine.optimizer import minimise
 from ..engine.transfer import Value, rows_to_host
-from .off_policy import Batch, FastActorCritics, TargetUpdater, squared_error
+from .accelerated import AcceleratedActorCritics, Placed
+from .off_policy import ActorCriticsEngine, Batch, TargetUpdater, squared_error
 
 _NETWORKS = ("actor", "actor_target", "critic", "critic_target")
 
 
-class FastTD3(FastActorCritics, TD3):
-    """SB3's TD3 on the fast engine."""
+class TD3Engine(ActorCriticsEngine):
+    """TD3's update."""
 
     def read_parts(self) -> Sequence[object]:
-        networks = self.policy, self.actor, self.actor_target, self.critic, self.critic_target
-        optimizers = self.actor.optimizer, self.critic.optimizer
-        return *networks, *optimizers, self.replay_buffer, *self.policy._modules.values()
+        model = self.model
+        networks = model.policy, model.actor, model.actor_target, model.critic, model.critic_target
+        optimizers = model.actor.optimizer, model.critic.optimizer
+        return *networks, *optimizers, model.replay_buffer, *model.policy._modules.values()
 
     def parts(self) -> Parts:
         return Parts(
@@ -63,10 +65,11 @@ class FastTD3(FastActorCritics, TD3):
     def _update(self, move_targets: bool, exposed: bool, *batch: Value) -> Tensor:
         critic_loss_of, actor_loss_of = self._losses
         losses = [critic_loss_of(batch)]
-        minimise(self._critic_optimizer, losses[0])
+        self._minimise(self._critic_optimizer, losses[0], "extra_critic_loss")
         if move_targets:  # the actor is delayed along with them
             losses.append(actor_loss_of(batch))
-            minimise(self._actor_optimizer, losses[1], self._critic_optimizer if exposed else None)
+            also = self._critic_optimizer if exposed else None
+            self._minimise(self._actor_optimizer, losses[1], "extra_actor_loss", also)
             self._critic_updater.update(self.tau)
             self._actor_updater.update(self.tau)
             if not self._flat:
@@ -74,21 +77,26 @@ class FastTD3(FastActorCritics, TD3):
                 polyak_update(self.actor_batch_norm_stats, self.actor_batch_norm_stats_target, 1)
         return torch.stack([losses[0], losses[-1]]).detach()
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+    def _train(self, *arguments: int) -> None:
         """Update the critics on each batch, and the actor and targets every `policy_delay`."""
-        if not self._check(updating=True):
-            return super().train(gradient_steps, batch_size)
+        gradient_steps, batch_size = arguments
         self._begin_training()
         metrics, with_actor = [], []
         for step, batch in enumerate(self._batches(gradient_steps, batch_size)):
-            self._n_updates += 1
-            with_actor.append(self._n_updates % self.policy_delay == 0)
+            self.model._n_updates += 1
+            with_actor.append(self.model._n_updates % self.policy_delay == 0)
             exposed = self._watched and with_actor[-1] and step == gradient_steps - 1
             metrics.append(self._updates[with_actor[-1], exposed](*batch))
         critic_losses, actor_losses = rows_to_host(metrics).T
         of_actor = {"actor_loss": actor_losses[with_actor].mean()} if any(with_actor) else {}
-        return self._end_training(critic_loss=critic_losses.mean(), **of_actor)
+        self._end_training(critic_loss=critic_losses.mean(), **of_actor)
 
 
-class FastDDPG(FastTD3, DDPG):
-    """SB3's DDPG on the fast engine."""
+class TD3(AcceleratedActorCritics, sb3.TD3, Placed, OffPolicyAlgorithm):
+    """SB3's TD3, on the fast engine."""
+
+    fast_engine_class = TD3Engine
+
+
+class DDPG(TD3, sb3.DDPG):
+    """SB3's DDPG, on the fast engine."""

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 from .. import terminal
 from ..errors import BerthError, RequestError, Stopped, explaining_storage, suggest
@@ -17,12 +18,19 @@ COMMANDS = ("plan", "resume", "evaluate", "export", "status", "report", "doctor"
 
 def main() -> int:
     """Run the command that `sys.argv` names, and return its exit code."""
-    code = _run()
+
+    def command() -> None:
+        name, arguments = _split(sys.argv[1:])
+        importlib.import_module(f".{name}", __name__).main(arguments)
+
+    trains = sys.argv[1:2] == ["resume"] or set(sys.argv[1:2]).isdisjoint(COMMANDS)
+    code = run(command, resumable=trains)
     exit_despite_threads(code)
     return code
 
 
-def _run() -> int:
+def run(command: Callable[[], None], *, resumable: bool) -> int:
+    """Call a command, show any error that it raises, and return the exit code."""
     terminal.show_logs()
     logging.raiseExceptions = False  # a full disk is reported once, not for every line of the log
     # `python -m app` imports from the current folder, so the console script must too.
@@ -31,9 +39,8 @@ def _run() -> int:
     try:
         if sys.platform == "win32":
             raise RequestError("Berth does not run on Windows itself. Run it under WSL2.")
-        command, arguments = _split(sys.argv[1:])
-        with handling(stop_now), explaining_storage(resumable=command in ("train", "resume")):
-            importlib.import_module(f".{command}", __name__).main(arguments)
+        with handling(stop_now), explaining_storage(resumable=resumable):
+            command()
     except BerthError as error:
         log.error("%s", error)
         return error.exit_code

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from ..config.fields import Mark, is_under
 from ..config.files import read_hydras_copy
 from ..config.resume_overrides import overridden
-from ..config.schema import Config, Values
+from ..config.rules import checked_config
+from ..config.schema import Config, Values, laid_over
 from ..devices.allocation import lease_gpus, request_devices
 from ..devices.inventory import take_inventory
 from ..devices.planner import eval_envs, make_plan, settle
@@ -65,10 +66,14 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     model = str(changes.pop("model", model))
     stored: Any = _config_of(run)
     # Where it trained says nothing about this node.
-    fresh = {"device": _ANYWHERE, "tracker.name": "local", "vecenv.workers": "auto"}
+    fresh: Values = {"device": _ANYWHERE, "tracker.name": "local", "vecenv.workers": "auto"}
     fresh |= {"eval.video": changes.pop("video", False), "callbacks": []}
     look_where_it_ran(run)
     set_as_users(kept_variables(run, stored))
+    # What the run was evaluated on becomes its env, so that what is typed here wins over it.
+    own = checked_config(overridden(stored, fresh))
+    fresh |= {"env.id": own.eval_env.id, "eval.env": None, "eval.kwargs": {}}
+    fresh["env.kwargs"] = laid_over(stored["env"]["kwargs"] or {}, own.eval.kwargs)
     config = check_values(overridden(overridden(stored, fresh), changes), run)
     return SavedPolicy(run, model, _as_evaluation(config))
 
@@ -86,11 +91,11 @@ def loaded(saved: SavedPolicy) -> Iterator[tuple["Policy", Pool, PlacementMonito
         log.warning("%s", warning)
     count = config.vecenv.n_envs
     with start_pool(config, count, plan.workers, training=False, cores=allocation.cores) as pool:
-        from ..algorithms.build import use_device  # only now, since torch must wait for the mask
+        from ..algorithms.build import set_up_torch  # only now, since torch must wait for the mask
         from ..algorithms.saving import load_saved
 
         placement = PlacementMonitor(plan, setup, inventory.gpus, [pool.observe])
-        device = use_device(plan.learner, setup)
+        device = set_up_torch(plan.learner, setup)
         yield load_saved(saved.run, saved.model, config, device), pool, placement
         placement.check()
 
@@ -121,6 +126,7 @@ def _as_evaluation(config: Config) -> Config:
     return replace(
         config,
         device=devices,
+        env=config.eval_env,
         vecenv=replace(vecenv, n_envs=count, workers=workers, restarts=0),
         eval=replace(config.eval, every=0),
         engine=replace(config.engine, name="sb3"),

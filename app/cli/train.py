@@ -1,5 +1,6 @@
 """The bare command: train one run, or with -m a sweep."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import RequestError
@@ -10,16 +11,19 @@ from ..hydra_adapter.sweeps import holds_sweep, is_search, start_grid
 from ..hydra_adapter.tasks import run_single
 from ..runs.folder import check_unused, holds_run
 
+OnFolder = Callable[[Path, bool], None]
 
-def main(arguments: list[str]) -> None:
-    """Run the command."""
+
+def main(arguments: list[str], on_folder: OnFolder = lambda folder, is_sweep: None) -> None:
+    """Run the command. `on_folder` is told its folder, and whether that is a sweep's."""
     command = CommandLine(arguments)
     if command.answer_flags():
         return
     if (composed := command.compose_single()) is None:
-        _sweep(command)
+        _sweep(command, on_folder)
         return
     config, folder = check_request(composed), output_folder(composed, "run")
+    on_folder(folder, False)
     if config.resume and holds_run(folder):
         resume_same_run(folder, composed)
     else:
@@ -27,9 +31,10 @@ def main(arguments: list[str]) -> None:
         run_single(composed, config, folder, fresh=True)
 
 
-def _sweep(command: CommandLine) -> None:
+def _sweep(command: CommandLine, on_folder: OnFolder) -> None:
     master = command.compose_sweep()
     folder = Path(master.hydra.sweep.dir)
+    on_folder(folder.absolute(), True)
     with naming_files(master):
         if holds_sweep(folder) and str(master.get("resume")).lower() == "true":
             resume_same_sweep(folder.absolute(), master)

@@ -4,6 +4,7 @@ No other file tells algorithms apart by name. To add one, write its spec here, l
 and put its defaults in conf/algo/.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
@@ -20,6 +21,7 @@ from .fields import (
     NonNegative,
     Positive,
     Text,
+    dotted_name,
     either,
     keyword_of,
     number,
@@ -40,6 +42,13 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Named:
+    """A schedule of the user's: a function of the share of the run that remains."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Noise:
     """Noise that is added to the actions while exploring."""
 
@@ -47,16 +56,18 @@ class Noise:
     std: NonNegative = 0.1
 
 
-def _schedule(value: object) -> float | Linear:
-    value = keyword_of(value)
-    try:
-        if isinstance(value, str) and value.startswith("lin_"):
-            return Linear(_positive(value.removeprefix("lin_")))
+def _schedule(value: object) -> float | Linear | Named:
+    with contextlib.suppress(ValueError):
+        if isinstance(word := keyword_of(value), str) and word.startswith("lin_"):
+            return Linear(_positive(word.removeprefix("lin_")))
         return float(number(0)(value))
-    except ValueError:
-        raise ValueError(
-            "a number of 0 or more, or a linear schedule such as lin_3e-4 (the only schedule)"
-        ) from None
+    with contextlib.suppress(ValueError):
+        if not (name := dotted_name(value)).isidentifier():
+            return Named(name)
+    raise ValueError(
+        "a number of 0 or more, a linear schedule such as lin_3e-4, or a function such as "
+        "my_module.cosine"
+    )
 
 
 def _train_freq(value: object) -> tuple[int, str]:
@@ -83,7 +94,7 @@ def _noise(value: object) -> Noise:
 
 
 Names = tuple[str, ...]
-Schedule = Annotated[float | Linear, _schedule]
+Schedule = Annotated[float | Linear | Named, _schedule]
 CountOrAll = Annotated[int, whole(-1)]
 
 
@@ -210,7 +221,7 @@ class A2c(ActorCritic, Sde, RolloutBuffer):
     """Advantage actor-critic."""
 
     target = "stable_baselines3.A2C"
-    fast_class = "a2c.FastA2C"
+    fast_class = "a2c.A2C"
     log_interval = 100
 
     rms_prop_eps: Positive
@@ -228,7 +239,7 @@ class Clipped(ActorCritic):
     batch_size: Count
     n_epochs: Count
     clip_range: Schedule
-    clip_range_vf: Annotated[float | Linear | None, optional(_schedule)]
+    clip_range_vf: Annotated[float | Linear | Named | None, optional(_schedule)]
     target_kl: Annotated[float | None, optional(_positive)]
 
     def problems(self, n_envs: int) -> Iterator[str]:
@@ -245,7 +256,7 @@ class Ppo(Clipped, Sde, RolloutBuffer):
     """Proximal policy optimisation."""
 
     target = "stable_baselines3.PPO"
-    fast_class = "ppo.FastPPO"
+    fast_class = "ppo.PPO"
     recurrent_variant = "ppo_lstm"
 
 
@@ -330,7 +341,7 @@ class Dqn(OffPolicy):
     """Deep Q-learning."""
 
     target = "stable_baselines3.DQN"
-    fast_class: ClassVar[str | None] = "dqn.FastDQN"
+    fast_class: ClassVar[str | None] = "dqn.DQN"
     actions = ("Discrete",)
 
     tau: Fraction
@@ -374,7 +385,7 @@ class Ddpg(Continuous):
     """Deep deterministic policy gradient."""
 
     target = "stable_baselines3.DDPG"
-    fast_class = "td3.FastDDPG"
+    fast_class = "td3.DDPG"
     default_width = 400
 
     tau: Fraction
@@ -385,7 +396,7 @@ class Td3(Ddpg):
     """Twin delayed DDPG."""
 
     target = "stable_baselines3.TD3"
-    fast_class = "td3.FastTD3"
+    fast_class = "td3.TD3"
 
     policy_delay: Count
     target_policy_noise: NonNegative
@@ -416,7 +427,7 @@ class Sac(Soft):
     """Soft actor-critic."""
 
     target = "stable_baselines3.SAC"
-    fast_class: ClassVar[str | None] = "sac.FastSAC"
+    fast_class: ClassVar[str | None] = "sac.SAC"
 
     tau: Fraction
     target_update_interval: Count

@@ -14,6 +14,11 @@ from ..errors import RequestError, suggest
 def check_findable(module: str, key: str) -> None:
     """Refuse a module whose top-level package does not exist, without importing anything."""
     top = module.partition(".")[0]
+    if top == "__main__":
+        raise RequestError(
+            f"{key}: a run has processes of its own, which cannot see what a script or a notebook "
+            "defines. Move it to a module, and name that."
+        )
     if top not in sys.modules and not (top and importlib.util.find_spec(top)):
         raise _no_module(top, key)
 
@@ -52,7 +57,8 @@ def locate(name: str, key: str, home: str | None = None) -> Any:
         raise RequestError(f"{key}: {name} needs its module, as in my_module.{name}.")
     module = import_users_module(module_name, key)
     if not callable(getattr(module, last, None)):
-        raise RequestError(f"{key}: {module_name} has no class {last}.{suggest(last, dir(module))}")
+        hint = suggest(last, dir(module))
+        raise RequestError(f"{key}: {module_name} has no class {last}, nor such a function.{hint}")
     return getattr(module, last)
 
 

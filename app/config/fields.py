@@ -137,7 +137,7 @@ def _fields(schema: Any) -> dict[str, _Field]:
         if field.compare:  # a field that is not compared, as `Config.written`, is not a key
             kind, *notes = get_args(hints[field.name]) or [hints[field.name]]
             marks = notes.pop() if notes and isinstance(notes[-1], Mark) else Mark(0)
-            required = field.default is dataclasses.MISSING
+            required = field.default is field.default_factory is dataclasses.MISSING
             found[field.name.removesuffix("_")] = _Field((*notes, kind)[0], required, marks)
     return found
 

@@ -1,6 +1,6 @@
 """The typed, frozen config of a run. The defaults are in conf/."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,6 +43,9 @@ POLICY_KINDS = {"mlp": "Mlp", "cnn": "Cnn", "multi_input": "MultiInput", "linear
 
 _PLACEMENT = Mark.OPERATIONAL | Mark.EVALUATION
 MaybeDevice = Annotated[str | None, optional(parse_device)]
+EnvArguments = Annotated[
+    dict[str, Any], lambda v: arguments({} if v is None else v), Mark.EVALUATION
+]
 # A stored config keeps this unresolved, and it is filled in only as a job starts. That way a run
 # can be moved, and the configs of two seeds do not differ in their folders.
 RUN_FOLDER = "${hydra:runtime.output_dir}"
@@ -91,6 +94,7 @@ class VecEnvConfig:
     workers: Annotated[int | None, _or_auto(whole(1, MAX_ENVS)), _PLACEMENT]
     step_timeout: Annotated[float | None, optional(number(0, above=True)), Mark.OPERATIONAL]
     restarts: Annotated[CountOrZero, Mark.OPERATIONAL]
+    wrappers: Annotated[Calls, Mark.EVALUATION] = ()
 
     @property
     def batched(self) -> bool:
@@ -128,7 +132,7 @@ class EnvConfig:
     """The `env` group: which env to make, and what to wrap it in."""
 
     id: Annotated[Text, Mark.EVALUATION]
-    kwargs: Annotated[dict[str, Any], lambda v: arguments({} if v is None else v), Mark.EVALUATION]
+    kwargs: EnvArguments
     wrappers: Annotated[Calls, Mark.EVALUATION]
     normalize: Annotated[Normalize | None, _flag_or(Normalize, "env.normalize")]
     frame_stack: Annotated[int, whole(1, 1024)]
@@ -212,6 +216,8 @@ class EvalConfig:
     deterministic: Annotated[Flag, Mark.EVALUATION]
     background: Annotated[Flag, Mark.OPERATIONAL] = False
     video: Annotated[Flag, Mark.OPERATIONAL] = False
+    env: Annotated[MaybeText, Mark.EVALUATION] = None  # in place of env.id
+    kwargs: EnvArguments = field(default_factory=dict)  # laid over env.kwargs
 
 
 @dataclass(frozen=True)
@@ -234,11 +240,16 @@ class Preset:
     samples_per_update: Annotated[float | None, optional(number(0))] = None  # the preset's own
 
 
+def _trackers(value: object) -> tuple[str, ...]:
+    names = list_of(one_of("local", "tensorboard", "wandb"))
+    return tuple(dict.fromkeys(names(value if isinstance(value, list) else [value])))
+
+
 @dataclass(frozen=True)
 class TrackerConfig:
     """The `tracker` group: where metrics are sent. Every key but `name` is for W&B."""
 
-    name: Annotated[str, one_of("local", "tensorboard", "wandb")]
+    name: Annotated[tuple[str, ...], _trackers]  # one or several
     project: MaybeText = None
     entity: MaybeText = None
     group: MaybeText = None
@@ -275,10 +286,22 @@ class Config:
         return marked_keys(cls, mark)
 
     @property
+    def eval_env(self) -> EnvConfig:
+        """The env that the policy is evaluated on."""
+        kwargs = laid_over(self.env.kwargs, self.eval.kwargs)
+        return replace(self.env, id=self.eval.env or self.env.id, kwargs=kwargs)
+
+    @property
     def rounded_timesteps(self) -> int:
         """The timestep at which training really ends, since SB3 always finishes a rollout."""
         rollout = self.vecenv.n_envs * self.algo.rollout_steps
         return -(-self.total_timesteps // rollout) * rollout
+
+
+def laid_over(below: Values, above: Values) -> Values:
+    """Merge two nested mappings. The values of `above` win."""
+    both = (k for k in above if isinstance(above[k], dict) and isinstance(below.get(k), dict))
+    return below | above | {key: laid_over(below[key], above[key]) for key in both}
 
 
 def with_folder(values: Any, folder: Path) -> Any:

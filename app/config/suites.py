@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import re
-import sys
 from dataclasses import dataclass
 
 import gymnasium as gym
@@ -12,6 +11,8 @@ from gymnasium.envs.registration import parse_env_id
 from ..errors import RequestError, check_extra, suggest
 from .dotted import check_findable
 from .schema import EnvConfig
+
+STOCK_IDS = frozenset(gym.registry)  # before any module of the user's is imported
 
 
 @dataclass(frozen=True)
@@ -101,11 +102,11 @@ def check_env_id(env_id: str) -> None:
     suite = suite_of(env_id)
     if suite and suite.module and suite.extra:
         check_extra(f"env={env_id}", suite.extra, suite.module)
-    check_registered(env_id, env_id)
+    check_registered(env_id)
 
 
-def check_registered(name: str, typed: str) -> None:
-    """Refuse a `name` that Gymnasium does not know. `typed` is the id as the user gave it."""
+def check_registered(name: str) -> None:
+    """Refuse an id that Gymnasium does not know."""
     if name not in gym.registry and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")  # registers the Atari games
     if name in gym.registry:
@@ -118,14 +119,7 @@ def check_registered(name: str, typed: str) -> None:
     if versions and wanted[2] is None:
         return  # Gymnasium takes the latest
     hint = f" Did you mean {versions[-1]}?" if versions else suggest(name, gym.registry)
-    if module := typed.rpartition(":")[0]:
-        hint = hint.replace("mean ", f"mean {module}:")
-        if "gym" in sys.modules:
-            hint += (
-                " An env that is registered with the old Gym is not seen: use gymnasium.register."
-            )
-        raise RequestError(f"env={typed}: {module} registers no env of that name.{hint}")
     raise RequestError(
-        f"env={typed}: Gymnasium has no env of that name.{hint} For an env of your own, name the "
-        "module that registers it: env=my_module:MyEnv-v0."
+        f"env={name}: Gymnasium has no env of that name.{hint} For an env of your own, name its "
+        "module too: env=my_module:MyEnv."
     )

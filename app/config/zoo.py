@@ -32,7 +32,6 @@ _OLD_HER = (
     "algorithm's file, with replay_buffer_class: HerReplayBuffer"
 )
 _REFUSED = {
-    "vec_env_wrapper": "its state could not be checkpointed or saved. Use env_wrapper",
     "device": "a preset never chooses the device. Give device= on the command line",
     **dict.fromkeys(("model_class", "online_sampling", "max_episode_length"), _OLD_HER),
 }
@@ -129,6 +128,8 @@ def _places(key: str, value: Any, algo: str) -> Values:
         return {"env.info_keys": value.get("info_keywords", [])}
     if key == "callback":
         return {"callbacks": _listed(value)}
+    if key == "vec_env_wrapper":
+        return {"vecenv.wrappers": _listed(value)}
     if key == "env_wrapper":
         return _wrappers(_listed(value))
     if key not in known:

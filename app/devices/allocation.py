@@ -118,6 +118,16 @@ def request_devices(config: Config, inventory: Inventory) -> Request:
     return Request(learner, envs, evaluation, needs, waits)
 
 
+def request_one_device(key: str, spec: str, inventory: Inventory) -> Request:
+    """Read a request for one device that everything shares, as a script makes it."""
+    if spec == "cuda" and not inventory.usable:
+        raise no_gpu(key, spec, inventory)
+    named = tuple(named_gpus(key, spec, inventory)[:1]) if names_a_gpu(spec) else ()
+    any_gpu = spec in ("auto", "cuda") and bool(inventory.usable)
+    role = RoleRequest(spec, f"{key}={spec}", next(iter(named), None), any_gpu)
+    return Request(role, role, None, Needs(named, any_gpu), waits=spec == "cuda")
+
+
 def choose_gpu(candidates: Iterable[Gpu], inventory: Inventory) -> Gpu | None:
     """Pick the least used GPU, and of equals the largest. Single runs and sweeps both call this."""
 
@@ -142,23 +152,34 @@ def allocate(request: Request, inventory: Inventory) -> Allocation:
 
 
 def lease_gpus(request: Request, inventory: Inventory, folder: Path) -> Allocation:
-    """Lease a single run's GPUs until this process ends, waiting if it asked for a free one."""
+    """Lease a single run's GPUs until this process and its children end."""
+    allocation, leases = take_leases(request, inventory, folder)
+    keep_open(leases)
+    return allocation
+
+
+def take_leases(
+    request: Request, inventory: Inventory, folder: Path, waiting: int = logging.INFO
+) -> tuple[Allocation, list[int]]:
+    """Lease GPUs, waiting if a free one was asked for, and saying so at the log level `waiting`.
+
+    Each lease is an open file, and lasts until that is closed.
+    """
     said = None
     while (allocation := allocate(request, inventory)).gpus:
         try:
             with taking_turn() as holders:
                 inventory = replace(inventory, holders=holders)
                 if not (allocation := allocate(request, inventory)).waiting:
-                    keep_open([take_lease(gpu, folder) for gpu in allocation.gpus])
-                    break
+                    return allocation, [take_lease(gpu, folder) for gpu in allocation.gpus]
         except LeaseError as error:
             log.warning("%s This run goes on without a lease.", error)
             break
         if said != (said := inventory.who_has(inventory.usable)):
-            log.info("Waiting for a free GPU:\n%s", said)
+            log.log(waiting, "Waiting for a free GPU:\n%s", said)
         time.sleep(_POLL_SECONDS)
         inventory = inventory.refreshed()
-    return allocation
+    return allocation, []
 
 
 def _auto_learner(config: Config, inventory: Inventory) -> tuple[bool, str]:
@@ -172,7 +193,7 @@ def _auto_learner(config: Config, inventory: Inventory) -> tuple[bool, str]:
 
 
 def _auto_envs(config: Config, inventory: Inventory) -> tuple[bool, str]:
-    if suite := cpu_suite(config.env):
+    if (suite := cpu_suite(config.env)) and cpu_suite(config.eval_env):
         return False, f"{suite.name} envs run on the CPU"
     if not inventory.usable:
         return False, inventory.why_no_gpu()

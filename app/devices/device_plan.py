@@ -42,6 +42,11 @@ class ProcessPlan:
         """Say whether it computes on its GPU; None if that is not settled yet."""
         return setup.on_gpu if self.follows_learner else self.gpu is not None
 
+    def held(self, setup: LearnerSetup, planned: int) -> range:
+        """Return its envs. A factory may have made another number than the `planned` one."""
+        holds_all = self.role is not Role.EVAL and len(self.envs) == planned
+        return range(setup.n_envs) if holds_all and setup.n_envs else self.envs
+
     def device(self, setup: LearnerSetup) -> str:
         """Say where it computes, for people."""
         return {True: self.gpu_label, False: "cpu", None: _AT_START}[self.on_gpu(setup)]
@@ -97,6 +102,11 @@ class Plan:
         everyone = (self.learner, *self.workers, self.eval_worker, self.evaluator)
         return [process for process in everyone if process is not None]
 
+    @property
+    def n_envs(self) -> int:
+        """How many training envs it is made for."""
+        return (self.workers[-1] if self.workers else self.learner).envs.stop
+
     def as_json(
         self,
         setup: LearnerSetup,
@@ -132,11 +142,13 @@ class Plan:
             return name, device, sees, threads, str(envs or "-"), self._why(process, setup)
 
         rows: list[tuple[str, ...]] = [("process", "device", "sees", "threads", "envs", "why")]
-        rows.append(row(self.learner, self.learner.name, len(self.learner.envs)))
+        rows.append(
+            row(self.learner, self.learner.name, len(self.learner.held(setup, self.n_envs)))
+        )
         if self.workers:
             count = len(self.workers)
             name = f"env workers 0-{count - 1}" if count > 1 else self.workers[0].name
-            rows.append(row(self.workers[0], name, self.workers[-1].envs.stop))
+            rows.append(row(self.workers[0], name, setup.n_envs or self.n_envs))
         rows += [row(p, p.name, len(p.envs)) for p in (self.eval_worker, self.evaluator) if p]
         if not (choices := [(key, c.value, c.why) for key, c in self._choices(setup).items()]):
             return columns(rows)
@@ -176,7 +188,7 @@ class Plan:
             "mask": process.variables[MASK],
             "threads": process.threads or setup.threads,
             "core": process.core,
-            "envs": list(process.envs),
+            "envs": list(process.held(setup, self.n_envs)),
             "variables": dict(process.variables),
             "why": self._why(process, setup),
         }

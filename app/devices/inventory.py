@@ -7,7 +7,7 @@ from ..errors import BerthError, RequestError
 from ..process.parent import call_in_child, inherited_environ
 from . import cuda, host, nvml
 from .gpu import MASK, UNUSABLE, Gpu, apply_mask, bare, has_integers, matching
-from .leases import Holder, Holders, lease_key, read_holders
+from .leases import PLACED_VARIABLE, Holder, Holders, lease_key, read_holders
 
 # Past this share of its memory, a card is taken to be another program's.
 BUSY = 0.5
@@ -134,6 +134,10 @@ def _allowed(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[int, Gpu]:
     cards = [gpu for gpu in gpus if gpu.parent is None]
     if MASK not in environ:
         return {card.index: card for card in cards}
+    _, name, uuid = (environ.get(PLACED_VARIABLE, "").split() + [""] * 3)[:3]
+    if environ[MASK] == uuid and (number := name.removeprefix("cuda:")).isdecimal():
+        # In the child of a script that has placed itself, the GPU keeps its name too.
+        return {n: gpu for gpu in apply_mask(uuid, gpus, cards) for n in (int(number), 0)}
     by_bus = environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or "SLURM_JOB_ID" in environ
     alike = len({card.name for card in cards}) <= 1
     if has_integers(environ[MASK]) and not by_bus and not alike:

@@ -47,6 +47,7 @@ class LearnerSetup:
     threads: int | None
     engine: EngineChoice
     why: str | None  # for the device, if it is not simply the one in the plan
+    n_envs: int | None = None  # how many training envs there turned out to be
 
 
 def choose_setup(
@@ -119,7 +120,10 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     why = "SB3's algorithm and files, with less overhead"
     if on_gpu is None or policy is None:
         return EngineChoice(True, why)
-    asked, obstacle = config.engine.backend, _against_tape(config, policy, on_gpu)
+    batch = getattr(config.algo, "batch_size", config.algo.rollout_steps * config.vecenv.n_envs)
+    mlp = policy == "mlp" and not config.policy.features_extractor_class
+    obstacle = against_tape(on_gpu, _has_own_modules(config), mlp, batch * _widest_layer(config))
+    asked = config.engine.backend
     if asked == "tape" and obstacle:
         raise RequestError(f"engine.backend=tape cannot be used: {obstacle}. Leave it at auto.")
     graphs, note = False, ""
@@ -138,8 +142,8 @@ def _not_covered(config: Config) -> str | None:
     algo, policy = config.algo, config.policy
     if algo.fast_class is None:
         return algo.name
-    if algo.class_ or policy.class_:
-        return f"{'an algorithm' if algo.class_ else 'a policy'} class of your own"
+    if policy.class_:
+        return "a policy class of your own"
     if policy.kwargs:
         return "policy.kwargs"
     optimizer = _short(policy.optimizer_class or algo.default_optimizer, "optim")
@@ -154,17 +158,15 @@ def _not_covered(config: Config) -> str | None:
     return None
 
 
-def _against_tape(config: Config, policy: str, on_gpu: bool) -> str | None:
-    batch = getattr(config.algo, "batch_size", config.algo.rollout_steps * config.vecenv.n_envs)
+def against_tape(on_gpu: bool, own_modules: bool, mlp: bool, largest: int) -> str | None:
+    """Say why a model is not for the tape. `largest` is its batch size times its widest layer."""
     if on_gpu:
         return "the learner is on a GPU"
-    if _has_own_modules(config):
+    if own_modules:
         return _OWN_MODULES
-    if policy != "mlp" or config.policy.features_extractor_class:
+    if not mlp:
         return "only MLP policies are recorded"
-    if batch * _widest_layer(config) > _TAPE_LIMIT:
-        return "batches this large gain nothing from a recording"
-    return None
+    return "batches this large gain nothing from a recording" if largest > _TAPE_LIMIT else None
 
 
 def _has_own_modules(config: Config) -> bool:

@@ -26,6 +26,8 @@ from ..runs.lock import try_lock
 from .gpu import Gpu
 
 FOLDER_VARIABLE = "BERTH_LEASE_DIR"
+# What `use_device` leaves for a script's children: its pid, the GPU's name there, and its UUID.
+PLACED_VARIABLE = "BERTH_PLACED"
 # Not TMPDIR, which is often private to a user or a job.
 _DEFAULT_FOLDER = "/tmp/berth-leases"
 _SUFFIX = ".lease"
@@ -74,6 +76,8 @@ def read_holders(*, tidy: bool = False) -> Holders:
     `tidy` also removes the files of ended leases, which is only safe inside `taking_turn`.
     """
     holders: Holders = {}
+    # A script that has placed itself shares its GPU with its children, which must not wait.
+    placed_by = os.environ.get(PLACED_VARIABLE, "").partition(" ")[0]
     for path in sorted(lease_folder().glob(f"*{_SUFFIX}")):
         with contextlib.suppress(OSError):
             fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -81,7 +85,8 @@ def read_holders(*, tidy: bool = False) -> Holders:
                 if not stat.S_ISREG(os.fstat(fd).st_mode):
                     continue
                 if not try_lock(fd, fcntl.LOCK_SH):
-                    holders.setdefault(path.name.partition(".")[0], []).append(_holder(fd))
+                    if str((holder := _holder(fd)).pid) != placed_by:
+                        holders.setdefault(path.name.partition(".")[0], []).append(holder)
                 elif tidy:
                     path.unlink()
             finally:

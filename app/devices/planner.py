@@ -65,7 +65,7 @@ def make_plan(
     n_envs = config.vecenv.n_envs
     count = 1 if config.vecenv.batched else config.vecenv.workers or min(n_envs, allocation.cores)
     count = count if has_workers else 0
-    shares = [range(n_envs * i // count, n_envs * (i + 1) // count) for i in range(count)]
+    shares = share_out(n_envs, count)
     workers = [
         process(f"env worker {i}", Role.ENV, envs.gpu, s, envs.why) for i, s in enumerate(shares)
     ]
@@ -115,6 +115,11 @@ def settle(config: Config, plan: Plan, policy: str, *, gpu_computes: bool = True
     return choose_setup(config, policy, plan.learner_has_gpu, threads, cores, gpu_computes)
 
 
+def share_out(n_envs: int, workers: int) -> list[range]:
+    """Divide the envs evenly among the workers."""
+    return [range(n_envs * i // workers, n_envs * (i + 1) // workers) for i in range(workers)]
+
+
 def variables_for(
     gpu: Gpu | None, threads: int, environ: Mapping[str, str], more: Mapping[str, str]
 ) -> dict[str, str]:
@@ -130,7 +135,7 @@ def variables_for(
 
 def eval_envs(config: Config) -> int:
     """Return how many envs evaluation plays side by side."""
-    most = _CHEAP_EVAL_ENVS if suite_of(config.env.id) else config.vecenv.n_envs
+    most = _CHEAP_EVAL_ENVS if suite_of(config.eval_env.id) else config.vecenv.n_envs
     return min(config.eval.episodes, most)
 
 

@@ -57,22 +57,28 @@ def probe_rendering(
     config: Config, inventory: Inventory, gpus: Collection[Gpu | None]
 ) -> Rendering:
     """Ask the drivers how envs on `gpus` render. This starts a short process for each GPU."""
-    suite = cpu_suite(config.env)
+    suite = cpu_suite(config.env) and cpu_suite(config.eval_env)
     renders = config.env.kwargs.get("render_mode") == "rgb_array" and not suite
     if (not inventory.gpus and not renders) or (suite and suite.extra != "mujoco"):
         return Rendering()
-    egl = {}
-    for gpu in filter(None, gpus):
-        if found := call_in_child(find_egl_device, gpu.uuid, variables={MASK: gpu.uuid}):
-            egl[gpu.uuid] = found
-    software = software_renderer(inventory) if len(egl) < len(gpus) else None
-    ours = suite_of(config.env.id)
-    stranded = len(egl) < len(gpus) and not software and "MUJOCO_GL" not in inventory.environ
+    found, ours = find_rendering(inventory, gpus), suite_of(config.eval_env.id)
+    stranded = len(found.egl) < len(gpus) and not found.software
+    stranded &= "MUJOCO_GL" not in inventory.environ
     if stranded and config.eval.video and ours and ours.extra == "mujoco":
         raise RequestError(
             "MuJoCo has nothing to render on: EGL lists no GPU of the plan, and there is no "
             "software renderer. Install OSMesa (apt install libosmesa6), or see `berth doctor`."
         )
+    return found
+
+
+def find_rendering(inventory: Inventory, gpus: Collection[Gpu | None]) -> Rendering:
+    """Ask the drivers how any env on `gpus` would render."""
+    egl = {}
+    for gpu in filter(None, gpus):
+        if found := call_in_child(find_egl_device, gpu.uuid, variables={MASK: gpu.uuid}):
+            egl[gpu.uuid] = found
+    software = software_renderer(inventory) if len(egl) < len(gpus) else None
     return Rendering(egl, software, host.mujoco_counts_cuda_ids())
 
 

@@ -55,7 +55,7 @@ class PlacementMonitor:
         reports = {self._plan.learner.name: observe()}
         for source in self._sources:
             reports |= source()
-        verdict = verify(self._plan, reports, self._gpus)
+        verdict = verify(self._plan.processes, reports, self._gpus)
         if (observed := self._observed | verdict.observed) != self._observed:
             self._observed = observed
             self._write()
@@ -80,13 +80,15 @@ class Verdict:
     doubts: list[str] = field(default_factory=list)
 
 
-def verify(plan: Plan, reports: Mapping[str, ProcessReport], gpus: Sequence[Gpu]) -> Verdict:
+def verify(
+    processes: Sequence[ProcessPlan], reports: Mapping[str, ProcessReport], gpus: Sequence[Gpu]
+) -> Verdict:
     """Compare each process's own report, and NVML's list of contexts, with the plan."""
     contexts = nvml.read_contexts() if gpus else []
     ours = {report.pid for report in reports.values()}
     trusted = pids_are_the_hosts()
     verdict = Verdict()
-    for process in plan.processes:
+    for process in processes:
         if report := reports.get(process.name):
             family = _family(report.pid, ours) if contexts else set()
             listed = [context for context in contexts if context.pid in family]

@@ -1,22 +1,22 @@
-"""The base class of the fast algorithms.
+"""The base class of the fast engines, each of which collects and trains for one SB3 model.
 
-Before it acts or updates, a fast algorithm checks that the model is still as the engine assumes.
-If it is not, the engine adopts the change, or steps down to slower code and says so.
+Before it acts or updates, an engine checks that the model is still as it assumes. If it is not, the
+engine adopts the change, or steps down to slower code and says so.
 """
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, SupportsFloat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, SupportsFloat
 
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.torch_layers import NatureCNN
-from stable_baselines3.common.type_aliases import MaybeCallback
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..devices.device_plan import ADOPTED, EngineChange
+from .callbacks import is_passive
+from .extra_loss import ExtraLoss, Hook
 from .guards import (
     Guard,
     Guards,
@@ -25,6 +25,7 @@ from .guards import (
     engine_obstacle,
     first_broken,
     flat_obstacle,
+    own_methods,
     replaced_methods,
 )
 from .optimizer import (
@@ -40,52 +41,114 @@ from .program import Backend, Runner
 
 log = logging.getLogger(__name__)
 
-# With no callback and no module of the user's, no code of theirs is handed the model while it
+# With no callback, subclass or module of the user's, no code of theirs is handed the model while it
 # learns. The guards are then only a safety net, and this many updates may pass between checks.
 _MOST_UNCHECKED = 15
 
 
-class FastAlgorithm(BaseAlgorithm):
-    """A mixin that runs an SB3 algorithm on the fast engine.
+class Engine:
+    """Does a model's work faster, on the model's own networks, optimisers and buffers.
 
-    List it before the SB3 algorithm among a class's bases, and call `accelerate` before `learn`.
+    It is an object apart, so that no name in a user's subclass of the model can collide with its
+    own. What it lacks is read from the model, so `self.gamma` is the model's. Write to
+    `self.model`.
     """
 
-    backend: Backend | None = None  # None while SB3's own code runs
-    _flat = False  # whether `FlatOptimizer` takes the gradient steps, rather than torch's own
-    _watched = True  # whether a user's callback may read or change the model between steps
-    _unsaved = frozenset(["_watched", "_unchecked"])
+    # The methods by which a subclass of the model may add to a loss.
+    hooks: ClassVar[Sequence[Hook]] = ()
 
-    def accelerate(self, backend: Backend) -> None:
-        """Switch a new model to the fast engine.
+    device: torch.device
+    policy: Any
 
-        This moves the parameters, so nothing else may refer to their memory yet.
-        """
-        stock = set(vars(self))
-        self.backend, self._flat, self._runner = backend, True, Runner(self, backend)
-        self.engine_changes: list[EngineChange] = []
-        self.on_engine_change: Callable[[EngineChange], None] | None = None
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.started = False
+        self.backend: Backend | None = None  # None while SB3's own code runs
+        self.changes: list[EngineChange] = []
+        self.on_change: Callable[[EngineChange], None] | None = None
+        self.heeds_hooks = True
+        self._extras: Mapping[str, ExtraLoss] = {}
+        self._flat = False  # whether `FlatOptimizer` takes the gradient steps, or torch's own
+        self._learning = False
+        self._watched = True  # whether a user's code may read or change the model between steps
         self._optimizers: list[FlatOptimizer] = []
         self._guards: Guards | None = None
         self._unchecked = 0
-        self._unsaved |= {"_unsaved", *vars(self)} - stock
-        for module in self.policy.modules():
-            if type(module) is NatureCNN and self.device.type == "cpu":
-                module.register_forward_pre_hook(_channels_last)
-        self.repack()
 
-    def repack(self) -> None:
-        """Pack the networks and their optimisers' state into flat vectors, as a resume needs."""
-        self._step_down_if_needed()
-        if self._flat:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()  # it is bound to this model's memory, so a copy makes its own
+
+    def pack(self) -> None:
+        """Move the networks and their optimisers' state into flat vectors, if they allow it.
+
+        Nothing else may refer to their memory yet.
+        """
+        with contextlib.suppress(AttributeError):  # `start` will say what the policy lacks
+            parts = self.parts()
+            if engine_obstacle(self.model, parts) or flat_obstacle(parts, self.device):
+                return
             for tensors in self._vectors():
                 pack(tensors)
             order = [tensor for tensors in self._vectors() for tensor in tensors]
-            for optimizer in self.parts().optimizers:
+            for optimizer in parts.optimizers:
                 states = [state for p in order if (state := optimizer.state.get(p))]
                 for name in OPTIMIZERS[type(optimizer)].moments if states else ():
                     pack(state[name] for state in states)
+
+    def start(self, backend: Backend | None) -> None:
+        """Take over on `backend`, or on the fastest one below it that the model allows."""
+        self.started, self.backend, self._flat = True, backend, backend is not None
+        self._runner = Runner(self, backend or Backend())
+        self._extras = self._find_extras()
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        """Inspect the whole model, and make everything anew for it as it is now."""
+        self._step_down_if_needed()
         self._build()
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        """Mark a block in which the caller does not touch the model, as within `learn`."""
+        self._learning = True
+        try:
+            yield
+        finally:
+            if not self._watched:
+                self._watched = True
+                self._expose_gradients()
+            self._learning = False
+
+    def expect(self, callback: BaseCallback) -> None:
+        """Get ready to learn under a callback."""
+        model = self.model
+        subclassed = not type(model).__module__.startswith("berth.") or bool(own_methods(model))
+        self._watched = subclassed or not self._learning or not is_passive(callback)
+        self._unchecked = _MOST_UNCHECKED
+        if self.check(updating=True):
+            # The guards watch only some methods of the classes. The full check looks at all.
+            flat = self._flat
+            self._step_down_if_needed()
+            if self._flat != flat:
+                self._build()
+
+    def update(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
+        """Make one update: the engine's own if it can, or else SB3's with any extra losses."""
+        earlier, self._extras = self._extras, self._find_extras()
+        if self.backend and earlier.keys() != self._extras.keys():
+            self.rebuild()
+        if self.check(updating=True):
+            self._train(*arguments)
+        else:
+            with contextlib.ExitStack() as stack:
+                for extra in self._extras.values():
+                    stack.enter_context(extra.added_to_sb3())
+                sb3s_train(*arguments)
+        for extra in self._extras.values():
+            extra.log()
 
     def step_down(self, backend: Backend | None, cause: str) -> None:
         """Go on with a slower back end, or with SB3's own code if it is None."""
@@ -115,10 +178,22 @@ class FastAlgorithm(BaseAlgorithm):
         if isinstance(value, float | int | None):
             return False
         parts = (*self.read_parts(), *self.policy.modules())
-        return name in self._unsaved or any(value is part for part in parts)
+        return name in vars(self) or any(value is part for part in parts)
+
+    def attributes(self) -> dict[str, object]:
+        """Return the model's attributes, and the engine's own."""
+        return {**vars(self.model), **vars(self)}
+
+    def _train(self, *arguments: int) -> None:
+        """Do what the model's `train` does."""
+        raise NotImplementedError
 
     def _prepare(self) -> None:
-        """Make the optimisers and programs. Attributes that are set here are not saved."""
+        """Make the optimisers and programs."""
+
+    def _find_extras(self) -> dict[str, ExtraLoss]:
+        hooks = (hook for hook in self.hooks if self.heeds_hooks and hook.is_used_by(self.model))
+        return {hook.method: ExtraLoss(self.model, hook) for hook in hooks}
 
     def _vectors(self) -> Iterator[list[Tensor]]:
         """Yield the parameters of each flat vector, in the order in which they are stepped."""
@@ -139,7 +214,7 @@ class FastAlgorithm(BaseAlgorithm):
         except AttributeError as error:
             self.step_down(None, f"the policy is not built as SB3's are ({error})")
             return
-        if cause := engine_obstacle(self, parts):
+        if cause := engine_obstacle(self.model, parts):
             self.step_down(None, cause)
             return
         if self._flat and (cause := flat_obstacle(parts, self.device)):
@@ -155,12 +230,12 @@ class FastAlgorithm(BaseAlgorithm):
         self._runner.reset()
         self._optimizers = []
         if self.backend is not None:
-            before = set(vars(self))
             self._runner.allows_dry_runs = self._flat
+            # Convolutions on the CPU are a third faster so, but a user's module may not expect it.
+            self._runner.channels_last = self._flat
             self._stock_buffer = not replaced_methods(self.parts().buffer)
             self._prepare()
             self._renew_guards()
-            self._unsaved |= set(vars(self)) - before
 
     def _renew_guards(self) -> None:
         compiles = self._runner.backend.name == "compile"
@@ -169,7 +244,7 @@ class FastAlgorithm(BaseAlgorithm):
         self._guards.updating.append(Guard("a hyperparameter's kind or value was changed", holds))
         self._states = sum(len(each.original.state) for each in self._optimizers)
 
-    def _check(self, *, updating: bool) -> bool:
+    def check(self, *, updating: bool) -> bool:
         """Bring the engine up to date with the model. Return False if SB3's own code must run."""
         if self.backend is None or self._guards is None:
             return False
@@ -191,30 +266,20 @@ class FastAlgorithm(BaseAlgorithm):
         return self.backend is not None
 
     def _report(self, cause: str, outcome: str) -> None:
-        if any((c.cause, c.outcome) == (cause, outcome) for c in self.engine_changes):
+        if any((c.cause, c.outcome) == (cause, outcome) for c in self.changes):
             return
-        self.engine_changes.append(change := EngineChange(self.num_timesteps, cause, outcome))
+        self.changes.append(change := EngineChange(self.num_timesteps, cause, outcome))
         log.log(logging.INFO if outcome == ADOPTED else logging.WARNING, "%s", change)
-        if self.on_engine_change:
-            self.on_engine_change(change)
-
-    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        callback = super()._init_callback(callback, progress_bar)
-        self._watched = getattr(callback, "reads_locals", True)
-        self._unchecked = _MOST_UNCHECKED
-        if self._check(updating=True):
-            # The guards watch only some methods of the classes. The full check looks at all.
-            flat = self._flat
-            self._step_down_if_needed()
-            if self._flat != flat:
-                self._build()
-        return callback
+        if self.on_change:
+            self.on_change(change)
 
     def _begin_training(self) -> None:
-        if not self._flat:  # the modules that allow flat steps act alike in both modes
+        if (
+            self._extras or not self._flat
+        ):  # the modules that allow flat steps act alike in both modes
             self.policy.set_training_mode(True)
         optimizers = list(self.parts().optimizers)
-        self._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
+        self.model._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
         self._runner.hyperparameters.refresh()
 
     def _expose_gradients(self) -> None:
@@ -227,18 +292,7 @@ class FastAlgorithm(BaseAlgorithm):
         self._expose_gradients()
         if self._states != sum(len(each.original.state) for each in self._optimizers):
             self._renew_guards()  # a first step has given the optimiser its state
+        logger = self.model.logger
         for name, value in metrics.items():
-            self.logger.record(f"train/{name}", value)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave the engine out: it is bound to this model's memory, so a copy uses SB3's code."""
-        return {name: value for name, value in vars(self).items() if name not in self._unsaved}
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *self._unsaved]
-
-
-def _channels_last(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    """Lay images out with the channels last, where the CPU's convolutions are a third faster."""
-    return inputs[0].contiguous(memory_format=torch.channels_last)
+            logger.record(f"train/{name}", value)
+        logger.record("train/n_updates", self.model._n_updates, exclude="tensorboard")

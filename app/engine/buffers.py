@@ -4,6 +4,7 @@ The arrays stay on the host, and there is no other copy of them: a callback may 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -119,6 +120,11 @@ def replay_batch(
         batch = buffer.sample(size, env=normalizer)
     finally:
         buffer.device = device
+    return columns_of(batch, gamma)
+
+
+def columns_of(batch: Any, gamma: float) -> list[Value]:
+    """Turn what a replay buffer's `sample` returns into what `replay_batch` does."""
     discounts = (1 - batch.dones) * (gamma if batch.discounts is None else batch.discounts)
     return [batch.observations, batch.actions, batch.rewards, batch.next_observations, discounts]
 

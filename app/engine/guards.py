@@ -92,6 +92,8 @@ def engine_obstacle(model: BaseAlgorithm, parts: Parts) -> str | None:
     for name, alias in parts.aliases.items():
         if alias is not getattr(parts.policy, name):
             return f"model.{name} is not model.policy.{name}"
+    if model.device.type not in ("cpu", "cuda"):
+        return f"the model is on {model.device}"
     if any(_GLOBAL_MODULE_HOOKS):
         return "every module has a hook"
     if torch.is_autocast_enabled(model.device.type) or torch.get_default_dtype() != torch.float32:
@@ -339,8 +341,7 @@ def _is_plain(tensor: Tensor, device: torch.device) -> bool:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    hooks = (hook for name in _HOOKS for hook in getattr(module, name).values())
-    return any(not getattr(hook, "__module__", "").startswith(__package__) for hook in hooks)
+    return any(getattr(module, name) for name in _HOOKS)
 
 
 def _hooked(network: nn.Module) -> Iterator[nn.Module]:

@@ -54,10 +54,10 @@ class TorchOptimizer:
         """Keep the loss for `step`: a gradient that is never applied would show in `.grad`."""
         self._loss = loss
 
-    def step(self, max_norm: float | None = None) -> None:
-        """Backpropagate the kept loss, clip the gradient to `max_norm` if given, and step."""
+    def step(self, max_norm: float | None = None, extra: Tensor | None = None) -> None:
+        """Backpropagate the kept loss and any `extra` term, clip to `max_norm`, and step."""
         self.original.zero_grad()
-        self._loss.backward()  # type: ignore[no-untyped-call]
+        (self._loss if extra is None else self._loss + extra).backward()  # type: ignore[no-untyped-call]
         del self._loss
         if max_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._clipped.parameters(), max_norm)
@@ -73,6 +73,9 @@ class FlatOptimizer:
         in_stacks = [member for stack in stacks for member in stack]
         stacked_ids = set(map(id, in_stacks))
         alone = [p for p in parameters_of(original) if p.requires_grad and id(p) not in stacked_ids]
+        # SB3 clips only the policy's gradients, so any others go last.
+        in_policy = set(map(id, runner.owner.policy.parameters()))
+        alone.sort(key=lambda parameter: id(parameter) not in in_policy)
         self._members = [*alone, *in_stacks]
         self.stacked = [stacked(stack).requires_grad_() for stack in stacks]  # type: ignore[union-attr]
         self._leaves = [*alone, *self.stacked]
@@ -80,6 +83,7 @@ class FlatOptimizer:
 
         self._gradient = self._members[0].new_zeros(sum(m.numel() for m in self._members))
         self._gradients = split_like(self._gradient, self._leaves)
+        self._clipped = self._gradient[: sum(p.numel() for p in alone if id(p) in in_policy)]
         self._states = self._find_states()
         # torch counts steps on the host. These are views of its counts, and what they should say.
         self._counters = [memoryview(state["step"].view(1).numpy()) for state in self._states]
@@ -87,7 +91,9 @@ class FlatOptimizer:
         self._steps = self._gradient.new_tensor(self._counts)
         self._options = [self._read_options(group) for group in original.param_groups]
 
-        self._used: list[bool] = []  # whether each leaf gets a gradient
+        # Whether each leaf gets a gradient from the loss, and whether it gets one at all.
+        self._reached: list[bool] = []
+        self._used: list[bool] = []
         self._state_unshared = True
         self.stepped_at = 0  # its last step since `expose_gradients`, counted over all optimisers
 
@@ -113,7 +119,11 @@ class FlatOptimizer:
         leaves = [*self._leaves, *(also._leaves if also else ())]
         gradients = torch.autograd.grad(loss, [*map(self._runner.leaf, leaves)], allow_unused=True)
         own, others = gradients[: len(self._leaves)], gradients[len(self._leaves) :]
-        if (used := [gradient is not None for gradient in own]) != self._used:
+        if (used := [gradient is not None for gradient in own]) != self._reached:
+            if self._reached:
+                self._runner.refuse_recording("which parameters get a gradient varies")
+                self._gradient.zero_()
+            self._reached = used
             self._arrange(used)
         if any(used):
             destinations = list(itertools.compress(self._gradients, used))
@@ -122,11 +132,16 @@ class FlatOptimizer:
             if gradient is not None:
                 kept += gradient
 
-    def step(self, max_norm: float | Tensor | None = None) -> None:
-        """Clip the gradient to `max_norm` if given, and update the parameters."""
+    def step(self, max_norm: float | Tensor | None = None, extra: Tensor | None = None) -> None:
+        """Add the gradient of any `extra` term, clip to `max_norm`, and update the parameters.
+
+        A step with an `extra` term cannot be recorded.
+        """
+        if extra is not None:
+            self._add_gradient(extra)
         if max_norm is not None:
-            norm = torch.linalg.vector_norm(self._gradient)
-            self._gradient *= (max_norm / (norm + 1e-6)).clamp(max=1.0)
+            norm = torch.linalg.vector_norm(self._clipped)
+            self._clipped *= (max_norm / (norm + 1e-6)).clamp(max=1.0)
         if self._adam:
             self._steps += self._increments
         for options, step, runs in self._runs:
@@ -145,6 +160,23 @@ class FlatOptimizer:
         for parameter in self._idle:
             parameter.grad = None
         self.stepped_at = 0
+
+    def _add_gradient(self, term: Tensor) -> None:
+        """By `backward`, so that what no optimiser here holds gets its gradient as in SB3."""
+        for member in self._members:
+            member.grad = None
+        if term.requires_grad:
+            term.backward()  # type: ignore[no-untyped-call]
+        used = list(self._reached)
+        for index, view in enumerate(split_like(self._gradient, self._members)):
+            gradient = self._members[index].grad
+            if index < len(used) and not used[index]:  # a stack's members are always reached
+                used[index] = gradient is not None
+                view.zero_()
+            if gradient is not None:
+                view += gradient.to_dense()
+        if used != self._used:
+            self._arrange(used)
 
     def _find_states(self) -> list[dict[str, Any]]:
         """Return each parameter's state, making what torch would at a first step if it has none."""
@@ -181,9 +213,6 @@ class FlatOptimizer:
 
     def _arrange(self, used: list[bool]) -> None:
         """Join the members that get a gradient into runs, each of which steps as one vector."""
-        if self._used:
-            self._runner.refuse_recording("which parameters get a gradient varies")
-            self._gradient.zero_()
         self._used, self._state_unshared = used, True
         flags = [u for u, n in zip(used, self._members_per_leaf, strict=True) for _ in range(n)]
         self._stepping = [index for index, flag in enumerate(flags) if flag]
@@ -220,12 +249,6 @@ class FlatOptimizer:
 
 
 AnyOptimizer = FlatOptimizer | TorchOptimizer
-
-
-def minimise(optimizer: AnyOptimizer, loss: Tensor, also: Any = None) -> None:
-    """Take one gradient step on `loss`. For `also`, see `FlatOptimizer.differentiate`."""
-    optimizer.differentiate(loss, also)
-    optimizer.step()
 
 
 def _beta(group: dict[str, Any], index: int) -> Any:
@@ -275,6 +298,8 @@ def _rmsprop(options: dict[str, Any], step: Tensor, *run: Tensor) -> None:
 def pack(tensors: Iterable[Tensor]) -> None:
     """Move the tensors into one vector. Nothing else may refer to their old memory."""
     members = list({id(tensor): tensor for tensor in tensors}.values())
+    if all(map(_adjacent, members, members[1:])):
+        return
     vector = torch.cat([member.detach().reshape(-1) for member in members])
     for member, view in zip(members, split_like(vector, members), strict=True):
         member.data = view

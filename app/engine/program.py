@@ -58,6 +58,9 @@ class Owner(Protocol):
     def is_guarded(self, name: str, value: object) -> bool:
         """Return whether the owner itself notices when this attribute changes."""
 
+    def attributes(self) -> dict[str, object]:
+        """Return every attribute that a program may read."""
+
     def step_down(self, backend: Backend | None, cause: str) -> None:
         """Go on with a slower back end, or with SB3's own code if it is None."""
 
@@ -68,6 +71,7 @@ class Runner:
     def __init__(self, owner: Owner, backend: Backend) -> None:
         self.owner, self.backend = owner, backend
         self.allows_dry_runs = True  # False where one would leave traces in a user's modules
+        self.channels_last = False  # how eager programs lay images out on the CPU
         self.recordings = self.replays = 0
         self._programs: list[Program] = []
         self._effects: list[Effect] | None = None  # collected during a dry run or a recording
@@ -134,7 +138,8 @@ class Runner:
                 cause = describe(error).strip().splitlines()[0]
                 plain = isinstance(error, NotRecordable)
                 self.owner.step_down(Backend(), str(error) if plain else f"recording met {cause}")
-        return _eager(function, inputs, slots, fill, program.writes_back)
+        copy = _channels_last_copy if self.channels_last else tensor_copy
+        return _eager(function, inputs, slots, fill, copy, program.writes_back)
 
     def _recorded(self, call: Callable[[], Tensor], fill: Call) -> Call:
         self.recordings += 1
@@ -167,7 +172,7 @@ class Runner:
 
     def _find_hyperparameters(self, call: Callable[[], Tensor]) -> None:
         if not self.allows_dry_runs:  # so every float attribute is taken to be one
-            for name, value in vars(self.owner).items():
+            for name, value in self.owner.attributes().items():
                 if isinstance(value, float):
                     self.hyperparameters.note(name, value)
             return
@@ -238,11 +243,18 @@ def _tape(call: Callable[[], Tensor]) -> Callable[[], Array]:
     return replay
 
 
+def _channels_last_copy(value: Value) -> Tensor:
+    if value.ndim != 4:
+        return tensor_copy(value)
+    return torch.as_tensor(value).detach().clone(memory_format=torch.channels_last)
+
+
 def _eager(
     function: Callable[..., Tensor],
     like: Sequence[Value],
     slots: list[Tensor],
     fill: Call,
+    copy: Callable[[Value], Tensor],
     writes_back: bool,
 ) -> Call:
     like = [dict.fromkeys(value) if isinstance(value, dict) else None for value in like]
@@ -252,7 +264,7 @@ def _eager(
         # Copies that a user's module may keep. They are in torch's own memory, since a product's
         # last bits can depend on how it is aligned.
         if on_cpu:
-            tensors = list(map(tensor_copy, inputs))
+            tensors = list(map(copy, inputs))
         else:
             fill(inputs)
             tensors = [slot.clone() for slot in slots]

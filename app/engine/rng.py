@@ -31,10 +31,11 @@ def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def separate_rng(seed: int) -> Iterator[None]:
+def separate_rng(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global RNGs for a block, and afterwards restore them as if it had not run."""
     # Asking for a card's state would start CUDA, so only if something has done so already.
-    device = torch.device("cuda:0" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
+    if device is None or device.type != "cuda":
+        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
     rng_state = get_rng_state(device)
     try:
         seed_globals(seed)

@@ -25,6 +25,7 @@ class Transfer:
     def __init__(self, examples: Sequence[Array], device: torch.device) -> None:
         sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in examples)
         *starts, size = itertools.accumulate(sizes, initial=0)
+        self._device = device
         places = list(zip(examples, starts, strict=True))
         self._on_device = torch.empty(size, dtype=torch.uint8, device=device)
         self.tensors = [
@@ -51,7 +52,7 @@ class Transfer:
         for view, array in zip(views, arrays, strict=True):
             view[...] = array
         self._on_device.copy_(pinned, non_blocking=True)
-        sent.record()
+        sent.record(torch.cuda.current_stream(self._device))
 
 
 def to_host(value: Value) -> Array:

@@ -21,10 +21,10 @@ from .infos import (
     episode_metrics,
     split_by_env,
 )
-from .make import Recipe
-from .seeds import SeedFor, derive_seed, seed_globals
+from .make import Recipe, apply_wrappers
 from .spaces import Space, parts
-from .vector import EnvPool, NumpyVector, make_vector
+from .state import EnvState, Snapshot, layers_of
+from .vector import NumpyVector
 
 log = logging.getLogger(__name__)
 
@@ -35,25 +35,18 @@ RESET_STEP = "berth.filler"
 class BatchedEnvs:
     """An `EnvGroup` over one vector env. It converts Gymnasium's autoreset modes to SB3's."""
 
-    def __init__(self, recipe: Recipe, indices: range) -> None:
-        self._recipe, self._indices, count = recipe, indices, len(indices)
+    def __init__(self, recipe: Recipe, inner: NumpyVector) -> None:
+        self._recipe, self._inner, count = recipe, inner, inner.num_envs
+        self._indices = range(count)
         self._returns, self._lengths, self._steps = np.zeros(count), np.zeros(count, int), 0
         self._resetting = np.zeros(count, bool)  # the envs whose next step only resets them
-        seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, 0))
-        self.vector: Vector
-        self._inner: NumpyVector
-        try:
-            if recipe.vecenv == "envpool":
-                self.vector = self._inner = EnvPool(recipe.env, count, recipe.threads)
-            else:
-                self.vector, self._inner = make_vector(recipe.env, count)
-            if recipe.env.adapt_spaces:
-                self.vector = AdaptBatch(self.vector)
-            self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
-            if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(self.vector):
-                self._mode = AutoresetMode.DISABLED
-        except Exception as error:
-            raise self._failure(error, 0, Phase.MAKE) from None
+        self.vector: Vector = apply_wrappers(inner, recipe.env)
+        if recipe.env.adapt_spaces:
+            self.vector = AdaptBatch(self.vector)
+        self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
+        if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(self.vector):
+            self._mode = AutoresetMode.DISABLED
+        self._state = EnvState(layers_of(self.vector) if recipe.vecenv == "native" else [])
         self._started = time.time()
 
     def spaces(self) -> list[tuple[Space, Space]]:
@@ -82,6 +75,20 @@ class BatchedEnvs:
 
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
         return {index: function(_Attributes(self, index), *rest) for index in indices}
+
+    def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+        self._state.watch()
+        try:
+            return self.apply(indices, function, *rest)
+        finally:
+            self._state.changed()
+
+    def save_state(self, indices: Iterable[int]) -> dict[int, Snapshot]:
+        return {0: self._state.snapshot()}
+
+    def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
+        self._state.restore(saved[0])
+        return {0: None}
 
     def save(self, indices: Iterable[int]) -> dict[int, None]:
         """Return None for each env, since one env of a batch cannot be replayed alone."""

@@ -4,25 +4,42 @@ This is all that a worker imports, so it must not lead to torch, rich or OmegaCo
 """
 
 import copyreg
+import importlib
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ..devices.cuda import observe
-from .api import Env
 from .arrays import Array, StepArrays
 from .batched import BatchedEnvs
+from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, pack
 from .make import Recipe
+from .naming import is_sb3s
 from .protocols import EnvGroup
+from .script import ScriptEnvs, ScriptRecipe
+from .seeds import SeedFor, derive_seed, seed_globals
 from .single import SingleEnvs
+from .supplied import SuppliedEnv, SuppliedEnvs
+from .vector import EnvPool, NumpyVector, make_batch
 
 
 def make_group(recipe: Recipe, indices: range) -> EnvGroup:
-    """Make the envs `indices` in this process, as one vector env if the recipe asks for that."""
-    batched = recipe.vecenv in ("native", "envpool")
-    return (BatchedEnvs if batched else SingleEnvs)(recipe, indices)
+    """Make the envs `indices` in this process, as one batch if the recipe asks for that."""
+    if recipe.vecenv not in ("native", "envpool"):
+        return SingleEnvs(recipe, indices)
+    seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, 0))
+    try:
+        if recipe.vecenv == "envpool":
+            return BatchedEnvs(recipe, EnvPool(recipe.env, len(indices), recipe.threads))
+        made = make_batch(recipe, len(indices))
+        if is_sb3s(made):
+            return SuppliedEnvs(recipe, made)
+        return BatchedEnvs(recipe, NumpyVector(made, recipe.env.id))
+    except Exception as error:
+        raise explain_failure(error, recipe, 0, Phase.MAKE, 0, first=True) from None
 
 
 class EnvWorker:
@@ -31,8 +48,13 @@ class EnvWorker:
     _answer: StepInfos | dict[int, Info]  # of the latest step or reset
     observe = staticmethod(observe)
 
-    def __init__(self, recipe: Recipe, indices: range) -> None:
-        self._group, self._rows = make_group(recipe, indices), slice(indices.start, indices.stop)
+    def __init__(self, recipe: Recipe | ScriptRecipe, indices: range) -> None:
+        self._group: EnvGroup | ScriptEnvs
+        if isinstance(recipe, ScriptRecipe):
+            self._group = ScriptEnvs(recipe, indices)
+        else:
+            self._group = make_group(recipe, indices)
+        self._rows = slice(indices.start, indices.start + len(self._group.spaces()))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._group, name)
@@ -61,6 +83,10 @@ class EnvWorker:
         self._answer = infos = self._group.step(self._actions[dtype].copy())
         return infos
 
+    def echo(self, token: bytes) -> bytes:
+        """Return the token, which shows the learner where its earlier calls end."""
+        return token
+
     def packed_infos(self) -> Any:
         """Return the latest infos pickled value by value, after they failed to pickle whole."""
         return pack(self._answer)
@@ -75,13 +101,17 @@ def _reduce_array(array: Array) -> Any:
 # For `EnvGroup.apply`. They are here so that a worker can unpickle them without importing SB3.
 
 
-def call_method(env: Env, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def call_method(env: Any, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """Call the env's method `name`, on whichever wrapper has it."""
+    if isinstance(env, SuppliedEnv):  # where the attribute may be a copy from another process
+        return env.call(name, arguments, named)
     return env.get_wrapper_attr(name)(*arguments, **named)
 
 
 def is_wrapped(env: Any, module: str, name: str) -> bool:
     """Return whether the env has a wrapper of the named class, or of a subclass of it."""
+    if isinstance(env, SuppliedEnv):
+        return env.is_wrapped(attrgetter(name)(importlib.import_module(module)))
     while hasattr(env, "env"):
         if any((base.__module__, base.__qualname__) == (module, name) for base in type(env).mro()):
             return True

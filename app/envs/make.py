@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import gymnasium as gym
 
-from ..config.dotted import construct, import_users_module
+from ..config.dotted import construct
 from ..config.schema import EnvConfig
-from ..config.suites import check_registered, suite_of
+from ..config.suites import suite_of
 from ..errors import RequestError, missing_extra
 from .adapt import AdaptSpaces
 from .api import NEW_API, Env, ResetResult, StepResult, Wrapper, check_first_results
 from .arrays import as_number
+from .naming import find_env, spec_for
 from .wrappers import ActionMasker, AtariGame, MaskReporter, emulator_arguments
 
 E = TypeVar("E")
@@ -86,7 +87,8 @@ class EpisodeMeter(Wrapper):
 
 def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]:
     """Make one wrapped env, and return it with the meter of its episodes."""
-    name = registered_name(config)
+    found = find_env(config.id)
+    name = found if isinstance(found, str) else spec_for(found, config.id)
     # Gymnasium's own envs need no checking, and the checker slows each step.
     ours: dict[str, Any] = {"disable_env_checker": True} if suite_of(config.id) else {}
     ours |= emulator_arguments(config.atari) if config.atari else {}
@@ -101,15 +103,6 @@ def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]
     env = apply_wrappers(env, config)
     env = AdaptSpaces(env) if config.adapt_spaces else env
     return MaskReporter(env) if masks else env, meter
-
-
-def registered_name(config: EnvConfig) -> str:
-    """Return the env's name in Gymnasium's registry, importing the module that its id names."""
-    module, _, name = config.id.rpartition(":")
-    if module:
-        import_users_module(module, f"env={config.id}")
-    check_registered(name, config.id)
-    return name
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def start_pool(
     checkpointed = training and config.checkpoint.every != 0
     evaluation = Purpose.PERIODIC_EVALUATION if config.eval.every else Purpose.EVALUATION
     recipe = Recipe(
-        config.env,
+        config.env if training else config.eval_env,
         config.seed,
         replay_steps=config.checkpoint.replay_steps if checkpointed else 0,
         vecenv=config.vecenv.name,
@@ -50,7 +50,8 @@ def start_pool(
         purpose=Purpose.TRAINING if training else evaluation,
     )
     if workers:
-        return WorkerPool(recipe, workers, config.vecenv.step_timeout, config.vecenv.restarts)
+        limits = config.vecenv.step_timeout, config.vecenv.restarts
+        return WorkerPool([recipe] * len(workers), workers, *limits, config.seed)
     return LocalPool(recipe, n_envs)
 
 
@@ -61,12 +62,14 @@ class LocalPool(Pool):
         self.n_envs = n_envs
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
         self._closed = False
+        self._lent: SingleEnvs | None = None  # once a callback holds the envs themselves
         install_breakpoint_hook()
         with self._watched():
             self._group = make_group(recipe, range(n_envs))
 
     def open(self) -> tuple[Space, Space]:
-        spaces = common_spaces(self._group.spaces())
+        spaces = common_spaces(of_each := self._group.spaces())
+        self.n_envs = len(of_each)  # a factory may have its own count
         self.arrays = StepArrays(*spaces, self.n_envs, None)
         self._group.attach(self.arrays)
         return spaces
@@ -76,6 +79,9 @@ class LocalPool(Pool):
         self._actions = actions.copy() if isinstance(actions, np.ndarray) else actions
 
     def finish_step(self) -> StepInfos:
+        if self._lent:
+            with self._watched():
+                return self._group.step(self._actions)
         self._watch.calls += 1  # as `_watched` does, but a context manager is too slow here
         try:
             return self._group.step(self._actions)
@@ -87,23 +93,33 @@ class LocalPool(Pool):
             return dict(getattr(self._group, method)(by_env, *shared))
 
     def live_envs(self) -> list[Env] | None:
-        return list(self._group.envs.values()) if isinstance(self._group, SingleEnvs) else None
+        if not isinstance(self._group, SingleEnvs):
+            return None
+        if self._lent is None:
+            self._lent = self._group
+            self._lent.watch(self._lent.envs)
+        return list(self._group.envs.values())
 
     def observe(self) -> dict[str, ProcessReport]:
         return {}
 
     def close(self) -> None:
         if not self._closed:
-            self._closed = True
+            self._closed, self._lent = True, None
             with self._watched():
                 self._group.close()
             self._watch.close()
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
+        """Mark a call into the envs. Between two, a callback may change those that it holds."""
         self._watch.calls += 1
         try:
+            if self._lent:
+                self._lent.settle(self._lent.envs)
             yield
+            if self._lent:
+                self._lent.watch(self._lent.envs)
         finally:
             self._watch.calls += 1
 

@@ -9,10 +9,11 @@ from ..errors import RequestError
 from .api import Env
 from .arrays import Space, StepArrays
 from .infos import Info, StepInfos
+from .state import Snapshot
 
 
 class EnvGroup(Protocol):
-    """The envs that one process holds: `SingleEnvs` or `BatchedEnvs`.
+    """The envs that one process holds for a run: `SingleEnvs`, `BatchedEnvs` or `SuppliedEnvs`.
 
     An env is always named by its index in the whole pool. Observations, rewards and dones are
     written into the attached arrays, and only infos are returned.
@@ -31,7 +32,16 @@ class EnvGroup(Protocol):
         """Step every env, and start a new episode in those that end one, as SB3 expects."""
 
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
-        """Return `function(env, *rest)` by index, to reach the envs' attributes and methods."""
+        """Return `function(env, *rest)` by index, to read the envs' attributes."""
+
+    def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+        """Do as `apply` does, with a function that may change the envs."""
+
+    def save_state(self, indices: Iterable[int]) -> dict[int, Snapshot]:
+        """Return the state that outlasts the envs' episodes. A batch has it all under index 0."""
+
+    def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
+        """Put back what `save_state` returned."""
 
     def save(self, indices: Iterable[int]) -> dict[int, Any]:
         """Return each env's current episode for a checkpoint, or None if it cannot be replayed.

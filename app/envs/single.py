@@ -14,9 +14,10 @@ from .arrays import NotFinite, StepArrays, as_number, check_choices, check_finit
 from .episode_replay import EpisodeReplay
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
-from .make import EpisodeMeter, Recipe, make_env
+from .make import EpisodeMeter, Purpose, Recipe, make_env
 from .seeds import SeedFor, derive_seed, seed_globals
 from .spaces import Space
+from .state import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +103,35 @@ class SingleEnvs:
 
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
         return {index: function(self.envs[index], *rest) for index in indices}
+
+    def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+        self.settle(indices)
+        self.watch(indices)
+        try:
+            return self.apply(indices, function, *rest)
+        finally:
+            self.settle(indices)
+
+    def watch(self, indices: Iterable[int]) -> None:
+        """Note how the envs stand, before outside code gets them."""
+        for index in indices if self._recipe.purpose is Purpose.TRAINING else ():
+            self._replays[index].state.watch()
+
+    def settle(self, indices: Iterable[int]) -> None:
+        """Record what outside code has changed since `watch`, for a resume."""
+        for index in indices:
+            self._replays[index].note_changes()
+
+    def save_state(self, indices: Iterable[int]) -> dict[int, Snapshot]:
+        return {index: self._replays[index].state.snapshot() for index in indices}
+
+    def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
+        for index, state in saved.items():
+            self.settle([index])
+            self.watch([index])  # so that the episode's record ends on this state too
+            self._replays[index].state.restore(state)
+            self.settle([index])
+        return dict.fromkeys(saved)
 
     def save(self, indices: Iterable[int]) -> dict[int, Any]:
         episodes = {index: self._replays[index].save() for index in indices}

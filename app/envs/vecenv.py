@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import methodcaller
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ..config.algorithms import OffPolicy
+from ..config.dotted import construct
 from ..config.schema import Config, Normalize
 from ..errors import RequestError
 from .api import Env, Wrapper
@@ -20,6 +22,7 @@ from .group import call_method, is_wrapped
 from .protocols import Pool
 from .seeds import SeedFor, derive_seed
 from .spaces import observation_refusal
+from .supplied import NORMALIZE
 from .wrappers import MASKS
 
 
@@ -36,7 +39,8 @@ class PooledVecEnv(VecEnv):
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        super().__init__(pool.n_envs, *pool.open())
+        spaces = pool.open()
+        VecEnv.__init__(self, pool.n_envs, *spaces)
         self.metadata = self.get_attr("metadata", 0)[0]
 
     @property
@@ -100,12 +104,12 @@ class PooledVecEnv(VecEnv):
         return self._apply(methodcaller("get_wrapper_attr", attr_name), indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._apply(methodcaller("set_wrapper_attr", attr_name, value), indices)
+        self._apply(methodcaller("set_wrapper_attr", attr_name, value), indices, by="change")
 
     def env_method(
         self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **named: Any
     ) -> list[Any]:
-        return self._apply(call_method, indices, method_name, arguments, named)
+        return self._apply(call_method, indices, method_name, arguments, named, by="change")
 
     def env_is_wrapped(
         self, wrapper_class: type[Wrapper], indices: VecEnvIndices = None
@@ -115,9 +119,11 @@ class PooledVecEnv(VecEnv):
         name = (wrapper_class.__module__, wrapper_class.__qualname__)
         return self._apply(is_wrapped, indices, *name)
 
-    def _apply(self, function: Callable[..., Any], indices: VecEnvIndices, *rest: Any) -> list[Any]:
+    def _apply(
+        self, function: Callable[..., Any], indices: VecEnvIndices, *rest: Any, by: str = "apply"
+    ) -> list[Any]:
         wanted = [range(self.num_envs)[index] for index in self._get_indices(indices)]
-        results = self.pool.each("apply", dict.fromkeys(wanted), function, *rest)
+        results = self.pool.each(by, dict.fromkeys(wanted), function, *rest)
         return [results[index] for index in wanted]
 
 
@@ -168,8 +174,32 @@ class MaskedVecEnv(PooledVecEnv):
         return super().env_method(method_name, *arguments, indices=indices, **named)
 
 
+def settled(config: Config, envs: VecEnv) -> Config:
+    """Take into the config what only a factory's own `VecEnv` can say: its count and normaliser."""
+    if config.vecenv.name != "native":
+        return config
+    env = config.env
+    if envs.has_attr(NORMALIZE) and (normalize := envs.get_attr(NORMALIZE, 0)[0]):
+        env = replace(env, normalize=normalize)
+    return replace(config, env=env, vecenv=replace(config.vecenv, n_envs=envs.num_envs))
+
+
 def wrap(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:
-    """Add the normalisation and frame stacking that the config asks for."""
+    """Add the wrappers, then the normalisation and frame stacking, that the config asks for."""
+    for dotted, named in config.vecenv.wrappers:
+        envs = construct(dotted, "vecenv.wrappers", envs, **named)
+        if not isinstance(envs, VecEnv):
+            raise RequestError(f"vecenv.wrappers: {dotted} must be an SB3 VecEnvWrapper.")
+        if isinstance(envs, VecNormalize | VecFrameStack):
+            key = "env.normalize" if isinstance(envs, VecNormalize) else "env.frame_stack"
+            raise RequestError(
+                f"vecenv.wrappers: in place of {dotted}, set {key}, which is saved with the model."
+            )
+    return normalised_and_stacked(envs, config, training=training)
+
+
+def normalised_and_stacked(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:
+    """Add the normalisation and frame stacking, in the order that the algorithm needs."""
     normalize, frames = config.env.normalize, config.env.frame_stack
     # Check now, since SB3's wrappers would fail obscurely. Frame stacking also needs an axis.
     space = envs.observation_space

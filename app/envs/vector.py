@@ -1,6 +1,7 @@
 """Make a Gymnasium vector env or an EnvPool, and convert its results to NumPy arrays."""
 
 import contextlib
+import inspect
 import re
 import sys
 import warnings
@@ -16,7 +17,8 @@ from ..config.suites import is_atari
 from ..errors import RequestError, suggest
 from .api import ResetResult, StepResult, Vector, check_result
 from .arrays import Array, NotANumber
-from .make import apply_wrappers, explaining_make_errors, registered_name
+from .make import Purpose, Recipe, explaining_make_errors
+from .naming import find_env, is_sb3s
 
 
 class NumpyVector(VectorWrapper):
@@ -101,18 +103,43 @@ def _array_or_itself(value: Any) -> Any:
     return value
 
 
-def make_vector(config: EnvConfig, n_envs: int) -> tuple[Vector, NumpyVector]:
-    """Make the env's vector version, and return it with and without the user's wrappers."""
-    name = registered_name(config)
+def make_batch(recipe: Recipe, n_envs: int) -> Any:
+    """Make the env's vector version, or call the factory that returns one or an SB3 `VecEnv`."""
+    config = recipe.env
     with explaining_make_errors(config):
-        env = gym.make_vec(name, n_envs, "vector_entry_point", **config.kwargs)
-    if "autoreset_mode" not in env.metadata:
+        if isinstance(found := find_env(config.id), str):
+            env = gym.make_vec(found, n_envs, "vector_entry_point", **config.kwargs)
+        else:
+            env = _call_factory(found, recipe, n_envs)
+    if not is_sb3s(env) and "autoreset_mode" not in env.metadata:
         raise RequestError(
             f"{config.id} does not say when it resets an env whose episode has ended. Set its "
             f"metadata['autoreset_mode'] to one of {', '.join(map(str, AutoresetMode))}."
         )
-    inner = NumpyVector(env, config.id)
-    return apply_wrappers(inner, config), inner
+    return env
+
+
+def _call_factory(factory: Callable[..., Any], recipe: Recipe, n_envs: int) -> Any:
+    """A factory that takes a count is given one, unless that would replace its default with 1."""
+    config, parameters = recipe.env, inspect.signature(factory).parameters
+    count = {
+        name: n_envs
+        for name in parameters.keys() & {"num_envs", "n_envs"} - config.kwargs.keys()
+        if n_envs > 1 or parameters[name].default is inspect.Parameter.empty
+    }
+    env = factory(**count, **config.kwargs)
+    if not (is_sb3s(env) or isinstance(env, gym.vector.VectorEnv)):
+        raise RequestError(
+            f"env={config.id} returned a {type(env).__name__}, and vecenv=native needs an SB3 "
+            "VecEnv or a Gymnasium vector env. For a single env, leave vecenv=native out."
+        )
+    if n_envs not in (1, env.num_envs) and not count and recipe.purpose is Purpose.TRAINING:
+        env.close()
+        raise RequestError(
+            f"env={config.id} makes {env.num_envs} envs, and vecenv.n_envs is {n_envs}. Leave that "
+            "out, or give the factory a num_envs argument."
+        )
+    return env
 
 
 class EnvPool(NumpyVector):

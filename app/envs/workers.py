@@ -1,8 +1,11 @@
 """The learner's side of a pool of envs in worker processes. group.py has the workers' side."""
 
+import contextlib
 import logging
 import os
+import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ from .group import EnvWorker
 from .infos import StepInfos, unpack
 from .make import Recipe
 from .protocols import Pool, common_spaces
+from .script import ScriptRecipe
 from .seeds import SeedFor, derive_seed
 
 log = logging.getLogger(__name__)
@@ -30,24 +34,34 @@ class WorkerPool(Pool):
     """
 
     def __init__(
-        self, recipe: Recipe, plans: Sequence[ProcessPlan], timeout: float | None, restarts: int
+        self,
+        recipes: Sequence[Recipe | ScriptRecipe],
+        plans: Sequence[ProcessPlan],
+        timeout: float | None,
+        restarts: int = 0,
+        seed: int = 0,
     ) -> None:
+        """`seed` is the run's, from which a restarted worker's envs get theirs."""
         self.n_envs = plans[-1].envs.stop
-        self._recipe, self._plans, self._restarts_left = recipe, plans, restarts
+        self._recipes, self._plans = recipes, plans
+        self._restarts_left, self._seed = restarts, seed
         # Making an env, or replaying an episode, takes much longer than a step.
         self._step_timeout, self._timeout = timeout, timeout and max(10 * timeout, 15)
         self._memory = anonymous_file()
         self._workers: list[Child] = []
         try:
-            for plan in plans:
-                self._workers.append(self._start(plan))
+            for number in range(len(plans)):
+                self._workers.append(self._start(number))
         except BaseException:
             self.close()
             raise
 
     def open(self) -> tuple[Space, Space]:
         self._gather(range(len(self._workers)))
-        spaces = common_spaces([pair for pairs in self._call_all("spaces") for pair in pairs])
+        of_each = [pair for pairs in self._call_all("spaces") for pair in pairs]
+        spaces, self.n_envs = common_spaces(of_each), len(of_each)
+        if len(self._plans) == 1:  # a factory may have its own count
+            self._plans = [replace(self._plans[0], envs=range(self.n_envs))]
         self.arrays = StepArrays(*spaces, self.n_envs, self._memory)
         self._step_calls = {t: encode(("step_shared", (t,))) for t in self.arrays.actions}
         self._call_all("attach", self.n_envs, self._memory)
@@ -99,8 +113,22 @@ class WorkerPool(Pool):
             self._memory = -1
             close_all(self._workers)
 
-    def _start(self, plan: ProcessPlan) -> Child:
-        build = (EnvWorker, self._recipe, plan.envs)
+    def discard_answers(self) -> None:
+        """Read past the answers to calls that were abandoned, as after an error or Ctrl-C."""
+        token = secrets.token_bytes(8)
+        for worker in self._workers:
+            worker.request("echo", token)
+            while True:
+                with contextlib.suppress(ChildError):
+                    if (
+                        isinstance(answer := worker.result(self._timeout), bytes)
+                        and answer == token
+                    ):
+                        break
+
+    def _start(self, number: int) -> Child:
+        plan = self._plans[number]
+        build = (EnvWorker, self._recipes[number], plan.envs)
         worker = Child(plan.name, plan.variables, *build, fds=[self._memory])
         if plan.core is not None:
             worker.hold_to_core(plan.core)
@@ -114,10 +142,10 @@ class WorkerPool(Pool):
             "%s\nStarting a new %s (%d restarts left).", failure, plan.name, self._restarts_left
         )
         close_all([self._workers[number]])
-        worker = self._workers[number] = self._start(plan)
+        worker = self._workers[number] = self._start(number)
         worker.request("attach", self.n_envs, self._memory)
         self._gather([number, number])
-        seed = derive_seed(self._recipe.seed, SeedFor.RESTART, self._restarts_left)
+        seed = derive_seed(self._seed, SeedFor.RESTART, self._restarts_left)
         seeds = {index: {"seed": derive_seed(seed, SeedFor.TRAINING, index)} for index in plan.envs}
         reset_infos = self.each("reset", seeds)
         self.arrays.rewards[plan.envs], self.arrays.dones[plan.envs] = 0, True

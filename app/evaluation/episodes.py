@@ -20,7 +20,8 @@ from ..engine.rng import separate_rng
 from ..envs.infos import INFO
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
-from ..envs.vecenv import MaskedVecEnv, PooledVecEnv, vec_env_over, wrap
+from ..envs.spaces import Space
+from ..envs.vecenv import MaskedVecEnv, PooledVecEnv, settled, vec_env_over, wrap
 from ..envs.wrappers import MASKS
 from ..errors import BerthError, RequestError, describe
 from ..runs.metrics import EVAL_RETURN
@@ -68,17 +69,26 @@ class EvaluationEnvs:
     """The envs for evaluation. Episode N always has the same seed, so results are comparable."""
 
     def __init__(self, config: Config, pool: Pool) -> None:
-        self._config = config
         self._inner = vec_env_over(pool, config)
-        self.envs = wrap(self._inner, config, training=False)
+        self._config = settled(config, self._inner)
+        self.envs = wrap(self._inner, self._config, training=False)
         if config.eval.video:  # check now that it renders, not after hours of training
             self.envs.reset()
             render_frame(self._inner)
 
+    def spaces(self) -> tuple[Space, Space]:
+        """Return what a policy would observe in these envs, and their actions."""
+        return self.envs.observation_space, self.envs.action_space
+
     def prepare(self, policy: BasePolicy, normalizer: VecNormalize | None) -> None:
         """Check that the policy fits the envs, and normalise observations as in its training."""
-        check_fits(policy, self.envs)
+        check_fits(policy, self.spaces())
         own = unwrap_vec_normalize(self.envs)
+        if own is None and normalizer is not None and normalizer.norm_obs:
+            raise RequestError(
+                "The policy was trained on normalised observations, and this env's are not. Have "
+                "its factory add a VecNormalize too, or use env.normalize for both."
+            )
         if own is not None and normalizer is not None and normalizer.norm_obs:
             own.obs_rms = normalizer.obs_rms  # safe to share: ours does not update it
 

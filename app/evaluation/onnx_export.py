@@ -12,12 +12,19 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
 from torch import Tensor, nn
 
 from ..config.schema import Config
 from ..envs.arrays import Array, copy_of
 from ..envs.protocols import Pool
+from ..envs.state import layers_of
 from ..envs.wrappers import MASKS
 from ..errors import RequestError, describe
 from ..terminal import columns
@@ -73,7 +80,7 @@ class ExportedPolicy(nn.Module):
                         [earlier, seen[key].to(earlier.dtype)], stack.stack_dimension
                     )
                     past.append(_drop_oldest(seen[key], stack))
-            else:  # SB3 turns images channels first
+            elif isinstance(layer, VecTransposeImage):  # SB3 turns images channels first
                 for key, space in named_parts(layer.venv.observation_space).items():
                     if is_image_space(space):
                         seen[key] = seen[key].permute(0, 3, 1, 2)
@@ -119,6 +126,13 @@ def export(
     eval_envs = EvaluationEnvs(config, pool)
     eval_envs.prepare(policy, normalizer)
     envs = BaseAlgorithm._wrap_env(eval_envs.envs)
+    for wrapper in layers_of(envs, "venv")[:-1]:
+        known = isinstance(wrapper, VecNormalize | VecFrameStack | VecTransposeImage)
+        if not known and _changes_the_interface(wrapper):
+            raise RequestError(
+                f"{type(wrapper).__name__} in vecenv.wrappers changes the actions or the spaces, "
+                "which the graph would not. Use model.zip with that wrapper."
+            )
     policy.set_training_mode(False)
     envs.seed(config.seed)
     envs.reset()
@@ -144,6 +158,11 @@ def export(
         f"{columns(rows)}\n\nOn {count:,} real observations, onnxruntime's actions are within "
         f"{error_size:.1g} of SB3's."
     )
+
+
+def _changes_the_interface(wrapper: VecEnvWrapper) -> bool:
+    outer, inner = ((each.observation_space, each.action_space) for each in (wrapper, wrapper.venv))
+    return outer != inner or type(wrapper).step_async is not VecEnvWrapper.step_async
 
 
 def _inputs(pool: Pool, eval_envs: EvaluationEnvs) -> dict[str, Array]:
@@ -199,7 +218,8 @@ def _compare_actions(
     if not size <= limit:
         raise RequestError(
             f"This {_name(exported.policy)} acts differently as ONNX (by {size:.2g}), so nothing "
-            "is written. Its forward must not be random, or keep state between calls."
+            "is written. Its forward must not be random, or keep state between calls, and no "
+            "wrapper in vecenv.wrappers may change the observations."
         )
     return size
 

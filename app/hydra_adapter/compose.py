@@ -18,6 +18,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.default_element import ResultDefault
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.config_source import ConfigResult
@@ -48,6 +49,9 @@ def start_hydra(config_path: str | None = None, config_dir: str | None = None) -
         "unique", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
     OmegaConf.register_new_resolver("algorithms", lambda: ", ".join(ALGOS), replace=True)
+    OmegaConf.register_new_resolver(
+        "run_dir", lambda: HydraConfig.get().runtime.output_dir, replace=True
+    )
     Plugins.instance().register(OpenOptions)
     SourcesRegistry.instance().types["file"] = FileConfigSource
     Plugins.instance().register(GpuLauncher)  # Hydra's scan can miss it in an editable install
@@ -103,6 +107,7 @@ class _Loader(ConfigLoaderImpl):
     """Hydra's loader, taking overrides as people type them and explaining what it refuses."""
 
     _layers: list[ConfigResult]  # of the config being composed
+    _trackers: list[object]  # the configs of those that are options of `tracker`
 
     def load_configuration(
         self,
@@ -131,6 +136,7 @@ class _Loader(ConfigLoaderImpl):
             origins: Origins = {}
             for layer in self._layers:
                 note_layer(origins, layer)
+            _name_every_tracker(config, self._trackers)
             store_origins(config, origins, map(_key, overrides))
             with naming_files(config):
                 check_expansion(as_written(config))
@@ -158,7 +164,7 @@ class _Loader(ConfigLoaderImpl):
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: IConfigRepository
     ) -> DictConfig:
-        self._layers = []
+        self._layers, self._trackers = [], []
         try:
             return super()._compose_config_from_defaults_list(defaults, repo)
         except (HydraException, TypeError) as error:
@@ -169,6 +175,8 @@ class _Loader(ConfigLoaderImpl):
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         self._layers.append(super()._load_single_config(default, repo))
+        if default.package == "tracker" and not str(default.parent).startswith("tracker/"):
+            self._trackers.append(self._layers[-1].config)
         return self._layers[-1]
 
     def _explain(self, error: Exception, name: str | None, overrides: list[str]) -> RequestError:
@@ -220,6 +228,13 @@ def _sweep_config(load: Callable[[list[str]], DictConfig], overrides: list[str])
     ]
     release_net_arch(config)
     return config
+
+
+def _name_every_tracker(config: DictConfig, options: list[Any]) -> None:
+    """Hydra merges the files of `tracker=[a,b]`, which would leave only the last one's name."""
+    names = list(dict.fromkeys(filter(None, (each.tracker.get("name") for each in options))))
+    if len(names) > 1 and config.tracker.name == names[-1]:
+        config.tracker.name = names
 
 
 def _key(override: str) -> str:

@@ -15,7 +15,7 @@ from hydra.core.utils import setup_globals
 from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from ..config.schema import Values, with_folder
+from ..config.schema import RUN_FOLDER, Values, with_folder
 from ..devices.gpu import MASK
 from ..devices.inventory import Inventory
 from ..errors import RequestError, describe
@@ -93,7 +93,8 @@ def kept_variables(folder: Path, values: Values) -> dict[str, str]:
     kept = kept_settings(folder)
     job = kept.get("job", {})
     wanted = {
-        name: text.replace("${hydra:", "${hydra.")  # no job of Hydra's is running
+        # No job of Hydra's is running.
+        name: text.replace("${run_dir:}", RUN_FOLDER).replace("${hydra:", "${hydra.")
         for name, text in job.get("env_set", {}).items()
         if name not in (*CHOOSING_GPUS, *job.get("env_copy", ()))
     }

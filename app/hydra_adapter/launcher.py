@@ -11,9 +11,9 @@ from omegaconf import DictConfig
 from ..devices.inventory import Inventory
 from ..errors import BerthError, RequestError
 from ..runs.lock import locked
-from ..sweep.executors import open_executor
-from ..sweep.job import Job, Task
-from ..sweep.queue import JobSource, run_sweep
+from ..sweeps.executors import open_executor
+from ..sweeps.job import Job, Task
+from ..sweeps.queue import JobSource, run_sweep
 from .jobs import HydraJob
 from .sweeps import Composer, Sweep, TrainingTasks
 from .tasks import ApplicationTask

@@ -53,6 +53,8 @@ def normalise(override: str) -> str:
 
 
 def _group_option(group: str, value: str) -> str:
+    if group == "tracker" and value.startswith("["):
+        return value.lower() if value.strip("[] ") else "local"
     # Given a list, Hydra would keep its last entry without a word.
     if value.startswith("["):
         raise RequestError(

@@ -12,6 +12,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from ..config.algorithms import Named
 from ..config.dotted import check_findable
 from ..config.rules import checked_config
 from ..config.schema import RUN_FOLDER, Config, Values
@@ -147,20 +148,23 @@ def check_values(values: Values, folder: Path | None = None) -> Config:
         check_extra("vecenv=envpool", "envpool")
     else:
         check_env_id(config.env.id)
+        check_env_id(config.eval_env.id)
     own: dict[str, list[str | None]] = {
         "env.wrappers": [name for name, _ in config.env.wrappers],
+        "vecenv.wrappers": [name for name, _ in config.vecenv.wrappers],
         "callbacks": [name for name, _ in config.callbacks],
         "algo.class": [config.algo.class_],
         "policy.class": [config.policy.class_],
     }
+    own |= {f"algo.{k}": [v.name] for k, v in vars(config.algo).items() if isinstance(v, Named)}
     for key, names in own.items():
         for name in filter(None, names):
             check_findable(name.replace(":", "."), key)
     if config.eval.video:
         check_extra("A video", "video", "imageio_ffmpeg")
-    if config.tracker.name == "tensorboard":
+    if "tensorboard" in config.tracker.name:
         check_extra("tracker=tensorboard", "tensorboard")
-    elif config.tracker.name == "wandb":
+    if "wandb" in config.tracker.name:
         check_settings(config.tracker)
     return config
 

@@ -16,9 +16,9 @@ from ..runs.folder import read_record
 from ..runs.journal import STUDY, read_jobs
 from ..runs.lock import in_use, locked
 from ..runs.run_status import run_status
-from ..sweep.executors import executor_name, open_executor
-from ..sweep.job import Job
-from ..sweep.queue import JobSource
+from ..sweeps.executors import executor_name, open_executor
+from ..sweeps.job import Job
+from ..sweeps.queue import JobSource
 from .compose import as_written, resolved
 from .job_settings import look_where_it_ran, restore_settings
 from .jobs import HydraJob, freeze

@@ -27,8 +27,8 @@ from ..errors import RequestError
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import check_unused
 from ..runs.lock import locked
-from ..sweep.job import Job
-from ..sweep.search import (
+from ..sweeps.job import Job
+from ..sweeps.search import (
     WINNER,
     SearchSettings,
     Space,

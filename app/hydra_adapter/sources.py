@@ -156,17 +156,19 @@ class OpenOptions(ConfigSource):
         return UsersFile(*source, preset, header, file=origin, origins=origins)
 
 
-def arrange(experiment: Values) -> tuple[Values, dict[str, str]]:
+def arrange(experiment: Values) -> tuple[Values, dict[str, Any]]:
     """Nest an experiment file's dotted keys, and find the option that it chooses for each group.
 
     `algo: sac` or `env: {id: ...}` becomes a choice, which the command line can overrule.
     Raises `ValueError`, naming the key at fault.
     """
-    chosen = {
+    chosen: dict[str, Any] = {
         group: _option(group, option)
         for group in GROUPS
         if isinstance(option := _resolved(experiment.get(group), experiment), str | int)
     }
+    if isinstance(trackers := experiment.get("tracker"), list):
+        chosen["tracker"] = [str(name).lower() for name in trackers] or "local"
     values: Values = {}
     _nest({key: value for key, value in experiment.items() if key not in chosen}, (), values)
     for group, key in GROUPS.items():

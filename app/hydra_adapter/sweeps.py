@@ -24,9 +24,9 @@ from ..errors import RequestError, check_extra
 from ..runs.folder import check_unused
 from ..runs.journal import JOURNAL, STUDY
 from ..runs.lock import locked
-from ..sweep.executors import Executor, open_executor
-from ..sweep.job import Job, Task
-from ..sweep.queue import JobSource, run_sweep
+from ..sweeps.executors import Executor, open_executor
+from ..sweeps.job import Job, Task
+from ..sweeps.queue import JobSource, run_sweep
 from ..tracking.wandb import for_sweep
 from .compose import as_written, resolved, resolving
 from .job_settings import explaining_callbacks, make_callbacks, settings_of
@@ -145,7 +145,7 @@ class TrainingTasks:
             if job.folder in self._folders:
                 raise RequestError(f"{job.folder} is another job's too. Check hydra.sweep.subdir.")
             self._folders.add(job.folder)
-        if config.tracker.name == "wandb":
+        if "wandb" in config.tracker.name:
             sweep = Path(composed.hydra.sweep.dir).absolute().name
             tracker = for_sweep(config.written["tracker"], sweep)
             config = checked_config(config.written | {"tracker": tracker})

@@ -24,7 +24,7 @@ from ..devices.rendering import probe_rendering
 from ..process.parent import Variables
 from ..runs.folder import check_unused
 from ..runs.lock import locked
-from ..sweep.job import Task
+from ..sweeps.job import Task
 from ..tracking.wandb import check_own_ids
 from .job_settings import (
     HydraSettings,

@@ -26,7 +26,10 @@ def encode(message: object) -> bytes:
     try:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError):
-        import cloudpickle  # for lambdas and local classes; most workers never need it
+        body = b""
+    # For lambdas, local classes and what a script defines. Most workers never need it.
+    if not body or b"__main__" in body:
+        import cloudpickle
 
         body = cloudpickle.dumps(message)
     return _LENGTH.pack(len(body)) + body

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 Variables = Mapping[str, str | None]  # None removes a variable
 
 # The path is given, since a checkout need not be installed.
-_START = "import sys; sys.path[0] = sys.argv[1]; from berth.process.child import main; main()"
+_START = "import sys; sys.path[0] = sys.argv[1]; from berth.{} import main; main()"
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 
 # A group rather than a session, which Linux would schedule as if it were another user's work.
@@ -46,6 +46,15 @@ def set_planned_variables(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         _replaced.setdefault(name, os.environ.get(name))
         os.environ[name] = value
+
+
+def restore_variables(names: Iterable[str]) -> None:
+    """Undo `set_planned_variables` for these names."""
+    for name in _replaced.keys() & set(names):
+        if (value := _replaced.pop(name)) is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def set_as_users(variables: Mapping[str, str]) -> None:
@@ -70,6 +79,11 @@ def inherited_environ(variables: Variables | None = None) -> dict[str, str]:
     """
     merged = {**os.environ, **_replaced, **(variables or {})}
     return {name: value for name, value in merged.items() if value is not None}
+
+
+def python_command(module: str) -> list[str]:
+    """Return the command that calls `main` of one of Berth's modules, with one argument taken."""
+    return [sys.executable, "-c", _START.format(module), _PACKAGE_ROOT]
 
 
 def call_in_child(function: Callable[..., T], *arguments: object, variables: Variables) -> T | None:
@@ -114,7 +128,7 @@ class Child:
         theirs = (their_read, their_write, their_lifeline, os.dup(self._stacks.fileno()))
         self.channel = Channel(our_read, our_write)
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, _PACKAGE_ROOT, *map(str, theirs), f"berth {name}"],
+            [*python_command("process.child"), *map(str, theirs), f"berth {name}"],
             env=inherited_environ(variables),
             stdin=subprocess.DEVNULL,
             stdout=output,

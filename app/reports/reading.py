@@ -70,7 +70,7 @@ def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
-        elif value is not None:
+        elif value is not None and (value or key != "wrappers"):  # older runs lack some
             yield f"{prefix}{key}", value
 
 

@@ -270,7 +270,7 @@ def for_sweep(tracker: dict[str, Any], sweep: str) -> dict[str, Any]:
 
 def check_own_ids(config: TrackerConfig) -> None:
     """Refuse a sweep whose jobs would all log to one W&B run."""
-    if config.name == "wandb" and os.environ.get("WANDB_RUN_ID"):
+    if "wandb" in config.name and os.environ.get("WANDB_RUN_ID"):
         raise RequestError(
             "WANDB_RUN_ID is set, so every job of the sweep would log to one W&B run. "
             "Unset it; under `wandb agent`, start a single run, without -m."
@@ -283,6 +283,6 @@ def needing_wandb(config: TrackerConfig) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if config.name == "wandb" or "call wandb.init()" not in str(error):
+        if "wandb" in config.name or "call wandb.init()" not in str(error):
             raise
         raise RequestError(f"A callback needs a W&B run ({error}). Add tracker=wandb.") from None

@@ -3,25 +3,27 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from ..algorithms.build import build_callbacks, build_model, use_device
-from ..algorithms.compatibility import choose_policy
-from ..algorithms.startup_check import disagreement, needs_check
+from ..algorithms.accelerated import engine_of
+from ..algorithms.audit import audit, enforce
+from ..algorithms.build import build_callbacks, build_model, set_up_torch
+from ..algorithms.compatibility import check_fits, choose_policy
+from ..algorithms.startup_check import step_down_until_right
 from ..algorithms.warm_start import WARM_START_COPY, WarmStart
 from ..config.schema import Config
+from ..devices.device_plan import EngineChange
 from ..devices.learner_setup import LearnerSetup
 from ..devices.planner import settle
 from ..devices.verification import PlacementMonitor
-from ..engine.base import FastAlgorithm
 from ..engine.program import Backend
-from ..envs.vecenv import vec_env_over, wrap
+from ..envs.vecenv import settled, vec_env_over, wrap
 from ..errors import RequestError
 from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb
-from .audit import audit, enforce
 from .checkpointer import Checkpointer
 from .health import check_buffer_fits
 from .logger import tracking
@@ -36,13 +38,15 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     """Yield the run's trainer, and close what was opened for it afterwards."""
-    plan, folder = run.plan, run.folder
-    envs = wrap(vec_env_over(run.pool, run.config), run.config, training=True)
+    plan, folder, bare = run.plan, run.folder, vec_env_over(run.pool, run.config)
+    run = replace(run, config=settled(run.config, bare))
+    envs = wrap(bare, run.config, training=True)
     start = _read_warm_start(run)
     config = start.adopted(run.config) if start else run.config
     policy = choose_policy(config, envs.observation_space)
     check_buffer_fits(config, envs, plan.allocation)
     setup, device = _set_up_learner(config, run, policy)
+    setup = replace(setup, n_envs=envs.num_envs)
     log.info("%s\n", plan.table(setup))
     for warning in plan.warnings:
         log.warning("%s", warning)
@@ -63,8 +67,11 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         model = build_model(config, envs, policy, device, backend)
         if start and not run.checkpoint:
             start.load_into(model, config.env.id)
-        enforce(audit(model))
-        _check_engine(model, config, policy, placement)
+        # Berth's own classes have given the audit's warnings already.
+        enforce([found for found in audit(model) if found.misplaced or not engine_of(model)])
+        if evaluator:  # now, and not at the first evaluation
+            check_fits(model.policy, evaluator.spaces())
+        _check_engine(model, backend, placement)
         placement.check()
 
         metrics = MetricsFile(folder.path, resuming=run.checkpoint is not None)
@@ -74,7 +81,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         if config.vecenv.name == "native" and not config.algo.population_based:
             callbacks.insert(0, ReplaceResetSteps())
         evaluation = PeriodicEvaluation(config.eval, folder, tracker, evaluator)
-        checkpointer = Checkpointer(run, setup, model, [evaluation, metrics])
+        checkpointer = Checkpointer(run, setup, model, callbacks, [evaluation, metrics])
         yield Trainer(run, model, callbacks, tracker, evaluation, checkpointer, placement)
 
 
@@ -91,28 +98,25 @@ def _set_up_learner(config: Config, run: RunContext, policy: str) -> tuple[Learn
     """Only a single run with `device=auto` may fall back to the CPU, and it says so."""
     setup = settle(config, run.plan, policy)
     try:
-        return setup, use_device(run.plan.learner, setup)
+        return setup, set_up_torch(run.plan.learner, setup)
     except RequestError as error:
         if (config.device.learner or config.device.spec) != "auto" or run.plan.allocation.in_sweep:
             raise
         log.warning("%s", error)
     setup = settle(config, run.plan, policy, gpu_computes=False)
-    return setup, use_device(run.plan.learner, setup)
+    return setup, set_up_torch(run.plan.learner, setup)
 
 
 def _check_engine(
-    model: BaseAlgorithm, config: Config, policy: str, placement: PlacementMonitor
+    model: BaseAlgorithm, backend: Backend | None, placement: PlacementMonitor
 ) -> None:
     """Step down until the engine agrees with SB3 on this device, and record every such change."""
-    if not isinstance(model, FastAlgorithm):
-        return
-    for change in model.engine_changes:
-        placement.note(change)
-    model.on_engine_change = placement.note
-    while model.backend and needs_check(model.backend, str(model.device)):
-        assert model.env is not None
-        problem = disagreement(config, model.env, policy, str(model.device), model.backend)
-        if not problem:
-            break
-        slower = None if model.backend == Backend() else Backend()
-        model.step_down(slower, f"{model.backend} failed its check ({problem})")
+    if engine := engine_of(model):
+        for change in engine.changes:
+            placement.note(change)
+        engine.on_change = placement.note
+        step_down_until_right(engine)
+    elif backend:
+        cause = f"{type(model).__name__} is not built on the chosen algorithm's class"
+        placement.note(change := EngineChange(0, cause, "sb3"))
+        log.warning("%s", change)

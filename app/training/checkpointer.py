@@ -3,20 +3,22 @@
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 
 from ..algorithms.saving import policy_files
 from ..devices.learner_setup import LearnerSetup
 from ..errors import BerthError, RequestError, describe
 from ..runs.checkpoints import Checkpoints, State
 from ..runs.run_status import model_timesteps
-from .exactness import EnvEpisodes, Exactness
+from .exactness import EnvEpisodes, Exactness, unsaved_states
 from .health import check_weights
 from .model_state import Logs, Networks, Progress, ReplayBuffer, RngState, Wrappers
 from .run import RunContext
+from .user_state import UsersObjects
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +41,23 @@ class Checkpointer:
     """Decides when a checkpoint is due, and saves and restores every stateful part of a run."""
 
     def __init__(
-        self, run: RunContext, setup: LearnerSetup, model: BaseAlgorithm, others: Sequence[Stateful]
+        self,
+        run: RunContext,
+        setup: LearnerSetup,
+        model: BaseAlgorithm,
+        callbacks: Sequence[BaseCallback],
+        others: Sequence[Stateful],
     ) -> None:
         """`others` are the periodic evaluation and the metrics file."""
         self._config, self._folder, self._model = run.config, run.folder, model
         self._rng = RngState(model)
         self._episodes = EnvEpisodes(run.config, run.pool)
+        users = UsersObjects(run.config, model, callbacks)
         kinds = (Networks, Progress, Wrappers, Logs, ReplayBuffer)
-        self._model_parts: list[Stateful] = [*(kind(model) for kind in kinds), self._rng]
-        self._run_parts = [*others, Exactness(run, setup, model, self._episodes)]
+        self._model_parts: list[Stateful] = [users, *(kind(model) for kind in kinds), self._rng]
+        self._others = others
+        self._exactness = Exactness(run, setup, model, self._episodes, users)
+        self._warned: set[str] = set()
         self._saved_steps, self._saved_at, self._cost = 0, time.monotonic(), 0.0
         # A resume may start from before this: after an env's failure, or a damaged checkpoint.
         self._model_steps = model_timesteps(run.folder.path)
@@ -73,7 +83,10 @@ class Checkpointer:
         if self._config.checkpoint.every != 0:
             self._rng.noise_drawn &= not last
             state = {"model": _state_of(self._model_parts), "mid_step": mid_step}
-            state |= _state_of([self._episodes, *self._run_parts])
+            state |= _state_of([self._episodes, *self._others, self._exactness])
+            for problem in set(unsaved_states(state)) - self._warned:
+                self._warned.add(problem)
+                log.warning("%s. Checkpoints leave it out, so a resume will not be exact.", problem)
             Checkpoints(self._folder.path).save(steps, state, self._config.checkpoint.keep)
         if steps >= self._model_steps:
             self._folder.write_files(policy_files(self._model))
@@ -82,9 +95,28 @@ class Checkpointer:
         self._cost = self._saved_at - start
         log.debug("Saved at %s steps in %.3f s", f"{steps:,}", self._cost)
 
-    def restore(self, state: State) -> None:
-        """Put every part back as it was in a checkpoint, once SB3 has set itself up to learn."""
+    @contextlib.contextmanager
+    def restoring(self, state: State | None) -> Iterator[None]:
+        """Put every part back as it was in a checkpoint, around the start of the callbacks.
+
+        They start on the restored run. What they then set up as if it were new is restored again.
+        """
+        if state is None:
+            yield
+            return
         self._episodes.load_state_dict(state)  # first, since envs may draw random numbers
+        self._restore_model(state)
+        for part in self._others:
+            part.load_state_dict(state)
+        yield
+        if self._config.callbacks:
+            self._episodes.load_env_states(state)
+            self._restore_model(state)
+        self._exactness.load_state_dict(state)
+        self._saved_steps = self._model.num_timesteps
+        self._folder.update(timesteps=self._saved_steps, saved_timesteps=self._saved_steps)
+
+    def _restore_model(self, state: State) -> None:
         try:
             for part in self._model_parts:
                 part.load_state_dict(state["model"])
@@ -93,10 +125,6 @@ class Checkpointer:
                 f"The checkpoint does not fit the model that the config now builds "
                 f"({describe(error)}). Put the env and the networks back as they were."
             ) from None
-        for part in self._run_parts:
-            part.load_state_dict(state)
-        self._saved_steps = self._model.num_timesteps
-        self._folder.update(timesteps=self._saved_steps, saved_timesteps=self._saved_steps)
 
     def rescue_model(self) -> None:
         """After an env's failure, save the policy if it is sound and later than the saved one."""

@@ -14,6 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 from torch.optim import Optimizer
 
+from ..algorithms.accelerated import engine_of
 from ..config.schema import Config
 from ..config.suites import is_atari
 from ..devices.learner_setup import LearnerSetup
@@ -21,7 +22,9 @@ from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..runs.checkpoints import State
 from ..runs.fingerprint import differing, fingerprint, is_users
+from ..runs.stored_state import problems
 from .run import RunContext
+from .user_state import UsersObjects
 
 log = logging.getLogger(__name__)
 
@@ -35,28 +38,38 @@ _RESTORED = (
 
 
 class EnvEpisodes:
-    """Each env's episode so far, which a resume replays."""
+    """Each env's state, and its episode so far, which a resume replays."""
 
     def __init__(self, config: Config, pool: Pool) -> None:
         self._config, self._pool = config, pool
         self.obstacle: str | None = None  # why the episodes could not be replayed
-        self.lost: dict[str, list[str]] = {"wrappers": [], "env": []}  # attributes that differ
 
     def state_dict(self) -> State:
-        episodes = self._pool.each("save", dict.fromkeys(range(self._pool.n_envs)))
-        return {"envs": list(episodes.values())}
+        every = dict.fromkeys(range(self._pool.n_envs))
+        episodes, states = self._pool.each("save", every), self._pool.each("save_state", every)
+        return {"envs": list(episodes.values()), "env_states": states}
 
     def load_state_dict(self, state: State) -> None:
-        episodes, self.obstacle = state["envs"], self._against_replay(state)
-        if self.obstacle:
-            return
-        arrived = self._pool.each("replay", dict(enumerate(episodes)))
-        if strayed := [index for index, same in arrived.items() if not same]:
-            self.obstacle = f"env {strayed[0]} did not repeat its episode"
-            return
-        for index, now in self._pool.each("fingerprints", dict.fromkeys(arrived)).items():
-            for part in self.lost.keys() & episodes[index].keys():  # older checkpoints have none
-                self.lost[part] += differing(episodes[index][part], now[part])
+        self.obstacle = self._against_replay(state)
+        if not self.obstacle:
+            arrived = self._pool.each("replay", dict(enumerate(state["envs"])))
+            if strayed := [index for index, same in arrived.items() if not same]:
+                self.obstacle = f"env {strayed[0]} did not repeat its episode"
+        self.load_env_states(state)
+
+    def load_env_states(self, state: State) -> None:
+        """Restore what outlasts the envs' episodes, whether or not those could be replayed."""
+        if states := state.get("env_states"):  # older checkpoints have none
+            self._pool.each("load_state", states)
+
+    def lost(self, state: State) -> dict[str, list[str]]:
+        """Name the attributes of the `wrappers` and the `env` that differ from the checkpoint's."""
+        found: dict[str, list[str]] = {"wrappers": [], "env": []}
+        replayed = dict.fromkeys(() if self.obstacle else range(self._pool.n_envs))
+        for index, now in self._pool.each("fingerprints", replayed).items() if replayed else ():
+            for part in found.keys() & state["envs"][index].keys():  # older checkpoints have none
+                found[part] += differing(state["envs"][index][part], now[part])
+        return found
 
     def _against_replay(self, saved: State) -> str | None:
         episodes = saved["envs"]
@@ -80,25 +93,35 @@ class Exactness:
     """What a checkpoint cannot hold but can compare, so that a resume says whether it is exact."""
 
     def __init__(
-        self, run: RunContext, setup: LearnerSetup, model: BaseAlgorithm, episodes: EnvEpisodes
+        self,
+        run: RunContext,
+        setup: LearnerSetup,
+        model: BaseAlgorithm,
+        episodes: EnvEpisodes,
+        users: UsersObjects,
     ) -> None:
         self._config, self._folder = run.config, run.folder
-        self._model, self._episodes = model, episodes
+        self._model, self._episodes, self._users = model, episodes, users
         # What the last bits of a result depend on, beyond the config.
         self._conditions = {
             "the learner's device": "a GPU" if setup.on_gpu else "the CPU",
             "device.threads": None if setup.on_gpu else setup.threads,
-            "the engine": getattr(getattr(model, "backend", None), "name", "sb3"),
+            "the engine": getattr(getattr(engine_of(model), "backend", None), "name", "sb3"),
             "the CPU": _cpu_type(),
             **run.folder.record.versions,
         }
 
     def state_dict(self) -> State:
-        return {"networks": _network_state(self._model), "conditions": self._conditions}
+        prints = {"networks": _network_state(self._model), "objects": self._users.fingerprints()}
+        return prints | {"conditions": self._conditions}
 
     def load_state_dict(self, state: State) -> None:
         """Call it last. It starts fresh episodes if the saved ones could not be replayed."""
-        doubts, unsure = list(self._doubts(state)), self._episodes.lost["env"]
+        lost, now = self._episodes.lost(state), self._users.fingerprints()
+        lost |= {kind: differing(state.get("objects", now)[kind], now[kind]) for kind in now}
+        doubts, unsure = list(self._doubts(state)), lost["env"] + lost["declared"]
+        if undeclared := lost["wrappers"] + lost["undeclared"]:
+            doubts.append(f"{_starts_afresh(undeclared)} (a state_dict() would keep it)")
         steps, record = self._model.num_timesteps, self._folder.record
         if self._episodes.obstacle:
             seed = derive_seed(self._config.seed, SeedFor.RESUME, steps)
@@ -118,16 +141,23 @@ class Exactness:
         for name, value in state["conditions"].items():
             if self._conditions.get(name) != value:
                 yield f"{name} was {value}, and is now {self._conditions.get(name)}"
-        if of_wrappers := self._episodes.lost["wrappers"]:
-            yield _starts_afresh(of_wrappers)
+        yield from unsaved_states(state)
         if self._episodes.obstacle:
             yield f"{self._episodes.obstacle}, so the envs start fresh episodes"
         if self._model.device.type != "cpu":
             yield "a GPU's arithmetic need not repeat"
-        yield from _unsaved(self._config, self._model)
+        yield from _unsaved(self._model)
+        if "objects" not in state and (self._config.callbacks or self._config.algo.class_):
+            yield "this older checkpoint has no state of your callbacks or algorithm"
         networks = _network_state(self._model)
         if of_networks := differing(state.get("networks", networks), networks):
             yield _starts_afresh(of_networks)
+
+
+def unsaved_states(state: State) -> list[str]:
+    """Say which `state_dict()`s a checkpoint could not hold, and why."""
+    of_envs = (layer for env in state.get("env_states", {}).values() for layer in env.values())
+    return problems([*state["model"].get("users", {}).values(), *of_envs])
 
 
 def _start_fresh_episodes(model: Any, seed: int) -> None:
@@ -171,7 +201,7 @@ def _network_state(model: BaseAlgorithm) -> dict[str, int]:
     return found
 
 
-def _unsaved(config: Config, model: BaseAlgorithm) -> Iterator[str]:
+def _unsaved(model: BaseAlgorithm) -> Iterator[str]:
     """State that no checkpoint holds."""
     buffer = getattr(model, "replay_buffer", None)
     if buffer is not None and is_users(buffer):
@@ -180,10 +210,6 @@ def _unsaved(config: Config, model: BaseAlgorithm) -> Iterator[str]:
         yield "a rollout buffer of your own starts afresh"
     if getattr(buffer, "copy_info_dict", False):
         yield "the infos in HER's buffer are not restored"
-    if config.algo.class_:
-        yield "of an algorithm of your own, only the networks, optimisers and counters are restored"
-    if config.callbacks:
-        yield "your callbacks start afresh"
 
 
 def _cpu_type() -> str:

@@ -14,7 +14,15 @@ from ..devices.allocation import Allocation
 from ..devices.gpu import GIB
 from ..errors import BerthError, RequestError
 
-_LOSSES = ("loss", "policy_loss", "value_loss", "actor_loss", "critic_loss", "ent_coef_loss")
+_LOSSES = (
+    "loss",
+    "policy_loss",
+    "value_loss",
+    "actor_loss",
+    "critic_loss",
+    "ent_coef_loss",
+    "extra_loss",
+)
 
 
 def check_buffer_fits(config: Config, envs: VecEnv, allocation: Allocation) -> None:

@@ -24,7 +24,7 @@ def has_stock_learn(model: BaseAlgorithm) -> bool:
     return (
         isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm)
         and stable_baselines3.__version__.startswith(TESTED[stable_baselines3])
-        and all(home.startswith("stable_baselines3.") for home in homes)
+        and all(home.startswith(("stable_baselines3.", "berth.")) for home in homes)
     )
 
 
@@ -48,7 +48,7 @@ class LearnSteps:
             "total_timesteps": self._total,
             "callback": self._callback,
             "log_interval": None if self._on_policy else _OFF_POLICY_LOG_INTERVAL,
-            "tb_log_name": type(self._model).__name__.removeprefix("Fast"),
+            "tb_log_name": type(self._model).__name__,
             "reset_num_timesteps": True,
             "progress_bar": False,
             **({"iteration": 0} if self._on_policy else {}),

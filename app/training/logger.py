@@ -72,12 +72,12 @@ def tracking(
     start = saved["model"]["counters"]["num_timesteps"] if saved else 0
     each: list[Tracker] = [metrics, RunProgress(run)]
     folder, board = run.path / "logs", None
-    if config.tracker.name == "tensorboard":
+    if "tensorboard" in config.tracker.name:
         shielded = Shielded("TensorBoard", lambda: TensorBoard(run.path / "tensorboard", start))
         each.append(shielded)
         if isinstance(shielded.inner, TensorBoard):
             folder, board = run.path / "tensorboard", shielded.inner
-    elif config.tracker.name == "wandb":
+    if "wandb" in config.tracker.name:
         each.append(Shielded("W&B", lambda: WeightsAndBiases(config.tracker, described, gpus, run)))
     each.append(Shielded("The console", lambda: console_tracker(config.rounded_timesteps)))
     trackers = Trackers(each)

@@ -1,5 +1,6 @@
 """The parts of an SB3 model that training carries from one update to the next."""
 
+import copy
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +12,8 @@ from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..algorithms.accelerated import engine_of
 from ..algorithms.saving import plain_episodes, plain_metrics
-from ..engine.base import FastAlgorithm
 from ..engine.rng import get_rng_state, set_rng_state
 from ..runs.checkpoints import Bulk, State
 from .logger import exclusions
@@ -42,13 +43,13 @@ class Networks(_Part):
         return _as_arrays(tensors)
 
     def load_state_dict(self, state: State) -> None:
-        arrays = [state["parameters"], state["variables"]]
-        tensors = tree_map_only(np.ndarray, torch.from_numpy, arrays)
+        tensors = tree_map_only(np.ndarray, torch.tensor, [state["parameters"], state["variables"]])
         self._model.set_parameters(tensors[0])
         for name, variable in self._variables().items():
             variable.data.copy_(tensors[1][name])
-        if isinstance(self._model, FastAlgorithm):
-            self._model.repack()
+        if engine := engine_of(self._model):
+            engine.pack()
+            engine.rebuild()
 
     def _variables(self) -> dict[str, torch.Tensor]:
         model = self._model
@@ -87,7 +88,7 @@ class Wrappers(_Part):
 
     def load_state_dict(self, state: State) -> None:
         for (owner, _), saved in zip(_holders(self._model), state["wrappers"], strict=True):
-            vars(owner).update(saved)
+            vars(owner).update(copy.deepcopy(saved))
 
 
 class Logs(_Part):
@@ -102,8 +103,10 @@ class Logs(_Part):
 
     def load_state_dict(self, state: State) -> None:
         model = self._model
-        model.ep_info_buffer.extend(state["episodes"][0])
-        model.ep_success_buffer.extend(state["episodes"][1])
+        recent = model.ep_info_buffer, model.ep_success_buffer
+        for buffer, saved in zip(recent, state["episodes"], strict=True):
+            buffer.clear()
+            buffer.extend(saved)
         for name, value in state["unlogged"].items():
             exclude = tuple(state.get("excluded", {}).get(name, ()))  # older checkpoints lack it
             model.logger.record(name, int(value) if name == "train/n_updates" else value, exclude)
@@ -123,6 +126,8 @@ class ReplayBuffer(_Part):
     def load_state_dict(self, state: State) -> None:
         if replay := state["replay"]:
             buffer = self._model.replay_buffer
+            if (buffer.pos, buffer.full) == (replay["pos"], replay["full"]):
+                return  # it has been read already, or is empty
             buffer.pos, buffer.full = replay["pos"], replay["full"]
             for name, array in self._arrays():
                 replay["arrays"][name].read_into(array)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from ..algorithms.build import algorithm_class, use_device
+from ..algorithms.build import algorithm_class, set_up_torch
 from ..algorithms.saving import load_policy, policy_files
 from ..config.schema import Config, EvalConfig
 from ..devices.cuda import ProcessReport, observe
@@ -15,6 +15,7 @@ from ..devices.device_plan import ProcessPlan
 from ..devices.learner_setup import LearnerSetup
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
+from ..envs.spaces import Space
 from ..errors import BerthError, RequestError
 from ..evaluation.episodes import Episode, EvaluationEnvs, summarise
 from ..process.child import ChildError
@@ -31,6 +32,9 @@ class Evaluator(Protocol):
 
     def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
         """Start an evaluation. `files` are the model's, as it is now."""
+
+    def spaces(self) -> tuple[Space, Space]:
+        """Return what a policy would observe in its envs, and their actions."""
 
     def ready(self) -> bool:
         """Say whether the result can be had without waiting."""
@@ -122,6 +126,9 @@ class LocalEvaluator:
     def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
         self._model, self._video = model, video
 
+    def spaces(self) -> tuple[Space, Space]:
+        return self._envs.spaces()
+
     def ready(self) -> bool:
         return True
 
@@ -145,6 +152,11 @@ class RemoteEvaluator:
     def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
         self._child.request("play", files, video)
         self._busy = True
+
+    def spaces(self) -> tuple[Space, Space]:
+        self._child.request("spaces")
+        observations, actions = self._result()
+        return observations, actions
 
     def ready(self, seconds: float = 0) -> bool:
         return self._child.channel.ready(seconds) or self._child.wait(0) is not None
@@ -180,10 +192,10 @@ class _EvaluatorProcess:
 
     def __init__(self, config: Config, process: ProcessPlan, setup: LearnerSetup) -> None:
         self._algorithm = algorithm_class(config)
-        self._device = use_device(process, setup)
+        self._device = set_up_torch(process, setup)
         pool = start_pool(config, len(process.envs), training=False)
         self._envs = EvaluationEnvs(config, pool)
-        self.observe, self.close = observe, pool.close
+        self.observe, self.close, self.spaces = observe, pool.close, self._envs.spaces
 
     def play(self, files: dict[str, bytes], video: Path | None) -> list[Episode]:
         return self._envs.play(*load_policy(self._algorithm, files, self._device), video=video)

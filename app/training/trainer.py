@@ -4,17 +4,19 @@ import contextlib
 import logging
 import shlex
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
+from ..algorithms.accelerated import engine_of
+from ..algorithms.audit import audit_optimizers, enforce
 from ..config.algorithms import OnPolicy
 from ..devices.verification import PlacementMonitor
 from ..envs.failures import EnvFailed
 from ..errors import BerthError, RequestError, Stopped
 from ..tracking.tracker import Tracker
-from .audit import audit_optimizers, enforce
 from .checkpointer import Checkpointer
 from .health import check_losses, check_not_from_nan
 from .learn_steps import Hooks, LearnSteps, has_stock_learn
@@ -43,9 +45,11 @@ class Trainer:
 
     def train(self) -> None:
         """Train to the config's total, or until a callback or a signal ends the run."""
+        engine = engine_of(self.model)
         try:
             if has_stock_learn(self.model):
-                self._loop()
+                with engine.learning() if engine else contextlib.nullcontext():
+                    self._loop()
             else:
                 self._follow_learn()
         except Exception as error:
@@ -55,8 +59,8 @@ class Trainer:
     def _loop(self) -> None:
         hooks = Hooks(step=self._on_step, rollout_start=self.checkpointer.on_rollout_start)
         steps = LearnSteps(self.model, self.run.config.total_timesteps, hooks, self.callbacks)
-        self._start()
-        steps.start_callbacks()
+        with self._starting():
+            steps.start_callbacks()
         while steps.remain():
             self._between_updates()
             if not steps.collect():
@@ -84,17 +88,20 @@ class Trainer:
             self.checkpointer.on_rollout_start(already_drawn=True)
             self._between_updates()
 
-        ends = {"training_start": self._start, "training_end": self._finish}
-        first = Hooks(self._on_step, rollout_start=rollout_start, **ends)
-        callbacks = [first, *self.callbacks, Hooks(rollout_end=self._after_rollout)]
+        starting = contextlib.ExitStack()
+        ends = {"training_start": lambda: starting.enter_context(self._starting())}
+        first = Hooks(self._on_step, rollout_start=rollout_start, training_end=self._finish, **ends)
+        last = Hooks(training_start=starting.close, rollout_end=self._after_rollout)
+        callbacks = [first, *self.callbacks, last]
         if isinstance(self.run.config.algo, OnPolicy):
             self.model.learn(self.run.config.total_timesteps, callbacks, log_interval=None)  # type: ignore[arg-type]
         else:
             self.model.learn(self.run.config.total_timesteps, callbacks)
 
-    def _start(self) -> None:
-        if self.run.checkpoint is not None:
-            self.checkpointer.restore(self.run.checkpoint)
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        with self.checkpointer.restoring(self.run.checkpoint):
+            yield
         self.checkpointer.on_rollout_end()
         self.run.stop.seconds = self.run.config.checkpoint.grace
 

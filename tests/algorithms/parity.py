@@ -1,8 +1,11 @@
 """Train one small case on both engines, and compare all that they leave."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
@@ -100,10 +103,10 @@ def built(case, backend, device="cpu"):
 
 def train(model, callback=None, steps=24, **options):
     # Schedules stop halfway: at a clip range of zero, rounding decides which side a sample is on.
-    advance = model._update_current_progress_remaining
-    model._update_current_progress_remaining = lambda done, total: advance(done, 2 * total)
-    model.learn(steps * model.n_envs, callback, log_interval=None, **options)
-    del model._update_current_progress_remaining
+    advance = BaseAlgorithm._update_current_progress_remaining
+    halfway = lambda self, done, total: advance(self, done, 2 * total)  # noqa: E731
+    with mock.patch.object(BaseAlgorithm, "_update_current_progress_remaining", halfway):
+        model.learn(steps * model.n_envs, callback, log_interval=None, **options)
     return model
 
 
@@ -145,8 +148,4 @@ def assert_alike(fast, stock):
 
 
 def start_up_check(case, backend, device="cpu"):
-    settings = settings_for(case)
-    envs = wrap(vec_env(settings), settings, training=True)
-    return disagreement(
-        settings, envs, choose_policy(settings, envs.observation_space), device, backend
-    )
+    return disagreement(built(case, backend, device), backend)

@@ -8,9 +8,9 @@ import torch
 from stable_baselines3.common.logger import Logger
 
 from berth.algorithms.compatibility import choose_policy
-from berth.algorithms.ppo import FastPPO
+from berth.algorithms.ppo import PPOEngine
 from berth.algorithms.startup_check import TESTED, needs_check
-from berth.algorithms.td3 import FastTD3
+from berth.algorithms.td3 import TD3Engine
 from berth.devices.learner_setup import ACTIVATIONS, choose_engine
 from berth.engine import distributions
 from berth.engine.program import Backend
@@ -27,7 +27,7 @@ def test_it_matches_sb3(case):
     for name in {engine.backend, "eager"}:
         fast = trained(case, Backend(name), watched=name == "eager")
         assert_alike(fast, stock)
-        assert (fast.engine_changes, fast._flat) == ([], "my_nets" not in case)
+        assert (fast.fast_engine.changes, fast.fast_engine._flat) == ([], "my_nets" not in case)
 
 
 @pytest.mark.parametrize("case", ["ppo discrete", "td3 box64 algo.learning_rate=1e-4"])
@@ -36,7 +36,7 @@ def test_every_activation_that_is_recorded_matches_sb3(case, activation):
     case += f" policy.activation_fn={activation}"
     fast = trained(case, Backend("tape"))
     assert_alike(fast, trained(case, None))
-    assert fast.engine_changes == []
+    assert fast.fast_engine.changes == []
 
 
 @pytest.mark.parametrize("case", ["ppo discrete", "sac box64"])
@@ -45,7 +45,7 @@ def test_compiled_updates_match_sb3(case):
     case += " algo.batch_size=8"
     fast = trained(case, Backend("compile"))
     assert_alike(fast, trained(case, None))
-    assert fast.engine_changes == []
+    assert fast.fast_engine.changes == []
 
 
 @pytest.mark.parametrize("case", ["ppo box", "a2c box", "dqn discrete", "sac box", "td3 box"])
@@ -72,10 +72,10 @@ def test_the_start_up_check_passes_a_right_update(case):
 @pytest.mark.parametrize(
     ("case", "owner", "name", "spoil", "part"),
     [
-        ("ppo box", FastPPO, "_total_loss", lambda loss: -loss, "update"),
-        ("ppo box", FastPPO, "_values", lambda values: values + 1, "returns"),
+        ("ppo box", PPOEngine, "_total_loss", lambda loss: -loss, "update"),
+        ("ppo box", PPOEngine, "_values", lambda values: values + 1, "returns"),
         ("ppo box", distributions.Gaussian, "sample", lambda actions: -actions, "actions"),
-        ("td3 box", FastTD3, "_exploration_actions", lambda actions: -actions, "actions"),
+        ("td3 box", TD3Engine, "_exploration_actions", lambda actions: -actions, "actions"),
     ],
 )
 def test_the_start_up_check_catches_a_wrong_one(monkeypatch, case, owner, name, spoil, part):

@@ -4,10 +4,10 @@ import gymnasium as gym
 import pytest
 import yaml
 
+from berth.algorithms.audit import audit
 from berth.algorithms.build import algorithm_class
 from berth.config.algorithms import ALGOS, OffPolicy
 from berth.config.presets import ATARI, CONF, catalogue
-from berth.training.audit import audit
 from tests.making import build, config
 
 NOT_OURS = {"policy", "env", "policy_kwargs", "tensorboard_log", "verbose", "seed", "device"}

@@ -17,7 +17,7 @@ SWEEP = ("-m", *SHORT, "device.learner=cpu", "hydra.sweep.dir=sweep")
 GATED = ("env=my_tasks:Gated-v0", "vecenv=dummy")
 
 # A launcher that asks squeue more often than a shared controller would like.
-HASTY = "import runpy; from berth.sweep.executors import slurm; slurm._SQUEUE_SECONDS = 0.5; "
+HASTY = "import runpy; from berth.sweeps.executors import slurm; slurm._SQUEUE_SECONDS = 0.5; "
 BERTH = HASTY + "runpy.run_module('app', run_name='__main__')"
 # This one gives a missing result only three seconds.
 MY_APP = HASTY + "slurm.LATE_SECONDS = 3; runpy.run_path('my_app.py', run_name='__main__')"

@@ -86,7 +86,6 @@ def test_the_atari_and_default_entries(read):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ("vec_env_wrapper: a.B", "vec_env_wrapper cannot be honoured"),
         ("n_stepz: 3, tau: 1", "(?s)Did you mean n_steps.*tau cannot be honoured"),
         ("noise_std: 1", "ppo takes no action noise"),
         ("model_class: sac", "replay_buffer_class: HerReplayBuffer"),

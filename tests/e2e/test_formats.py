@@ -8,7 +8,7 @@ import pytest
 
 from berth.runs.folder import read_record
 from berth.runs.journal import read_jobs
-from berth.sweep.search import open_study
+from berth.sweeps.search import open_study
 from tests.running import ROOT, metrics, weights
 
 

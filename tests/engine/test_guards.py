@@ -12,7 +12,7 @@ from stable_baselines3.common.distributions import SquashedDiagGaussianDistribut
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from berth.algorithms import a2c
-from berth.algorithms.a2c import FastA2C
+from berth.algorithms.a2c import A2CEngine
 from berth.engine.program import Backend
 from tests.algorithms.parity import assert_alike, built, close, train, trained
 from tests.engine.changes import CHANGES, Meddler, compare, random_trial
@@ -22,7 +22,7 @@ FAMILIES = ["ppo box", "a2c discrete", "dqn discrete", "sac box", "td3 box"]
 
 
 def outcomes(model):
-    return [change.outcome for change in model.engine_changes]
+    return [change.outcome for change in model.fast_engine.changes]
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -30,7 +30,7 @@ def outcomes(model):
 def test_a_change_is_adopted_or_stepped_down_from(case, name):
     fast, expected = compare(case, [(name, "step", 13, False)], TAPE), CHANGES[name][1]
     if expected is ...:
-        assert fast.backend == TAPE
+        assert fast.fast_engine.backend == TAPE
     else:
         assert outcomes(fast) == ([expected] if expected else [])
 
@@ -48,9 +48,9 @@ def test_annealing_needs_no_new_recording(case):
     plan = [(name, "step", 0, True) for name in ("anneal", "anneal_the_optimisers_options")]
     meddler = Meddler(plan)
     model = train(built(case, TAPE), meddler)
-    before = model._runner.recordings
+    before = model.fast_engine._runner.recordings
     train(model, meddler, reset_num_timesteps=False)
-    assert (model.backend, model._runner.recordings) == (TAPE, before)
+    assert (model.fast_engine.backend, model.fast_engine._runner.recordings) == (TAPE, before)
 
 
 def test_a_change_at_every_step_is_said_once_and_ends_the_recording(caplog):
@@ -69,7 +69,7 @@ def test_a_second_learn_goes_on_from_what_was_done_in_between(case):
         model.policy.load_from_vector(model.policy.parameters_to_vector() * 0.5)
         models.append(train(model))
     assert_alike(*reversed(models))
-    assert models[1].backend == TAPE
+    assert models[1].fast_engine.backend == TAPE
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,8 @@ def test_a_users_network(algo, extractor):
         f"policy.features_extractor_class=my_nets.{extractor}"
     )
     fast = compare(case, [], TAPE)
-    assert fast.backend == Backend()
-    assert f"{extractor} may not do the same thing" in fast.engine_changes[0].cause
+    assert fast.fast_engine.backend == Backend()
+    assert f"{extractor} may not do the same thing" in fast.fast_engine.changes[0].cause
 
 
 def test_an_input_of_another_dtype_gets_a_recording_of_its_own():
@@ -136,9 +136,7 @@ def test_a_copy_of_a_model_trains_its_own_weights():
     assert (twin.policy.parameters_to_vector() != before).any()
 
 
-class Penalised(FastA2C):
-    strength = 0.5
-
+class Penalised(A2CEngine):
     @property
     def fade(self):
         return 1 / (1 + self.num_timesteps)
@@ -162,8 +160,8 @@ class Strengthen(BaseCallback):
 
 @pytest.mark.parametrize(("kind", "backend"), [(Penalised, TAPE), (Scheduled, Backend())])
 def test_a_subclass_has_its_numbers_as_inputs_or_is_not_recorded(monkeypatch, kind, backend):
-    monkeypatch.setattr(a2c, "FastA2C", kind)
+    monkeypatch.setattr(a2c.A2C, "fast_engine_class", kind)
     fast = trained("a2c discrete", TAPE, callback=Strengthen())
     assert_alike(fast, trained("a2c discrete", Backend(), callback=Strengthen()))
-    assert fast.backend == backend
-    assert fast._runner.recordings <= 5
+    assert fast.fast_engine.backend == backend
+    assert fast.fast_engine._runner.recordings <= 5

@@ -32,7 +32,7 @@ def test_it_matches_sb3_with_and_without_graphs(case):
     for backend in (EAGER, GRAPHS):
         fast = trained(case, backend, CARD, watched=backend == EAGER)
         assert_alike(fast, stock)
-        assert fast.backend == (EAGER if "my_nets" in case else backend)
+        assert fast.fast_engine.backend == (EAGER if "my_nets" in case else backend)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1024))
@@ -43,20 +43,20 @@ def test_random_changes_under_graphs(seed):
 @pytest.mark.parametrize("case", ["ppo box", "a2c box", "sac box", "td3 box"])
 def test_graphs_follow_annealed_numbers(case):
     plan = [(name, "step", 0, True) for name in ("anneal", "anneal_the_optimisers_options")]
-    assert compare(case, plan, GRAPHS, CARD).backend == GRAPHS
+    assert compare(case, plan, GRAPHS, CARD).fast_engine.backend == GRAPHS
 
 
 def test_a_users_python_state_is_not_frozen_by_graphs():
     case = "ppo box env.kwargs.observe=vector policy.features_extractor_class=my_nets.Fading"
-    assert compare(case, [], GRAPHS, CARD).backend == EAGER
+    assert compare(case, [], GRAPHS, CARD).fast_engine.backend == EAGER
 
 
 def test_a_capture_that_fails_leaves_the_run_on_eager(monkeypatch):
     fast = built("sac box", GRAPHS, CARD)
-    update = fast._critic_updater.update
+    update = fast.fast_engine._critic_updater.update
     # Reading a value is allowed everywhere but in a capture.
-    fast._critic_updater.update = lambda tau: (update(tau), fast.log_ent_coef.item())
-    assert train(fast).backend == EAGER
+    fast.fast_engine._critic_updater.update = lambda tau: (update(tau), fast.log_ent_coef.item())
+    assert train(fast).fast_engine.backend == EAGER
     assert_alike(fast, trained("sac box", None, CARD))
 
 

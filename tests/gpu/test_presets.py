@@ -3,6 +3,8 @@ import importlib.util
 import gymnasium as gym
 import pytest
 
+from berth.algorithms.accelerated import engine_of
+from berth.algorithms.audit import audit
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
 from berth.config.algorithms import ALGOS, OffPolicy, OnPolicy
@@ -11,7 +13,6 @@ from berth.config.suites import suite_of
 from berth.devices.learner_setup import choose_engine
 from berth.engine.program import Backend
 from berth.envs.vecenv import wrap
-from berth.training.audit import audit
 from tests.making import config, vec_env
 
 MODULES = {"atari": "ale_py", "box2d": "Box2D", "mujoco": "mujoco"}
@@ -51,5 +52,5 @@ def test_every_preset_gets_through_its_first_update(algo, name):
     before = model.policy.parameters_to_vector()
     model.learn(4)
     assert model._n_updates > 0
-    assert getattr(model, "backend", None) == backend
+    assert getattr(engine_of(model), "backend", None) == backend
     assert algo in ("trpo", "ars") or (model.policy.parameters_to_vector() != before).any()

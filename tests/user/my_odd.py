@@ -238,3 +238,18 @@ for kind in (Toy, OldReset, BareReset, OffByOne, MissingPart, Spaceless, NoEnv):
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=9)
 for kind in (OneClient, Debugged, LogsToWandb):
     gym.register(f"{kind.__name__}-v0", kind)
+
+
+class Loose(gym.Env):
+    """It returns other types than its spaces say, and values that the application would refuse."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    observation_space = gym.spaces.Dict(a=gym.spaces.Box(-1, 1, (2,)), b=gym.spaces.Discrete(3))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return {"a": self.np_random.random(2), "b": 1}, {"options": options}
+
+    def step(self, action):
+        seen = {"a": np.array([np.nan, action[0]]), "b": 2}
+        return seen, 0.1 + float(action[0]), self.np_random.random() < 0.3, False, {"episode": "x"}

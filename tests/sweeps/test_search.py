@@ -4,7 +4,7 @@ import pytest
 
 from berth.runs.folder import read_record
 from berth.runs.journal import read_jobs
-from berth.sweep.search import open_study
+from berth.sweeps.search import open_study
 from tests.running import SHORT, assert_all_end, wait_until, weights
 
 SEARCH = ("-m", "hydra/sweeper=optuna", *SHORT, "hydra.sweep.dir=search")

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from berth.errors import RequestError
-from berth.sweep.executors import open_executor
+from berth.sweeps.executors import open_executor
 from tests.running import ROOT
 
 SLURM = yaml.safe_load((ROOT / "conf/hydra/launcher/slurm.yaml").read_text())

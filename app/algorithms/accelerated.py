@@ -1,0 +1,188 @@
+"""What Berth's six algorithms add to SB3's: the fast engine, a checked device, and the audit.
+
+The application and users' own scripts use the same classes. The mixins here add as few names to a
+model as they can, since a user's subclass shares its namespace.
+"""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import (
+    GymEnv,
+    MaybeCallback,
+    ReplayBufferSamples,
+    RolloutBufferSamples,
+)
+from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor, nn
+
+from ..devices.learner_setup import against_tape
+from ..engine.base import Engine
+from ..engine.extra_loss import adds_nothing
+from ..engine.guards import flat_obstacle
+from ..engine.program import Backend
+from .audit import audit, enforce
+from .startup_check import step_down_until_right
+from .torch_device import checked_device
+
+Model = TypeVar("Model", bound="Accelerated")
+
+
+class Accelerated(BaseAlgorithm):
+    """A mixin that gives an SB3 algorithm a fast engine. It comes before SB3's class."""
+
+    fast_engine_class: ClassVar[type[Engine]]
+    fast_engine: Any = None
+
+    def _setup_model(self) -> None:
+        super()._setup_model()  # type: ignore[safe-super]
+        enforce(audit(self))
+        engine_for(self).pack()
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        callback = super()._init_callback(callback, progress_bar)
+        if not (engine := engine_for(self)).started:
+            engine.start(_usual_backend(engine))
+            step_down_until_right(engine)
+        engine.expect(callback)
+        return callback
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "fast_engine"]
+
+    @classmethod
+    def load(
+        cls: type[Model],
+        path: str | Path | io.BufferedIOBase,
+        env: GymEnv | None = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Model:
+        """Load any SB3 file, as SB3's `load` does. A device that cannot be had raises."""
+        rest = custom_objects, print_system_info, force_reset
+        model = super().load(path, env, checked_device(device), *rest, **kwargs)
+        engine_for(model).pack()  # with the optimisers' state this time
+        return model
+
+    def set_parameters(
+        self,
+        load_path_or_dict: str | dict[str, Tensor],
+        exact_match: bool = True,
+        device: torch.device | str = "auto",
+    ) -> None:
+        """Load parameters as SB3 does. `device` is read as the constructor's is."""
+        super().set_parameters(load_path_or_dict, exact_match, checked_device(device))
+
+
+class Placed(BaseAlgorithm):
+    """A mixin that checks the device, and tells the engine when `learn` has the model.
+
+    It comes after SB3's class, so that the constructor and `learn` keep SB3's own signatures.
+    """
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, *arguments: Any, device: Any = "auto", **named: Any) -> None:
+            super().__init__(*arguments, device=checked_device(device), **named)
+
+        def learn(self, *arguments: Any, **named: Any) -> Any:
+            """Learn as SB3 does."""
+            with engine_for(self).learning():
+                return super().learn(*arguments, **named)
+
+
+class AcceleratedOnPolicy(Accelerated):
+    """What PPO and A2C share."""
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+    ) -> bool:
+        """Fill the rollout buffer. Returns False if a callback has stopped training."""
+        engine = engine_for(self)
+        collector: Any = engine if engine.backend else super()
+        return bool(collector.collect_rollouts(env, callback, rollout_buffer, n_rollout_steps))
+
+    def train(self) -> None:
+        """Update the policy from the rollout buffer."""
+        engine_for(self).update(super().train)  # type: ignore[misc]
+
+    @adds_nothing
+    def extra_loss(self, batch: RolloutBufferSamples) -> Tensor | float:
+        """Override this to add a scalar to the loss of each minibatch."""
+        return 0.0
+
+
+class AcceleratedOffPolicy(Accelerated):
+    """What DQN, SAC, TD3 and DDPG share."""
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Return the policy's actions. When SB3 calls this to collect, the engine answers."""
+        collecting = observation is self._last_obs and not deterministic and state is None
+        if collecting and (actions := engine_for(self).act_to_collect()) is not None:
+            return actions, None
+        return super().predict(observation, state, episode_start, deterministic)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take `gradient_steps` steps, each on a batch from the replay buffer."""
+        engine_for(self).update(super().train, gradient_steps, batch_size)  # type: ignore[misc]
+
+
+class AcceleratedActorCritics(AcceleratedOffPolicy):
+    """What SAC, TD3 and DDPG share."""
+
+    @adds_nothing
+    def extra_actor_loss(self, batch: ReplayBufferSamples) -> Tensor | float:
+        """Override this to add a scalar to the actor's loss."""
+        return 0.0
+
+    @adds_nothing
+    def extra_critic_loss(self, batch: ReplayBufferSamples) -> Tensor | float:
+        """Override this to add a scalar to the critics' loss."""
+        return 0.0
+
+
+def engine_for(model: Any) -> Any:
+    """Return the engine of one of Berth's models. A copy of a model gets one of its own."""
+    if (engine := model.fast_engine) is None or engine.model is not model:
+        engine = model.fast_engine = model.fast_engine_class(model)
+    return engine
+
+
+def engine_of(model: BaseAlgorithm) -> Engine | None:
+    """Return the engine of any model, or None if its class is not built on one of Berth's."""
+    return engine_for(model) if isinstance(model, Accelerated) else None
+
+
+def _usual_backend(engine: Engine) -> Backend:
+    """Choose as the planner does for `engine.backend=auto`, but from the model itself."""
+    model, modules = engine.model, list(engine.policy.modules())
+    try:
+        own_modules = flat_obstacle(engine.parts(), model.device) is not None
+    except AttributeError:  # the engine will say what the policy lacks
+        return Backend()
+    has_images = any(isinstance(module, nn.Conv2d) for module in modules)
+    mlp = not (has_images or isinstance(model.observation_space, spaces.Dict))
+    widest = max((m.out_features for m in modules if isinstance(m, nn.Linear)), default=0)
+    batch = getattr(model, "batch_size", None) or model.n_steps * model.n_envs
+    obstacle = against_tape(model.device.type != "cpu", own_modules, mlp, batch * widest)
+    return Backend("eager" if obstacle else "tape")

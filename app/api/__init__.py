@@ -1,0 +1,1 @@
+"""Runs and sweeps from Python: `berth.train`, `berth.sweep` and `berth.Run`."""

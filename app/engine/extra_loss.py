@@ -1,0 +1,117 @@
+"""The methods, such as `extra_loss`, by which a subclass adds a term to one of an update's losses.
+
+Such a method is never recorded. It runs as plain Python once for each gradient step, so it may do
+anything, and its gradient is added to the engine's own.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import RequestError
+
+F = TypeVar("F", bound=Callable[..., object])
+
+_DEFAULTS: set[object] = set()
+
+
+def adds_nothing(method: F) -> F:
+    """Mark a hook's default, so that a model which keeps it pays nothing for it."""
+    _DEFAULTS.add(method)
+    return method
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A method of the model that adds to a loss."""
+
+    method: str
+    optimizer: str  # the dotted attribute of the model that minimises that loss
+    metric: str  # the name that SB3 logs the loss under
+    logs_last: bool = False  # whether that is the last batch's loss, rather than the mean
+
+    def is_used_by(self, model: object) -> bool:
+        """Say whether the model has a method of its own here."""
+        return getattr(getattr(model, self.method), "__func__", None) not in _DEFAULTS
+
+
+class ExtraLoss:
+    """One hook of one model, during one update."""
+
+    def __init__(self, model: Any, hook: Hook) -> None:
+        self._model, self._hook = model, hook
+        self._values: list[Tensor] = []
+
+    def __call__(self, batch: object) -> Tensor:
+        """Return the term for a batch, as a tensor with no dimensions."""
+        term = getattr(self._model, self._hook.method)(batch)
+        if isinstance(term, int | float):
+            term = torch.tensor(float(term), device=self._model.device)
+        if not isinstance(term, Tensor) or term.numel() != 1:
+            found = f"the shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
+            raise RequestError(
+                f"{type(self._model).__name__}.{self._hook.method} must return one number, as a "
+                f"tensor, and it returned {found}. Take the mean over the batch, or return 0."
+            )
+        self._values.append(term.detach().reshape(()).float().to(self._model.device))
+        return term.reshape(())
+
+    @contextlib.contextmanager
+    def added_to_sb3(self) -> Iterator[None]:
+        """Add the term within SB3's own `train`, which has no place for one.
+
+        That draws a batch, clears the gradients and backpropagates, so this comes in between.
+        """
+        model = self._model
+        batches: list[object] = []
+        if (optimizer := attrgetter(self._hook.optimizer)(model)) is None:
+            yield
+            return
+        zero_grad = optimizer.zero_grad
+
+        def zero_and_add(*arguments: object, **named: object) -> None:
+            zero_grad(*arguments, **named)
+            if (term := self(batches[-1])).requires_grad:
+                term.backward(retain_graph=True)  # type: ignore[no-untyped-call]
+
+        def kept(batch: object) -> object:
+            batches[:] = [batch]
+            return batch
+
+        on_policy = hasattr(model, "rollout_buffer")
+        buffer = model.rollout_buffer if on_policy else model.replay_buffer
+        draw = buffer.get if on_policy else buffer.sample
+
+        def draw_and_keep(*arguments: object, **named: object) -> object:
+            drawn = draw(*arguments, **named)
+            return map(kept, drawn) if on_policy else kept(drawn)
+
+        with (
+            _replaced(optimizer, "zero_grad", zero_and_add),
+            _replaced(buffer, "get" if on_policy else "sample", draw_and_keep),
+        ):
+            yield
+
+    def log(self) -> None:
+        """Log the term's mean under the method's name, and count it into SB3's own metric."""
+        if self._values:
+            values, logger = torch.stack(self._values).cpu(), self._model.logger
+            logger.record(f"train/{self._hook.method}", mean := values.mean().item())
+            if (metric := f"train/{self._hook.metric}") in logger.name_to_value:
+                logger.name_to_value[metric] += values[-1].item() if self._hook.logs_last else mean
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, method: object) -> Iterator[None]:
+    attributes = vars(owner)
+    own, attributes[name] = attributes.get(name), method
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update({name: own} if own else {})

@@ -1,0 +1,151 @@
+"""Step the envs of a user's own script in a worker, exactly as SB3's `SubprocVecEnv` does.
+
+Nothing is added, converted, checked or seeded here: what the env returns reaches the script as it
+is.
+"""
+
+import contextlib
+import logging
+import pickle
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from .arrays import Space, StepArrays, write_row
+from .failures import EnvFailed, Phase
+from .infos import Info, StepInfos
+from .spaces import parts
+
+log = logging.getLogger(__name__)
+
+# Keys in an info, for what the shared arrays would round or reshape. The script never sees them.
+REWARD, OBSERVATION = "berth.reward", "berth.observation"
+
+
+@dataclass(frozen=True)
+class ScriptRecipe:
+    """What one worker needs to make its envs. Each is pickled alone, so that none share objects."""
+
+    env_fns: Sequence[bytes]
+    registered: Sequence[bytes]  # what the script has added to Gymnasium's registry
+
+
+class ScriptEnvs:
+    """The envs of one worker of `berth.SubprocVecEnv`."""
+
+    def __init__(self, recipe: ScriptRecipe, indices: range) -> None:
+        self._envs: dict[int, Any] = {}
+        self._first = indices.start
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Overriding environment")  # as modules are imported
+            for pickled in recipe.registered:
+                with contextlib.suppress(Exception):  # if it is needed, making the env will say so
+                    spec = pickle.loads(pickled)
+                    gym.registry[spec.id] = spec
+            for index, pickled in zip(indices, recipe.env_fns, strict=True):
+                try:
+                    self._envs[index] = _as_gymnasium(pickle.loads(pickled)())
+                except Exception as error:
+                    raise _failure(error, index, Phase.MAKE) from None
+
+    def spaces(self) -> list[tuple[Space, Space]]:
+        """Return the spaces to lay the shared arrays out by. Each env's own are its attributes."""
+        first = self._envs[self._first]
+        shaped = all(p.shape is not None and p.dtype for _, p in parts(first.observation_space))
+        observations = first.observation_space if shaped else gym.spaces.Discrete(1)
+        return [(observations, first.action_space)] * len(self._envs)
+
+    def attach(self, arrays: StepArrays) -> None:
+        """Set the arrays that results are written into."""
+        self._arrays = arrays
+
+    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+        """Reset the envs with their keyword arguments, and return their infos."""
+        infos = {}
+        for index, named in arguments.items():
+            self._arrays.current_env[self._first] = index
+            try:
+                observation, info = self._envs[index].reset(**named)
+                infos[index] = {**info, **self._shared(index, observation)}
+            except Exception as error:
+                raise _failure(error, index, Phase.RESET) from None
+        return infos
+
+    def step(self, actions: Any) -> StepInfos:
+        """Step every env, and start a new episode in those that end one."""
+        arrays, infos, reset_infos = self._arrays, [], {}
+        for (index, env), action in zip(self._envs.items(), actions, strict=True):
+            arrays.current_env[self._first] = index
+            try:
+                observation, reward, terminated, truncated, info = env.step(action)
+                info = {**info, "TimeLimit.truncated": truncated and not terminated}
+                arrays.dones[index] = done = bool(terminated or truncated)
+                if done:
+                    info["terminal_observation"] = observation
+                    observation, reset_infos[index] = env.reset()
+                info[REWARD] = reward
+                infos.append(info | self._shared(index, observation))
+            except Exception as error:
+                raise _failure(error, index, Phase.STEP) from None
+        return infos, reset_infos
+
+    def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+        """Return `function(env, *rest)` by index."""
+        return {index: function(self._envs[index], *rest) for index in indices}
+
+    change = apply
+
+    def close(self) -> None:
+        """Close every env, even if one fails."""
+        for index, env in self._envs.items():
+            try:
+                env.close()
+            except Exception as error:
+                log.warning("%s", _failure(error, index, Phase.CLOSE))
+
+    def _shared(self, index: int, observation: Any) -> Info:
+        """Write an observation into its row if it fits exactly. If not, return it to be sent."""
+        rows = self._arrays.observations
+        if not _fits(rows, observation):
+            return {OBSERVATION: observation}
+        if type(rows) is np.ndarray:
+            rows[index] = observation
+        else:
+            write_row(rows, index, observation)
+        return {}
+
+
+def is_wrapped_in(env: Any, kind: type) -> bool:
+    """Return whether the env has a wrapper of that class."""
+    while isinstance(env, gym.Wrapper) and not isinstance(env, kind):
+        env = env.env
+    return isinstance(env, gym.Wrapper)
+
+
+def _fits(rows: Any, value: Any) -> bool:
+    if type(rows) is np.ndarray:
+        return type(value) is np.ndarray and (value.shape, value.dtype) == (
+            rows.shape[1:],
+            rows.dtype,
+        )
+    if isinstance(rows, dict):
+        return isinstance(value, dict) and all(_fits(rows[k], value.get(k)) for k in rows)
+    return type(value) is tuple and len(value) == len(rows) and all(map(_fits, rows, value))
+
+
+def _as_gymnasium(env: Any) -> Any:
+    if isinstance(env, gym.Env):
+        return env
+    from stable_baselines3.common.vec_env.patch_gym import _patch_env  # for the old Gym's envs
+
+    return _patch_env(env)
+
+
+def _failure(error: Exception, index: int, phase: Phase) -> EnvFailed:
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return EnvFailed(f"Env {index} failed {phase.value}:\n{trace}")

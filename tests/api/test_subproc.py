@@ -1,0 +1,86 @@
+"""`berth.SubprocVecEnv` gives a script what SB3's would."""
+
+import functools
+import os
+import threading
+
+import gymnasium as gym
+import my_envs
+import my_odd
+import numpy as np
+import pytest
+from stable_baselines3.common import vec_env as sb3
+
+import berth
+from tests.running import assert_all_end
+
+
+def test_its_results_are_sb3s_to_the_bit():
+    def play(kind, make):
+        envs = kind([make] * 3, "fork")
+        seeds, _ = envs.seed(7), envs.set_options({"low": -0.01}), envs.action_space.seed(0)
+        seen = [seeds, envs.reset(), list(envs.reset_infos)]
+        for _ in range(30):
+            *arrays, infos = envs.step(np.array([envs.action_space.sample() for _ in range(3)]))
+            seen += [*arrays, list(infos), list(envs.reset_infos)]
+        envs.set_attr("mark", 5, 1)
+        seen += [envs.get_attr("mark", 1), envs.has_attr("mark"), hasattr(envs, "envs")]
+        seen.append(envs.env_is_wrapped(gym.wrappers.TimeLimit))
+        envs.close()
+        return seen
+
+    for make in (lambda: gym.make("CartPole-v1"), my_odd.Loose):
+        with np.printoptions(precision=17):
+            ours, theirs = play(berth.SubprocVecEnv, make), play(sb3.SubprocVecEnv, make)
+            assert list(map(repr, ours)) == list(map(repr, theirs))
+
+
+def faulty(fault, **options):
+    makers = [my_envs.Telltale, functools.partial(my_envs.Faulty, fault, at=1)]
+    return berth.SubprocVecEnv(makers, **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", r"(?s)Env 1 failed in step.*my_envs\.py"),
+        ("segfault", "While running env 1.*SIGSEGV"),
+        ("hang", r"(?s)While running env 1.*did not answer in 0.5 s.*strike"),
+    ],
+)
+def test_a_fault_is_named_and_no_worker_is_left(fault, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    envs = faulty(fault, step_timeout=0.5, workers=1)
+    envs.reset()
+    with pytest.raises(berth.BerthError, match=message):
+        envs.step(np.zeros(2, int))
+    envs.close()
+    assert_all_end([int(path.stem[5:]) for path in tmp_path.glob("seen-*")])
+
+
+def test_a_step_that_was_abandoned_does_not_answer_a_later_call():
+    envs = berth.SubprocVecEnv([lambda: gym.make("CartPole-v1")] * 2)
+    envs.seed(0)
+    first = envs.reset()
+    envs.step_async(np.zeros(2, int))
+    envs.seed(0)
+    assert (envs.reset() == first).all()
+    pids = envs._apply(lambda _: os.getpid(), None)
+    del envs
+    assert_all_end(pids)
+
+
+@pytest.mark.parametrize(
+    ("env_fns", "options", "message"),
+    [
+        ([], {}, "at least one"),
+        ([gym.Env()], {}, "takes functions"),
+        ([functools.partial(print, threading.Lock())], {}, "cannot be sent"),
+        ([gym.Env], {"workers": 0}, "workers=0"),
+        ([gym.Env], {"device": "gpu3"}, "cuda:3"),
+        ([lambda: 1 / 0], {}, "(?s)Env 0 failed while it was made.*ZeroDivisionError"),
+    ],
+)
+def test_what_cannot_work_is_refused(env_fns, options, message):
+    with pytest.raises(berth.BerthError, match=message):
+        berth.SubprocVecEnv(env_fns, **options)
