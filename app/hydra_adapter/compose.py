@@ -107,7 +107,7 @@ class _Loader(ConfigLoaderImpl):
     """Hydra's loader, taking overrides as people type them and explaining what it refuses."""
 
     _layers: list[ConfigResult]  # of the config being composed
-    _trackers: list[object]  # the configs of those that are options of `tracker`
+    _trackers: list[str | None]  # the names in those that are options of `tracker`
 
     def load_configuration(
         self,
@@ -136,7 +136,9 @@ class _Loader(ConfigLoaderImpl):
             origins: Origins = {}
             for layer in self._layers:
                 note_layer(origins, layer)
-            _name_every_tracker(config, self._trackers)
+            # Hydra merges the files of `tracker=[a,b]`, which leaves only the last one's name.
+            if len(self._trackers) > 1 and config.tracker.name == self._trackers[-1]:
+                config.tracker.name = list(dict.fromkeys(filter(None, self._trackers)))
             store_origins(config, origins, map(_key, overrides))
             with naming_files(config):
                 check_expansion(as_written(config))
@@ -176,7 +178,7 @@ class _Loader(ConfigLoaderImpl):
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         self._layers.append(super()._load_single_config(default, repo))
         if default.package == "tracker" and not str(default.parent).startswith("tracker/"):
-            self._trackers.append(self._layers[-1].config)
+            self._trackers.append(OmegaConf.select(self._layers[-1].config, "tracker.name"))
         return self._layers[-1]
 
     def _explain(self, error: Exception, name: str | None, overrides: list[str]) -> RequestError:
@@ -228,13 +230,6 @@ def _sweep_config(load: Callable[[list[str]], DictConfig], overrides: list[str])
     ]
     release_net_arch(config)
     return config
-
-
-def _name_every_tracker(config: DictConfig, options: list[Any]) -> None:
-    """Hydra merges the files of `tracker=[a,b]`, which would leave only the last one's name."""
-    names = list(dict.fromkeys(filter(None, (each.tracker.get("name") for each in options))))
-    if len(names) > 1 and config.tracker.name == names[-1]:
-        config.tracker.name = names
 
 
 def _key(override: str) -> str:

@@ -135,7 +135,7 @@ class Penalties:
         self.calls += 1
         size = sum(p.square().sum() for p in network.parameters()) * torch.rand(()) / self.calls
         if self.calls % 3 and size.item() > 0:
-            return size + self.head(batch.observations).square().mean() + batch.actions.mean()
+            return size + self.head(batch.observations).square().mean() + batch.actions.sum()
         return size if self.calls % 2 else 0
 
     def extra_loss(self, batch):

@@ -18,8 +18,9 @@ from tests.running import assert_all_end
 def test_its_results_are_sb3s_to_the_bit():
     def play(kind, make):
         envs = kind([make] * 3, "fork")
-        seeds, _ = envs.seed(7), envs.set_options({"low": -0.01}), envs.action_space.seed(0)
-        seen = [seeds, envs.reset(), list(envs.reset_infos)]
+        envs.set_options({"low": -0.01})
+        envs.action_space.seed(0)
+        seen = [envs.seed(7), envs.reset(), list(envs.reset_infos)]
         for _ in range(30):
             *arrays, infos = envs.step(np.array([envs.action_space.sample() for _ in range(3)]))
             seen += [*arrays, list(infos), list(envs.reset_infos)]

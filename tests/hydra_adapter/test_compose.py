@@ -137,3 +137,18 @@ def test_a_number_is_refused_or_in_range(value):
         assert type(result) is kind
         assert 1 <= result <= 100
         assert result == float(value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("tracker=[wandb,TensorBoard]", ("wandb", "tensorboard")),
+        ("tracker=[tensorboard,wandb]", ("tensorboard", "wandb")),
+        ("tracker=[wandb]", ("wandb",)),
+        ("tracker=[]", ("local",)),
+        ("experiment={}", ("tensorboard", "wandb")),
+    ],
+)
+def test_several_trackers(typed, names, tmp_path):
+    (file := tmp_path / "both.yaml").write_text("tracker: [tensorboard, wandb]\ntracker.project: p")
+    assert config(typed.format(file)).tracker.name == names

@@ -110,9 +110,9 @@ def three():
 
 def spread():
     import supersuit
-    from mpe2 import simple_spread_v3
+    from mpe2 import simple_spread_v4
 
-    envs = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v3.parallel_env(max_cycles=6))
+    envs = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env(max_cycles=6))
     return supersuit.concat_vec_envs_v1(envs, 2, num_cpus=0, base_class="stable_baselines3")
 
 
