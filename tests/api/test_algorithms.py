@@ -127,7 +127,10 @@ class Penalties:
 
     def _setup_model(self):
         super()._setup_model()
-        self.calls, self.head = 0, torch.nn.Linear(self.observation_space.shape[0], 1)
+        self.calls, self.head = (
+            0,
+            torch.nn.Linear(self.observation_space.shape[0], 1).to(self.device),
+        )
         if hasattr(self.policy, "optimizer") and self.policy.optimizer:
             self.policy.optimizer.add_param_group({"params": self.head.parameters()})
 

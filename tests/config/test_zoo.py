@@ -124,3 +124,8 @@ def test_any_literal_reads_back(value):
 def test_other_text_is_read_or_refused(text):
     with contextlib.suppress(ValueError):
         assert "ast." not in repr(parse_literal(text))
+
+
+def test_vec_env_wrappers_are_taken_over(read):
+    settings = read("default:\n  vec_env_wrapper:\n    - my_research.Bonus: {size: 2}\n")
+    assert settings.vecenv.wrappers == (("my_research.Bonus", {"size": 2}),)

@@ -8,7 +8,9 @@ import sysconfig
 
 import pytest
 
+from tests.manual import commands
 from tests.running import ROOT, SHORT
+from tests.simgpu import card
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -86,3 +88,32 @@ def test_a_project_with_an_app_of_its_own_can_use_berth(berth, tmp_path, theirs)
     assert run("python", "-c", "import app, berth.errors; print(app.MINE)") == "True\n"
     run("berth", "-m", *SHORT, "env=app:Telltale-v0", "vecenv=subproc", "hydra.sweep.dir=run")
     assert berth.read("0/run.json")["status"] == "finished"
+
+
+def test_the_python_pages_examples_run_from_the_wheel_beside_an_app_py(berth, tmp_path):
+    programs = install(tmp_path, "wheel")
+    [command] = commands("python.md", berth.cwd)
+    (berth.cwd / "app.py").write_text("raise SystemExit('this is not Berth')")
+    berth.on_node(compute=True)
+    # The simulated cards, without the checkout that holds them.
+    (simulated := tmp_path / "simulated").mkdir()
+    (simulated / "tests").symlink_to(ROOT / "tests")
+    berth.env["PYTHONPATH"] = f"{ROOT / 'tests/simgpu/site'}:{simulated}"
+
+    def run(program, *arguments):
+        command = [programs / program, *arguments]
+        return subprocess.check_output(command, cwd=berth.cwd, env=berth.env, text=True)
+
+    run("python", "changed_import.py")
+    alone = "import sys; sys.modules['berth'] = None; import stable_baselines3 as s"
+    assert (
+        run(
+            "python", "-W", "error", "-c", f"{alone}; print(s.PPO.load('ppo', device='cpu').n_envs)"
+        )
+        == "4\n"
+    )
+    assert (run("python", "placed.py"), set(berth.node.contexts())) == ("cuda:0\n", {card(3)})
+    run("python", "smooth.py")
+    assert "tape" in run(*command)
+    assert run("python", "runs.py").count("finished") >= 3
+    assert list(programs.parent.glob("lib/*/site-packages/berth/py.typed"))

@@ -15,6 +15,7 @@ from tests.algorithms.parity import (
     train,
     trained,
 )
+from tests.api.test_algorithms import penalised
 from tests.engine.changes import compare, random_trial
 
 CARD = "cuda:0"
@@ -104,3 +105,10 @@ def test_copies_and_waits(case, backend, simulated):
     assert (counts["h2d"], counts["d2h"]) == (copies, reads)
     assert counts["graph"] == (replays if backend.cuda_graphs else 0)
     assert (counts["unpinned"], counts["triton"]) == (0, 0)
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
+def test_extra_losses_count_under_graphs(name):
+    fast, slow = (penalised(name, backend, device=CARD) for backend in (GRAPHS, None))
+    assert_alike(fast, slow)
+    assert fast.fast_engine.backend == (EAGER if name == "SAC" else GRAPHS)

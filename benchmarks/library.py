@@ -1,0 +1,70 @@
+"""A stock script with only its import changed, beside the application and stock SB3."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any
+
+from benchmarks.train import Bench, Contender
+from benchmarks.workloads import WORKLOADS
+from berth.terminal import columns
+
+_SCRIPTS = ("SB3", "import", "import, a callback", "SB3, extra_loss", "extra_loss", "own train")
+
+
+def script_speed(kind: str, name: str) -> float:
+    """Train as a script would, with torch's own thread count unless it is stock SB3."""
+    import stable_baselines3 as sb3
+    import torch
+    from stable_baselines3.common.env_util import make_vec_env
+
+    from berth.algorithms.ppo import PPO
+
+    class Consistent(PPO):  # type: ignore[misc]
+        def extra_loss(self, batch: Any) -> Any:
+            values = self.policy.predict_values(batch.observations).flatten()
+            return 0.1 * (values - batch.old_values).square().mean()
+
+    class OwnTrain(PPO):  # type: ignore[misc]
+        train = sb3.PPO.train
+
+    workload = WORKLOADS[name]
+    classes = {"SB3": sb3.PPO, "own train": OwnTrain}
+    algorithm: Any = Consistent if "extra_loss" in kind else classes.get(kind, PPO)
+    envs = make_vec_env(workload.env, workload.n_envs)
+    model: Any = algorithm("MlpPolicy", envs, seed=0, device="cpu", **workload.settings)
+    if kind.startswith("SB3"):
+        torch.set_num_threads(1)  # its best
+    if kind == "SB3, extra_loss":
+        model.fast_engine.start(None)  # SB3's own collection and update, with the term added
+    callback = (lambda *_: True) if "callback" in kind else None
+    model.learn(workload.warm_up, callback)
+    first, began = model.num_timesteps, time.perf_counter()
+    model.learn(workload.timed, callback, reset_num_timesteps=False)
+    return float(model.num_timesteps - first) / (time.perf_counter() - began)
+
+
+def measure(kind: str, name: str) -> float:
+    if kind == "application":
+        return Bench("cpu", []).short(Contender("berth"), name).speed
+    code = f"import {__spec__.name} as b, sys; print(b.script_speed(*sys.argv[1:]))"
+    return float(subprocess.check_output([sys.executable, "-c", code, kind, name]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["ppo-single", "ppo-tuned"])
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    kinds = ("application", *_SCRIPTS)
+    rows = [["steps/s", *kinds]]
+    for name in args.workloads:
+        rounds = [[measure(kind, name) for kind in kinds] for _ in range(args.rounds)]
+        rows.append([name, *(f"{statistics.median(s):,.0f}" for s in zip(*rounds, strict=True))])
+    print(columns(rows))
+
+
+if __name__ == "__main__":
+    main()
