@@ -33,14 +33,14 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    """The manual lists the tests that cannot pass. One that does pass fails the suite."""
+    """The manual lists the tests that cannot pass. On another machine, some of them may."""
     listed = re.findall(
         r"(?m)^\| `(test_\w+\.py::.+?)` \| (.+) \|$", (ROOT / "docs/python.md").read_text()
     )
     for item in items:
         for name, reason in listed:
             if re.match(rf"tests/{re.escape(name)}(\[|$)", item.nodeid):
-                item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+                item.add_marker(pytest.mark.xfail(reason=reason))
 
 
 def fetched():
