@@ -47,6 +47,7 @@ env:
   atari: auto # the standard preprocessing, for Atari games; false, or AtariWrapper's arguments
   info_keys: [] # numbers in an episode's last info, to log
   adapt_spaces: false # convert spaces that SB3 cannot train on, such as a Tuple or a Dict of actions
+  action_limit: null # the bound for actions that have none
 
 # SB3's policy_kwargs. null: SB3's default for this algorithm and policy.
 policy:
@@ -71,6 +72,8 @@ policy:
   n_lstm_layers: null
   shared_lstm: null
   enable_critic_lstm: null
+  actor_obs: null # the keys of a dict observation that the actor sees; null: all
+  critic_obs: null
   class: null # your own policy class, by dotted name
   kwargs: null # any other policy_kwargs
 

@@ -4,6 +4,7 @@ The application and users' own scripts use the same classes. The mixins here add
 model as they can, since a user's subclass shares its namespace.
 """
 
+import functools
 import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -14,11 +15,13 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import (
     GymEnv,
     MaybeCallback,
     ReplayBufferSamples,
     RolloutBufferSamples,
+    RolloutReturn,
 )
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
@@ -113,6 +116,8 @@ class AcceleratedOnPolicy(Accelerated):
     ) -> bool:
         """Fill the rollout buffer. Returns False if a callback has stopped training."""
         engine = engine_for(self)
+        if engine.collector:
+            return bool(engine.collector.collect(callback, n_rollout_steps))
         collector: Any = engine if engine.backend else super()
         return bool(collector.collect_rollouts(env, callback, rollout_buffer, n_rollout_steps))
 
@@ -150,6 +155,15 @@ class AcceleratedOffPolicy(Accelerated):
 class AcceleratedActorCritics(AcceleratedOffPolicy):
     """What SAC, TD3 and DDPG share."""
 
+    if not TYPE_CHECKING:
+
+        @functools.wraps(OffPolicyAlgorithm.collect_rollouts)
+        def collect_rollouts(self, *arguments: Any, **named: Any) -> RolloutReturn:
+            collector = engine_for(self).collector
+            return (collector.collect if collector else super().collect_rollouts)(
+                *arguments, **named
+            )
+
     @adds_nothing
     def extra_actor_loss(self, batch: ReplayBufferSamples) -> Tensor | float:
         """Override this to add a scalar to the actor's loss."""
@@ -171,6 +185,12 @@ def engine_for(model: Any) -> Any:
 def engine_of(model: BaseAlgorithm) -> Engine | None:
     """Return the engine of any model, or None if its class is not built on one of Berth's."""
     return engine_for(model) if isinstance(model, Accelerated) else None
+
+
+def synchronise(model: BaseAlgorithm) -> None:
+    """Bring the host's side of a model up to date, if it collects on a device."""
+    if (engine := engine_of(model)) and engine.collector:
+        engine.collector.synchronise()
 
 
 def _usual_backend(engine: Engine) -> Backend:

@@ -20,8 +20,9 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import ThreadpoolController
 
-from ..config.algorithms import Algo, Linear, Named, Noise
+from ..config.algorithms import Adaptive, Algo, Linear, Named, Noise, Ppo, Recipe
 from ..config.dotted import construct, locate
+from ..config.fields import field_names
 from ..config.schema import POLICY_KINDS, Config, PolicyConfig
 from ..devices.device_plan import ProcessPlan
 from ..devices.learner_setup import LearnerSetup
@@ -30,9 +31,14 @@ from ..errors import RequestError
 from ..process.parent import inherited_environ
 from .accelerated import Accelerated, engine_of
 from .compatibility import check_actions, check_goals
+from .observation_groups import restrict_observations
+from .ppo import PPO
+from .recipe import RecipeEngine
 
 log = logging.getLogger(__name__)
 
+# Keys that are not arguments of SB3's classes.
+_OURS = ("name", "class_", "kwargs", "actor_obs", "critic_obs", *field_names(Recipe))
 _NOISES = {"normal": NormalActionNoise, "ornstein_uhlenbeck": OrnsteinUhlenbeckActionNoise}
 # Keys that name a class, and where a bare name such as ReLU is looked for.
 _CLASS_HOMES = {
@@ -57,7 +63,8 @@ def build_model(
     """Build the model: on the fast engine if a `backend` is given, and else on stock SB3."""
     check_actions(config, envs.action_space)
     given = algorithm_class(config)
-    algorithm = _with_engine(given, config) if backend or config.algo.class_ else given
+    recipe = isinstance(config.algo, Ppo) and config.algo.follows_recipe
+    algorithm = _with_engine(given, config) if backend or config.algo.class_ or recipe else given
     arguments: dict[str, Any] = sb3_arguments(config, envs) | {"seed": config.seed}
     if issubclass(arguments.get("replay_buffer_class", object), HerReplayBuffer):
         check_goals(config, envs)
@@ -74,6 +81,11 @@ def build_model(
             raise
     if model.device.type != device.partition(":")[0]:
         raise RequestError(f"SB3 put the model on {model.device}, not {device}. Check nvidia-smi.")
+    restrict_observations(model.policy, config.policy, fresh=True)
+    if recipe:
+        if not isinstance(model, PPO):
+            raise RequestError("rsl_rl's recipe needs an algo.class that is built on PPO.")
+        model.fast_engine = RecipeEngine(model, cast(Ppo, config.algo))
     if engine := engine_of(model):
         own = [hook.method for hook in engine.hooks if hasattr(given, hook.method)]
         if own and not issubclass(given, Accelerated) and _has_own_train(given):
@@ -130,7 +142,7 @@ def _subclass(name: Any, key: str, base: Any = object, home: str | None = None) 
 def _arguments(group: str, values: Algo | PolicyConfig, envs: VecEnv) -> dict[str, Any]:
     arguments = {}
     for key, value in (vars(values) | (values.kwargs or {})).items():
-        if key in ("name", "class_", "kwargs") or value is None:
+        if key in _OURS or value is None:
             continue
         if key in _CLASS_HOMES:
             value = _subclass(value, f"{group}.{key}", home=_CLASS_HOMES[key])
@@ -138,6 +150,10 @@ def _arguments(group: str, values: Algo | PolicyConfig, envs: VecEnv) -> dict[st
                 _check_activation(value)
         elif isinstance(value, Linear):
             value = LinearSchedule(value.start, 0.0, end_fraction=1.0)
+        elif isinstance(value, Adaptive):
+            value = value.start
+        elif key == "normalize_advantage":
+            value = bool(value)
         elif isinstance(value, Named):
             arguments[key] = _users_schedule(value.name, f"{group}.{key}")
             continue

@@ -1,9 +1,9 @@
 """Acting, and serving batches, for DQN, SAC, TD3 and DDPG. SB3's own loop collects for them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsFloat
 
 import numpy as np
 import torch
@@ -45,6 +45,15 @@ class OffPolicyEngine(Engine):
         if self.backend and (not self._watched or self.check(updating=False)):
             return self._explore(self.model._last_obs)
         return None
+
+    def act_on_device(self, observations: PyTorchObs) -> Tensor:
+        """Return the actions to explore with, between -1 and 1, without leaving the device."""
+        if not self._flat:
+            self.policy.set_training_mode(False)
+        if self.backend and (not self._watched or self.check(updating=False)):
+            return torch.as_tensor(self._act(observations))
+        with torch.no_grad():
+            return torch.as_tensor(self.policy._predict(observations, deterministic=False))
 
     def _explore(self, observations: Value, *weights: Tensor) -> Array:
         if not self._flat:  # as in SB3's `predict`, users' modules get their mode, and a copy
@@ -88,6 +97,12 @@ class ActorCriticsEngine(OffPolicyEngine):
             # They come between the steps of one update, and gSDE's noise would not be theirs too.
             slower = None if self.use_sde else Backend()
             self.step_down(slower, f"the update calls your {next(iter(self._extras))}")
+
+    def _end_update(self, read_metrics: Callable[[], dict[str, SupportsFloat]]) -> None:
+        """Reading the metrics waits for the device, so a collector there does it now and then."""
+        if self.collector:
+            self.collector.read_metrics = read_metrics
+        self._end_training(**({} if self.collector else read_metrics()))
 
     def _minimise(self, optimizer: AnyOptimizer, loss: Tensor, hook: str, also: Any = None) -> None:
         """Take one gradient step. For `also`, see `FlatOptimizer.differentiate`."""

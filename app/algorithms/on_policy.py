@@ -182,6 +182,15 @@ class OnPolicyEngine(Engine):
         callback.on_rollout_end()
         return True
 
+    def act_on_device(self, observations: PyTorchObs) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the actions, values and log-probabilities, without leaving the device."""
+        if self.backend and (not self._watched or self.check(updating=False)):
+            acted = _tensor(self._act(observations))
+            return acted[:, 2:], acted[:, 0], acted[:, 1]
+        with torch.no_grad():
+            actions, values, log_probs = self.policy(observations)
+        return actions, values.flatten(), log_probs
+
     def _on_device(self, observations: Value) -> PyTorchObs:
         if self._on_cpu and type(observations) is np.ndarray:
             return torch.from_numpy(observations)

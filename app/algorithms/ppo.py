@@ -30,36 +30,43 @@ class PPOEngine(OnPolicyEngine):
 
     def _loss(self, observations: PyTorchObs, *batch: Tensor) -> tuple[Tensor, Tensor]:
         actions, old_values, old_log_probs, advantages, returns = batch
-        clip, value_clip = self._clip, self._value_clip
         values, log_probs, entropy_loss = evaluate(self.policy, observations, actions)
         if self.normalize_advantage and len(advantages) > 1:
             advantages = standardised(advantages)
 
-        log_ratio = log_probs - old_log_probs
-        ratio = log_ratio.exp()
-        # The smaller of the two objectives; the clipped one has no gradient.
-        unclipped = advantages * ratio
-        clipped = advantages * ratio.detach().clamp(1 - clip, 1 + clip)
-        policy_loss = -torch.where(unclipped <= clipped, unclipped, clipped).mean()
-
+        policy_loss, kl, clip_fraction = self._surrogate(log_probs - old_log_probs, advantages)
         if self._clips_values:
-            values = old_values + (values - old_values).clamp(-value_clip, value_clip)
+            values = old_values + (values - old_values).clamp(-self._value_clip, self._value_clip)
         value_loss = ((values - returns) ** 2).mean()
         loss = self._total_loss(policy_loss, entropy_loss, value_loss)
 
         with torch.no_grad():
-            kl = (ratio - 1 - log_ratio).mean()
-            clip_fraction = ((ratio - 1).abs() > clip).float().mean()
             metrics = torch.stack([kl, loss, policy_loss, value_loss, entropy_loss, clip_fraction])
         return loss, metrics
 
-    def _train(self, *_: int) -> None:
-        """Train on the rollout for `n_epochs`, stopping early if the KL passes 1.5 `target_kl`."""
+    def _surrogate(self, log_ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the clipped objective as a loss, the approximate KL, and the share clipped."""
+        ratio, clip = log_ratio.exp(), self._clip
+        # The smaller of the two objectives; the clipped one has no gradient.
+        unclipped = advantages * ratio
+        clipped = advantages * ratio.detach().clamp(1 - clip, 1 + clip)
+        loss = -torch.where(unclipped <= clipped, unclipped, clipped).mean()
+        with torch.no_grad():
+            return loss, (ratio - 1 - log_ratio).mean(), ((ratio - 1).abs() > clip).float().mean()
+
+    def _read_clip_ranges(self) -> dict[str, float]:
+        """Ask the schedules, and return their values under the names that they are logged by."""
         clips = {"clip_range": self.clip_range(self._current_progress_remaining)}
         if self.clip_range_vf is not None:
             clips["clip_range_vf"] = self.clip_range_vf(self._current_progress_remaining)
         self._clip = float(clips["clip_range"])
         self._value_clip = float(clips.get("clip_range_vf", 0))
+        self._clips_values = self.clip_range_vf is not None
+        return clips
+
+    def _train(self, *_: int) -> None:
+        """Train on the rollout for `n_epochs`, stopping early if the KL passes 1.5 `target_kl`."""
+        clips = self._read_clip_ranges()
         self._begin_training()
 
         kl_exceeded, target_kl = False, self.target_kl

@@ -139,7 +139,7 @@ class SACEngine(ActorCriticsEngine):
         self.model._n_updates += gradient_steps
         names = ["ent_coef", "actor_loss", "critic_loss"]
         names += ["ent_coef_loss"] if self._temperature_optimizer else []
-        self._end_training(**dict(zip(names, rows_to_host(metrics).mean(0), strict=False)))
+        self._end_update(lambda: dict(zip(names, rows_to_host(metrics).mean(0), strict=False)))
 
 
 class SAC(AcceleratedActorCritics, sb3.SAC, Placed, OffPolicyAlgorithm):

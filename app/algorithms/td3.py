@@ -1,6 +1,7 @@
 """TD3, and DDPG, which SB3 defines as TD3 with one critic, no delay and no target noise."""
 
 from collections.abc import Iterator, Sequence
+from typing import SupportsFloat
 
 import stable_baselines3 as sb3
 import torch
@@ -87,9 +88,13 @@ class TD3Engine(ActorCriticsEngine):
             with_actor.append(self.model._n_updates % self.policy_delay == 0)
             exposed = self._watched and with_actor[-1] and step == gradient_steps - 1
             metrics.append(self._updates[with_actor[-1], exposed](*batch))
-        critic_losses, actor_losses = rows_to_host(metrics).T
-        of_actor = {"actor_loss": actor_losses[with_actor].mean()} if any(with_actor) else {}
-        self._end_training(critic_loss=critic_losses.mean(), **of_actor)
+
+        def read_metrics() -> dict[str, SupportsFloat]:
+            critic_losses, actor_losses = rows_to_host(metrics).T
+            of_actor = {"actor_loss": actor_losses[with_actor].mean()} if any(with_actor) else {}
+            return {"critic_loss": critic_losses.mean(), **of_actor}
+
+        self._end_update(read_metrics)
 
 
 class TD3(AcceleratedActorCritics, sb3.TD3, Placed, OffPolicyAlgorithm):

@@ -18,11 +18,13 @@ from .fields import (
     MaybeArguments,
     MaybeClass,
     MaybeCount,
+    MaybeFlag,
     NonNegative,
     Positive,
     Text,
     dotted_name,
     either,
+    flag,
     keyword_of,
     number,
     one_of,
@@ -37,6 +39,13 @@ _positive = number(0, above=True)
 @dataclass(frozen=True)
 class Linear:
     """A schedule that falls from `start` to zero over the run."""
+
+    start: float
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """A learning rate that begins at `start`, and then follows the KL divergence."""
 
     start: float
 
@@ -68,6 +77,13 @@ def _schedule(value: object) -> float | Linear | Named:
         "a number of 0 or more, a linear schedule such as lin_3e-4, or a function such as "
         "my_module.cosine"
     )
+
+
+def _ppos_rate(value: object) -> float | Linear | Named | Adaptive:
+    if isinstance(word := keyword_of(value), str) and word.startswith("adaptive_"):
+        with contextlib.suppress(ValueError):
+            return Adaptive(_positive(word.removeprefix("adaptive_")))
+    return _schedule(value)
 
 
 def _train_freq(value: object) -> tuple[int, str]:
@@ -251,13 +267,40 @@ class Clipped(ActorCritic):
         return min(self.n_steps * n_envs, self.batch_size)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The keys of PPO that SB3 does not have: rsl_rl's recipe, for simulators. None is off."""
+
+    desired_kl: Annotated[float | None, optional(_positive)] = None  # of an adaptive rate; 0.01
+    pessimistic_value_clip: MaybeFlag = None
+    clip_networks_apart: MaybeFlag = None
+    linear_std: MaybeFlag = None
+    shuffle_once: MaybeFlag = None
+    random_episode_ages: MaybeFlag = None
+
+
 @dataclass(frozen=True)
-class Ppo(Clipped, Sde, RolloutBuffer):
+class Ppo(Clipped, Sde, RolloutBuffer, Recipe):
     """Proximal policy optimisation."""
 
     target = "stable_baselines3.PPO"
     fast_class = "ppo.PPO"
     recurrent_variant = "ppo_lstm"
+
+    learning_rate: Annotated[float | Linear | Named | Adaptive, _ppos_rate]  # type: ignore[assignment]
+    normalize_advantage: Annotated[bool | str, either(flag, one_of("rollout"))]  # type: ignore[assignment]
+
+    @property
+    def follows_recipe(self) -> bool:
+        """Whether its update has anything that SB3's does not."""
+        flags = self.pessimistic_value_clip, self.clip_networks_apart, self.linear_std
+        adaptive = isinstance(self.learning_rate, Adaptive)
+        return any((*flags, self.shuffle_once, adaptive, self.normalize_advantage == "rollout"))
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        yield from super().problems(n_envs)
+        if self.linear_std and self.use_sde:
+            yield "algo.linear_std is for a plain Gaussian, not algo.use_sde. Set it to false."
 
 
 @dataclass(frozen=True)

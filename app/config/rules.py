@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RequestError
-from .algorithms import ALGOS, Algo, OnPolicy, algorithms_for
-from .fields import keyword_of, read
-from .schema import Config, Values, with_folder
-from .suites import is_atari, known_actions
+from .algorithms import ALGOS, Algo, OnPolicy, Recipe, algorithms_for
+from .fields import field_names, keyword_of, read
+from .schema import MAX_ENVS, Config, Values, with_folder
+from .suites import is_atari, is_task, known_actions
 
 
 def checked_config(values: Values, folder: Path | None = None) -> Config:
@@ -34,12 +34,16 @@ def _with_implied(values: Values) -> Values:
     variant = ALGOS.get(str(algo.get("name")), Algo).recurrent_variant
     if variant and keyword_of(policy.get("name")) == "lstm":
         algo = {key: value for key, value in algo.items() if value or "rollout_buffer" not in key}
+        algo = {k: v for k, v in algo.items() if v is not None or k not in field_names(Recipe)}
         algo["name"] = variant
     if keyword_of(env.get("atari")) == "auto":
         own = re.search("Atari|obs_type", f"{env.get('wrappers')} {env.get('kwargs')}")
         env = env | {"atari": is_atari(str(env.get("id"))) and not own}
     if str(evaluation.get("video")).lower() == "true" and isinstance(env.get("kwargs"), dict):
         env = env | {"kwargs": {**env["kwargs"], "render_mode": "rgb_array"}}
+    vecenv = values.get("vecenv")
+    if is_task(str(env.get("id"))) and isinstance(vecenv, dict) and vecenv.get("name") == "auto":
+        values = values | {"vecenv": vecenv | {"name": "native"}}
     return values | {"algo": algo, "env": env}
 
 
@@ -67,6 +71,15 @@ def _policy_problems(config: Config) -> Iterator[str]:
 
 def _other_problems(config: Config) -> Iterator[str]:
     vecenv = config.vecenv
+    if vecenv.n_envs > MAX_ENVS and not vecenv.batched:
+        yield (
+            f"vecenv.n_envs={vecenv.n_envs}: expected a whole number from 1 to {MAX_ENVS:,}. Only "
+            "a batched env may have more, with vecenv=native or envpool."
+        )
+    if is_task(config.env.id) and vecenv.name != "native":
+        yield f"{config.env.id} is one batch of envs. Leave vecenv={vecenv.name} out."
+    if getattr(config.algo, "random_episode_ages", False) and vecenv.name != "native":
+        yield "algo.random_episode_ages is for a simulator, under vecenv=native. Set it to false."
     if vecenv.name == "native" and (vecenv.workers or 1) > 1:
         yield "vecenv=native steps all its envs in one process. Leave vecenv.workers out."
     if vecenv.name == "envpool" and config.env.wrappers:

@@ -36,6 +36,7 @@ from .fields import (
 Values = dict[str, Any]  # a config as plain, nested values
 
 MAX_ENVS = 4096
+MAX_BATCHED_ENVS = 65_536
 MAX_WIDTH = 65_536
 
 # Each kind of policy, and how the name of SB3's class for it starts.
@@ -90,7 +91,7 @@ class VecEnvConfig:
     """The `vecenv` group: how many training envs there are, and how they are stepped."""
 
     name: Annotated[str, one_of("auto", "dummy", "subproc", "native", "envpool"), _PLACEMENT]
-    n_envs: Annotated[int, whole(1, MAX_ENVS)]
+    n_envs: Annotated[int, whole(1, MAX_BATCHED_ENVS)]
     workers: Annotated[int | None, _or_auto(whole(1, MAX_ENVS)), _PLACEMENT]
     step_timeout: Annotated[float | None, optional(number(0, above=True)), Mark.OPERATIONAL]
     restarts: Annotated[CountOrZero, Mark.OPERATIONAL]
@@ -139,6 +140,7 @@ class EnvConfig:
     atari: Annotated[Atari | None, _flag_or(Atari, "env.atari")] = None
     info_keys: Annotated[tuple[str, ...], list_of(text), Mark.EVALUATION] = ()
     adapt_spaces: Flag = False
+    action_limit: Annotated[float | None, optional(number(0, above=True))] = None
 
 
 def _net_arch(value: object) -> list[int] | dict[str, list[int]]:
@@ -155,6 +157,15 @@ def _net_arch(value: object) -> list[int] | dict[str, list[int]]:
     if isinstance(value, list):
         return list(layers(value))
     raise ValueError("layer widths, such as [64,64] or {pi: [64], vf: [256]}")
+
+
+def _keys(value: object) -> tuple[str, ...]:
+    if not (keys := list_of(text)(value if isinstance(value, list) else [value])):
+        raise ValueError("at least one key of the observations")
+    return tuple(keys)
+
+
+Keys = Annotated[tuple[str, ...] | None, optional(_keys)]
 
 
 def _numeric_arguments(value: object) -> dict[str, Any]:
@@ -193,6 +204,8 @@ class PolicyConfig:
     n_lstm_layers: MaybeCount = None
     shared_lstm: MaybeFlag = None
     enable_critic_lstm: MaybeFlag = None
+    actor_obs: Keys = None
+    critic_obs: Keys = None
     class_: MaybeClass = None
     kwargs: MaybeArguments = None  # any others
 

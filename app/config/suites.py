@@ -14,6 +14,8 @@ from .schema import EnvConfig
 
 STOCK_IDS = frozenset(gym.registry)  # before any module of the user's is imported
 
+PLAYGROUND = "playground/"
+
 
 @dataclass(frozen=True)
 class Suite:
@@ -56,6 +58,20 @@ def is_atari(env_id: str) -> bool:
     return suite is not None and suite.extra == "atari"
 
 
+def is_mjlab(env_id: str) -> bool:
+    """Say whether an id is an mjlab task's. Users' own need not start as mjlab's do."""
+    name = env_id.rpartition(":")[2]
+    if name.startswith("Mjlab-"):
+        return True
+    could_be = "-" in name and name == unversioned(name) and not suite_of(name)
+    return could_be and importlib.util.find_spec("mjlab") is not None
+
+
+def is_task(env_id: str) -> bool:
+    """Say whether an id names a task of a GPU simulator's."""
+    return env_id.startswith(PLAYGROUND) or is_mjlab(env_id)
+
+
 def unversioned(env_id: str) -> str:
     """Strip the version from an env id: `Hopper-v5` becomes `Hopper`."""
     return re.sub(r"-v\d+$", "", env_id)
@@ -96,6 +112,12 @@ def check_env_id(env_id: str) -> None:
     This imports no user code. For `module:Name` it checks only that the module exists, and the
     process that makes the env checks the rest.
     """
+    if env_id.startswith(PLAYGROUND):
+        check_extra(f"env={env_id}", "playground", "mujoco_playground")
+    elif is_mjlab(env_id):
+        check_extra(f"env={env_id}", "mjlab")
+    if is_task(env_id) and ":" not in env_id:
+        return
     if ":" in env_id:
         check_findable(env_id.partition(":")[0], f"env={env_id}")
         return

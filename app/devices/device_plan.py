@@ -124,6 +124,7 @@ class Plan:
                     "observed": (observed or {}).get(process.name),
                 }
                 for process in self.processes
+                if not (setup.shares_envs and process is self.eval_worker)
             ],
             "choices": {key: vars(each) for key, each in self._choices(setup, changes).items()},
             "engine_changes": list(map(vars, changes)),
@@ -149,7 +150,8 @@ class Plan:
             count = len(self.workers)
             name = f"env workers 0-{count - 1}" if count > 1 else self.workers[0].name
             rows.append(row(self.workers[0], name, setup.n_envs or self.n_envs))
-        rows += [row(p, p.name, len(p.envs)) for p in (self.eval_worker, self.evaluator) if p]
+        judges = () if setup.shares_envs else (self.eval_worker, self.evaluator)
+        rows += [row(p, p.name, len(p.envs)) for p in judges if p]
         if not (choices := [(key, c.value, c.why) for key, c in self._choices(setup).items()]):
             return columns(rows)
         cores, memory = self.allocation.cores, self.allocation.memory / GIB

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from ..config.algorithms import Continuous, OffPolicy, RolloutBuffer
 from ..config.schema import Config
-from ..config.suites import known_policy
+from ..config.suites import is_task, known_policy
 from ..errors import RequestError
 
 SMALL = "a small on-policy MLP is faster on the CPU"
 # Layer widths from which a second thread, and for on-policy algorithms a GPU, start to pay.
 THREADED_WIDTH = 256
 GPU_WIDTH = 512
+_MANY = 256  # envs in one batch, from which a GPU pays too
 _ADAM = {"betas", "eps", "weight_decay"}
 _RMSPROP = {"alpha", "eps", "weight_decay"}
 # The optimisers that the fast engine has, with the arguments of each that it honours.
@@ -48,6 +49,7 @@ class LearnerSetup:
     engine: EngineChoice
     why: str | None  # for the device, if it is not simply the one in the plan
     n_envs: int | None = None  # how many training envs there turned out to be
+    shares_envs: bool = False  # whether evaluation plays on those, with no worker of its own
 
 
 def choose_setup(
@@ -86,6 +88,8 @@ def gains_from_gpu(config: Config, policy: str | None) -> bool | None:
     """Say whether these networks train faster on a GPU; None until the policy is known."""
     if isinstance(config.algo, OffPolicy) or _widest_layer(config) >= GPU_WIDTH:
         return True
+    if config.vecenv.name == "native" and (is_task(config.env.id) or config.vecenv.n_envs >= _MANY):
+        return True  # beside its simulator
     return _beyond_mlp(config, policy)
 
 

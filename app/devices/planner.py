@@ -210,7 +210,8 @@ def _preset(config: Config) -> Choice:
     preset, subject = config.preset, f"{config.algo.name} on {config.env.id}"
     if preset.source:
         return Choice(
-            "tuned" if preset.name == "tuned" else "file", f"for {subject}, from {preset.source}"
+            preset.name if preset.name in ("tuned", "rsl_rl") else "file",
+            f"for {subject}, from {preset.source}",
         )
     if preset.name == "tuned":
         return Choice("none", f"nothing is tuned for {subject}, so SB3's defaults apply")

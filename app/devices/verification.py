@@ -14,7 +14,7 @@ from ..errors import BerthError
 from ..runs.folder import RunFolder
 from . import nvml
 from .cuda import ProcessReport, observe
-from .device_plan import EngineChange, Plan, ProcessPlan
+from .device_plan import Choice, EngineChange, Plan, ProcessPlan
 from .gpu import MASK, Gpu, bare
 from .learner_setup import LearnerSetup
 from .nvml import Context
@@ -39,11 +39,18 @@ class PlacementMonitor:
         self._sources, self._folder = sources, folder
         self._changes: list[EngineChange] = []
         self._observed: dict[str, dict[str, Any]] = {}
+        self._choices: dict[str, object] = {}
         self._warned: set[str] = set()
 
     def as_json(self) -> dict[str, Any]:
         """Return the plan, with what has been observed so far."""
-        return self._plan.as_json(self._setup, self._changes, self._observed)
+        described = self._plan.as_json(self._setup, self._changes, self._observed)
+        return described | {"choices": described["choices"] | self._choices}
+
+    def record(self, name: str, choice: Choice) -> None:
+        """Record a choice that could only be made once the envs had been reset."""
+        self._choices[name] = vars(choice)
+        self._write()
 
     def note(self, change: EngineChange) -> None:
         """Record a change of the engine."""

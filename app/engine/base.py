@@ -67,6 +67,9 @@ class Engine:
         self.changes: list[EngineChange] = []
         self.on_change: Callable[[EngineChange], None] | None = None
         self.heeds_hooks = True
+        self.collector: Any = (
+            None  # collects in its place, where the envs' tensors are on its device
+        )
         self._extras: Mapping[str, ExtraLoss] = {}
         self._flat = False  # whether `FlatOptimizer` takes the gradient steps, or torch's own
         self._learning = False
@@ -143,10 +146,7 @@ class Engine:
         if self.check(updating=True):
             self._train(*arguments)
         else:
-            with contextlib.ExitStack() as stack:
-                for extra in self._extras.values():
-                    stack.enter_context(extra.added_to_sb3())
-                sb3s_train(*arguments)
+            self._train_on_sb3(sb3s_train, *arguments)
         for extra in self._extras.values():
             extra.log()
 
@@ -187,6 +187,12 @@ class Engine:
     def _train(self, *arguments: int) -> None:
         """Do what the model's `train` does."""
         raise NotImplementedError
+
+    def _train_on_sb3(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
+        with contextlib.ExitStack() as stack:
+            for extra in self._extras.values():
+                stack.enter_context(extra.added_to_sb3())
+            sb3s_train(*arguments)
 
     def _prepare(self) -> None:
         """Make the optimisers and programs."""
@@ -278,9 +284,12 @@ class Engine:
             self._extras or not self._flat
         ):  # the modules that allow flat steps act alike in both modes
             self.policy.set_training_mode(True)
+        self._set_learning_rate()
+        self._runner.hyperparameters.refresh()
+
+    def _set_learning_rate(self) -> None:
         optimizers = list(self.parts().optimizers)
         self.model._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
-        self._runner.hyperparameters.refresh()
 
     def _expose_gradients(self) -> None:
         if self._watched:
@@ -292,6 +301,10 @@ class Engine:
         self._expose_gradients()
         if self._states != sum(len(each.original.state) for each in self._optimizers):
             self._renew_guards()  # a first step has given the optimiser its state
+        self.log_update(metrics)
+
+    def log_update(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Record an update's metrics under SB3's names."""
         logger = self.model.logger
         for name, value in metrics.items():
             logger.record(f"train/{name}", value)

@@ -1,5 +1,6 @@
-"""Tell the callbacks that neither read a step's locals nor change the model, which cost less."""
+"""Let a callback cost only what it uses: know the passive ones, and make locals when read."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 from stable_baselines3.common import callbacks as sb3
@@ -32,3 +33,33 @@ def is_passive(callback: Any) -> bool:
         return callback.callback is None  # what SB3 makes of no callback at all
     known = type(callback) in _PASSIVE and not own_methods(callback)
     return known and all(map(is_passive, children(callback)))
+
+
+class LazyLocals(dict[str, Any]):
+    """Callbacks' `locals`, in which some values are made only if one of them is read."""
+
+    _pending: Callable[[], dict[str, Any]] | None = None
+    _keys: Collection[str] = ()
+
+    def offer(self, keys: Collection[str], make: Callable[[], dict[str, Any]]) -> None:
+        """Have `make` supply the values of these keys, should anyone ask."""
+        self._keys, self._pending = keys, make
+
+    def _fill(self, key: object = None) -> None:
+        if (make := self._pending) and (key is None or key in self._keys):
+            self._pending = None
+            self.update(make())
+
+
+def _filling_first(name: str, *, by_key: bool) -> Callable[..., Any]:
+    def method(self: LazyLocals, *arguments: Any) -> Any:
+        self._fill(arguments[0] if by_key else None)
+        return getattr(dict, name)(self, *arguments)
+
+    return method
+
+
+for _name in ("__getitem__", "__setitem__", "__contains__", "get", "pop", "setdefault"):
+    setattr(LazyLocals, _name, _filling_first(_name, by_key=True))
+for _name in ("__iter__", "__len__", "__repr__", "__or__", "keys", "values", "items", "copy"):
+    setattr(LazyLocals, _name, _filling_first(_name, by_key=False))

@@ -68,20 +68,20 @@ class Gaussian:
     """A diagonal Gaussian over continuous actions."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self._mean, self._log_std, self._std = mean, log_std, log_std.exp()
+        self.mean, self._log_std, self._std = mean, log_std, log_std.exp()
 
     def sample(self) -> Tensor:
         """Draw an action for each row."""
-        return self._mean + self._std * torch.empty_like(self._mean).normal_()
+        return self.mean + self._std * torch.empty_like(self.mean).normal_()
 
     def log_prob(self, actions: Tensor) -> Tensor:
         """Return the log-probability of each row's action."""
-        z = (actions.float() - self._mean) / self._std
+        z = (actions.float() - self.mean) / self._std
         return -0.5 * (z**2).sum(1) - self._log_std.sum(-1) - _HALF_LOG_2PI * z.shape[1]
 
     def entropy(self) -> Tensor | None:
         """Return the entropy, or None in a subclass where it has no closed form."""
-        return self._log_std.sum(-1) + (0.5 + _HALF_LOG_2PI) * self._mean.shape[1]
+        return self._log_std.sum(-1) + (0.5 + _HALF_LOG_2PI) * self.mean.shape[1]
 
 
 class StateDependent(Gaussian):
@@ -105,7 +105,7 @@ class StateDependent(Gaussian):
 
     def sample(self) -> Tensor:
         assert self._weights is not None
-        actions = self._mean + (self._latent.unsqueeze(1) @ self._weights).squeeze(1)
+        actions = self.mean + (self._latent.unsqueeze(1) @ self._weights).squeeze(1)
         return actions.tanh() if self._squashed else actions
 
     def log_prob(self, actions: Tensor) -> Tensor:

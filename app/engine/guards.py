@@ -36,6 +36,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..devices.learner_setup import ACTIVATIONS
 from .distributions import EPSILON
+from .gradient_mask import GradientMask
 from .optimizer import OPTIMIZERS, UNSUPPORTED, FlatOptimizer, overlap, parameters_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -126,7 +127,7 @@ def _network_obstacles(parts: Parts, device: torch.device) -> Iterator[str]:
     for name, parameter in parts.policy.named_parameters():
         if not _is_plain(parameter, device):
             yield f"{name} is not a contiguous float32 tensor on {device}"
-        if any(_tensor_hooks(parameter)):
+        if _has_tensor_hooks(parameter):
             yield f"{name} has a hook"
         # No one clears such a gradient in SB3, and it counts when the others are clipped.
         accumulates = parameter.requires_grad and id(parameter) not in in_targets
@@ -157,7 +158,7 @@ def _optimizer_obstacles(parts: Parts, device: torch.device) -> Iterator[str]:
             fitting = (_is_plain(m, device) and m.shape == parameter.shape for m in moments)
             if not (_is_plain(parameter, device) and all(fitting)) or overlap(moments):
                 yield f"{name} holds a tensor that is not a contiguous float32 one on {device}"
-            if any(_tensor_hooks(parameter)):
+            if _has_tensor_hooks(parameter):
                 yield f"a parameter of {name} has a hook"
 
 
@@ -342,6 +343,11 @@ def _is_plain(tensor: Tensor, device: torch.device) -> bool:
 
 def _has_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name) for name in _HOOKS)
+
+
+def _has_tensor_hooks(parameter: Tensor) -> bool:
+    hooks = (hook for kind in _tensor_hooks(parameter) for hook in (kind or {}).values())
+    return not all(isinstance(hook, GradientMask) for hook in hooks)
 
 
 def _hooked(network: nn.Module) -> Iterator[nn.Module]:

@@ -5,7 +5,7 @@ never moves either. Saving, loading and callbacks therefore see what they would 
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
+from .gradient_mask import mask_of
 from .program import Runner
 
 
@@ -37,6 +38,8 @@ _STEPS = itertools.count(1)
 _first = itemgetter(0)
 # Parameters of one shape, such as the same layer of each critic, that are used as one tensor.
 Stack = Sequence[Tensor]
+# Changes the gradients just before a step. It is given a way to find each parameter's.
+Edit = Callable[[Callable[[Tensor], Tensor | None]], None] | None
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -54,11 +57,15 @@ class TorchOptimizer:
         """Keep the loss for `step`: a gradient that is never applied would show in `.grad`."""
         self._loss = loss
 
-    def step(self, max_norm: float | None = None, extra: Tensor | None = None) -> None:
+    def step(
+        self, max_norm: float | None = None, extra: Tensor | None = None, edit: Edit = None
+    ) -> None:
         """Backpropagate the kept loss and any `extra` term, clip to `max_norm`, and step."""
         self.original.zero_grad()
         (self._loss if extra is None else self._loss + extra).backward()  # type: ignore[no-untyped-call]
         del self._loss
+        if edit:
+            edit(lambda parameter: parameter.grad)
         if max_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._clipped.parameters(), max_norm)
         self.original.step()
@@ -84,6 +91,10 @@ class FlatOptimizer:
         self._gradient = self._members[0].new_zeros(sum(m.numel() for m in self._members))
         self._gradients = split_like(self._gradient, self._leaves)
         self._clipped = self._gradient[: sum(p.numel() for p in alone if id(p) in in_policy)]
+        views = split_like(self._gradient, self._members)
+        self._gradient_of = {id(p): view for p, view in zip(self._members, views, strict=True)}
+        masks = ((view, mask_of(p)) for p, view in zip(self._members, views, strict=True))
+        self._masks = [(view, mask) for view, mask in masks if mask is not None]
         self._states = self._find_states()
         # torch counts steps on the host. These are views of its counts, and what they should say.
         self._counters = [memoryview(state["step"].view(1).numpy()) for state in self._states]
@@ -132,13 +143,19 @@ class FlatOptimizer:
             if gradient is not None:
                 kept += gradient
 
-    def step(self, max_norm: float | Tensor | None = None, extra: Tensor | None = None) -> None:
+    def step(
+        self, max_norm: float | Tensor | None = None, extra: Tensor | None = None, edit: Edit = None
+    ) -> None:
         """Add the gradient of any `extra` term, clip to `max_norm`, and update the parameters.
 
         A step with an `extra` term cannot be recorded.
         """
         if extra is not None:
             self._add_gradient(extra)
+        for gradient, mask in self._masks:
+            gradient *= mask
+        if edit:
+            edit(lambda parameter: self._gradient_of.get(id(parameter)))
         if max_norm is not None:
             norm = torch.linalg.vector_norm(self._clipped)
             self._clipped *= (max_norm / (norm + 1e-6)).clamp(max=1.0)

@@ -30,6 +30,12 @@ log = logging.getLogger(__name__)
 
 # The info key of a step in which an env only reset itself. The learner replaces that transition.
 RESET_STEP = "berth.filler"
+NO_LAST_OBSERVATION = (
+    "The env gave no info['final_obs'], which its autoreset_mode of SAME_STEP promises. Put there "
+    "the observations on which its episodes end."
+)
+# The attributes by which the learner asks a batch about itself.
+SIMULATES, SPENDS_RESET_STEPS = "berth_simulates", "berth_spends_reset_steps"
 
 
 class BatchedEnvs:
@@ -38,7 +44,7 @@ class BatchedEnvs:
     def __init__(self, recipe: Recipe, inner: NumpyVector) -> None:
         self._recipe, self._inner, count = recipe, inner, inner.num_envs
         self._indices = range(count)
-        self._returns, self._lengths, self._steps = np.zeros(count), np.zeros(count, int), 0
+        self.returns, self.lengths, self._steps = np.zeros(count), np.zeros(count, int), 0
         self._resetting = np.zeros(count, bool)  # the envs whose next step only resets them
         self.vector: Vector = apply_wrappers(inner, recipe.env)
         if recipe.env.adapt_spaces:
@@ -46,7 +52,11 @@ class BatchedEnvs:
         self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
         if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(self.vector):
             self._mode = AutoresetMode.DISABLED
-        self._state = EnvState(layers_of(self.vector) if recipe.vecenv == "native" else [])
+        self.simulator: Any = getattr(inner.env, "simulator", None)
+        within = [self.simulator, *layers_of(self.simulator.env)] if self.simulator else []
+        self._state = EnvState(
+            [*layers_of(self.vector), *within] if recipe.vecenv == "native" else []
+        )
         self._started = time.time()
 
     def spaces(self) -> list[tuple[Space, Space]]:
@@ -62,8 +72,8 @@ class BatchedEnvs:
             write_all(self._arrays.observations, observations)
             check_choices(self.vector.single_observation_space, self._arrays.observations)
         except Exception as error:
-            raise self._failure(error, 0, Phase.RESET) from None
-        self._returns[:], self._lengths[:], self._resetting[:] = 0, 0, False
+            raise self.failure(error, 0, Phase.RESET) from None
+        self.returns[:], self.lengths[:], self._resetting[:] = 0, 0, False
         self._check_finite()
         return dict(enumerate(split_by_env(info, len(self._indices))))
 
@@ -71,7 +81,7 @@ class BatchedEnvs:
         try:
             return self._step(actions)
         except Exception as error:
-            raise self._failure(error, 0, Phase.STEP) from None
+            raise self.failure(error, 0, Phase.STEP) from None
 
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
         return {index: function(_Attributes(self, index), *rest) for index in indices}
@@ -98,12 +108,38 @@ class BatchedEnvs:
         try:
             self.vector.close()
         except Exception as error:
-            log.warning("%s", self._failure(error, 0, Phase.CLOSE))
+            log.warning("%s", self.failure(error, 0, Phase.CLOSE))
+
+    def why_not_tensors(self) -> str | None:
+        """Say why it cannot be stepped as tensors, or return None. Ask once it has been reset."""
+        if self._inner.device is None:
+            return "the envs do not return torch tensors"
+        if self.vector is not self._inner:
+            return "env.wrappers and env.adapt_spaces work on the host"
+        if self._mode != AutoresetMode.SAME_STEP:
+            return "the envs do not reset in the step that ends their episodes"
+        return None
+
+    def as_simulator(self, latest: Any) -> Any:
+        """Return it as a `Simulator`. `latest` are its observations, as tensors on its device."""
+        from ..simulators.torch_envs import FiveValues
+
+        return self.simulator or FiveValues(self._inner.env, latest)
+
+    @property
+    def device(self) -> Any:
+        """The device of its tensors, if it has returned any."""
+        return self._inner.device
+
+    @property
+    def spends_reset_steps(self) -> bool:
+        """Whether an env spends a step on its reset."""
+        return self._mode == AutoresetMode.NEXT_STEP
 
     def episode_so_far(self, index: int) -> dict[str, float]:
         """Return an env's current return, length and time, under the keys of SB3's `Monitor`."""
-        total, elapsed = float(self._returns[index]), time.time() - self._started
-        return {"r": round(total, 6), "l": int(self._lengths[index]), "t": round(elapsed, 6)}
+        total, elapsed = float(self.returns[index]), time.time() - self._started
+        return {"r": round(total, 6), "l": int(self.lengths[index]), "t": round(elapsed, 6)}
 
     def _step(self, actions: Any) -> StepInfos:
         arrays, resetting = self._arrays, self._resetting
@@ -111,8 +147,8 @@ class BatchedEnvs:
         observations, rewards, terminated, truncated, info = self.vector.step(actions)
         write_all(arrays.observations, observations)
         arrays.rewards[:] = rewards
-        self._returns += np.where(resetting, 0, self._inner.raw_rewards)
-        self._lengths += ~resetting
+        self.returns += np.where(resetting, 0, self._inner.raw_rewards)
+        self.lengths += ~resetting
         self._check_finite()
         ended = np.logical_or(terminated, truncated) & ~resetting
         infos, reset_infos = split_by_env(info, len(ended)), {}
@@ -121,12 +157,9 @@ class BatchedEnvs:
         for index in np.flatnonzero(ended).tolist():
             if self._mode == AutoresetMode.SAME_STEP:
                 reset_infos[index] = first = infos[index]
-                if "final_obs" not in first:
-                    raise RequestError(
-                        "The env gave no info['final_obs'], which its autoreset_mode of SAME_STEP "
-                        "promises. Put there the observations on which its episodes end."
-                    )
-                last, final = first.pop("final_obs"), first.pop("final_info", None)
+                if not (keys := first.keys() & {"final_obs", "final_observation"}):
+                    raise RequestError(NO_LAST_OBSERVATION)
+                last, final = first.pop(min(keys)), first.pop("final_info", None)
                 infos[index] = dict(final if isinstance(final, dict) and final else first)
             else:
                 last = copy_of(arrays.observations, index)
@@ -135,7 +168,10 @@ class BatchedEnvs:
             clean_last_info(infos[index])
             if np.broadcast_to(self._inner.games_over, ended.shape)[index]:
                 infos[index]["episode"] = self.episode_so_far(index) | metrics
-                self._returns[index] = self._lengths[index] = 0
+                self.returns[index] = self.lengths[index] = 0
+        if self.simulator:  # it has one at every step, for every env
+            for each in infos:
+                each.pop("final_obs", None)
         if "episode" in info:
             for index in np.flatnonzero(~ended).tolist():
                 if "episode" in infos[index]:
@@ -162,10 +198,11 @@ class BatchedEnvs:
                     check_finite(arrays.observations, index, "an observation")
                     check_finite(arrays.rewards, index, "a reward")
                 except BadValue as error:
-                    raise self._failure(error, index, Phase.STEP) from None
+                    raise self.failure(error, index, Phase.STEP) from None
 
-    def _failure(self, error: Exception, index: int, phase: Phase) -> BerthError:
-        step = int(self._lengths[index])
+    def failure(self, error: Exception, index: int, phase: Phase) -> BerthError:
+        """Return the error to show the user for an exception from env `index`."""
+        step = int(self.lengths[index])
         return explain_failure(error, self._recipe, index, phase, step, first=not self._steps)
 
 
@@ -173,14 +210,23 @@ class _Attributes:
     """The attributes of one env in a batch, for `apply`. Most are those of the vector env."""
 
     def __init__(self, group: BatchedEnvs, index: int) -> None:
-        self._shared = group.vector.unwrapped
+        simulator = group.simulator
+        self._shared = simulator.unwrapped if simulator else group.vector.unwrapped
         render: Callable[[], Any] = group.vector.render
-        self._own = {
+        self._own: dict[str, Any] = {
             "observation_space": group.vector.single_observation_space,
             "action_space": group.vector.single_action_space,
             "episode_so_far": lambda: group.episode_so_far(index),
             "render": lambda: render()[index],
+            SIMULATES: bool(simulator),
+            SPENDS_RESET_STEPS: group.spends_reset_steps,
         }
+        if simulator:
+            self._own |= {
+                name: getattr(simulator, name) for name in ("randomise_ages", "take_logs")
+            }
+            self._own |= {"metadata": group.vector.metadata}
+            self._own |= {"render_mode": getattr(self._shared, "render_mode", None)}
 
     def get_wrapper_attr(self, name: str) -> Any:
         return self._own[name] if name in self._own else getattr(self._shared, name)

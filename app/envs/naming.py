@@ -47,7 +47,10 @@ def spec_for(factory: Callable[..., Any], env_id: str) -> EnvSpec:
     @functools.wraps(factory, updated=())
     def make(**arguments: Any) -> Any:
         env = factory(**arguments)
-        if is_sb3s(env) or isinstance(env, gym.vector.VectorEnv):
+        batched = any(
+            hasattr(getattr(env, "unwrapped", env), n) for n in ("num_envs", "action_size")
+        )
+        if is_sb3s(env) or (batched and not _is_one(env)):
             raise RequestError(f"env={env_id} makes a whole batch of envs. Use vecenv=native.")
         if not hasattr(env, "step"):
             raise RequestError(f"env={env_id} returned a {type(env).__name__}, not an env.")
@@ -60,6 +63,10 @@ def is_sb3s(env: object) -> bool:
     """Say whether this is an SB3 `VecEnv`, without importing SB3."""
     sb3 = sys.modules.get("stable_baselines3.common.vec_env.base_vec_env")
     return sb3 is not None and isinstance(env, sb3.VecEnv)
+
+
+def _is_one(env: Any) -> bool:
+    return isinstance(env, gym.Env) and getattr(env.unwrapped, "num_envs", 1) == 1
 
 
 def _is_own(spec: EnvSpec, module: str) -> bool:

@@ -19,6 +19,7 @@ from ..devices.device_plan import ProcessPlan
 from ..process.parent import PATIENCE
 from .api import Env
 from .arrays import Space, StepArrays
+from .batched import BatchedEnvs
 from .group import make_group
 from .infos import StepInfos
 from .make import Purpose, Recipe
@@ -69,6 +70,8 @@ class LocalPool(Pool):
 
     def open(self) -> tuple[Space, Space]:
         spaces = common_spaces(of_each := self._group.spaces())
+        if hasattr(self, "arrays"):  # evaluation plays on the training envs
+            return spaces
         self.n_envs = len(of_each)  # a factory may have its own count
         self.arrays = StepArrays(*spaces, self.n_envs, None)
         self._group.attach(self.arrays)
@@ -99,6 +102,9 @@ class LocalPool(Pool):
             self._lent = self._group
             self._lent.watch(self._lent.envs)
         return list(self._group.envs.values())
+
+    def batch(self) -> BatchedEnvs | None:
+        return self._group if isinstance(self._group, BatchedEnvs) else None
 
     def observe(self) -> dict[str, ProcessReport]:
         return {}

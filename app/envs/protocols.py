@@ -81,6 +81,10 @@ class Pool(AbstractContextManager["Pool"], Protocol):
         """Return the env objects, or None if they are in workers or in one batch."""
         return None
 
+    def batch(self) -> Any:
+        """Return the `BatchedEnvs`, if the envs are one in this process."""
+        return None
+
     def __exit__(self, *_: object) -> None:
         self.close()
 

@@ -11,6 +11,7 @@ import numpy as np
 from ..config.schema import Normalize
 from ..errors import BerthError, RequestError
 from .arrays import Space, StepArrays, check_choices, check_finite, write_all
+from .batched import SIMULATES, SPENDS_RESET_STEPS
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
 from .make import Recipe
@@ -155,6 +156,8 @@ class SuppliedEnv:
         """Return an attribute. Those that SB3 needs are answered even if `get_attr` cannot."""
         if name == NORMALIZE:
             return self._group.normalize
+        if name in (SIMULATES, SPENDS_RESET_STEPS):
+            return False
         if name in ("metadata", "render_mode"):
             return vars(self._venv).get(name, {} if name == "metadata" else None)
         return self._venv.get_attr(name, [self._index])[0]

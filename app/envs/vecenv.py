@@ -7,6 +7,7 @@ from operator import methodcaller
 from typing import Any, NoReturn
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
@@ -17,13 +18,18 @@ from ..config.dotted import construct
 from ..config.schema import Config, Normalize
 from ..errors import RequestError
 from .api import Env, Wrapper
-from .arrays import Array, copy_of
+from .arrays import Array, Space, copy_of
+from .batched import SIMULATES
 from .group import call_method, is_wrapped
 from .protocols import Pool
 from .seeds import SeedFor, derive_seed
 from .spaces import observation_refusal
 from .supplied import NORMALIZE
 from .wrappers import MASKS
+
+OUT_OF_REACH = 1e6  # the bound of an action that has none
+# What simulators call the observations of the actor, and the privileged ones of the critic.
+_GROUPS = (("actor", "critic"), ("policy", "critic"), ("state", "privileged_state"))
 
 
 class _LiveEnvs(list[Env]):
@@ -39,8 +45,8 @@ class PooledVecEnv(VecEnv):
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        spaces = pool.open()
-        VecEnv.__init__(self, pool.n_envs, *spaces)
+        both = pool.open()
+        VecEnv.__init__(self, pool.n_envs, *both)
         self.metadata = self.get_attr("metadata", 0)[0]
 
     @property
@@ -130,7 +136,9 @@ class PooledVecEnv(VecEnv):
 def vec_env_over(pool: Pool, config: Config) -> PooledVecEnv:
     """Open the pool as a `VecEnv`, with action masks if the algorithm needs them."""
     if not config.algo.uses_masks:
-        return PooledVecEnv(pool)
+        plain = PooledVecEnv(pool)
+        plain.action_space = _bounded(plain.action_space, config, is_simulator(plain, config))
+        return plain
     envs = MaskedVecEnv(pool)
     if not envs.has_attr(MASKS):
         raise RequestError(
@@ -138,6 +146,29 @@ def vec_env_over(pool: Pool, config: Config) -> PooledVecEnv:
             "has none. Add it, in a wrapper if you like, or use algo=ppo."
         )
     return envs
+
+
+def is_simulator(envs: VecEnv, config: Config) -> bool:
+    """Say whether the envs are one of the simulators that Berth adapts."""
+    return config.vecenv.name == "native" and bool(envs.get_attr(SIMULATES, 0)[0])
+
+
+def _bounded(space: Space, config: Config, simulator: bool) -> Space:
+    """SB3 insists on bounds. Where a policy only clips to them, ones out of reach are as none."""
+    if not isinstance(space, spaces.Box) or space.is_bounded():
+        return space
+    if (limit := config.env.action_limit) is None:
+        squashes = isinstance(config.algo, OffPolicy) or config.policy.squash_output
+        if simulator and squashes:
+            raise RequestError(
+                f"{config.env.id} has unbounded actions, and this policy scales its own to their "
+                "bounds. Give them some, such as env.action_limit=1."
+            )
+        if not simulator:
+            return space
+    bound = limit or OUT_OF_REACH
+    low, high = (np.nan_to_num(end, posinf=bound, neginf=-bound) for end in (space.low, space.high))
+    return spaces.Box(low, high)
 
 
 class MaskedVecEnv(PooledVecEnv):
@@ -175,13 +206,19 @@ class MaskedVecEnv(PooledVecEnv):
 
 
 def settled(config: Config, envs: VecEnv) -> Config:
-    """Take into the config what only a factory's own `VecEnv` can say: its count and normaliser."""
+    """Take into the config what only a batch itself can say: its count, normaliser and groups."""
     if config.vecenv.name != "native":
         return config
     env = config.env
     if envs.has_attr(NORMALIZE) and (normalize := envs.get_attr(NORMALIZE, 0)[0]):
         env = replace(env, normalize=normalize)
-    return replace(config, env=env, vecenv=replace(config.vecenv, n_envs=envs.num_envs))
+    policy, keys = config.policy, set(getattr(envs.observation_space, "spaces", ()))
+    if is_simulator(envs, config) and not (policy.actor_obs or policy.features_extractor_class):
+        for actor, critic in (pair for pair in _GROUPS if keys == set(pair)):
+            policy = replace(policy, actor_obs=(actor,), critic_obs=policy.critic_obs or (critic,))
+    return replace(
+        config, env=env, policy=policy, vecenv=replace(config.vecenv, n_envs=envs.num_envs)
+    )
 
 
 def wrap(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:

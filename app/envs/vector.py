@@ -13,12 +13,14 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from ..config.schema import EnvConfig
-from ..config.suites import is_atari
+from ..config.suites import is_atari, is_task
 from ..errors import RequestError, suggest
+from ..simulators.tasks import make_task
 from .api import ResetResult, StepResult, Vector, check_result
 from .arrays import Array, NotANumber
 from .make import Purpose, Recipe, explaining_make_errors
 from .naming import find_env, is_sb3s
+from .seeds import SeedFor, derive_seed
 
 
 class NumpyVector(VectorWrapper):
@@ -33,15 +35,15 @@ class NumpyVector(VectorWrapper):
     def __init__(self, env: Vector, env_id: str) -> None:
         super().__init__(env)
         self._env_id, self._shape = env_id, (env.num_envs,)
-        self._device: Any = None  # the device of its tensors, if it uses torch
+        self.device: Any = None  # the device of its tensors, if it uses torch
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> ResetResult:
         result = self.env.reset(seed=seed, options=options)
         check_result(self._env_id, "reset", result)
-        return _map_leaves(self._to_host, result[0]), _map_leaves(_array_or_itself, result[1])
+        return _map_leaves(self._to_host, result[0]), on_host(result[1])
 
     def step(self, actions: Any) -> StepResult:
-        if self._device is not None:
+        if self.device is not None:
             actions = self._to_device(actions)
         result = self.env.step(actions)
         check_result(self._env_id, "step", result)
@@ -49,7 +51,7 @@ class NumpyVector(VectorWrapper):
         rewards = self._column(rewards, "rewards")
         self.raw_rewards = rewards.copy()
         flags = self._column(terminated, "flags"), self._column(truncated, "flags")
-        return observations, rewards, *flags, _map_leaves(_array_or_itself, result[4])
+        return observations, rewards, *flags, on_host(result[4])
 
     def _column(self, values: Any, name: str) -> Array:
         """Return one number for each env, from any shape that holds as many, or one for all."""
@@ -66,12 +68,17 @@ class NumpyVector(VectorWrapper):
             return {key: self._to_device(part) for key, part in actions.items()}
         if type(actions) is tuple:
             return tuple(map(self._to_device, actions))
-        return sys.modules["torch"].as_tensor(actions, device=self._device)
+        return sys.modules["torch"].as_tensor(actions, device=self.device)
 
     def _to_host(self, value: Any) -> Any:
-        if self._device is None and hasattr(value, "detach"):
-            self._device = value.device
+        if self.device is None and hasattr(value, "detach"):
+            self.device = value.device
         return _array(value)
+
+
+def on_host(value: Any) -> Any:
+    """Turn the arrays of any library in an info into NumPy's."""
+    return _map_leaves(_array_or_itself, value)
 
 
 def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
@@ -107,7 +114,10 @@ def make_batch(recipe: Recipe, n_envs: int) -> Any:
     """Make the env's vector version, or call the factory that returns one or an SB3 `VecEnv`."""
     config = recipe.env
     with explaining_make_errors(config):
-        if isinstance(found := find_env(config.id), str):
+        if is_task(config.id):
+            seed = derive_seed(recipe.seed, SeedFor.TRAINING, 0)
+            env = _as_batch(make_task(config.id, n_envs, seed, config.kwargs), config, n_envs)
+        elif isinstance(found := find_env(config.id), str):
             env = gym.make_vec(found, n_envs, "vector_entry_point", **config.kwargs)
         else:
             env = _call_factory(found, recipe, n_envs)
@@ -127,12 +137,7 @@ def _call_factory(factory: Callable[..., Any], recipe: Recipe, n_envs: int) -> A
         for name in parameters.keys() & {"num_envs", "n_envs"} - config.kwargs.keys()
         if n_envs > 1 or parameters[name].default is inspect.Parameter.empty
     }
-    env = factory(**count, **config.kwargs)
-    if not (is_sb3s(env) or isinstance(env, gym.vector.VectorEnv)):
-        raise RequestError(
-            f"env={config.id} returned a {type(env).__name__}, and vecenv=native needs an SB3 "
-            "VecEnv or a Gymnasium vector env. For a single env, leave vecenv=native out."
-        )
+    env = _as_batch(factory(**count, **config.kwargs), config, n_envs)
     if n_envs not in (1, env.num_envs) and not count and recipe.purpose is Purpose.TRAINING:
         env.close()
         raise RequestError(
@@ -140,6 +145,24 @@ def _call_factory(factory: Callable[..., Any], recipe: Recipe, n_envs: int) -> A
             "out, or give the factory a num_envs argument."
         )
     return env
+
+
+def _as_batch(env: Any, config: EnvConfig, n_envs: int) -> Any:
+    """Leave SB3's and Gymnasium's batches as they are, and adapt a simulator."""
+    is_vector = isinstance(env, gym.vector.VectorEnv)
+    if is_sb3s(env) or (
+        is_vector and ("autoreset_mode" in env.metadata or "torch" not in sys.modules)
+    ):
+        return env
+    from ..simulators.vector import SimulatorVector, adapted  # this loads torch
+
+    if (simulator := adapted(env, n_envs)) is None:
+        raise RequestError(
+            f"env={config.id} returned a {type(env).__name__}, and vecenv=native needs an SB3 "
+            "VecEnv, a Gymnasium vector env or a simulator. For a single env, leave "
+            "vecenv=native out."
+        )
+    return SimulatorVector(simulator)
 
 
 class EnvPool(NumpyVector):

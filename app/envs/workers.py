@@ -57,6 +57,8 @@ class WorkerPool(Pool):
             raise
 
     def open(self) -> tuple[Space, Space]:
+        if hasattr(self, "arrays"):  # evaluation plays on the training envs
+            return common_spaces(self._call_all("spaces")[0])
         self._gather(range(len(self._workers)))
         of_each = [pair for pairs in self._call_all("spaces") for pair in pairs]
         spaces, self.n_envs = common_spaces(of_each), len(of_each)

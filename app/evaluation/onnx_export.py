@@ -21,10 +21,12 @@ from stable_baselines3.common.vec_env import (
 )
 from torch import Tensor, nn
 
+from ..algorithms.observation_groups import unseen_by_actor
 from ..config.schema import Config
 from ..envs.arrays import Array, copy_of
 from ..envs.protocols import Pool
 from ..envs.state import layers_of
+from ..envs.vecenv import OUT_OF_REACH
 from ..envs.wrappers import MASKS
 from ..errors import RequestError, describe
 from ..terminal import columns
@@ -55,7 +57,9 @@ class ExportedPolicy(nn.Module):
         while isinstance(envs, VecEnvWrapper):
             self._layers.insert(0, envs)
             envs = envs.venv
-        self._keys = list(named_parts(envs.observation_space))
+        self._spaces, self.unseen = named_parts(envs.observation_space), unseen_by_actor(policy)
+        if any(map(_stacks, self._layers)):
+            self.unseen = []  # a stack's earlier frames are kept for every key
 
     def blank_past(self, count: int) -> dict[str, Array]:
         """Return the earlier frames for `count` envs at the start of an episode: all zeros."""
@@ -68,7 +72,9 @@ class ExportedPolicy(nn.Module):
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """Return the deterministic actions for raw observations, then any frames to keep."""
-        seen, past = {key: inputs[key] for key in self._keys}, []
+        seen, past = {key: inputs[key] for key in self._spaces if key not in self.unseen}, []
+        count = next(iter(seen.values())).shape[0]
+        seen |= {key: torch.zeros(count, *self._spaces[key].shape) for key in self.unseen}
         for layer in self._layers:
             if isinstance(layer, VecNormalize):
                 for key, moments in named_parts(layer.obs_rms).items() if layer.norm_obs else ():
@@ -137,7 +143,7 @@ def export(
     envs.seed(config.seed)
     envs.reset()
     exported = ExportedPolicy(policy, envs, masked=bool(eval_envs.masks())).eval()
-    example = _inputs(pool, eval_envs) | exported.blank_past(envs.num_envs)
+    example = _inputs(pool, eval_envs, exported) | exported.blank_past(envs.num_envs)
     try:
         graph = _trace(exported, {name: value[[0, 0]] for name, value in example.items()})
         session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
@@ -165,8 +171,9 @@ def _changes_the_interface(wrapper: VecEnvWrapper) -> bool:
     return outer != inner or type(wrapper).step_async is not VecEnvWrapper.step_async
 
 
-def _inputs(pool: Pool, eval_envs: EvaluationEnvs) -> dict[str, Array]:
-    return named_parts(copy_of(pool.arrays.observations)) | eval_envs.masks()
+def _inputs(pool: Pool, eval_envs: EvaluationEnvs, exported: ExportedPolicy) -> dict[str, Array]:
+    parts = named_parts(copy_of(pool.arrays.observations))
+    return {k: part for k, part in parts.items() if k not in exported.unseen} | eval_envs.masks()
 
 
 def _trace(exported: ExportedPolicy, example: dict[str, Array]) -> bytes:
@@ -200,7 +207,7 @@ def _compare_actions(
     observations: Any = envs.reset()
     past, differences = exported.blank_past(envs.num_envs), []
     for _ in range(_STEPS):
-        inputs = _inputs(pool, eval_envs) | past
+        inputs = _inputs(pool, eval_envs, exported) | past
         masks: dict[str, Any] = {MASKS: inputs[MASKS]} if exported.masked else {}
         wanted, _ = exported.policy.predict(observations, deterministic=True, **masks)
         found, *later = session.run(None, inputs)
@@ -212,6 +219,7 @@ def _compare_actions(
             frames[dones] = 0
     if isinstance(space := envs.action_space, spaces.Box):
         largest = float(np.abs([space.low, space.high]).max())
+        largest = float(np.abs(wanted).max()) if largest == OUT_OF_REACH else largest
         size, limit = float(np.abs(differences).max()), _TOLERANCE * max(largest, 1)
     else:
         size, limit = np.count_nonzero(differences) / len(differences), _TIES

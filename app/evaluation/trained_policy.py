@@ -1,5 +1,6 @@
 """A run's policy for use in a script, with its normalisation and frame stacking inside."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -8,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from ..algorithms.observation_groups import unseen_by_actor
 from ..algorithms.saving import load_saved
 from ..algorithms.torch_device import checked_device
 from ..config.schema import Config, Normalize
@@ -35,6 +37,7 @@ class TrainedPolicy:
                 **{key: getattr(self.normalizer, key) for key in vars(Normalize())}
             )
         self._config = replace(config, env=replace(config.env, normalize=settings))
+        self._unseen = unseen_by_actor(self.policy) if config.env.frame_stack == 1 else []
         self.reset()
 
     def reset(self) -> None:
@@ -56,6 +59,8 @@ class TrainedPolicy:
         first. `more` is for `action_masks`.
         """
         starts = None if episode_start is None else np.atleast_1d(np.asarray(episode_start, bool))
+        if isinstance(observation, Mapping) and self._unseen:
+            observation = self._completed(observation)
         if self._config.env.normalize or self._config.env.frame_stack > 1:
             observation = self._prepared(each(np.asarray, observation), starts)
         state = self._memory if state is None else state
@@ -63,6 +68,14 @@ class TrainedPolicy:
             observation, state, starts, deterministic, **more
         )
         return actions, self._memory
+
+    def _completed(self, observation: Mapping[str, Any]) -> dict[str, Any]:
+        """Fill in with zeros the keys that only the critic sees."""
+        space: Any = self.policy.observation_space
+        key = next(key for key in observation if key in space.spaces)
+        rows = np.shape(observation[key])[: -len(space[key].shape) or None]
+        zeros = {k: np.zeros(rows + space[k].shape, space[k].dtype) for k in self._unseen}
+        return zeros | dict(observation)
 
     def _prepared(self, observation: Any, starts: Array | None) -> Any:
         """Pass the observation through the very wrappers that training had."""

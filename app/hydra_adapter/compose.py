@@ -37,6 +37,7 @@ from ..errors import RequestError, suggest
 from .origins import Origins, UsersFile, naming_files, note_layer, store_origins
 from .overrides import GROUPS, normalise, quoted
 from .sources import FileConfigSource, OpenOptions
+from .task_presets import rollouts
 
 Composed = DictConfig  # for the commands, which only pass it on
 _PRESET = "preset@_global_"
@@ -52,6 +53,7 @@ def start_hydra(config_path: str | None = None, config_dir: str | None = None) -
     OmegaConf.register_new_resolver(
         "run_dir", lambda: HydraConfig.get().runtime.output_dir, replace=True
     )
+    OmegaConf.register_new_resolver("rollouts", rollouts, replace=True)
     Plugins.instance().register(OpenOptions)
     SourcesRegistry.instance().types["file"] = FileConfigSource
     Plugins.instance().register(GpuLauncher)  # Hydra's scan can miss it in an editable install

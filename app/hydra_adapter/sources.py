@@ -25,8 +25,9 @@ from ..config.zoo import read_preset
 from ..errors import RequestError
 from .origins import UsersFile
 from .overrides import ENV_ID, GROUPS, is_path
+from .task_presets import task_preset
 
-_PRESET_PATH = re.compile(rf"(tuned|.+?\.(?i:ya?ml))/({'|'.join(ALGOS)})/(.+)")
+_PRESET_PATH = re.compile(rf"(tuned|rsl_rl|.+?\.(?i:ya?ml))/({'|'.join(ALGOS)})/(.+)")
 _EXPERIMENT_FOLDERS = ("conf/experiment", "experiment")
 Values = dict[Any, Any]
 log = logging.getLogger(__name__)
@@ -143,6 +144,8 @@ class OpenOptions(ConfigSource):
     def _preset(self, origin: str, algo: str, env_id: str) -> ConfigResult | None:
         source = (self.provider, self.full_path())
         header: dict[str, str | None] = {"package": "_global_"}
+        if origin in ("tuned", "rsl_rl") and (values := task_preset(origin, algo, env_id)):
+            return ConfigResult(*source, hold_net_arch(OmegaConf.create(values)), header)
         if origin == "tuned":
             if (preset := tuned_preset(algo, env_id)) is None:
                 return None

@@ -12,6 +12,7 @@ from ..algorithms.accelerated import engine_of
 from ..algorithms.audit import audit, enforce
 from ..algorithms.build import build_callbacks, build_model, set_up_torch
 from ..algorithms.compatibility import check_fits, choose_policy
+from ..algorithms.observation_groups import restrict_observations
 from ..algorithms.startup_check import step_down_until_right
 from ..algorithms.warm_start import WARM_START_COPY, WarmStart
 from ..config.schema import Config
@@ -20,7 +21,8 @@ from ..devices.learner_setup import LearnerSetup
 from ..devices.planner import settle
 from ..devices.verification import PlacementMonitor
 from ..engine.program import Backend
-from ..envs.vecenv import settled, vec_env_over, wrap
+from ..envs.batched import SPENDS_RESET_STEPS
+from ..envs.vecenv import is_simulator, settled, vec_env_over, wrap
 from ..errors import RequestError
 from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb
@@ -30,6 +32,7 @@ from .logger import tracking
 from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, RemoteEvaluator
 from .reset_steps import ReplaceResetSteps
 from .run import RunContext
+from .simulation import SharedEvaluator, Simulation, shares_simulator
 from .trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -46,7 +49,8 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     policy = choose_policy(config, envs.observation_space)
     check_buffer_fits(config, envs, plan.allocation)
     setup, device = _set_up_learner(config, run, policy)
-    setup = replace(setup, n_envs=envs.num_envs)
+    shares = is_simulator(bare, config) and shares_simulator(config)
+    setup = replace(setup, n_envs=envs.num_envs, shares_envs=shares)
     log.info("%s\n", plan.table(setup))
     for warning in plan.warnings:
         log.warning("%s", warning)
@@ -57,8 +61,10 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
             evaluator = RemoteEvaluator(config, plan.evaluator, setup)
             stack.callback(evaluator.close)
             evaluator.wait_until_ready()
-        elif run.eval_pool is not None:
-            evaluator = LocalEvaluator(config, run.eval_pool)
+        elif plan.eval_envs and shares:
+            evaluator = SharedEvaluator(config, run.pool)
+        elif plan.eval_envs:
+            evaluator = LocalEvaluator(config, run.eval_pool())
         sources = [run.pool.observe, *([evaluator.observe] if evaluator else [])]
         placement = PlacementMonitor(plan, setup, run.inventory.gpus, sources, folder)
 
@@ -67,6 +73,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         model = build_model(config, envs, policy, device, backend)
         if start and not run.checkpoint:
             start.load_into(model, config.env.id)
+            restrict_observations(model.policy, config.policy, fresh=False)
         # Berth's own classes have given the audit's warnings already.
         enforce([found for found in audit(model) if found.misplaced or not engine_of(model)])
         if evaluator:  # now, and not at the first evaluation
@@ -78,11 +85,13 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         tracker = stack.enter_context(tracking(model, run, metrics, placement.as_json()))
         with needing_wandb(config.tracker):  # W&B's own callback looks for an open run
             callbacks = build_callbacks(config)
-        if config.vecenv.name == "native" and not config.algo.population_based:
+        native = config.vecenv.name == "native" and not config.algo.population_based
+        if native and bare.get_attr(SPENDS_RESET_STEPS, 0)[0]:
             callbacks.insert(0, ReplaceResetSteps())
         evaluation = PeriodicEvaluation(config.eval, folder, tracker, evaluator)
         checkpointer = Checkpointer(run, setup, model, callbacks, [evaluation, metrics])
-        yield Trainer(run, model, callbacks, tracker, evaluation, checkpointer, placement)
+        parts = tracker, evaluation, checkpointer, placement, Simulation(config, model, run.pool)
+        yield Trainer(run, model, callbacks, *parts)
 
 
 def _read_warm_start(run: RunContext) -> WarmStart | None:

@@ -9,6 +9,7 @@ from typing import Protocol
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
+from ..algorithms.accelerated import synchronise
 from ..algorithms.saving import policy_files
 from ..devices.learner_setup import LearnerSetup
 from ..errors import BerthError, RequestError, describe
@@ -79,6 +80,7 @@ class Checkpointer:
         A callback that ends training leaves it `mid_step`: the envs have moved, and SB3 has not.
         """
         start, steps = time.monotonic(), self._model.num_timesteps
+        synchronise(self._model)
         check_weights(self._model)
         if self._config.checkpoint.every != 0:
             self._rng.noise_drawn &= not last

@@ -18,6 +18,7 @@ from ..algorithms.accelerated import engine_of
 from ..config.schema import Config
 from ..config.suites import is_atari
 from ..devices.learner_setup import LearnerSetup
+from ..engine.device_buffers import DeviceBuffer
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..runs.checkpoints import State
@@ -125,7 +126,7 @@ class Exactness:
         steps, record = self._model.num_timesteps, self._folder.record
         if self._episodes.obstacle:
             seed = derive_seed(self._config.seed, SeedFor.RESUME, steps)
-            _start_fresh_episodes(self._model, seed)
+            start_fresh_episodes(self._model, seed)
         exact = False if doubts or record.exact is False else None if unsure else record.exact
         self._folder.record = replace(record, exact=exact)
         if doubts:
@@ -160,7 +161,8 @@ def unsaved_states(state: State) -> list[str]:
     return problems([*state["model"].get("users", {}).values(), *of_envs])
 
 
-def _start_fresh_episodes(model: Any, seed: int) -> None:
+def start_fresh_episodes(model: Any, seed: int) -> None:
+    """Reset the training envs, and end their episodes in the replay buffer."""
     model.env.seed(seed)
     model._last_obs = model.env.reset()
     model._last_episode_starts = np.ones(model.n_envs, bool)
@@ -169,6 +171,8 @@ def _start_fresh_episodes(model: Any, seed: int) -> None:
     if model.action_noise is not None:
         model.action_noise.reset()
     buffer: Any = getattr(model, "replay_buffer", None)
+    if isinstance(buffer, DeviceBuffer):
+        return  # it has no n-step returns, and reading its columns would copy them
     if isinstance(buffer, HerReplayBuffer):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -11,6 +11,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from ..algorithms.startup_check import TESTED
+from ..engine.callbacks import LazyLocals
 
 _OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
 
@@ -53,7 +54,7 @@ class LearnSteps:
             "progress_bar": False,
             **({"iteration": 0} if self._on_policy else {}),
         }
-        self._callback.on_training_start(names, vars(sys.modules[stock.__module__]))
+        self._callback.on_training_start(LazyLocals(names), vars(sys.modules[stock.__module__]))
 
     def remain(self) -> bool:
         """Say whether the total has yet to be reached."""

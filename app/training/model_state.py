@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..algorithms.accelerated import engine_of
 from ..algorithms.saving import plain_episodes, plain_metrics
+from ..engine.device_buffers import DeviceBuffer
 from ..engine.rng import get_rng_state, set_rng_state
 from ..runs.checkpoints import Bulk, State
 from .logger import exclusions
@@ -118,9 +119,10 @@ class ReplayBuffer(_Part):
     def state_dict(self) -> State:
         if (buffer := getattr(self._model, "replay_buffer", None)) is None:
             return {"replay": None}
+        buffer = buffer.on_host() if isinstance(buffer, DeviceBuffer) else buffer
         rows = buffer.size() + 1  # `optimize_memory_usage` keeps the next observation one row ahead
         shape = buffer.buffer_size, buffer.n_envs
-        arrays = {k: Bulk(a[:rows] if a.shape[:2] == shape else a) for k, a in self._arrays()}
+        arrays = {k: Bulk(a[:rows] if a.shape[:2] == shape else a) for k, a in _arrays_of(buffer)}
         return {"replay": {"pos": buffer.pos, "full": buffer.full, "arrays": arrays}}
 
     def load_state_dict(self, state: State) -> None:
@@ -129,14 +131,15 @@ class ReplayBuffer(_Part):
             if (buffer.pos, buffer.full) == (replay["pos"], replay["full"]):
                 return  # it has been read already, or is empty
             buffer.pos, buffer.full = replay["pos"], replay["full"]
-            for name, array in self._arrays():
+            for name, array in _arrays_of(buffer):
                 replay["arrays"][name].read_into(array)
 
-    def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        for name, value in vars(self._model.replay_buffer).items():
-            for key, array in value.items() if isinstance(value, dict) else [("", value)]:
-                if isinstance(array, np.ndarray) and array.ndim and not array.dtype.hasobject:
-                    yield f"{name}/{key}", array
+
+def _arrays_of(buffer: object) -> Iterator[tuple[str, np.ndarray]]:
+    for name, value in vars(buffer).items():
+        for key, array in value.items() if isinstance(value, dict) else [("", value)]:
+            if isinstance(array, np.ndarray) and array.ndim and not array.dtype.hasobject:
+                yield f"{name}/{key}", array
 
 
 class RngState(_Part):

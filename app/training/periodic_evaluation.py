@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from ..algorithms.accelerated import synchronise
 from ..algorithms.build import algorithm_class, set_up_torch
 from ..algorithms.saving import load_policy, policy_files
 from ..config.schema import Config, EvalConfig
@@ -26,9 +27,15 @@ from ..runs.metrics import EVAL_RETURN
 from ..tracking.tracker import Tracker
 from .health import check_weights
 
+# Unless another interval is set, evaluation takes one part in this many of a simulator's steps.
+_BUDGET = 20
+USUAL_EVAL_EVERY = 25_000  # as in conf/config.yaml
+
 
 class Evaluator(Protocol):
     """Plays evaluation episodes with the policy as it is at some moment of training."""
+
+    cost: int  # the steps of the training envs that the last evaluation took, if it used those
 
     def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
         """Start an evaluation. `files` are the model's, as it is now."""
@@ -65,7 +72,9 @@ class PeriodicEvaluation:
             return
         if self._snapshot and self._evaluator.ready():
             self._conclude(on_step)
-        every = self._config.every
+        every, since = self._config.every, model.num_timesteps - self._evaluated_at
+        if every == USUAL_EVAL_EVERY and since < _BUDGET * self._evaluator.cost:
+            return
         if not self._snapshot and model.num_timesteps // every > self._evaluated_at // every:
             self._begin(model)
             if not self._config.background:
@@ -93,6 +102,7 @@ class PeriodicEvaluation:
 
     def _begin(self, model: BaseAlgorithm) -> None:
         assert self._evaluator is not None
+        synchronise(model)
         check_weights(model)
         self._snapshot = model.num_timesteps, policy_files(model)
         self._evaluator.begin(model, self._snapshot[1], self._video(model.num_timesteps))
@@ -119,6 +129,8 @@ class PeriodicEvaluation:
 class LocalEvaluator:
     """Evaluates in the learner's process, with the model's own policy."""
 
+    cost = 0
+
     def __init__(self, config: Config, pool: Pool) -> None:
         self._envs = EvaluationEnvs(config, pool)
         self.observe = pool.observe
@@ -139,6 +151,8 @@ class LocalEvaluator:
 
 class RemoteEvaluator:
     """Evaluates a copy of the policy in a process of its own, which may have another device."""
+
+    cost = 0
 
     def __init__(self, config: Config, process: ProcessPlan, setup: LearnerSetup) -> None:
         held = _EvaluatorProcess, config, process, setup

@@ -1,10 +1,11 @@
 """Start a run: give each process its mask, and only then import torch."""
 
 import contextlib
+import functools
 import gc
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class RunContext:
     folder: RunFolder
     stop: GracePeriod
     pool: Pool
-    eval_pool: Pool | None
+    eval_pool: Callable[[], Pool]  # starts it, unless it has been started
     checkpoint: State | None  # the one to resume from
 
 
@@ -70,12 +71,19 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
         folder.write_json("plan.json", plan.as_json(plan.expected))
         pool = start_pool(config, config.vecenv.n_envs, plan.workers, cores=cores)
         pools.push(pool)
-        eval_pool: Pool | None = None
-        if plan.eval_envs and plan.evaluator is None:
+
+        @functools.cache
+        def start_eval_pool() -> Pool:
             workers = [plan.eval_worker] if plan.eval_worker else []
             eval_pool = start_pool(config, plan.eval_envs, workers, training=False, cores=cores)
             pools.push(eval_pool)
-        import_and_train(RunContext(config, inventory, plan, folder, stop, pool, eval_pool, saved))
+            return eval_pool
+
+        # Now, so that its worker starts while torch loads. But a simulator may need none.
+        if plan.eval_envs and plan.evaluator is None and config.vecenv.name != "native":
+            start_eval_pool()
+        context = config, inventory, plan, folder, stop, pool, start_eval_pool, saved
+        import_and_train(RunContext(*context))
     log.info("Finished %s steps. Saved %s", f"{folder.record.timesteps:,}", path / "model.zip")
     return folder.record.eval_return
 

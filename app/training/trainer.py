@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from ..algorithms.accelerated import engine_of
+from ..algorithms.accelerated import engine_of, synchronise
 from ..algorithms.audit import audit_optimizers, enforce
 from ..config.algorithms import OnPolicy
 from ..devices.verification import PlacementMonitor
@@ -22,6 +22,7 @@ from .health import check_losses, check_not_from_nan
 from .learn_steps import Hooks, LearnSteps, has_stock_learn
 from .periodic_evaluation import PeriodicEvaluation
 from .run import RunContext
+from .simulation import Simulation
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Trainer:
     evaluation: PeriodicEvaluation
     checkpointer: Checkpointer
     placement: PlacementMonitor
+    simulation: Simulation
     _next_progress = _next_placement_check = 0.0
     _optimizers_audited = _collecting = False
 
@@ -102,6 +104,8 @@ class Trainer:
     def _starting(self) -> Iterator[None]:
         with self.checkpointer.restoring(self.run.checkpoint):
             yield
+        if data := self.simulation.start():
+            self.placement.record("data", data)
         self.checkpointer.on_rollout_end()
         self.run.stop.seconds = self.run.config.checkpoint.grace
 
@@ -114,6 +118,7 @@ class Trainer:
     def _after_rollout(self) -> None:
         self._collecting = False
         self.checkpointer.on_rollout_end()
+        self.simulation.log_metrics()
         # SB3 would count these iterations from the last resume, and so log at other steps.
         if isinstance(algo := self.run.config.algo, OnPolicy):
             n_steps = getattr(self.model, "n_steps", algo.n_steps)  # a callback may change it
@@ -134,6 +139,7 @@ class Trainer:
             self.placement.check()
 
     def _finish(self) -> None:
+        synchronise(self.model)
         check_losses(self.model)
         if self.model.logger.name_to_value:  # the last update's metrics
             self.model.dump_logs()

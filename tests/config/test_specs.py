@@ -5,7 +5,7 @@ import inspect
 import pytest
 import yaml
 
-from berth.config.algorithms import ALGOS
+from berth.config.algorithms import ALGOS, Recipe
 from berth.config.dotted import locate
 from berth.config.fields import Mark, field_names, is_under
 from berth.config.presets import CONF
@@ -22,7 +22,7 @@ def test_a_spec_has_its_files_keys_and_its_class_takes_them(name):
     keys = set(field_names(spec)) - {"class", "kwargs"}
     assert keys == set(yaml.safe_load((CONF / f"algo/{name}.yaml").read_bytes())) - {"defaults"}
     stock = locate(spec.target, "algo")
-    assert keys - {"name"} <= set(inspect.signature(stock).parameters)
+    assert keys - {"name", *field_names(Recipe)} <= set(inspect.signature(stock).parameters)
     if spec.fast_class:
         assert issubclass(locate(f"berth.algorithms.{spec.fast_class}", "algo"), stock)
 

@@ -1,0 +1,149 @@
+"""SB3's buffers with their columns on the learner's device, for envs whose tensors are there too.
+
+A column is still an attribute. Reading it copies it to the host, and any edits count from the next
+time that the buffer is used.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common import type_aliases as sb3
+from stable_baselines3.common.buffers import BaseBuffer, RolloutBuffer
+from torch import Tensor
+
+from .buffers import each
+from .device_normalizer import DeviceNormalizer
+from .transfer import Value, to_host
+
+
+class DeviceBuffer(BaseBuffer):
+    """What the two kinds share. `moved_to_device` puts one before a buffer's own class."""
+
+    columns: dict[str, Value]  # each a tensor or a dict of them, by step and then by env
+    stock_class: type[BaseBuffer]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("columns", ()):
+            raise AttributeError(name)
+        lent = vars(self)[name] = each(self._lent, self.columns[name])
+        return lent
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (self.stock_class,), vars(self.on_host())
+
+    def take_back(self) -> None:
+        """Copy to the device the columns that have been read, since they may have been edited."""
+        for name in self.columns.keys() & vars(self).keys():
+            write(self.columns[name], ..., each(torch.as_tensor, vars(self).pop(name)))
+
+    def on_host(self) -> Any:
+        """Return SB3's own buffer, with what this one holds."""
+        self.take_back()
+        stock: Any = object.__new__(self.stock_class)
+        vars(stock).update({name: each(to_host, column) for name, column in self.columns.items()})
+        vars(stock).update(
+            {k: v for k, v in vars(self).items() if k not in ("columns", "normalizer")}
+        )
+        return stock
+
+    def _lent(self, tensor: Tensor) -> Value:
+        return to_host(tensor)
+
+
+class DeviceRollouts(DeviceBuffer):
+    """A rollout buffer on the device."""
+
+    def reset(self) -> None:
+        """Empty it."""
+        for name in self.columns:
+            vars(self).pop(name, None)
+        self.pos, self.full = 0, False
+
+    def get(self, batch_size: int | None = None) -> Iterator[Any]:
+        """Yield one epoch of shuffled minibatches, as SB3's does."""
+        self.take_back()
+        names = ("observations", "actions", "values", "log_probs", "advantages", "returns")
+        columns = [each(lambda part: part.flatten(0, 1), self.columns[name]) for name in names]
+        is_dict = isinstance(columns[0], dict)
+        kind: Any = sb3.DictRolloutBufferSamples if is_dict else sb3.RolloutBufferSamples
+        order = torch.randperm(self.buffer_size * self.n_envs, device=self.device)
+        for rows in torch.split(order, batch_size or len(order)):
+            observations, actions, *rest = (take(column, rows) for column in columns)
+            yield kind(observations, actions.float(), *rest)
+
+    def estimate_advantages(self, last_values: Tensor, dones: Tensor) -> None:
+        """Fill in the advantages and returns by GAE."""
+        buffer: Any = self
+        columns = self.columns
+        going_on = 1 - torch.cat([columns["episode_starts"][1:], dones[None].float()])
+        next_values = torch.cat([columns["values"][1:], last_values[None]])
+        advantages = columns["rewards"] + buffer.gamma * next_values * going_on - columns["values"]
+        decays = buffer.gamma * buffer.gae_lambda * going_on
+        for step in reversed(range(self.buffer_size - 1)):
+            advantages[step].addcmul_(decays[step], advantages[step + 1])
+        columns["advantages"], columns["returns"] = advantages, advantages + columns["values"]
+
+    def _lent(self, tensor: Tensor) -> Value:
+        return np.array(to_host(tensor))  # as in SB3, the next rollout leaves a kept array alone
+
+
+class DeviceReplay(DeviceBuffer):
+    """A replay buffer on the device. Like SB3's, it holds what the normaliser was given."""
+
+    normalizer: DeviceNormalizer
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Draw a batch, as SB3's does."""
+        self.take_back()
+        rows = torch.randint(self.size() * self.n_envs, (batch_size,), device=self.device)
+        drawn = {
+            name: take(each(lambda part: part.flatten(0, 1), column), rows)
+            for name, column in self.columns.items()
+        }
+        now, then, rewards = drawn["observations"], drawn["next_observations"], drawn["rewards"]
+        if env is not None:
+            now, then = self.normalizer.observations(now), self.normalizer.observations(then)
+            rewards = self.normalizer.rewards(rewards)
+        dones = drawn["dones"] * (1 - drawn["timeouts"])
+        kind: Any = (
+            sb3.DictReplayBufferSamples if isinstance(now, dict) else sb3.ReplayBufferSamples
+        )
+        return kind(now, drawn["actions"], then, dones[:, None], rewards[:, None])
+
+
+def moved_to_device(buffer: Any) -> Any:
+    """Return a buffer like one of SB3's own, with its contents, whose columns are on its device."""
+    moved = copy.copy(buffer)
+    if on_policy := isinstance(buffer, RolloutBuffer):
+        moved.reset()
+
+    def uploaded(array: Any) -> Tensor:
+        filled = torch.from_numpy(array[: moved.size()])
+        column = torch.zeros(array.shape, dtype=filled.dtype, device=buffer.device)
+        column[: len(filled)].copy_(filled)
+        return column
+
+    names = [
+        k for k, v in vars(moved).items() if k != "obs_shape" and isinstance(v, np.ndarray | dict)
+    ]
+    moved.columns = {name: each(uploaded, vars(moved).pop(name)) for name in names}
+    bases = DeviceRollouts if on_policy else DeviceReplay, type(buffer)
+    moved.__class__ = type(type(buffer).__name__, bases, {"stock_class": type(buffer)})
+    return moved
+
+
+def write(column: Value, row: Any, values: Value) -> None:
+    """Copy a tensor, or each of a dict's, into a row of a column."""
+    if isinstance(column, dict):
+        for key, part in column.items():
+            write(part, row, values[key])
+    else:
+        column[row].copy_(values.reshape(column[row].shape))
+
+
+def take(column: Value, rows: Tensor) -> Value:
+    """Select rows of a tensor, or of each of a dict's."""
+    return each(lambda part: part.index_select(0, rows), column)

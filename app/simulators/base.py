@@ -1,0 +1,173 @@
+"""The interface that every simulator is adapted to."""
+
+import numbers
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import RequestError
+
+Observations = Tensor | dict[str, Tensor]  # with a row for each env
+
+_MOST_LOGGED = 4096  # values under one name, before they are folded into one
+
+
+class Step(NamedTuple):
+    """What one step of all the envs gives. Those that ended an episode have started the next."""
+
+    observations: Observations
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    last: Observations | None  # those on which episodes ended, if the simulator gives them
+    before: Observations  # those that the actions answered
+    info: Mapping[str, Any]
+
+
+class Simulator(ABC):
+    """A batch of envs that reset themselves. Stepping it never waits for the device."""
+
+    num_envs: int
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
+    device: torch.device
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.unwrapped = env, getattr(env, "unwrapped", env)
+        self._logs: dict[str, list[Any]] = defaultdict(list)
+        self._latest: Observations
+
+    @abstractmethod
+    def _reset(self, seed: int | None) -> Any:
+        """Start a new episode in every env, and return the observations."""
+
+    @abstractmethod
+    def _step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
+        """Return the observations, rewards, both flags, any last observations, and the info."""
+
+    def reset(self, seed: int | None = None) -> Observations:
+        """Start a new episode in every env, and return the observations."""
+        self._latest = self._own_copy(self._reset(seed))
+        return self._latest
+
+    def step(self, actions: Tensor) -> Step:
+        """Step every env. The results are copies, since simulators write into theirs again."""
+        with torch.no_grad():
+            observations, rewards, terminated, truncated, last, info = self._step(actions)
+        before, self._latest = self._latest, self._own_copy(observations)
+        self._keep_logs(info.get("log", info.get("episode")))
+        return Step(
+            self._latest,
+            self._column(rewards, torch.float32, "rewards"),
+            self._column(terminated, torch.bool, "flags"),
+            self._column(truncated, torch.bool, "flags"),
+            None if last is None else self._own_copy(last),
+            before,
+            info,
+        )
+
+    def randomise_ages(self) -> None:
+        """Age each episode by a random share of its limit, so that they do not all end together."""
+        holder = self.env if hasattr(self.env, "episode_length_buf") else self.unwrapped
+        if not (hasattr(holder, "episode_length_buf") and hasattr(holder, "max_episode_length")):
+            raise RequestError(
+                "algo.random_episode_ages needs a simulator with episode_length_buf and "
+                "max_episode_length. Set it to false."
+            )
+        ages = holder.episode_length_buf
+        drawn = torch.rand(ages.shape, device=ages.device) * holder.max_episode_length
+        holder.episode_length_buf = drawn.to(ages.dtype)
+
+    def take_logs(self) -> dict[str, float]:
+        """Return the mean of each value that the simulator has logged since the last call."""
+        logs, self._logs = self._logs, defaultdict(list)
+        means = [self._mean(values) for values in logs.values()]
+        return dict(zip(logs, torch.stack(means).tolist() if means else (), strict=True))
+
+    def render(self) -> Any:
+        """Return an image of the first env."""
+        image = self.env.render()
+        image = image.cpu().numpy() if isinstance(image, Tensor) else image
+        return image[0] if np.ndim(image) == 4 else image
+
+    def close(self) -> None:
+        """Close the simulator."""
+        getattr(self.env, "close", lambda: None)()
+
+    def _describe(self, observations: Any) -> None:
+        """Take the count, the device and the observation space from a first batch."""
+        self._latest = first = _copied(observations)
+        parts = first if isinstance(first, dict) else {"": first}
+        if not parts or any(not part.ndim or len(part) != self.num_envs for part in parts.values()):
+            raise RequestError(
+                f"The simulator's observations need a row for each of its {self.num_envs} envs, "
+                f"and have the shapes {[tuple(part.shape) for part in parts.values()]}."
+            )
+        self.device = next(iter(parts.values())).device
+        boxes: dict[str, Any] = {name: _box_for(part) for name, part in parts.items()}
+        self.observation_space = gym.spaces.Dict(boxes) if isinstance(first, dict) else boxes[""]
+
+    def _own_copy(self, observations: Any) -> Observations:
+        return _copied(observations)
+
+    def _column(self, values: Any, dtype: torch.dtype, name: str) -> Tensor:
+        column = torch.as_tensor(values).detach().to(self.device, dtype, copy=True).reshape(-1)
+        if len(column) not in (1, self.num_envs):
+            raise RequestError(
+                f"The simulator returned {len(column)} {name}, for {self.num_envs} envs."
+            )
+        return column.expand(self.num_envs)
+
+    def _keep_logs(self, logged: object) -> None:
+        for name, value in logged.items() if isinstance(logged, Mapping) else ():
+            if isinstance(value, Tensor) and value.numel():
+                value = value.detach().float().mean()
+            elif not isinstance(value, numbers.Real):
+                continue
+            if len(kept := self._logs[str(name)]) == _MOST_LOGGED:
+                kept[:] = [self._mean(kept)]
+            kept.append(value)
+
+    def _mean(self, values: list[Any]) -> Tensor:
+        there = [v for v in values if getattr(v, "device", None) == self.device]
+        here = sum(float(v) for v in values if getattr(v, "device", None) != self.device)
+        total = torch.stack(there).sum() if there else torch.zeros((), device=self.device)
+        return (total + here) / len(values)
+
+
+def flat_parts(observations: Any, prefix: str = "") -> Any:
+    """Turn nested mappings, a TensorDict included, into one dict with keys such as `arm_joints`."""
+    if not hasattr(observations, "items"):
+        return observations
+    found: dict[str, Any] = {}
+    for key, value in observations.items():
+        name = f"{prefix}{key}".replace(".", "_")
+        found |= flat_parts(value, f"{name}_") if hasattr(value, "items") else {name: value}
+    return found
+
+
+def _copied(observations: Any) -> Observations:
+    def copy(part: Any) -> Tensor:
+        if not isinstance(part, Tensor):
+            raise RequestError(
+                f"The simulator observes a {type(part).__name__}, not a torch tensor. If it is a "
+                "Gymnasium vector env, set its metadata['autoreset_mode']."
+            )
+        dtype = torch.uint8 if part.dtype == torch.uint8 else torch.float32
+        own = part.detach().to(dtype=dtype, copy=True, memory_format=torch.contiguous_format)
+        return own[:, None] if own.ndim == 1 else own
+
+    parts = flat_parts(observations)
+    return {k: copy(v) for k, v in parts.items()} if isinstance(parts, dict) else copy(parts)
+
+
+def _box_for(batch: Tensor) -> gym.spaces.Box:
+    if batch.dtype == torch.uint8:
+        return gym.spaces.Box(0, 255, tuple(batch.shape[1:]), np.uint8)
+    return gym.spaces.Box(-np.inf, np.inf, tuple(batch.shape[1:]), np.float32)

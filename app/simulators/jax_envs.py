@@ -1,0 +1,108 @@
+"""Envs that are pure JAX functions, as MuJoCo Playground's and Brax's are.
+
+They are vectorised and compiled here, and their arrays reach torch through DLPack with no copy.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from ..devices.gpu import MASK
+from ..errors import RequestError
+from .base import Simulator
+
+_EPISODE_STEPS = 1000  # Brax's default
+
+
+def check_device() -> None:
+    """Refuse a JAX that would fall to the CPU although this process was given a GPU."""
+    if os.environ.get(MASK) and jax.default_backend() == "cpu":
+        raise RequestError(
+            "The envs are planned on a GPU, and JAX sees only the CPU. Install jax[cuda], or set "
+            "device.envs=cpu."
+        )
+
+
+class JaxEnv(Simulator):
+    """Many copies of an env with `reset(key)` and `step(state, action)`, with a time limit.
+
+    An episode that ends starts again from a state that was made beforehand, since making one in
+    every step would cost as much as the step. Those states are renewed once in each time limit.
+    """
+
+    def __init__(self, env: Any, num_envs: int) -> None:
+        super().__init__(env)
+        check_device()
+        settings = getattr(env, "_config", env)
+        self._repeat = int(getattr(settings, "action_repeat", 1))
+        self._limit = int(getattr(settings, "episode_length", _EPISODE_STEPS)) // self._repeat
+        self.num_envs, self.action_space = num_envs, gym.spaces.Box(-1, 1, (env.action_size,))
+        self._make_states = jax.jit(
+            lambda key: jax.vmap(env.reset)(jax.random.split(key, num_envs))
+        )
+        self._advance = jax.jit(self._step_and_reset)
+        self._describe(self._reset(0))
+
+    def randomise_ages(self) -> None:
+        self._ages = jax.random.randint(self._next_key(), (self.num_envs,), 0, self._limit)
+
+    def render(self) -> Any:
+        first = jax.tree.map(lambda part: part[0] if self._has_rows(part) else part, self._state)
+        return np.asarray(self.env.render(first))
+
+    def _reset(self, seed: int | None) -> Any:
+        if seed is not None:
+            self._key = jax.random.PRNGKey(seed)
+        self._state, self._steps = self._make_states(self._next_key()), 0
+        self._ages = jnp.zeros(self.num_envs, jnp.int32)
+        return _to_torch(self._state.obs)
+
+    def _step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
+        if self._steps % self._limit == 0:
+            self._starts = self._make_states(self._next_key())
+        self._steps += 1
+        moves = jnp.from_dlpack(actions.contiguous().clone())
+        self._state, self._ages, results = self._advance(
+            self._state, self._starts, self._ages, moves
+        )
+        *step, metrics = _to_torch(results)
+        observations, rewards, terminated, truncated, last = step
+        return observations, rewards, terminated, truncated, last, {"log": metrics, **metrics}
+
+    def _step_and_reset(self, state: Any, starts: Any, ages: Any, actions: Any) -> Any:
+        rewards = jnp.zeros(self.num_envs)
+        for _ in range(self._repeat):
+            state = jax.vmap(self.env.step)(state, actions)
+            rewards += state.reward
+        terminated, truncated = state.done != 0, ages + 1 >= self._limit
+        done = terminated | truncated
+
+        def restarted(first: Any, now: Any) -> Any:
+            if not self._has_rows(now):  # such as Warp's contacts, which all the envs share
+                return now
+            return jnp.where(done.reshape(-1, *[1] * (now.ndim - 1)), first, now).astype(
+                first.dtype
+            )
+
+        after = jax.tree.map(restarted, starts, state)
+        metrics = {k: v for k, v in state.metrics.items() if hasattr(v, "shape")}
+        results = after.obs, rewards, terminated, truncated, state.obs, metrics
+        return after, jnp.where(done, 0, ages + 1), results
+
+    def _has_rows(self, part: Any) -> bool:
+        return bool(part.shape[:1] == (self.num_envs,))
+
+    def _next_key(self) -> Any:
+        self._key, key = jax.random.split(self._key)
+        return key
+
+
+def _to_torch(arrays: Any) -> Any:
+    return jax.tree.map(from_dlpack, arrays)

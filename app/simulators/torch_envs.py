@@ -1,0 +1,141 @@
+"""The two shapes of torch simulator: Gymnasium's five values, and rsl_rl's `VecEnv`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import RequestError
+from .base import Observations, Simulator, flat_parts
+
+_LAST = ("final_obs", "final_observation")
+
+
+class FiveValues(Simulator):
+    """A simulator that steps as Gymnasium's envs do, and resets each env in the step that ends it.
+
+    mjlab, Isaac Lab and ManiSkill's vector wrapper have this shape.
+    """
+
+    def __init__(self, env: Any, first: Any = None) -> None:
+        """`first` are its observations, if it has been reset already."""
+        super().__init__(env)
+        settings = getattr(self.unwrapped, "cfg", None)
+        bare_maniskill = type(self.unwrapped).__module__.startswith("mani_skill.envs")
+        resets = getattr(env, "auto_reset", getattr(settings, "auto_reset", not bare_maniskill))
+        if not resets:
+            raise RequestError(
+                "The simulator does not reset the envs whose episodes end. Turn its auto_reset on; "
+                "for ManiSkill, wrap it in ManiSkillVectorEnv."
+            )
+        # In such a task the time limit is part of the problem, and nothing lies beyond it.
+        self._finite = bool(getattr(settings, "is_finite_horizon", False))
+        self.num_envs = int(self._attribute("num_envs"))
+        self.action_space = self._single_action_space()
+        self._describe(self._reset(None) if first is None else first)
+
+    def state_dict(self) -> dict[str, int]:
+        """Keep the count of steps by which mjlab's and Isaac Lab's curricula advance."""
+        steps = getattr(self.unwrapped, "common_step_counter", None)
+        return {} if steps is None else {"steps": int(steps)}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """Restore that count."""
+        if state:
+            self.unwrapped.common_step_counter = state["steps"]
+
+    def _reset(self, seed: int | None) -> Any:
+        return self.env.reset(**({} if seed is None else {"seed": seed}))[0]
+
+    def _step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        last = next((info[key] for key in _LAST if info.get(key) is not None), None)
+        if isinstance(last, list | np.ndarray):  # Gymnasium's form: None for those that go on
+            last = _filled_in(flat_parts(observations), last)
+        if self._finite:
+            terminated = terminated | truncated
+        return observations, rewards, terminated, truncated, last, info
+
+    def _attribute(self, name: str) -> Any:
+        return getattr(self.env, name, getattr(self.unwrapped, name, None))
+
+    def _single_action_space(self) -> gym.Space[Any]:
+        space, batched = self._attribute("single_action_space"), False
+        if space is None:
+            space, batched = self._attribute("action_space"), True
+        if not hasattr(space, "low"):
+            if batched or not isinstance(space, gym.Space):
+                raise RequestError("The simulator needs a single_action_space: a Box, or a choice.")
+            return space
+        ends = (np.broadcast_to(np.float32(end), space.shape) for end in (space.low, space.high))
+        low, high = (np.array(end[0] if batched and end.ndim > 1 else end) for end in ends)
+        return gym.spaces.Box(low, high)
+
+
+class RslRlEnv(Simulator):
+    """A simulator that follows rsl_rl's `VecEnv`, as Genesis's examples and legged_gym do."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.num_envs, self._stepped = int(env.num_envs), False
+        limit = getattr(env, "clip_actions", None)
+        limit = limit if isinstance(limit, int | float) else np.inf
+        self.action_space = gym.spaces.Box(-limit, limit, (int(env.num_actions),))
+        self._describe(self._reset(None))
+
+    def _reset(self, seed: int | None) -> Any:
+        env = self.env
+        if seed is not None and hasattr(env, "seed"):
+            env.seed(seed)
+        if hasattr(env, "reset"):
+            env.reset()
+        elif self._stepped:  # the protocol has no reset, so every episode is run into its limit
+            env.episode_length_buf = (
+                torch.zeros_like(env.episode_length_buf) + env.max_episode_length
+            )
+            env.step(torch.zeros(self.num_envs, env.num_actions, device=self.device))
+        found = env.get_observations()
+        if isinstance(found, tuple):
+            return _with_critics(found[0], found[1].get("observations", {}).get("critic"))
+        return _with_critics(found, getattr(env, "get_privileged_observations", lambda: None)())
+
+    def _step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
+        self._stepped = True
+        # Before rsl_rl 2, the critic's observations came second.
+        observations, *privileged, rewards, dones, extras = self.env.step(actions)
+        critics = privileged[0] if privileged else extras.get("observations", {}).get("critic")
+        dones = dones.reshape(-1) != 0
+        # legged_gym renews this only in a step that ends an episode.
+        truncated = (
+            dones & (extras["time_outs"].reshape(-1) != 0) if "time_outs" in extras else False
+        )
+        truncated = torch.zeros_like(dones) | truncated
+        return (
+            _with_critics(observations, critics),
+            rewards,
+            dones & ~truncated,
+            truncated,
+            None,
+            extras,
+        )
+
+
+def _with_critics(observations: Any, critics: Tensor | None) -> Any:
+    if critics is None or hasattr(observations, "items"):
+        return observations
+    return {"policy": observations, "critic": critics}
+
+
+def _filled_in(observations: Observations, rows: Any) -> Observations:
+    if isinstance(observations, dict):
+        flat = [row if row is None else flat_parts(row) for row in rows]
+        parts = {key: [row if row is None else row[key] for row in flat] for key in observations}
+        return {key: _filled_in(part, parts[key]) for key, part in observations.items()}  # type: ignore[misc]
+    filled = observations.clone()
+    for index, row in enumerate(rows):
+        if row is not None:
+            filled[index] = torch.as_tensor(row)
+    return filled

@@ -1,0 +1,158 @@
+"""What a run does only for a batch of envs: keep its data on the device, and follow a simulator."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from ..algorithms.accelerated import engine_of
+from ..algorithms.device_collection import READ_EVERY, ReplayCollector, RolloutCollector
+from ..algorithms.device_steps import DeviceSteps
+from ..config.algorithms import Continuous, OnPolicy
+from ..config.schema import Config
+from ..devices.device_plan import Choice
+from ..envs.protocols import Pool
+from ..envs.seeds import SeedFor, derive_seed
+from ..envs.spaces import parts
+from ..envs.state import layers_of
+from ..envs.vecenv import is_simulator
+from ..errors import RequestError
+from ..evaluation.episodes import Episode
+from .exactness import start_fresh_episodes
+from .learn_steps import has_stock_learn
+from .periodic_evaluation import LocalEvaluator
+
+log = logging.getLogger(__name__)
+
+_PLAIN_BUFFERS = (
+    *(buffers.RolloutBuffer, buffers.DictRolloutBuffer),
+    *(buffers.ReplayBuffer, buffers.DictReplayBuffer),
+)
+
+
+class Simulation:
+    """The trainer's dealings with a batch. With any other envs its methods do nothing."""
+
+    def __init__(self, config: Config, model: BaseAlgorithm, pool: Pool) -> None:
+        self._config, self._pool = config, pool
+        self._model: Any = model
+        self._simulates, self._logged_at = is_simulator(cast(VecEnv, model.env), config), 0
+
+    def start(self) -> Choice | None:
+        """Keep the data on the device if that can be, and say where it is. It needs a reset."""
+        self.age_episodes()
+        if self._config.vecenv.name != "native":
+            return None
+        model, engine, group = self._model, engine_of(self._model), self._pool.batch()
+        if not (why := self._obstacle(group)):
+            assert engine is not None
+            kind = RolloutCollector if isinstance(self._config.algo, OnPolicy) else ReplayCollector
+            try:
+                engine.collector = kind(
+                    engine, DeviceSteps(model, group, self._config.env.info_keys)
+                )
+            except torch.OutOfMemoryError:
+                why = "the buffer does not fit on the GPU"
+            else:
+                engine.rebuild()
+                return Choice("tensors", "they stay on the device that the envs and learner share")
+        if self._simulates:
+            log.warning("Each step of the simulator is copied to the host, since %s.", why)
+        return Choice("host", why)
+
+    def age_episodes(self) -> None:
+        """Spread the ages of episodes that have just been started, if the config asks for that."""
+        if getattr(self._config.algo, "random_episode_ages", False):
+            if not self._simulates:
+                raise RequestError(
+                    f"{self._config.env.id} cannot age its episodes. Set "
+                    "algo.random_episode_ages=false."
+                )
+            self._model.env.env_method("randomise_ages", indices=0)
+
+    def log_metrics(self) -> None:
+        """Record what the simulator has logged: after a rollout, or off-policy every so often."""
+        model = self._model
+        due = model.num_timesteps - self._logged_at >= READ_EVERY * model.n_envs
+        if self._simulates and (due or isinstance(self._config.algo, OnPolicy)):
+            self._logged_at = model.num_timesteps
+            for name, value in model.env.env_method("take_logs", indices=0)[0].items():
+                model.logger.record(name if "/" in name else f"env/{name}", value)
+
+    def _obstacle(self, group: Any) -> str | None:
+        model, algo = self._model, self._config.algo
+        if group is None:
+            return "the envs are in a worker, or are an SB3 VecEnv"
+        if why := group.why_not_tensors():
+            return str(why)
+        if group.device.type != model.device.type:
+            return f"the envs are on {group.device}, and the learner on {model.device}"
+        if getattr(engine_of(model), "backend", None) is None or not has_stock_learn(model):
+            return "SB3's own code collects"
+        if not isinstance(algo, OnPolicy | Continuous) or model.use_sde:
+            return f"{'gSDE' if model.use_sde else algo.name} explores on the host"
+        for wrapper in layers_of(model.env, "venv")[:-1]:
+            if type(wrapper) is not VecNormalize:
+                return f"{type(wrapper).__name__} works on the host"
+        if not all(_is_vector(part) for _, part in parts(model.observation_space)):
+            return "the observations are not arrays of float32"
+        buffer = getattr(model, "rollout_buffer", None) or model.replay_buffer
+        if type(buffer) not in _PLAIN_BUFFERS or getattr(buffer, "optimize_memory_usage", False):
+            return f"this {type(buffer).__name__} is kept on the host"
+        noise = getattr(model.action_noise, "base_noise", model.action_noise)
+        if noise is not None and type(noise) is not NormalActionNoise:
+            return f"{type(noise).__name__} is drawn on the host"
+        if isinstance(algo, Continuous) and algo.train_freq[1] != "step":
+            return "algo.train_freq counts episodes"
+        own = (name for name in _COLLECTING if _is_replaced(model, name))
+        return next((f"your {name} works on the host" for name in own), None)
+
+
+_COLLECTING = ("collect_rollouts", "_sample_action", "_store_transition", "_update_info_buffer")
+
+
+def _is_replaced(model: Any, name: str) -> bool:
+    function = getattr(getattr(model, name, None), "__func__", None)
+    return function is not None and not function.__module__.startswith(("berth.", "stable_base"))
+
+
+def _is_vector(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.float32 and bool(space.shape)
+
+
+def shares_simulator(config: Config) -> bool:
+    """Say whether nothing in the config asks for a second simulator, for evaluation."""
+    asked = config.eval
+    return not (asked.env or asked.kwargs or asked.background or config.device.eval)
+
+
+class SharedEvaluator(LocalEvaluator):
+    """Evaluates on the training simulator, since a second may not fit on the card.
+
+    Training then goes on with new episodes.
+    """
+
+    def __init__(self, config: Config, pool: Pool) -> None:
+        super().__init__(config, pool)
+        self._config = config
+        self.observe = dict  # the training envs report for themselves
+
+    def result(self, on_step: Callable[[], None]) -> list[Episode]:
+        model: Any = self._model
+        try:
+            episodes = super().result(on_step)
+        finally:
+            model.env.env_method("take_logs", indices=0)
+        self.cost = max(episode.length for episode in episodes) * model.n_envs
+        start_fresh_episodes(
+            model, derive_seed(self._config.seed, SeedFor.RESUME, model.num_timesteps)
+        )
+        Simulation(self._config, model, model.env.unwrapped.pool).age_episodes()
+        return episodes

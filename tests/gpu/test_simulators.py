@@ -1,0 +1,50 @@
+"""A batch of envs on the card: a step copies nothing to the host, and waits for nothing."""
+
+import my_simulators
+import pytest
+
+from berth.engine.program import Backend
+from tests.simulators.learning import Learner
+from tests.simulators.test_recipe import WHOLE
+
+BACKENDS = [Backend("eager"), Backend("eager", cuda_graphs=True)]
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        "ppo Gymnasium",
+        "ppo ManiSkill env.info_keys=[distance]",
+        f"ppo isaac_lab {WHOLE}",
+        "ppo RslRl",
+        "sac isaac_lab",
+        "td3 ManiSkill algo.action_noise.std=0.1",
+    ],
+    ids=lambda case: case[:13],
+)
+def test_a_step_neither_copies_nor_waits(case, backend, simulated):
+    between_steps = []
+
+    class Counter(my_simulators.Idle):
+        def _on_step(self):
+            if simulated:
+                between_steps.append((simulated.counts["d2h"], simulated.counts["unpinned"]))
+            return True
+
+    learner = Learner(f"{case} env.normalize=true", backend, callbacks=[Counter()], device="cuda:0")
+    rollouts = 1 if case.startswith("ppo") else 16
+    before = learner.learn(rollouts).policy.parameters_to_vector()
+    between_steps.clear()
+    after = learner.learn(rollouts).policy.parameters_to_vector()
+    assert (learner.data.value, learner.engine.backend) == ("tensors", backend)
+    assert (before != after).any()
+    if simulated:  # only it counts
+        assert between_steps == [between_steps[0]] * 16
+
+
+def test_a_callback_that_reads_locals_gets_arrays_on_the_host():
+    learner = Learner("ppo isaac_lab", callbacks=[my_simulators.Meddler()], device="cuda:0")
+    seen = learner.learn(2).seen
+    assert {type(step["new_obs"]["policy"]).__name__ for step in seen} == {"ndarray"}
+    assert sum(len(step["episodes"]) for step in seen) >= 32

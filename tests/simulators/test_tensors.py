@@ -1,0 +1,157 @@
+"""Collecting on the device gives what the host's path gives, which is SB3's."""
+
+import pickle
+from unittest import mock
+
+import my_simulators
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.buffers import ReplayBuffer
+from torch.utils._pytree import tree_leaves
+
+from berth.engine.program import Backend
+from berth.errors import BerthError, RequestError
+from tests.algorithms.parity import close
+from tests.simulators.learning import Learner
+
+SHAPES = ("isaac_lab", "ManiSkill", "Gymnasium", "RslRl", "OlderRslRl")
+ROLLOUT = ("observations", "actions", "rewards", "episode_starts", "advantages", "returns")
+REPLAY = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+
+
+def alike(ours, theirs, what):
+    for mine, other in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
+        close(mine, other, what)
+
+
+def both(case, rollouts, callback=None):
+    models = []
+    for on_host in (False, True):
+        more = " engine=sb3" if on_host else ""
+        callbacks = [callback()] if callback else []
+        learner = Learner(case + more, on_host=on_host, callbacks=callbacks)
+        assert on_host or learner.data.value == "tensors"
+        models.append(learner.collect(rollouts))
+    return models
+
+
+def assert_same_state(ours, theirs):
+    alike(ours._last_obs, theirs._last_obs, "the last observations")
+    episodes = [[(e["r"], e["l"]) for e in model.ep_info_buffer] for model in (ours, theirs)]
+    assert len(episodes[0]) >= 16
+    close(*episodes, "episodes")
+    assert list(ours.ep_success_buffer) == list(theirs.ep_success_buffer)
+    if normalizer := theirs.get_vec_normalize_env():
+        mine, probe = ours.get_vec_normalize_env(), normalizer.old_obs
+        alike(mine.normalize_obs(probe), normalizer.normalize_obs(probe), "the statistics")
+        close(mine.ret_rms.var, normalizer.ret_rms.var, "the returns' variance")
+
+
+@pytest.mark.parametrize("more", ["", "env.normalize=true"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_rollout_is_sb3s(shape, more):
+    if more and shape not in ("ManiSkill", "Gymnasium"):
+        # A step's own observation stands in for the last. The host normalises it one step later.
+        more = "env.normalize.norm_obs=false"
+    ours, theirs = both(f"ppo {shape} {more}", 2)
+    for name in ROLLOUT:
+        alike(getattr(ours.rollout_buffer, name), getattr(theirs.rollout_buffer, name), name)
+    assert_same_state(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "case", ["sac isaac_lab env.normalize=true", "td3 ManiSkill", "sac Gymnasium algo.train_freq=2"]
+)
+def test_the_replay_buffer_is_sb3s(case):
+    ours, theirs = both(case, 60)
+    for name in REPLAY:
+        alike(getattr(ours.replay_buffer, name), getattr(theirs.replay_buffer, name), name)
+    assert_same_state(ours, theirs)
+    saved = pickle.loads(pickle.dumps(ours.replay_buffer))
+    assert (isinstance(saved, ReplayBuffer), type(saved)) == (True, type(theirs.replay_buffer))
+    assert (saved.pos, saved.full) == (theirs.replay_buffer.pos, True)
+
+
+def test_a_batch_is_drawn_and_normalised_as_sb3_does():
+    model = Learner("sac ManiSkill env.normalize=true").collect(20)
+    torch.manual_seed(0)
+    rows = torch.randint(20 * 8, (200,))
+    torch.manual_seed(0)
+    ours = model.replay_buffer.sample(200, model.env)
+    stock = model.replay_buffer.on_host()
+    with mock.patch.object(np.random, "randint", return_value=(rows % 8).numpy()):
+        theirs = stock._get_samples((rows // 8).numpy(), model.env)
+    alike(ours[:5], theirs[:5], "the batch")
+
+
+@pytest.mark.parametrize("case", ["ppo ManiSkill env.normalize=true", "sac RslRl"])
+def test_a_callback_sees_and_edits_what_it_would_under_sb3(case):
+    ours, theirs = both(case, 1 if "ppo" in case else 16, my_simulators.Meddler)
+    for mine, other in zip(ours.seen, theirs.seen, strict=True):
+        for name, value in other.items():
+            alike(mine[name], value, name)
+    if "ppo" in case:
+        advantages = next(ours.rollout_buffer.get(None)).advantages.sort().values
+        close(advantages, np.sort(theirs.rollout_buffer.advantages, None), "advantages")
+    else:
+        close(ours.replay_buffer.rewards, theirs.replay_buffer.rewards, "rewards")
+
+
+@pytest.mark.parametrize("backend", ["tape", "eager"])
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "sac", "td3"])
+def test_it_learns_there_and_after_stepping_down(algo, backend):
+    learner = Learner(f"{algo} ManiSkill env.normalize=true", Backend(backend))
+    first = learner.model.policy.parameters_to_vector()
+    second = learner.learn(3).policy.parameters_to_vector()
+    assert (learner.engine.changes, (first != second).any()) == ([], True)
+    learner.model.policy.register_forward_hook(lambda *_: None)
+    third = learner.learn(3).policy.parameters_to_vector()
+    assert (learner.engine.backend, np.isfinite(third).all()) == (None, True)
+    assert (second != third).any()
+
+
+@pytest.mark.parametrize(
+    ("case", "why"),
+    [
+        ("ppo ManiSkill env.frame_stack=2", "VecFrameStack works on the host"),
+        ("ppo ManiSkill algo.use_sde=true", "gSDE"),
+        ("ppo ManiSkill engine=sb3", "SB3's own code collects"),
+        ("sac ManiSkill algo.n_steps=2", "NStepReplayBuffer"),
+        ("td3 ManiSkill algo.action_noise.type=ornstein_uhlenbeck", "Ornstein"),
+    ],
+)
+def test_what_works_on_the_host_still_trains_and_says_why(case, why):
+    learner = Learner(case)
+    assert (learner.data.value, why in learner.data.why) == ("host", True)
+    assert learner.learn(4)._n_updates
+
+
+@pytest.mark.parametrize("algo", ["ppo", "td3 algo.learning_starts=999"])
+def test_a_nan_is_named_before_anything_is_saved(algo):
+    name, *more = algo.split()
+    learner = Learner(" ".join([name, "RslRl", "env.kwargs.fault=5", *more]))
+    with pytest.raises(BerthError, match=r"Env 3 returned an observation with NaN.* at step \d"):
+        learner.collect(9)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("sac isaac_lab env.action_limit=null", "env.action_limit=1"),
+        ("ppo isaac_lab policy.actor_obs=[polcy]", "Did you mean policy"),
+        ("ppo ManiSkill policy.critic_obs=[x]", "not a dict"),
+        ("ppo Gymnasium algo.random_episode_ages=true", "cannot age"),
+        ("ppo isaac_lab vecenv=dummy", "Use vecenv=native"),
+        ("ppo isaac_lab vecenv=dummy vecenv.n_envs=5000", "Only a batched env"),
+    ],
+)
+def test_what_cannot_work_is_refused(case, message):
+    with pytest.raises(RequestError, match=message):
+        Learner(case)
+
+
+def test_episodes_start_at_random_ages_and_the_limit_on_envs_is_65536():
+    model = Learner("ppo RslRl vecenv.n_envs=65536 algo.random_episode_ages=true").model
+    [ages] = model.env.get_attr("episode_length_buf", 0)
+    assert ages.bincount().tolist() == pytest.approx([65536 / 7] * 7, rel=0.05)

@@ -1,0 +1,149 @@
+"""One small task in each shape that GPU simulators have, following each simulator's documentation.
+
+Points should move to the origin. Like the real ones, they write into the same tensors at each step.
+"""
+
+import copy
+import types
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+
+LIMIT = 7
+
+
+class Points:
+    max_episode_length = LIMIT
+
+    def __init__(self, num_envs=8, fault=None):
+        self.num_envs, self.fault = num_envs, fault
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.at = torch.zeros(num_envs, 2, device=self.device)
+        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=self.device)
+        self.rows = torch.arange(num_envs, device=self.device)
+        self.common_step_counter = 0
+
+    def restart(self, done):
+        """It draws nothing, so that two runs can be compared step by step."""
+        turn = self.rows + self.common_step_counter
+        fresh = torch.stack([turn.sin(), (2 * turn).cos()], 1)
+        self.at.copy_(torch.where(done[:, None], fresh, self.at))
+        self.episode_length_buf.masked_fill_(done, 0)
+
+    def move(self, actions):
+        assert actions.device == self.at.device
+        self.at += 0.2 * actions.clamp(-2, 2)
+        self.episode_length_buf += 1
+        self.common_step_counter += 1
+        if self.common_step_counter == self.fault:
+            self.at[3] = torch.nan
+        distance = self.at.norm(dim=1)
+        return -distance, distance > 1.5, self.episode_length_buf >= self.max_episode_length
+
+    def privileged(self):
+        return torch.cat([self.at, self.episode_length_buf[:, None] / LIMIT], 1)
+
+
+class IsaacLab(Points, gym.Env):
+    """Five values, groups of observations, unbounded actions, and no last observation."""
+
+    single_action_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    cfg = types.SimpleNamespace(is_finite_horizon=False)
+
+    def observe(self):
+        return {"policy": self.at, "critic": self.privileged()}
+
+    def reset(self, seed=None, options=None):
+        self.restart(self.rows >= 0)
+        return self.observe(), {}
+
+    def step(self, actions):
+        rewards, terminated, truncated = self.move(actions)
+        self.restart(terminated | truncated)
+        log = {"Episode_Reward/distance": -rewards.mean(), "level": 2}
+        return self.observe(), rewards, terminated, truncated, {"log": log}
+
+
+def isaac_lab(num_envs=8, **more):
+    return gym.wrappers.OrderEnforcing(IsaacLab(num_envs, **more))
+
+
+class ManiSkill(Points, gym.vector.VectorEnv):
+    """Five values, with the last observations and infos of all the envs in one tensor each."""
+
+    single_observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    single_action_space = gym.spaces.Box(-1, 1, (2,))
+    last = "final_observation"
+
+    def reset(self, *, seed=None, options=None):
+        self.restart(self.rows >= 0)
+        return self.at, {}
+
+    def step(self, actions):
+        rewards, terminated, truncated = self.move(actions)
+        done, final = terminated | truncated, {"success": ~terminated, "distance": -rewards}
+        info = {self.last: self.at.clone(), f"_{self.last}": done, "final_info": final}
+        self.restart(done)
+        return self.at, rewards, terminated, truncated, info
+
+
+class Gymnasium(ManiSkill):
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
+    last = "final_obs"
+
+
+class RslRl(Points):
+    """Four values, with time-outs in the extras. The protocol has no reset."""
+
+    num_actions = 2
+
+    def __init__(self, num_envs=8, **more):
+        super().__init__(num_envs, **more)
+        self.restart(self.rows >= 0)
+
+    def get_observations(self):
+        return {"policy": self.at, "critic": self.privileged()}
+
+    def step(self, actions):
+        rewards, terminated, truncated = self.move(actions)
+        self.restart(dones := terminated | truncated)
+        return self.get_observations(), rewards, dones.long(), {"time_outs": truncated}
+
+
+class OlderRslRl(RslRl):
+    """Before rsl_rl 3, the critic's observations came in the extras."""
+
+    def get_observations(self):
+        return self.at, {"observations": {"critic": self.privileged()}}
+
+    def step(self, actions):
+        (observations, more), rewards, dones, extras = super().step(actions)
+        return observations, rewards, dones, extras | more
+
+
+class Idle(BaseCallback):
+    def _on_step(self):
+        return True
+
+
+class Meddler(BaseCallback):
+    """It reads and edits SB3's locals and the buffer, and keeps what it saw on the model."""
+
+    def _on_training_start(self):
+        self.model.seen = self.seen = []
+
+    def _on_step(self):
+        names = ("new_obs", "rewards", "dones", "actions")
+        self.seen.append({name: copy.deepcopy(self.locals[name]) for name in names})
+        for key in ("terminal_observation", "TimeLimit.truncated"):
+            self.seen[-1][key] = [info[key] for info in self.locals["infos"] if key in info]
+        ended = [info["episode"] for info in self.locals["infos"] if "episode" in info]
+        self.seen[-1]["episodes"] = [(episode["r"], episode["l"]) for episode in ended]
+        self.locals["rewards"][0] += 1
+        return True
+
+    def _on_rollout_end(self):
+        if hasattr(self.model, "rollout_buffer"):
+            self.model.rollout_buffer.advantages[:, 1] = 0
