@@ -52,6 +52,7 @@ class Accelerated(BaseAlgorithm):
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback, progress_bar)
         if not (engine := engine_for(self)).started:
+            engine.in_script = True
             engine.start(_usual_backend(engine))
             step_down_until_right(engine)
         engine.expect(callback)

@@ -41,6 +41,7 @@ class DeviceSteps:
 
     def __init__(self, model: Any, group: BatchedEnvs, info_keys: tuple[str, ...]) -> None:
         self._model, self._group, self._keys = model, group, (_SUCCESS, *info_keys)
+        self._plain: Any = plain_info if group.simulator else dict
         self._resident = False
         self._unread: list[Tensor] = []  # for each step: rewards, dones, probes, and then `_keys`
         self._lacking_last: list[bool] = []
@@ -130,7 +131,7 @@ class DeviceSteps:
         """Return the latest step as SB3's `VecEnv` would have, under the names of SB3's locals."""
         self.read_statistics()
         raw, dones = transition.raw, _own_array(transition.dones)
-        infos = split_by_env(on_host(plain_info(raw.info)), len(dones))
+        infos = split_by_env(on_host(self._plain(raw.info)), len(dones))
         last = each(
             to_host, self.normalizer.observations(raw.before if raw.last is None else raw.last)
         )
@@ -154,7 +155,7 @@ class DeviceSteps:
 
     def _reported(self, step: Step) -> list[Tensor]:
         """Each env's value under each of `_keys`, or NaN."""
-        info = plain_info(step.info)
+        info = self._plain(step.info)
         final = info.get("final_info")
         info = final if isinstance(final, dict) and final else info
         missing = step.rewards.new_full(step.rewards.shape, torch.nan)

@@ -34,6 +34,7 @@ from ..engine.distributions import (
     StateDependent,
     exploration_weights,
 )
+from ..engine.extra_loss import ExtraLoss
 from ..engine.guards import Parts
 from ..engine.transfer import Array, Value, to_host
 
@@ -101,14 +102,30 @@ class OnPolicyEngine(Engine):
     def _step_on(self, batch: Sequence[Value]) -> None:
         """Apply the gradient of a minibatch, with that of any `extra_loss` of the model's."""
         if extra := self._extras.get("extra_loss"):
-            self._optimizer.step(self.max_grad_norm, extra(self._as_samples(batch)))
+            self._optimizer.step(
+                self.max_grad_norm, self._extra_for(extra, self._as_samples(batch))
+            )
         else:
             self._step()
 
+    def _extra_for(self, extra: ExtraLoss, samples: Any) -> Tensor:
+        """Call the hook. As in SB3's `train`, the latest distribution is the minibatch's."""
+        latest = LatestDistribution(self.policy, samples.observations, differentiable=True)
+        self.policy.action_dist.distribution = latest
+        return extra(samples)
+
     def check(self, *, updating: bool) -> bool:
-        if updating and self.backend and self.model.ent_coef:
-            self._with_entropy = True  # it stays on, so that a schedule may pass through zero
+        if updating and self.backend:
+            self._note_entropy()
         return super().check(updating=updating)
+
+    def _hyperparameters_hold(self) -> bool:
+        self._note_entropy()
+        return super()._hyperparameters_hold()
+
+    def _note_entropy(self) -> None:
+        if self.model.ent_coef:
+            self._with_entropy = True  # it stays on, so that a schedule may pass through zero
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int
@@ -155,7 +172,9 @@ class OnPolicyEngine(Engine):
             if not callback.on_step():
                 callback.update_locals(locals() | {"self": model})
                 return False
-            fast = not watched or self.check(updating=False)
+            if watched or self._reached:
+                fast = self.check(updating=False)
+                watched = watched or not fast
             n_steps += 1
             if watched and one_choice:
                 actions = actions.reshape(-1, 1)

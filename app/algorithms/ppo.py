@@ -17,10 +17,10 @@ class PPOEngine(OnPolicyEngine):
     """PPO's update."""
 
     hooks = (Hook("extra_loss", "policy.optimizer", "loss", logs_last=True),)
+    _clip = _value_clip = 0.0  # what the schedules say for this update
 
     def _prepare(self) -> None:
         super()._prepare()
-        self._clip, self._value_clip = 0.0, 0.0  # what the schedules say for this update
         self._clips_values = self.clip_range_vf is not None
 
     def check(self, *, updating: bool) -> bool:

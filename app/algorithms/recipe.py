@@ -24,6 +24,7 @@ from .ppo import PPOEngine
 _DESIRED_KL = 0.01
 _RATE_FACTOR, _LOWEST_RATE, _HIGHEST_RATE = 1.5, 1e-5, 1e-2
 _SMALLEST_STD = 1e-6
+_ROUNDING = 1e-7  # the KL of a policy that has not changed yet, which says nothing about the rate
 
 
 class RecipeEngine(PPOEngine):
@@ -72,7 +73,7 @@ class RecipeEngine(PPOEngine):
                 return False
             self._adapt_rate(kl)
         if extra := self._extras.get("extra_loss"):
-            self._apply(extra(self._samples_class(*batch[:6])))
+            self._apply(self._extra_for(extra, self._samples_class(*batch[:6])))
         else:
             self._step()
         return True
@@ -81,7 +82,7 @@ class RecipeEngine(PPOEngine):
         for group in self.policy.optimizer.param_groups if self._adaptive else ():
             if kl > 2 * self._desired_kl:
                 group["lr"] = max(_LOWEST_RATE, group["lr"] / _RATE_FACTOR)
-            elif 0 < kl < self._desired_kl / 2:
+            elif _ROUNDING < kl < self._desired_kl / 2:
                 group["lr"] = min(_HIGHEST_RATE, group["lr"] * _RATE_FACTOR)
         self._runner.hyperparameters.refresh()
 

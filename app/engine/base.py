@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..devices.device_plan import ADOPTED, EngineChange
-from .callbacks import is_passive
-from .extra_loss import ExtraLoss, Hook
+from .callbacks import calls_users_code, is_passive
+from .extra_loss import ExtraLoss, Hook, warn_of_unused
 from .guards import (
     Guard,
     Guards,
@@ -41,8 +41,8 @@ from .program import Backend, Runner
 
 log = logging.getLogger(__name__)
 
-# With no callback, subclass or module of the user's, no code of theirs is handed the model while it
-# learns. The guards are then only a safety net, and this many updates may pass between checks.
+# Where no code of the user's can reach the model while it learns, the guards are only a safety net,
+# and this many updates may pass between checks.
 _MOST_UNCHECKED = 15
 
 
@@ -67,16 +67,16 @@ class Engine:
         self.changes: list[EngineChange] = []
         self.on_change: Callable[[EngineChange], None] | None = None
         self.heeds_hooks = True
-        self.collector: Any = (
-            None  # collects in its place, where the envs' tensors are on its device
-        )
+        self.in_script = False  # where envs and schedules, too, may have been given the model
+        self.collector: Any = None  # collects in its place, if the envs' tensors are on its device
         self._extras: Mapping[str, ExtraLoss] = {}
         self._flat = False  # whether `FlatOptimizer` takes the gradient steps, or torch's own
         self._learning = False
         self._watched = True  # whether a user's code may read or change the model between steps
+        self._reached = True  # whether it may do so from elsewhere than a callback
         self._optimizers: list[FlatOptimizer] = []
         self._guards: Guards | None = None
-        self._unchecked = 0
+        self._unchecked = self._states = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
@@ -129,8 +129,10 @@ class Engine:
         """Get ready to learn under a callback."""
         model = self.model
         subclassed = not type(model).__module__.startswith("berth.") or bool(own_methods(model))
-        self._watched = subclassed or not self._learning or not is_passive(callback)
+        self._reached = subclassed or (self.in_script and calls_users_code(model))
+        self._watched = self._reached or not self._learning or not is_passive(callback)
         self._unchecked = _MOST_UNCHECKED
+        warn_of_unused(model, self.hooks)
         if self.check(updating=True):
             # The guards watch only some methods of the classes. The full check looks at all.
             flat = self._flat
@@ -158,7 +160,7 @@ class Engine:
         self._runner.backend = backend or Backend()
         self._runner.drop_recordings()
         if backend is None:
-            self._flat, self._guards = False, None
+            self._flat, self._guards, self._optimizers, self._states = False, None, [], 0
         self._report(cause, backend.name if backend else "sb3")
 
     def parts(self) -> Parts:
@@ -280,12 +282,16 @@ class Engine:
             self.on_change(change)
 
     def _begin_training(self) -> None:
-        if (
-            self._extras or not self._flat
-        ):  # the modules that allow flat steps act alike in both modes
+        # The modules that allow flat steps act alike in both modes.
+        if self._extras or not self._flat:
             self.policy.set_training_mode(True)
         self._set_learning_rate()
+        if self._reached and self.backend and not self._hyperparameters_hold():
+            self._build()  # a schedule has changed them since the check
         self._runner.hyperparameters.refresh()
+
+    def _hyperparameters_hold(self) -> bool:
+        return self._runner.hyperparameters.unchanged()
 
     def _set_learning_rate(self) -> None:
         optimizers = list(self.parts().optimizers)

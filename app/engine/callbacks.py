@@ -1,5 +1,6 @@
-"""Let a callback cost only what it uses: know the passive ones, and make locals when read."""
+"""Let users' code cost only what it uses: know what is passive, and make locals when read."""
 
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -7,6 +8,8 @@ from stable_baselines3.common import callbacks as sb3
 
 from .guards import own_methods
 
+SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
+_PASSIVE_PACKAGES = ("ale_py", "berth", "gymnasium", "stable_baselines3")
 _PASSIVE = (
     sb3.CallbackList,
     sb3.CheckpointCallback,
@@ -33,6 +36,20 @@ def is_passive(callback: Any) -> bool:
         return callback.callback is None  # what SB3 makes of no callback at all
     known = type(callback) in _PASSIVE and not own_methods(callback)
     return known and all(map(is_passive, children(callback)))
+
+
+def calls_users_code(model: Any) -> bool:
+    """Say whether an env, a wrapper, a schedule or the noise is the user's, and in this process."""
+    schedules = [getattr(model, name, None) for name in SCHEDULES]
+    found = [getattr(each, "value_schedule", each) for each in schedules]
+    found += getattr(model.action_noise, "noises", [model.action_noise])
+    layers = [model.env]
+    for layer in layers:
+        held = getattr(layer, "__dict__", {})
+        layers += [*held.get("envs", ()), *(held[k] for k in ("venv", "env") if k in held)]
+        found += [layer, *(value for value in held.values() if inspect.isroutine(value))]
+    homes = (getattr(each, "__module__", None) or "" for each in found if each is not None)
+    return any(home.partition(".")[0] not in _PASSIVE_PACKAGES for home in homes)
 
 
 class LazyLocals(dict[str, Any]):

@@ -126,13 +126,16 @@ class LatestDistribution:
     SB3 leaves there the distribution that it last acted from. This computes it only when read.
     """
 
-    def __init__(self, policy: ActorCriticPolicy | Actor, observations: Value) -> None:
+    def __init__(
+        self, policy: ActorCriticPolicy | Actor, observations: Value, differentiable: bool = False
+    ) -> None:
         self._policy, self._observations = policy, observations
+        self._differentiable = differentiable
 
     def _build(self) -> Any:
         policy = self._policy
         observations = tree_map(partial(torch.as_tensor, device=policy.device), self._observations)
-        with torch.no_grad():
+        with torch.set_grad_enabled(self._differentiable):
             policy._predict(observations, deterministic=True)
         return policy.action_dist.distribution
 

@@ -5,7 +5,8 @@ anything, and its gradient is added to the engine's own.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -17,6 +18,9 @@ from ..errors import RequestError
 
 F = TypeVar("F", bound=Callable[..., object])
 
+log = logging.getLogger(__name__)
+
+_NAMES = ("extra_loss", "extra_actor_loss", "extra_critic_loss", "extra_ent_coef_loss")
 _DEFAULTS: set[object] = set()
 
 
@@ -37,7 +41,24 @@ class Hook:
 
     def is_used_by(self, model: object) -> bool:
         """Say whether the model has a method of its own here."""
-        return getattr(getattr(model, self.method), "__func__", None) not in _DEFAULTS
+        return _is_overridden(model, self.method)
+
+
+def warn_of_unused(model: Any, hooks: Sequence[Hook]) -> None:
+    """Warn of a method that is named as a hook, and that nothing will call."""
+    if not getattr(model.train, "__module__", "").startswith("berth."):
+        return  # a `train` of the user's may call it
+    called = [hook.method for hook in hooks if attrgetter(hook.optimizer)(model) is not None]
+    for name in _NAMES:
+        if name not in called and hasattr(model, name) and _is_overridden(model, name):
+            log.warning(
+                "%s.%s is never called, since this model has no such loss. It has: %s.",
+                *(type(model).__name__, name, ", ".join(called)),
+            )
+
+
+def _is_overridden(model: object, name: str) -> bool:
+    return getattr(getattr(model, name), "__func__", None) not in _DEFAULTS
 
 
 class ExtraLoss:

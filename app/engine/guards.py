@@ -48,6 +48,7 @@ _POLICY_SETTINGS = (
     "use_sde",
 )
 _NOISE_OPTIONS = ("bijector", "epsilon", "learn_features", "use_expln")
+_TAKEN_OVER = ("train", "collect_rollouts", "predict")
 _METHODS = (
     *("forward", "evaluate_actions", "_get_action_dist_from_latent", "action_log_prob", "_predict"),
     *("proba_distribution", "sample", "log_prob", "entropy", "add", "get", "_get_samples"),
@@ -77,8 +78,10 @@ class Parts:
 
 def engine_obstacle(model: BaseAlgorithm, parts: Parts) -> str | None:
     """Say why the fast engine cannot run this model at all, or return None if it can."""
-    if replaced := replaced_methods(type(model), ("train", "collect_rollouts", "predict")):
+    if replaced := replaced_methods(type(model), _TAKEN_OVER):
         return f"SB3's {replaced[0]} is replaced"
+    if hidden := next(_hidden_methods(type(model)), None):
+        return f"{hidden} comes after Berth's class among the bases"
     for part in parts.reimplemented:
         if not is_from_sb3(part):
             return f"{describe_part(part)} is a class of your own"
@@ -100,6 +103,17 @@ def engine_obstacle(model: BaseAlgorithm, parts: Parts) -> str | None:
     if torch.is_autocast_enabled(model.device.type) or torch.get_default_dtype() != torch.float32:
         return "torch computes in another precision"
     return None
+
+
+def _hidden_methods(kind: type) -> Iterator[str]:
+    """Name the user's methods that the engine would skip, since it does not call `super()`."""
+    for name in _TAKEN_OVER:
+        taken_over = False
+        for base in (each for each in kind.__mro__ if name in vars(each)):
+            package = base.__module__.partition(".")[0]
+            if taken_over and package not in ("berth", *_LIBRARIES):
+                yield f"{base.__name__}.{name}"
+            taken_over |= package == "berth"
 
 
 def flat_obstacle(parts: Parts, device: torch.device) -> str | None:

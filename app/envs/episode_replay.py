@@ -40,6 +40,7 @@ class EpisodeReplay:
         self._first_state: Snapshot = {}
         self.actions: list[Any] = []
         self.state = EnvState([each for each in layers_of(env) if type(each) is not FirstResults])
+        self.handed_out = False  # whether outside code has had the env
         self._changes: list[tuple[int, Snapshot]] = []  # each after that many actions
 
     def reset(self, **arguments: Any) -> ResetResult:
@@ -77,11 +78,15 @@ class EpisodeReplay:
                 # What a `state_dict` leaves out may not matter, as with an env's own data.
                 found = of_env if has_state_dict(wrapper) else of_wrappers
                 found |= fingerprint(wrapper, _IGNORED_ATTRIBUTES, held)
-        return {"wrappers": of_wrappers, "env": of_env}
+        prints = {"wrappers": of_wrappers, "env": of_env}
+        if self.handed_out and not is_users(bare):  # its data may have been edited in place
+            prints["stock env"] = fingerprint(bare, _IGNORED_ATTRIBUTES, held)
+        return prints
 
     def replay(self, saved: dict[str, Any]) -> Any:
         """Replay a saved episode, and return its last observation, or None if it diverges."""
         self.state.restore(saved.get("state", {}))  # older checkpoints have none
+        self.handed_out |= "stock env" in saved
         if saved["random"] is not None:
             self._env.np_random.bit_generator.state = saved["random"]
         observation, _ = self.reset(**saved["arguments"])

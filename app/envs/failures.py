@@ -14,6 +14,9 @@ from .arrays import BadValue, NotFinite
 from .make import Purpose, Recipe
 
 _OLD_API = re.compile(r"expected 5, got 4|reset\(\) got an unexpected keyword argument '(seed|opt)")
+_OF_EVALUATION = (
+    "That is the env for evaluation: eval.env if it is set, with eval.kwargs laid over env.kwargs."
+)
 
 
 class EnvFailed(BerthError):
@@ -38,7 +41,8 @@ def explain_failure(
     Malformed first results are a `RequestError`, and later ones a failure of the run.
     """
     if isinstance(error, BerthError):
-        return error
+        evaluates = phase is Phase.MAKE and recipe.purpose is Purpose.PERIODIC_EVALUATION
+        return RequestError(f"{error}\n{_OF_EVALUATION}") if evaluates else error
     subject, frames = f"env={recipe.env.id}", traceback.extract_tb(error.__traceback__)
     if isinstance(error, DependencyNotInstalled):  # a renderer's, which is loaded late
         return RequestError(str(error))

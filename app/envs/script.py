@@ -19,6 +19,7 @@ import numpy as np
 from .arrays import Space, StepArrays, write_row
 from .failures import EnvFailed, Phase
 from .infos import Info, StepInfos
+from .seeds import OwnGlobals
 from .spaces import parts
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class ScriptEnvs:
     def __init__(self, recipe: ScriptRecipe, indices: range) -> None:
         self._envs: dict[int, Any] = {}
         self._first = indices.start
+        self._globals = {index: OwnGlobals() for index in indices if len(indices) > 1}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Overriding environment")  # as modules are imported
             for pickled in recipe.registered:
@@ -49,7 +51,8 @@ class ScriptEnvs:
                     gym.registry[spec.id] = spec
             for index, pickled in zip(indices, recipe.env_fns, strict=True):
                 try:
-                    self._envs[index] = _as_gymnasium(pickle.loads(pickled)())
+                    make = pickle.loads(pickled)
+                    self._envs[index] = _as_gymnasium(self._alone(index, make))
                 except Exception as error:
                     raise _failure(error, index, Phase.MAKE) from None
 
@@ -70,7 +73,7 @@ class ScriptEnvs:
         for index, named in arguments.items():
             self._arrays.current_env[self._first] = index
             try:
-                observation, info = self._envs[index].reset(**named)
+                observation, info = self._alone(index, self._envs[index].reset, **named)
                 infos[index] = {**info, **self._shared(index, observation)}
             except Exception as error:
                 raise _failure(error, index, Phase.RESET) from None
@@ -82,12 +85,15 @@ class ScriptEnvs:
         for (index, env), action in zip(self._envs.items(), actions, strict=True):
             arrays.current_env[self._first] = index
             try:
-                observation, reward, terminated, truncated, info = env.step(action)
+                apart = index in self._globals and self._globals[index].used
+                stepped = self._alone(index, env.step, action) if apart else env.step(action)
+                observation, reward, terminated, truncated, info = stepped
                 info = {**info, "TimeLimit.truncated": truncated and not terminated}
                 arrays.dones[index] = done = bool(terminated or truncated)
                 if done:
                     info["terminal_observation"] = observation
-                    observation, reset_infos[index] = env.reset()
+                    first = self._alone(index, env.reset) if apart else env.reset()
+                    observation, reset_infos[index] = first
                 info[REWARD] = reward
                 infos.append(info | self._shared(index, observation))
             except Exception as error:
@@ -96,7 +102,7 @@ class ScriptEnvs:
 
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
         """Return `function(env, *rest)` by index."""
-        return {index: function(self._envs[index], *rest) for index in indices}
+        return {i: self._alone(i, function, self._envs[i], *rest) for i in indices}
 
     change = apply
 
@@ -107,6 +113,12 @@ class ScriptEnvs:
                 env.close()
             except Exception as error:
                 log.warning("%s", _failure(error, index, Phase.CLOSE))
+
+    def _alone(self, index: int, call: Callable[..., Any], /, *rest: Any, **named: Any) -> Any:
+        """Under SB3 each env has a process, so one that calls `np.random.seed` affects no other."""
+        own = self._globals.get(index)
+        with own.in_place() if own else contextlib.nullcontext():
+            return call(*rest, **named)
 
     def _shared(self, index: int, observation: Any) -> Info:
         """Write an observation into its row if it fits exactly. If not, return it to be sent."""

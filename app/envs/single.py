@@ -116,6 +116,7 @@ class SingleEnvs:
         """Note how the envs stand, before outside code gets them."""
         for index in indices if self._recipe.purpose is Purpose.TRAINING else ():
             self._replays[index].state.watch()
+            self._replays[index].handed_out = True
 
     def settle(self, indices: Iterable[int]) -> None:
         """Record what outside code has changed since `watch`, for a resume."""
@@ -128,7 +129,9 @@ class SingleEnvs:
     def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
         for index, state in saved.items():
             self.settle([index])
-            self.watch([index])  # so that the episode's record ends on this state too
+            self._replays[
+                index
+            ].state.watch()  # so that the episode's record ends on this state too
             self._replays[index].state.restore(state)
             self.settle([index])
         return dict.fromkeys(saved)

@@ -113,8 +113,8 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
         """Wait for the step, and return its observations, rewards, dones and infos."""
         infos, reset_infos = self.pool.finish_step()
         self.waiting = self._abandoned = False
-        for index, info in reset_infos.items():
-            self.reset_infos[index] = info
+        if reset_infos:  # a new list, since a script may have kept the earlier one
+            self.reset_infos = [reset_infos.get(i, old) for i, old in enumerate(self.reset_infos)]
         rewards = np.array([info.pop(REWARD) for info in infos])
         observations = self._observations(infos)
         if self._gpus:  # after a first step, in which an env may open its context
@@ -205,7 +205,8 @@ def _pickled(env_fn: object) -> bytes:
     except Exception as error:
         raise RequestError(
             f"An env function cannot be sent to a worker ({describe(error)}). Make what it uses, "
-            "such as an open file or a connection, inside the function."
+            "such as an open file or a connection, inside the function. A worker is never a fork: "
+            "to share a value or a queue with it, take one from a multiprocessing.Manager()."
         ) from error
 
 

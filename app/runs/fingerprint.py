@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 _LIBRARIES = (
-    *("abc", "builtins", "typing"),
+    *("abc", "builtins", "types", "typing"),
     *("berth", "gymnasium", "sb3_contrib", "stable_baselines3", "torch"),
 )
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)

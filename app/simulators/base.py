@@ -164,7 +164,8 @@ def _copied(observations: Any) -> Observations:
         return own[:, None] if own.ndim == 1 else own
 
     parts = flat_parts(observations)
-    return {k: copy(v) for k, v in parts.items()} if isinstance(parts, dict) else copy(parts)
+    # In the order of a Dict space's keys.
+    return {k: copy(parts[k]) for k in sorted(parts)} if isinstance(parts, dict) else copy(parts)
 
 
 def _box_for(batch: Tensor) -> gym.spaces.Box:

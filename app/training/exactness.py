@@ -64,8 +64,8 @@ class EnvEpisodes:
             self._pool.each("load_state", states)
 
     def lost(self, state: State) -> dict[str, list[str]]:
-        """Name the attributes of the `wrappers` and the `env` that differ from the checkpoint's."""
-        found: dict[str, list[str]] = {"wrappers": [], "env": []}
+        """Name the attributes of the wrappers and the envs that differ from the checkpoint's."""
+        found: dict[str, list[str]] = {"wrappers": [], "env": [], "stock env": []}
         replayed = dict.fromkeys(() if self.obstacle else range(self._pool.n_envs))
         for index, now in self._pool.each("fingerprints", replayed).items() if replayed else ():
             for part in found.keys() & state["envs"][index].keys():  # older checkpoints have none
@@ -120,7 +120,10 @@ class Exactness:
         """Call it last. It starts fresh episodes if the saved ones could not be replayed."""
         lost, now = self._episodes.lost(state), self._users.fingerprints()
         lost |= {kind: differing(state.get("objects", now)[kind], now[kind]) for kind in now}
-        doubts, unsure = list(self._doubts(state)), lost["env"] + lost["declared"]
+        doubts, unsure = (
+            list(self._doubts(state)),
+            lost["env"] + lost["stock env"] + lost["declared"],
+        )
         if undeclared := lost["wrappers"] + lost["undeclared"]:
             doubts.append(f"{_starts_afresh(undeclared)} (a state_dict() would keep it)")
         steps, record = self._model.num_timesteps, self._folder.record

@@ -3,8 +3,10 @@
 What can be saved is. For the rest a checkpoint has fingerprints, so that a resume can name it.
 """
 
+import inspect
 import zlib
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -12,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from torch.optim import Optimizer
 
 from ..config.schema import Config
-from ..engine.callbacks import children
+from ..engine.callbacks import SCHEDULES, children
 from ..envs.state import layers_of
 from ..runs.checkpoints import State
 from ..runs.fingerprint import fingerprint, is_users
@@ -26,6 +28,14 @@ _ELSEWHERE = (
     *("rollout_buffer", "replay_buffer", "ep_info_buffer", "ep_success_buffer", "fast_engine"),
     *("_logger", "tensorboard_log", "device", "_last_obs", "_last_original_obs"),
     *("start_time", "_total_timesteps", "_num_timesteps_at_start"),
+)
+_BUFFER_SETTINGS = (
+    *("gamma", "gae_lambda", "n_steps", "handle_timeout_termination"),
+    *("her_ratio", "goal_selection_strategy"),
+)
+_WRAPPER_SETTINGS = (
+    *("training", "norm_obs", "norm_reward", "norm_obs_keys"),
+    *("clip_obs", "clip_reward", "gamma", "epsilon"),
 )
 
 
@@ -68,6 +78,10 @@ class UsersObjects:
         held = set(map(id, [*objects.values(), *envs, model.logger, *model.policy.modules()]))
         held |= {id(getattr(model, name, None)) for name in ("rollout_buffer", "replay_buffer")}
         found: dict[str, dict[str, int]] = {"declared": {}, "undeclared": {}}
+        for name in SCHEDULES:
+            schedule = getattr(model, name, None)
+            prints = _data_of(getattr(schedule, "value_schedule", schedule), held)
+            found["declared"] |= {f"{key} (in {name})": value for key, value in prints.items()}
         for name, thing in objects.items():
             if thing is model or is_users(thing):
                 prints = fingerprint(thing, {*_ELSEWHERE, *(saved if thing is model else ())}, held)
@@ -95,14 +109,34 @@ def _walk(callbacks: Sequence[BaseCallback]) -> Iterator[BaseCallback]:
         yield from _walk(children(callback))
 
 
+def _data_of(schedule: object, held: set[int]) -> dict[str, int]:
+    """A schedule of the user's may count its calls, in its attributes or in its module."""
+    if not inspect.isfunction(schedule):
+        return fingerprint(schedule, (), held) if is_users(schedule) else {}
+    names = schedule.__code__.co_names
+    read = {name: value for name, value in schedule.__globals__.items() if name in names}
+    prints = fingerprint(SimpleNamespace(**read, **vars(schedule)), (), held)
+    return {name.partition(".")[2]: value for name, value in prints.items()}
+
+
 def _settings(model: Any) -> Iterator[tuple[str, object]]:
     """What a callback may have replaced in the model, and a fingerprint would not see."""
-    for name in ("lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule"):
+    for name in SCHEDULES:
         if callable(schedule := getattr(model, name, None)):
             code = getattr(getattr(schedule, "value_schedule", schedule), "__code__", None)
             yield f"the model's {name}", code and (code.co_name, code.co_code)
-    for name in ("gamma", "gae_lambda"):
-        yield f"the buffer's {name}", getattr(getattr(model, "rollout_buffer", None), name, None)
+    buffer = getattr(model, "rollout_buffer", getattr(model, "replay_buffer", None))
+    for name in _BUFFER_SETTINGS:
+        yield f"the buffer's {name}", getattr(buffer, name, None)
+    if (noise := model.action_noise) is not None:
+        yield "the action noise", (type(noise).__name__, fingerprint(noise))
+    for wrapper in (each for each in layers_of(model.env, "venv")[:-1] if not is_users(each)):
+        for name in filter(vars(wrapper).__contains__, _WRAPPER_SETTINGS):
+            yield f"{type(wrapper).__name__}.{name}", getattr(wrapper, name)
+    for name, parameter in model.policy.named_parameters():
+        hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+        if count := sum(len(each or ()) for each in hooks):
+            yield f"the hooks on {name}", count
     for path, module in model.policy.named_modules(prefix="policy"):
         kinds = [type(v).__name__ for v in vars(module).values() if isinstance(v, Optimizer)]
         plain = [v for k, v in vars(module).items() if type(v) is float and k[0] != "_"]

@@ -12,6 +12,7 @@ import torch
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
 import berth
 from berth.engine.program import Backend
@@ -194,3 +195,64 @@ def test_an_extra_loss_that_is_not_one_number_is_refused():
     kind = type("Unreduced", (berth.PPO,), {"extra_loss": lambda self, batch: batch.returns})
     with pytest.raises(berth.BerthError, match=r"returned the shape \(8,\). Take the mean"):
         learned(made(kind, "PPO"))
+
+
+def test_in_an_extra_loss_the_latest_distribution_is_the_minibatchs():
+    class Exploring(berth.PPO):
+        def extra_loss(self, batch):
+            return -0.5 * self.policy.action_dist.entropy().mean()
+
+    ours, theirs = learned(made(Exploring, "PPO")), learned(made(sb3.PPO, "PPO", ent_coef=0.5))
+    del ours.logger.name_to_value["train/extra_loss"]
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "more"),
+    [
+        ("SAC", "extra_loss", {}),
+        ("PPO", "extra_actor_loss", {}),
+        ("SAC", "extra_ent_coef_loss", {"ent_coef": 0.1}),
+    ],
+)
+def test_a_method_for_a_loss_that_is_not_there_gets_a_warning(name, method, more, caplog):
+    kind = type("Mine", (getattr(berth, name),), {method: lambda self, batch: 0})
+    learned(made(kind, name, **more), 8)
+    assert f"Mine.{method} is never called" in caplog.text
+
+
+def test_a_train_that_comes_after_berths_among_the_bases_is_not_skipped(caplog):
+    class Flipped(sb3.A2C):
+        def train(self):
+            self.rollout_buffer.advantages *= -1
+            super().train()
+
+    ours = learned(made(type("Both", (berth.A2C, Flipped), {}), "A2C"))
+    assert_alike(ours, learned(made(Flipped, "A2C")))
+    assert "Flipped.train comes after" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["A2C", "PPO", "SAC"])
+def test_a_wrapper_or_a_schedule_may_change_the_model(name):
+    def script(kind):
+        models = []
+
+        class Shrinking(VecEnvWrapper):
+            def reset(self):
+                return self.venv.reset()
+
+            def step_wait(self):
+                if (model := models[0]).num_timesteps == 54:
+                    model.policy.load_from_vector(model.policy.parameters_to_vector() * 0.5)
+                return self.venv.step_wait()
+
+        def rate(remaining):
+            if remaining < 0.7 and name != "SAC":
+                models[0].ent_coef = 0.5
+            return 1e-3
+
+        models.append(made(kind, name, learning_rate=rate))
+        models[0].set_env(Shrinking(models[0].env))
+        return learned(models[0], 96)
+
+    assert_alike(script(getattr(berth, name)), script(getattr(sb3, name)))

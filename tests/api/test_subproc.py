@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import threading
 
 import gymnasium as gym
@@ -34,6 +35,28 @@ def test_its_results_are_sb3s_to_the_bit():
         with np.printoptions(precision=17):
             ours, theirs = play(berth.SubprocVecEnv, make), play(sb3.SubprocVecEnv, make)
             assert list(map(repr, ours)) == list(map(repr, theirs))
+
+
+def test_envs_that_seed_the_global_generators_act_as_if_each_had_its_own_process():
+    class Global(gym.ObservationWrapper):
+        def reset(self, *, seed=None, options=None):
+            if seed is not None:
+                np.random.seed(seed)
+                random.seed(seed)
+            return super().reset(seed=seed)
+
+        def observation(self, observation):
+            return np.float32(observation + np.random.randn() + random.random())
+
+    def play(envs):
+        envs.seed(3)
+        seen = [envs.reset(), *(envs.step(np.ones(3, int))[0] for _ in range(25))]
+        envs.close()
+        return seen
+
+    makers = [lambda: Global(gym.make("CartPole-v1"))] * 3
+    ours = play(berth.SubprocVecEnv(makers, workers=1))
+    np.testing.assert_array_equal(ours, play(sb3.SubprocVecEnv(makers, "fork")))
 
 
 def faulty(fault, **options):

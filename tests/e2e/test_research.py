@@ -41,6 +41,25 @@ def test_it_keeps_the_engine_and_resumes_to_the_same_bits(berth, overrides):
     assert evaluated == (scores.exists() and np.load(scores)["results"].tolist())
 
 
+@pytest.mark.parametrize(
+    ("change", "overrides", "named"),
+    [
+        ("noise", "algo=td3 env=Pendulum-v1 algo.action_noise.std=0.1", "the action noise"),
+        ("normaliser", "env.normalize=true", "VecNormalize.training"),
+        ("hook", "", "the hooks on action_net.bias"),
+        ("data", "env=Swimmer-v5", "init_qpos"),
+        (None, "algo.learning_rate=my_research.counting", "CALLS (in lr_schedule)"),
+    ],
+)
+def test_a_resume_names_what_a_callback_or_schedule_has_changed(berth, change, overrides, named):
+    callbacks = f"callbacks=[{{my_research.Once:{{change:{change}}}}}]" if change else ""
+    usual = "device=cpu vecenv=dummy vecenv.n_envs=2 total_timesteps=16 eval.every=0 preset=none"
+    short = "" if "td3" in overrides else "algo.n_steps=8 algo.batch_size=16"
+    berth(*f"{usual} {short} {callbacks} {overrides} hydra.run.dir=run".split())
+    assert named in berth("resume", "run", "total_timesteps=32").stderr
+    assert berth.read("run.json")["exact"] is not True
+
+
 def test_a_state_dict_that_cannot_be_stored_costs_only_the_exactness(berth):
     said = berth.train("callbacks=[my_research.Unsaveable]")
     assert said.stderr.count("Unsaveable.state_dict() could not be saved") == 1
@@ -66,6 +85,11 @@ def test_an_evaluation_env_of_another_shape_is_refused_before_training(berth):
     said = berth.train("env=my_levels:Reacher", "eval.kwargs.size=3", code=2)
     assert "eval.kwargs" in said.stderr
     assert berth.read("run.json")["timesteps"] == 0
+
+
+def test_a_wrong_argument_for_evaluation_is_named_as_that(berth):
+    said = berth.train("env=my_levels:Reacher", "eval.kwargs.levle=3", code=2)
+    assert "eval.kwargs laid over env.kwargs" in said.stderr
 
 
 def test_a_vec_env_is_supplied_with_its_own_count_and_normaliser(berth):

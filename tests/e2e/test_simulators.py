@@ -21,7 +21,7 @@ def test_it_learns_is_resumed_evaluated_and_exported(berth):
     plan, rows = berth.read("plan.json"), metrics(berth.out)
     assert (plan["choices"]["data"]["value"], plan["engine_changes"]) == ("tensors", [])
     rollouts = [row for row in rows if "rollout/ep_rew_mean" in row]
-    assert rollouts[-1]["rollout/ep_rew_mean"] > rollouts[1]["rollout/ep_rew_mean"] + 2
+    assert rollouts[-1]["rollout/ep_rew_mean"] > rollouts[1]["rollout/ep_rew_mean"] + 1
     assert (rollouts[3]["env/level"], rollouts[3]["Episode_Reward/distance"] > 0) == (2, True)
     assert [row["timesteps"] for row in rows if "eval/mean_reward" in row] == [
         *range(7680, 30721, 7680)

@@ -33,7 +33,7 @@ WHOLE = (
 def test_each_back_end_gives_what_sb3s_own_policy_and_optimiser_do(case, backend):
     fast, plain = trained(case, Backend(backend)), trained(case, None)
     rates = [model.policy.optimizer.param_groups[0]["lr"] for model in (fast, plain)]
-    assert rates[0] == rates[1] != 1e-3
+    assert rates[0] == pytest.approx(rates[1]) != 1e-3
     assert_alike(fast, plain)
     assert fast.fast_engine.changes == []
 

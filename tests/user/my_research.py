@@ -153,3 +153,33 @@ class Auxiliary(sb3.PPO):
             self.head(batch.observations).square().mean().backward()
             self.head_optimizer.step()
         self.logger.record("train/head", self.head.weight.sum().item())
+
+
+CALLS = []
+
+
+def counting(remaining):
+    CALLS.append(remaining)
+    return 1e-3 / len(CALLS)
+
+
+class Once(stock.BaseCallback):
+    """It changes something once, in a place that no checkpoint holds."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def _on_step(self):
+        if self.num_timesteps == 8:
+            model, envs = self.model, self.training_env
+            if self.change == "noise":
+                for noise in model.action_noise.noises:
+                    noise._sigma = noise._sigma / 2
+            elif self.change == "normaliser":
+                model.get_vec_normalize_env().training = False
+            elif self.change == "hook":
+                model.policy.action_net.bias.register_hook(lambda gradient: gradient / 2)
+            else:
+                envs.envs[0].unwrapped.init_qpos[1] = 2
+        return True
