@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt \
 
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run quick test test-device test-gpu verify-gpu test-cluster test-image test-sb3 lint
+.PHONY: run quick test test-device test-gpu verify-gpu test-cluster test-image test-sb3 test-sim lint
 
 run: $(VENV)/.core
 	$(BIN)/python -m app $(ARGS)
@@ -36,6 +36,10 @@ test-sb3: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt matplotlib pandas
 	$(BIN)/python -m tests.sb3_suite --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
+# mjlab pins an older MuJoCo, so the real simulators have a venv of their own.
+test-sim: .venv-sim/.installed
+	.venv-sim/bin/python -m pytest tests/real_simulators $(ARGS)
+
 # These two need root. See docs/architecture.md for the programs that they need.
 test-cluster: $(VENV)/.dev
 	tests/cluster/isolated.sh $(BIN)/python -m pytest tests/cluster $(ARGS)
@@ -60,3 +64,9 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	touch $@ $(VENV)/.core
+
+.venv-sim/.installed: pyproject.toml tests/real_simulators/requirements.txt
+	$(PYTHON) -m venv .venv-sim
+	.venv-sim/bin/python -m pip install --quiet --config-settings editable_mode=compat \
+		--editable '.[mjlab,playground,export,video]' --requirement tests/real_simulators/requirements.txt
+	touch $@

@@ -1,7 +1,8 @@
 """Check Berth on this node's cards: tests/gpu, `doctor` and a short benchmark, into one file.
 
 It runs from the checkout, and needs no install and no network. The tests and `doctor` run together,
-while the compiler fills its cache. Then the benchmark has the machine to itself.
+while the compiler fills its cache. Then the benchmark has the machine to itself. Where mjlab is
+installed, the comparison with rsl_rl comes last, with the same time limit again.
 """
 
 import argparse
@@ -98,6 +99,11 @@ def verify(args: argparse.Namespace, cores: int, card: str) -> dict[str, Any]:
             failure, speeds[contender] = step.finish(began + limit), step.printed()
             changes = [c for result in speeds[contender].values() for c in result["stepped_down"]]
             failures[contender] = failure or " ".join(changes)
+        simulators = None
+        if importlib.util.find_spec("mjlab"):
+            step = start("benchmarks.simulators", "--device=cuda", "--seeds=1", "--json")
+            failures["simulators"] = step.finish(time.monotonic() + 60 * args.minutes)
+            simulators = step.printed()
         findings = doctor.printed().get("findings", [])
         trials = [f for f in findings if f["subject"].startswith("training on")]
         doubts = " ".join(f["found"] for f in trials if f["verdict"] != "ok")
@@ -108,6 +114,7 @@ def verify(args: argparse.Namespace, cores: int, card: str) -> dict[str, Any]:
             "tests": _outcomes(report),
             "doctor": trials,
             "benchmark": speeds,
+            "simulators": simulators,
         }
 
 

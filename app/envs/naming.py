@@ -47,9 +47,8 @@ def spec_for(factory: Callable[..., Any], env_id: str) -> EnvSpec:
     @functools.wraps(factory, updated=())
     def make(**arguments: Any) -> Any:
         env = factory(**arguments)
-        batched = any(
-            hasattr(getattr(env, "unwrapped", env), n) for n in ("num_envs", "action_size")
-        )
+        bare = getattr(env, "unwrapped", env)
+        batched = hasattr(bare, "num_envs") or hasattr(bare, "action_size")
         if is_sb3s(env) or (batched and not _is_one(env)):
             raise RequestError(f"env={env_id} makes a whole batch of envs. Use vecenv=native.")
         if not hasattr(env, "step"):

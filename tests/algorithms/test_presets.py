@@ -6,7 +6,8 @@ import yaml
 
 from berth.algorithms.audit import audit
 from berth.algorithms.build import algorithm_class
-from berth.config.algorithms import ALGOS, OffPolicy
+from berth.config.algorithms import ALGOS, OffPolicy, Recipe
+from berth.config.fields import field_names
 from berth.config.presets import ATARI, CONF, catalogue
 from tests.making import build, config
 
@@ -32,5 +33,5 @@ def test_an_algorithms_keys_and_defaults_are_those_of_its_class(algo):
     signature = inspect.signature(algorithm_class(config(f"algo={algo}", f"env={env}")))
     theirs = {name: parameter.default for name, parameter in signature.parameters.items()}
     ours = yaml.safe_load((CONF / f"algo/{algo}.yaml").read_text())
-    del ours["defaults"], ours["name"]
+    ours = {k: v for k, v in ours.items() if k not in ("defaults", "name", *field_names(Recipe))}
     assert ours == {k: v for k, v in theirs.items() if k not in NOT_OURS and k[0] != "_"}

@@ -29,7 +29,7 @@ def test_it_needs_no_registration(overrides, length):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("env=my_levels:Reach", r"Did you mean my_levels:Reacher\?"),
+        ("env=my_levels:Reachr", r"Did you mean my_levels:Reacher\?"),
         ("env=my_levels:Hopper", r"or function\.$"),
         ("env=my_levels:CartPol-v1", r"or function\.$"),
         ("env=my_envs:Shape-v0", r"Did you mean my_envs:Shapes"),

@@ -99,7 +99,7 @@ def test_the_preset_follows_the_algorithm_and_env_that_files_resolve_to(tmp_path
         ("seed=${nowhere}", "nowhere"),
         ("seed=1,2", "--multirun"),
         ("seed=(1", "Cannot read the override"),
-        ("vecenv.n_envs=10000000", "from 1 to 4,096"),
+        ("vecenv.n_envs=10000000", "from 1 to 65,536"),
         ("vecenv.workers=9", "more than vecenv.n_envs=8"),
         ("policy.n_critics=3", "ddpg, tqc, crossq, not ppo"),
         ("policy.net_arch={pi:[8],qf:[8]}", "pi and vf"),
