@@ -141,18 +141,20 @@ class SharedEvaluator(LocalEvaluator):
 
     def __init__(self, config: Config, pool: Pool) -> None:
         super().__init__(config, pool)
-        self._config = config
+        self._config, self._pool = config, pool
         self.observe = dict  # the training envs report for themselves
 
     def result(self, on_step: Callable[[], None]) -> list[Episode]:
         model: Any = self._model
+        state = self._pool.each("save_state", {0: None})  # or a curriculum would count these steps
         try:
             episodes = super().result(on_step)
         finally:
             model.env.env_method("take_logs", indices=0)
+            self._pool.each("load_state", state)
         self.cost = max(episode.length for episode in episodes) * model.n_envs
         start_fresh_episodes(
             model, derive_seed(self._config.seed, SeedFor.RESUME, model.num_timesteps)
         )
-        Simulation(self._config, model, model.env.unwrapped.pool).age_episodes()
+        Simulation(self._config, model, self._pool).age_episodes()
         return episodes

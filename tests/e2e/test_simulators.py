@@ -27,6 +27,9 @@ def test_it_learns_is_resumed_evaluated_and_exported(berth):
         *range(7680, 30721, 7680)
     ]
 
+    [adapter] = Checkpoints(berth.out).latest()["env_states"][0].values()
+    assert adapter["state"] == {"steps": 30720 // 64}  # evaluation's do not count
+
     scored = json.loads(berth("evaluate", "--json", "run").stdout)
     assert scored["mean_return"] == pytest.approx(berth.read("run.json")["eval_return"], abs=1)
     berth("export", "run")
