@@ -1,7 +1,4 @@
-"""Collect on the learner's device, for PPO and A2C, and for SAC, TD3 and DDPG.
-
-Callbacks get SB3's locals only if they read them, and what they edit there counts.
-"""
+"""Collect on the learner's device, for PPO and A2C, and for SAC, TD3 and DDPG."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,42 +9,23 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn
 from torch import Tensor
 
-from ..engine.callbacks import LazyLocals
 from ..engine.device_buffers import moved_to_device, take, write
-from ..engine.transfer import Value, to_host
+from ..engine.transfer import Value
+from .device_callbacks import DeviceCallbacks
 from .device_steps import DeviceSteps, Transition
 
 # An off-policy rollout may be one step long, so its statistics are read after this many.
 READ_EVERY = 100
-_OF_THE_STEP = ("new_obs", "rewards", "dones", "infos")
 
 
 class _Collector:
     def __init__(self, engine: Any, steps: DeviceSteps) -> None:
         self._engine, self._model, self._steps = engine, engine.model, steps
+        self._callbacks = DeviceCallbacks(engine.model, steps)
 
     def synchronise(self) -> None:
         """Bring what the host holds up to date, before it is saved or evaluated."""
         self._steps.synchronise()
-
-    def _call(
-        self, callback: BaseCallback, transition: Transition, arrays: dict[str, Tensor], **rest: Any
-    ) -> dict[str, Value] | None:
-        """Call `on_step`. Return None to stop, or else the locals that it may have edited."""
-        shown: dict[str, Any] = {}
-
-        def make() -> dict[str, Any]:
-            shown.update(self._steps.for_callbacks(transition))
-            shown.update({name: to_host(tensor).copy() for name, tensor in arrays.items()})
-            return shown
-
-        names = callback.locals
-        assert isinstance(names, LazyLocals)
-        names.update(rest, env=self._model.env, callback=callback)
-        names.offer((*_OF_THE_STEP, *arrays), make)
-        if not callback.on_step():
-            return None
-        return {k: self._steps.uploaded(v) for k, v in shown.items() if k != "infos"}
 
 
 class RolloutCollector(_Collector):
@@ -56,6 +34,9 @@ class RolloutCollector(_Collector):
     def __init__(self, engine: Any, steps: DeviceSteps) -> None:
         super().__init__(engine, steps)
         self._buffer = self._model.rollout_buffer = moved_to_device(self._model.rollout_buffer)
+        # By row, the steps still to be bootstrapped: their time-outs, and any last observations.
+        self._timeouts: dict[int, Tensor] = {}
+        self._lasts: dict[int, Value] = {}
 
     def collect(self, callback: BaseCallback, n_steps: int) -> bool:
         """Collect one rollout. Returns False if a callback has stopped training."""
@@ -65,15 +46,15 @@ class RolloutCollector(_Collector):
         buffer = self._buffer
         model.policy.set_training_mode(False)
         buffer.reset()
-        callback.on_rollout_start()
+        buffer.before_lending, self._timeouts, self._lasts = self._bootstrap, {}, {}
+        self._callbacks.between_steps(callback.on_rollout_start)
         steps.take_over()
-        timeouts, lasts = [], {}
         for row in range(n_steps):
             actions, values, log_probs = self._engine.act_on_device(steps.observations)
             actions, clipped = self._for_the_envs(actions)
             transition = steps.step(clipped)
             model.num_timesteps += model.n_envs
-            edited = self._call(
+            edited = self._callbacks.on_step(
                 callback,
                 transition,
                 {"actions": actions, "clipped_actions": clipped},
@@ -86,19 +67,19 @@ class RolloutCollector(_Collector):
             )
             if edited is None:
                 return False
-            transition = _with(transition, edited)
+            transition, arrays = edited
             stored = {"observations": steps.observations, "episode_starts": steps.starts}
-            stored |= {"actions": edited.get("actions", actions), "rewards": transition.rewards}
+            stored |= {"actions": arrays["actions"], "rewards": transition.rewards}
             buffer.take_back()
             for name, value in (stored | {"values": values, "log_probs": log_probs}).items():
                 write(buffer.columns[name], row, value)
             buffer.pos, buffer.full = row + 1, row + 1 == buffer.buffer_size
-            timeouts.append(transition.timeouts)
+            self._timeouts[row] = transition.timeouts
             if transition.raw.last is not None:
-                lasts[row] = steps.normalizer.observations(transition.raw.last)
+                self._lasts[row] = steps.normalizer.observations(transition.raw.last)
             steps.advance(transition)
+        self._bootstrap()
         with torch.no_grad():
-            self._bootstrap(torch.stack(timeouts), lasts)
             last_values = model.policy.predict_values(steps.observations)
         buffer.estimate_advantages(last_values.flatten(), steps.starts)
         steps.synchronise()
@@ -114,12 +95,16 @@ class RolloutCollector(_Collector):
         actions = actions if isinstance(space, spaces.MultiBinary) else actions.long()
         return actions, actions.clone()
 
-    def _bootstrap(self, timeouts: Tensor, lasts: dict[int, Value]) -> None:
+    @torch.no_grad()
+    def _bootstrap(self) -> None:
         """Add to the reward of a step that met a time limit the value of what lay beyond it.
 
         That is the last observation's where the simulator gave one, and else the step's own.
         """
-        columns = self._buffer.columns
+        timeouts, lasts, self._timeouts, self._lasts = self._timeouts, self._lasts, {}, {}
+        if not timeouts:
+            return
+        columns, rows = self._buffer.columns, slice(min(timeouts), max(timeouts) + 1)
         beyond = columns["values"].clone()
         if lasts:
             where = torch.cat([timeouts[row] for row in lasts]).nonzero().flatten()
@@ -129,7 +114,8 @@ class RolloutCollector(_Collector):
                 found.index_copy_(0, where, values.flatten())
             for row, values in zip(lasts, found.chunk(len(lasts)), strict=True):
                 beyond[row] = values
-        columns["rewards"] += self._model.gamma * beyond * timeouts
+        cut = torch.stack([*timeouts.values()])
+        columns["rewards"][rows] += self._model.gamma * beyond[rows] * cut
 
 
 class ReplayCollector(_Collector):
@@ -161,24 +147,27 @@ class ReplayCollector(_Collector):
             self.synchronise()
         if model.replay_buffer is not self._buffer:  # a callback has made another
             self._buffer = model.replay_buffer = moved_to_device(model.replay_buffer)
-        callback.on_rollout_start()
+        self._callbacks.between_steps(callback.on_rollout_start)
         steps.take_over()
-        self._buffer.normalizer, count = steps.normalizer, named["train_freq"].frequency
+        count = named["train_freq"].frequency
         for done in range(1, count + 1):
             scaled = self._explore(named["learning_starts"])
             actions = steps.low + 0.5 * (scaled + 1) * (steps.high - steps.low)
             transition = steps.step(actions)
             model.num_timesteps += model.n_envs
             arrays = {"actions": actions, "buffer_actions": scaled}
-            edited = self._call(callback, transition, arrays, num_collected_steps=done, **named)
+            edited = self._callbacks.on_step(
+                callback, transition, arrays, num_collected_steps=done, **named
+            )
             if edited is None:
                 return RolloutReturn(done * model.n_envs, 0, False)
-            transition = _with(transition, edited)
-            self._store(transition, edited.get("buffer_actions", scaled))
+            transition, arrays = edited
+            self._store(transition, arrays["buffer_actions"])
             steps.advance(transition)
             model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
             model._on_step()
-        callback.on_rollout_end()
+        self._buffer.normalizer = steps.normalizer
+        self._callbacks.between_steps(callback.on_rollout_end)
         return RolloutReturn(count * model.n_envs, 0, True)
 
     def _explore(self, learning_starts: int) -> Tensor:
@@ -214,13 +203,6 @@ class ReplayCollector(_Collector):
             write(buffer.columns[name], buffer.pos, value)
         buffer.full |= buffer.pos + 1 == buffer.buffer_size
         buffer.pos = (buffer.pos + 1) % buffer.buffer_size
-
-
-def _with(transition: Transition, edited: dict[str, Value]) -> Transition:
-    if not edited:
-        return transition
-    changes = {"rewards": edited["rewards"], "dones": edited["dones"]}
-    return transition._replace(observations=edited["new_obs"], **changes)
 
 
 def _joined(batches: list[Value]) -> Value:

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..engine.buffers import each
 from ..engine.device_normalizer import DeviceNormalizer
-from ..engine.transfer import Array, Value, to_host
-from ..envs.arrays import NotFinite, copy_of
+from ..engine.transfer import Array, Value, own_array, to_host
+from ..envs.arrays import NotFinite
 from ..envs.batched import NO_LAST_OBSERVATION, BatchedEnvs
 from ..envs.failures import EnvFailed, Phase
-from ..envs.infos import INFO, Info, split_by_env
-from ..envs.vector import on_host
+from ..envs.infos import INFO, Info
 from ..errors import RequestError
 from ..simulators.base import Simulator, Step
 from ..simulators.vector import plain_info
@@ -41,19 +41,15 @@ class DeviceSteps:
 
     def __init__(self, model: Any, group: BatchedEnvs, info_keys: tuple[str, ...]) -> None:
         self._model, self._group, self._keys = model, group, (_SUCCESS, *info_keys)
-        self._plain: Any = plain_info if group.simulator else dict
+        self.plain_info: Any = plain_info if group.simulator else dict
         self._resident = False
+        self._rewards: Tensor | None = None  # the latest step's, before normalising
         self._unread: list[Tensor] = []  # for each step: rewards, dones, probes, and then `_keys`
         self._lacking_last: list[bool] = []
         self._latest: Array = np.zeros((0, 0))  # the episodes that the latest step ended
         self.episodes = 0
         self.take_over()
         self._simulator: Simulator = group.as_simulator(self.raw)
-
-    @property
-    def unread(self) -> int:
-        """How many steps have been taken since their statistics were last read."""
-        return len(self._unread)
 
     def take_over(self) -> None:
         """Copy to the device what the host holds, unless the device has the later state."""
@@ -62,7 +58,7 @@ class DeviceSteps:
             normalizer = model.get_vec_normalize_env()
             self.normalizer = DeviceNormalizer(normalizer, model.device)
             self.observations: Value = self.uploaded(model._last_obs)
-            self.raw = self.uploaded(normalizer.old_obs) if normalizer else self.observations
+            self.raw = self.uploaded(model._last_original_obs) if normalizer else self.observations
             self.starts: Tensor = self.uploaded(model._last_episode_starts)
             if isinstance(space, spaces.Box):
                 self.low, self.high = self.uploaded(space.low), self.uploaded(space.high)
@@ -76,13 +72,11 @@ class DeviceSteps:
         """Step the simulator. `advance` then moves on to the result."""
         try:
             step = self._simulator.step(actions)
-            parts = step.observations
-            probes = [
-                part.flatten(1).sum(1)
-                for part in (parts.values() if isinstance(parts, dict) else [parts])
-            ]
-            dones = step.terminated | step.truncated
-            rows = [step.rewards, dones, sum(probes[1:], probes[0]), *self._reported(step)]
+            parts, dones = step.observations, step.terminated | step.truncated
+            probes, self._rewards = _sums(parts), step.rewards
+            if step.last is not None:
+                probes = probes + _sums(step.last).masked_fill(~dones, 0)
+            rows = [step.rewards, dones, probes, *self._reported(step)]
             self._unread.append(torch.stack([row.float() for row in rows]))
             self._lacking_last.append(step.last is None and not self._group.simulator)
             self.normalizer.learn_from(step.observations, step.rewards, dones)
@@ -96,17 +90,23 @@ class DeviceSteps:
         self.raw, self.observations = transition.raw.observations, transition.observations
         self.starts = transition.dones
 
-    def synchronise(self) -> None:
-        """Bring the host up to date, and let it lead until `take_over`. Raises for a NaN."""
-        if self._resident:
-            self.read_statistics()
-            model, self._resident = self._model, False
-            model._last_obs = each(_own_array, self.observations)
-            model._last_episode_starts = _own_array(self.starts)
-            if normalizer := model.get_vec_normalize_env():
-                normalizer.old_obs = model._last_original_obs = each(_own_array, self.raw)
+    def synchronise(self, amid: Transition | None = None) -> None:
+        """Bring the host up to date, and let it lead until `take_over`. Raises for a NaN.
 
-    def read_statistics(self) -> None:
+        `amid` is a step that has yet to `advance`. As in SB3, its episodes are not counted yet.
+        """
+        if self._resident:
+            self._read_statistics(but_latest=amid is not None)
+            model, self._resident = self._model, False
+            model._last_obs = each(own_array, self.observations)
+            model._last_episode_starts = own_array(self.starts)
+            if normalizer := model.get_vec_normalize_env():
+                model._last_original_obs = each(own_array, self.raw)
+                normalizer.old_obs = each(own_array, amid.raw.observations if amid else self.raw)
+                if self._rewards is not None:
+                    normalizer.old_reward = own_array(self._rewards)
+
+    def _read_statistics(self, *, but_latest: bool) -> None:
         """Check the steps since the last call, count their episodes, and update the normaliser."""
         steps, self._unread = self._unread, []
         lacking, self._lacking_last = self._lacking_last, []
@@ -124,38 +124,18 @@ class DeviceSteps:
             ended.append(np.array([envs, *(column[envs] for column in columns)], float).T)
             group.returns[envs] = group.lengths[envs] = 0
         if ended:
-            self._note(np.concatenate(ended), ended[-1])
+            episodes, self._latest = np.concatenate(ended), ended[-1]
+            self.episodes += len(episodes)
+            self._note(episodes[: len(episodes) - but_latest * len(self._latest)])
         self.normalizer.write_back()
 
-    def for_callbacks(self, transition: Transition) -> dict[str, Any]:
-        """Return the latest step as SB3's `VecEnv` would have, under the names of SB3's locals."""
-        self.read_statistics()
-        raw, dones = transition.raw, _own_array(transition.dones)
-        infos = split_by_env(on_host(self._plain(raw.info)), len(dones))
-        last = each(
-            to_host, self.normalizer.observations(raw.before if raw.last is None else raw.last)
-        )
-        episodes = {int(row[0]): self._episode(row) for row in self._latest}
-        for index, cut in enumerate(to_host(transition.timeouts).tolist()):
-            infos[index].pop("final_obs", None)
-            final = infos[index].pop("final_info", None)
-            if dones[index]:
-                infos[index] = dict(final if isinstance(final, dict) and final else infos[index])
-                infos[index] |= {"terminal_observation": copy_of(last, index)}
-                infos[index] |= {"episode": episodes[index]}
-            infos[index]["TimeLimit.truncated"] = cut
-        if normalizer := self._model.get_vec_normalize_env():
-            normalizer.old_obs = each(_own_array, raw.observations)
-            normalizer.old_reward = _own_array(raw.rewards)
-        arrays = {"new_obs": transition.observations, "rewards": transition.rewards}
-        return {k: each(_own_array, v) for k, v in arrays.items()} | {
-            "dones": dones,
-            "infos": infos,
-        }
+    def latest_episodes(self) -> dict[int, Info]:
+        """Return by env the episodes that ended in the last step whose statistics were read."""
+        return {int(row[0]): self._episode(row) for row in self._latest}
 
     def _reported(self, step: Step) -> list[Tensor]:
         """Each env's value under each of `_keys`, or NaN."""
-        info = self._plain(step.info)
+        info = self.plain_info(step.info)
         final = info.get("final_info")
         info = final if isinstance(final, dict) and final else info
         missing = step.rewards.new_full(step.rewards.shape, torch.nan)
@@ -173,10 +153,9 @@ class DeviceSteps:
                 error = NotFinite(f"{name} with NaN or infinity in it")
                 raise EnvFailed(str(self._group.failure(error, int(bad[0]), Phase.STEP)))
 
-    def _note(self, episodes: Array, latest: Array) -> None:
+    def _note(self, episodes: Array) -> None:
         """Only as many as SB3 keeps are turned into dicts."""
-        model, self._latest = self._model, latest
-        self.episodes += len(episodes)
+        model = self._model
         recent = episodes[-model.ep_info_buffer.maxlen :]
         model.ep_info_buffer.extend(map(self._episode, recent))
         model.ep_success_buffer.extend(recent[np.isfinite(recent[:, 3]), 3].tolist())
@@ -188,5 +167,8 @@ class DeviceSteps:
         return self._group.episode_so_far(0) | {"r": round(total, 6), "l": int(length), **metrics}
 
 
-def _own_array(tensor: Tensor) -> Array:
-    return np.array(to_host(tensor))
+def _sums(observations: Value) -> Tensor:
+    """Add up each env's numbers, so that one shows whether all are finite."""
+    first, *rest = (part.flatten(1).sum(1) for part in tree_leaves(observations))
+    total: Tensor = sum(rest, first)
+    return total

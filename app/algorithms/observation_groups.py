@@ -4,6 +4,7 @@ The policy stays SB3's own `MultiInputPolicy`, so stock SB3 loads it. A network'
 has weights of zero for the keys that it does not see, and no gradient reaches those.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,15 +18,17 @@ from ..config.schema import PolicyConfig
 from ..engine.gradient_mask import GradientMask
 from ..errors import RequestError, suggest
 
+log = logging.getLogger(__name__)
+
 
 def restrict_observations(policy: Any, config: PolicyConfig, *, fresh: bool) -> None:
     """Apply `actor_obs` and `critic_obs`. A `fresh` layer is scaled for its fewer inputs."""
     for role, keys in (("actor", config.actor_obs), ("critic", config.critic_obs)):
-        if keys is None:
+        if keys is None or set(keys) == set(getattr(policy.observation_space, "spaces", [None])):
             continue
         columns = _checked_columns(policy, keys, f"policy.{role}_obs")
-        if set(keys) == set(columns):
-            continue
+        if fresh:
+            log.info("The %s sees only these observations: %s.", role, ", ".join(keys))
         for layer in _first_layers(policy, role):
             mask = torch.ones(layer.in_features, device=layer.weight.device)
             for key in columns.keys() - set(keys):

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # The run's own copy of the model, from which a resume rebuilds the networks.
 WARM_START_COPY = "init_from.zip"
-_TRAINING_KEYS = ("optimizer_class", "optimizer_kwargs")
+_TRAINING_KEYS = ("optimizer_class", "optimizer_kwargs", "actor_obs", "critic_obs")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class WarmStart:
             ) from None
 
     def adopted(self, config: Config) -> Config:
-        """Return `config` with the model's network architecture, but its own optimiser."""
+        """Return `config` with the model's network architecture, but its own `_TRAINING_KEYS`."""
         policy = self.data["policy_class"]
         aliases = algorithm_class(config).policy_aliases
         stock = next(c for c in policy.mro() if c.__module__.startswith(("stable_b", "sb3_")))

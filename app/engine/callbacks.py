@@ -62,7 +62,8 @@ class LazyLocals(dict[str, Any]):
         """Have `make` supply the values of these keys, should anyone ask."""
         self._keys, self._pending = keys, make
 
-    def _fill(self, key: object = None) -> None:
+    def fill(self, key: object = None) -> None:
+        """Make the values that were offered, unless `key` is none of them."""
         if (make := self._pending) and (key is None or key in self._keys):
             self._pending = None
             self.update(make())
@@ -70,7 +71,7 @@ class LazyLocals(dict[str, Any]):
 
 def _filling_first(name: str, *, by_key: bool) -> Callable[..., Any]:
     def method(self: LazyLocals, *arguments: Any) -> Any:
-        self._fill(arguments[0] if by_key else None)
+        self.fill(arguments[0] if by_key else None)
         return getattr(dict, name)(self, *arguments)
 
     return method

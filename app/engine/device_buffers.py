@@ -5,7 +5,7 @@ time that the buffer is used.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .buffers import each
 from .device_normalizer import DeviceNormalizer
-from .transfer import Value, to_host
+from .transfer import Value, own_array, to_host
 
 
 class DeviceBuffer(BaseBuffer):
@@ -24,10 +24,13 @@ class DeviceBuffer(BaseBuffer):
 
     columns: dict[str, Value]  # each a tensor or a dict of them, by step and then by env
     stock_class: type[BaseBuffer]
+    before_lending: Callable[[], None]  # if it is set, it does what the collector has put off
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("columns", ()):
             raise AttributeError(name)
+        if "before_lending" in vars(self):
+            self.before_lending()
         lent = vars(self)[name] = each(self._lent, self.columns[name])
         return lent
 
@@ -44,9 +47,8 @@ class DeviceBuffer(BaseBuffer):
         self.take_back()
         stock: Any = object.__new__(self.stock_class)
         vars(stock).update({name: each(to_host, column) for name, column in self.columns.items()})
-        vars(stock).update(
-            {k: v for k, v in vars(self).items() if k not in ("columns", "normalizer")}
-        )
+        ours = ("columns", "normalizer", "before_lending")
+        vars(stock).update({k: v for k, v in vars(self).items() if k not in ours})
         return stock
 
     def _lent(self, tensor: Tensor) -> Value:
@@ -87,7 +89,7 @@ class DeviceRollouts(DeviceBuffer):
         columns["advantages"], columns["returns"] = advantages, advantages + columns["values"]
 
     def _lent(self, tensor: Tensor) -> Value:
-        return np.array(to_host(tensor))  # as in SB3, the next rollout leaves a kept array alone
+        return own_array(tensor)  # as in SB3, the next rollout leaves a kept array alone
 
 
 class DeviceReplay(DeviceBuffer):

@@ -115,3 +115,8 @@ def nest(flat: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
         else next(parts)
         for value in like
     ]
+
+
+def own_array(tensor: Tensor) -> Array:
+    """Copy a tensor into an array that shares no memory with it."""
+    return np.array(to_host(tensor))

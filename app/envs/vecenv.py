@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from ..config.algorithms import OffPolicy
 from ..config.dotted import construct
-from ..config.schema import Config, Normalize
+from ..config.schema import Config, Normalize, PolicyConfig
 from ..errors import RequestError
 from .api import Env, Wrapper
 from .arrays import Array, Space, copy_of
@@ -29,7 +29,7 @@ from .wrappers import MASKS
 
 OUT_OF_REACH = 1e6  # the bound of an action that has none
 # What simulators call the observations of the actor, and the privileged ones of the critic.
-_GROUPS = (("actor", "critic"), ("policy", "critic"), ("state", "privileged_state"))
+_GROUPS = (("actor", "policy", "state"), ("critic", "privileged"))
 
 
 class _LiveEnvs(list[Env]):
@@ -205,6 +205,22 @@ class MaskedVecEnv(PooledVecEnv):
         return super().env_method(method_name, *arguments, indices=indices, **named)
 
 
+def _with_groups(policy: PolicyConfig, keys: Sequence[str]) -> PolicyConfig:
+    """Keep a simulator's privileged observations from the actor. A nested group has many keys."""
+    actor, critic = (
+        tuple(key for key in keys if key.partition("_")[0] in names) for names in _GROUPS
+    )
+    if not critic:
+        return policy
+    if not actor or len(actor + critic) < len(keys):
+        raise RequestError(
+            f"Of the simulator's observations ({', '.join(keys)}), {critic[0]} seems meant for the "
+            "critic alone. Say which the actor may see, as in "
+            f"policy.actor_obs=[{','.join(key for key in keys if key not in critic)}]."
+        )
+    return replace(policy, actor_obs=actor, critic_obs=policy.critic_obs or critic)
+
+
 def settled(config: Config, envs: VecEnv) -> Config:
     """Take into the config what only a batch itself can say: its count, normaliser and groups."""
     if config.vecenv.name != "native":
@@ -212,10 +228,9 @@ def settled(config: Config, envs: VecEnv) -> Config:
     env = config.env
     if envs.has_attr(NORMALIZE) and (normalize := envs.get_attr(NORMALIZE, 0)[0]):
         env = replace(env, normalize=normalize)
-    policy, keys = config.policy, set(getattr(envs.observation_space, "spaces", ()))
+    policy, keys = config.policy, list(getattr(envs.observation_space, "spaces", ()))
     if is_simulator(envs, config) and not (policy.actor_obs or policy.features_extractor_class):
-        for actor, critic in (pair for pair in _GROUPS if keys == set(pair)):
-            policy = replace(policy, actor_obs=(actor,), critic_obs=policy.critic_obs or (critic,))
+        policy = _with_groups(policy, keys)
     return replace(
         config, env=env, policy=policy, vecenv=replace(config.vecenv, n_envs=envs.num_envs)
     )

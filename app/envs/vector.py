@@ -156,7 +156,7 @@ def _as_batch(env: Any, config: EnvConfig, n_envs: int) -> Any:
         return env
     from ..simulators.vector import SimulatorVector, adapted  # this loads torch
 
-    if (simulator := adapted(env, n_envs)) is None:
+    if (simulator := adapted(env, n_envs, config.action_limit)) is None:
         raise RequestError(
             f"env={config.id} returned a {type(env).__name__}, and vecenv=native needs an SB3 "
             "VecEnv, a Gymnasium vector env or a simulator. For a single env, leave "

@@ -118,9 +118,10 @@ class Simulator(ABC):
 
     def _column(self, values: Any, dtype: torch.dtype, name: str) -> Tensor:
         column = torch.as_tensor(values).detach().to(self.device, dtype, copy=True).reshape(-1)
-        if len(column) not in (1, self.num_envs):
+        if len(column) != self.num_envs and values is not False:
             raise RequestError(
-                f"The simulator returned {len(column)} {name}, for {self.num_envs} envs."
+                f"The simulator returned {len(column)} {name}. Give one to each of its "
+                f"{self.num_envs} envs."
             )
         return column.expand(self.num_envs)
 

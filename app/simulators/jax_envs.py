@@ -37,13 +37,14 @@ class JaxEnv(Simulator):
     every step would cost as much as the step. Those states are renewed once in each time limit.
     """
 
-    def __init__(self, env: Any, num_envs: int) -> None:
+    def __init__(self, env: Any, num_envs: int, action_limit: float) -> None:
         super().__init__(env)
         check_device()
         settings = getattr(env, "_config", env)
         self._repeat = int(getattr(settings, "action_repeat", 1))
         self._limit = int(getattr(settings, "episode_length", _EPISODE_STEPS)) // self._repeat
-        self.num_envs, self.action_space = num_envs, gym.spaces.Box(-1, 1, (env.action_size,))
+        self.num_envs = num_envs
+        self.action_space = gym.spaces.Box(-action_limit, action_limit, (env.action_size,))
         self._make_states = jax.jit(
             lambda key: jax.vmap(env.reset)(jax.random.split(key, num_envs))
         )

@@ -15,13 +15,13 @@ from .torch_envs import FiveValues, RslRlEnv
 _OURS = ("log", "episode", "final_observation", "_final_observation", "observations", "time_outs")
 
 
-def adapted(env: Any, num_envs: int) -> Simulator | None:
-    """Return the adapter for an object's shape, or None. `num_envs` is for JAX's."""
+def adapted(env: Any, num_envs: int, action_limit: float | None) -> Simulator | None:
+    """Return the adapter for an object's shape, or None. The other arguments are for JAX's."""
     bare = getattr(env, "unwrapped", env)
     if hasattr(env, "action_size") and hasattr(env, "step"):
         from .jax_envs import JaxEnv  # JAX is there, since the env is written in it
 
-        return JaxEnv(env, num_envs)
+        return JaxEnv(env, num_envs, action_limit or 1.0)
     if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
         return RslRlEnv(env)
     if hasattr(env, "step") and (hasattr(env, "num_envs") or hasattr(bare, "num_envs")):

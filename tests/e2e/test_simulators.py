@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 from berth import Run
+from berth.algorithms.observation_groups import unseen_by_actor
 from berth.runs.checkpoints import Checkpoints
 from tests.running import metrics
 
@@ -29,6 +30,15 @@ def test_it_learns_is_resumed_evaluated_and_exported(berth):
 
     [adapter] = Checkpoints(berth.out).latest()["env_states"][0].values()
     assert adapter["state"] == {"steps": 30720 // 64}  # evaluation's do not count
+
+    berth(
+        *TASK[:-1],
+        "preset=rsl_rl",
+        "total_timesteps=1",
+        "init_from=run/model.zip",
+        "hydra.run.dir=b",
+    )
+    assert unseen_by_actor(Run(berth.cwd / "b").policy().policy) == ["critic"]
 
     scored = json.loads(berth("evaluate", "--json", "run").stdout)
     assert scored["mean_return"] == pytest.approx(berth.read("run.json")["eval_return"], abs=1)

@@ -74,6 +74,10 @@ def test_the_actor_never_learns_from_the_critics_observations(case):
         assert (torch.equal(*values[:2]), torch.equal(*values[1:])) == (True, False)
 
 
+def test_nested_groups_are_kept_apart_too():
+    assert unseen_by_actor(Learner("ppo Nested").learn(2).policy) == ["critic_secret"]
+
+
 def test_the_presets_sizes_follow_the_count_of_envs():
     settings = config(
         "preset=rsl_rl", "env=my_simulators:RslRl", "vecenv=native", "vecenv.n_envs=64"

@@ -85,7 +85,7 @@ def test_a_batch_is_drawn_and_normalised_as_sb3_does():
     alike(ours[:5], theirs[:5], "the batch")
 
 
-@pytest.mark.parametrize("case", ["ppo ManiSkill env.normalize=true", "sac RslRl"])
+@pytest.mark.parametrize("case", ["ppo ManiSkill env.normalize=true", "ppo isaac_lab", "sac RslRl"])
 def test_a_callback_sees_and_edits_what_it_would_under_sb3(case):
     ours, theirs = both(case, 1 if "ppo" in case else 16, my_simulators.Meddler)
     for mine, other in zip(ours.seen, theirs.seen, strict=True):
@@ -95,7 +95,16 @@ def test_a_callback_sees_and_edits_what_it_would_under_sb3(case):
         advantages = next(ours.rollout_buffer.get(None)).advantages.sort().values
         close(advantages, np.sort(theirs.rollout_buffer.advantages, None), "advantages")
     else:
-        close(ours.replay_buffer.rewards, theirs.replay_buffer.rewards, "rewards")
+        for name in REPLAY:
+            alike(getattr(ours.replay_buffer, name), getattr(theirs.replay_buffer, name), name)
+    assert_same_state(ours, theirs)
+
+
+@pytest.mark.parametrize(("algo", "rollouts"), [("ppo", 2), ("sac", 20)])
+def test_a_callback_finds_the_model_and_the_normaliser_up_to_date(algo, rollouts):
+    ours, theirs = both(f"{algo} ManiSkill env.normalize=true", rollouts, my_simulators.Peeker)
+    alike(ours.seen, theirs.seen, "what it saw")
+    assert_same_state(ours, theirs)
 
 
 @pytest.mark.parametrize("backend", ["tape", "eager"])
@@ -142,6 +151,7 @@ def test_a_nan_is_named_before_anything_is_saved(algo):
         ("ppo isaac_lab policy.actor_obs=[polcy]", "Did you mean policy"),
         ("ppo ManiSkill policy.critic_obs=[x]", "not a dict"),
         ("ppo Gymnasium algo.random_episode_ages=true", "cannot age"),
+        ("ppo Nested env.kwargs.fault=more", r"policy.actor_obs=\[height_scan,policy_at\]"),
         ("ppo isaac_lab vecenv=dummy", "Use vecenv=native"),
         ("ppo isaac_lab vecenv=dummy vecenv.n_envs=5000", "Only a batched env"),
     ],
@@ -149,6 +159,15 @@ def test_a_nan_is_named_before_anything_is_saved(algo):
 def test_what_cannot_work_is_refused(case, message):
     with pytest.raises(RequestError, match=message):
         Learner(case)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [("Averaged", "returned 1 rewards"), ("ManiSkill env.kwargs.fault=last", "Env 3 .* NaN")],
+)
+def test_a_wrong_result_is_blamed_on_the_env(case, message):
+    with pytest.raises(BerthError, match=message):
+        Learner(f"ppo {case}").collect()
 
 
 def test_episodes_start_at_random_ages_and_the_limit_on_envs_is_65536():

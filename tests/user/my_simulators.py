@@ -4,12 +4,14 @@ Points should move to the origin. Like the real ones, they write into the same t
 """
 
 import copy
+import pickle
 import types
 
 import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from torch.utils._pytree import tree_leaves
 
 LIMIT = 7
 
@@ -70,6 +72,18 @@ def isaac_lab(num_envs=8, **more):
     return gym.wrappers.OrderEnforcing(IsaacLab(num_envs, **more))
 
 
+class Nested(IsaacLab):
+    def observe(self):
+        more = {"height_scan": self.at} if self.fault == "more" else {}
+        return {"policy": {"at": self.at}, "critic": {"secret": self.privileged()}, **more}
+
+
+class Averaged(IsaacLab):
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, rewards.mean(), *rest
+
+
 class ManiSkill(Points, gym.vector.VectorEnv):
     """Five values, with the last observations and infos of all the envs in one tensor each."""
 
@@ -86,7 +100,9 @@ class ManiSkill(Points, gym.vector.VectorEnv):
         done, final = terminated | truncated, {"success": ~terminated, "distance": -rewards}
         info = {self.last: self.at.clone(), f"_{self.last}": done, "final_info": final}
         self.restart(done)
-        return self.at, rewards, terminated, truncated, info
+        if self.fault == "last":
+            info[self.last][3] = torch.nan
+        return self.at, rewards, terminated, truncated, info if done.any() else {}
 
 
 class Gymnasium(ManiSkill):
@@ -142,8 +158,39 @@ class Meddler(BaseCallback):
         ended = [info["episode"] for info in self.locals["infos"] if "episode" in info]
         self.seen[-1]["episodes"] = [(episode["r"], episode["l"]) for episode in ended]
         self.locals["rewards"][0] += 1
+        _, second, third, *_ = self.locals["infos"]
+        second["TimeLimit.truncated"] = False
+        if "episode" in third:
+            third["episode"]["r"] += 100
+            for part in tree_leaves(third["terminal_observation"]):
+                part *= -1
+        if hasattr(self.model, "rollout_buffer"):
+            self.seen[-1]["stored"] = self.model.rollout_buffer.rewards[: self.n_calls - 1].copy()
         return True
 
     def _on_rollout_end(self):
         if hasattr(self.model, "rollout_buffer"):
             self.model.rollout_buffer.advantages[:, 1] = 0
+
+
+class Peeker(BaseCallback):
+    """It reads no locals, only the model and the normaliser, and once edits the latter."""
+
+    def _on_training_start(self):
+        self.model.seen = self.seen = []
+
+    def _on_step(self):
+        if self.n_calls % 3 == 0:
+            self.peek()
+        if self.n_calls == 10:
+            self.training_env.obs_rms.mean += 1
+        return True
+
+    def _on_rollout_end(self):
+        self.peek()
+
+    def peek(self):
+        envs, model = self.training_env, self.model
+        raw = {"obs": envs.get_original_obs(), "reward": envs.get_original_reward()}
+        counts = [pickle.loads(pickle.dumps(envs)).obs_rms.count, len(model.ep_info_buffer)]
+        self.seen.append(copy.deepcopy(raw | {"last": model._last_obs, "counts": counts}))
