@@ -28,7 +28,8 @@ def test_it_learns_is_resumed_evaluated_and_exported(berth):
         *range(7680, 30721, 7680)
     ]
 
-    [adapter] = Checkpoints(berth.out).latest()["env_states"][0].values()
+    layers = Checkpoints(berth.out).latest()["env_states"][0]
+    [adapter] = (state for name, state in layers.items() if "FiveValues" in name)
     assert adapter["state"] == {"steps": 30720 // 64}  # evaluation's do not count
 
     berth(

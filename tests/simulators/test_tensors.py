@@ -15,7 +15,14 @@ from berth.errors import BerthError, RequestError
 from tests.algorithms.parity import close
 from tests.simulators.learning import Learner
 
-SHAPES = ("isaac_lab", "ManiSkill", "Gymnasium", "RslRl", "OlderRslRl")
+SHAPES = (
+    "isaac_lab",
+    "ManiSkill",
+    "Gymnasium",
+    "RslRl",
+    "OlderRslRl",
+    "ManiSkill env.kwargs.fault=sparse",
+)
 ROLLOUT = ("observations", "actions", "rewards", "episode_starts", "advantages", "returns")
 REPLAY = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
@@ -51,7 +58,7 @@ def assert_same_state(ours, theirs):
 @pytest.mark.parametrize("more", ["", "env.normalize=true"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_rollout_is_sb3s(shape, more):
-    if more and shape not in ("ManiSkill", "Gymnasium"):
+    if more and not shape.startswith(("ManiSkill", "Gymnasium")):
         # A step's own observation stands in for the last. The host normalises it one step later.
         more = "env.normalize.norm_obs=false"
     ours, theirs = both(f"ppo {shape} {more}", 2)

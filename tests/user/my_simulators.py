@@ -102,7 +102,9 @@ class ManiSkill(Points, gym.vector.VectorEnv):
         self.restart(done)
         if self.fault == "last":
             info[self.last][3] = torch.nan
-        return self.at, rewards, terminated, truncated, info if done.any() else {}
+        if self.fault == "sparse" and not done.any():  # as the real one does, which makes it wait
+            info = {}
+        return self.at, rewards, terminated, truncated, info
 
 
 class Gymnasium(ManiSkill):
