@@ -5,11 +5,12 @@ speed: any other operation is replayed by torch itself.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from .tape import Operation
@@ -20,11 +21,45 @@ Operand = Array | float
 # From an output and an operation's arguments to NumPy steps; None leaves it to torch.
 Rule = Callable[..., list[Step] | None]
 
-# Operations on more numbers than this stay in torch, which spreads them over its threads. NumPy's
-# own pool is kept at one thread: two pools that take turns on the same cores stall each other.
+# Operations on more numbers than this stay in torch, which spreads them over its threads.
 _LARGE = 32_768
+# Up to this many numbers in each operand, OpenBLAS uses one thread whatever its pool.
+_UNTHREADED = 4096
 # From this many numbers, the passes over memory matter more than the calls.
 _MEDIUM = 2048
+
+
+def replayer(operations: Sequence[Operation]) -> Step:
+    """Return one call that replays all the operations.
+
+    NumPy is held to one thread meanwhile. Its pool and torch's both spin as they wait, so taking
+    turns on the same cores makes them twenty times slower.
+    """
+    steps = [step for operation in operations for step in lower(operation)]
+
+    def replay() -> None:
+        for step in steps:
+            step()
+
+    small = all(t.numel() <= _UNTHREADED for operation in operations for t in operation.tensors())
+    pools = [] if small else [pool for pool in _blas_pools() if pool.get_num_threads() > 1]
+
+    def replay_on_one_thread() -> None:
+        counts = [pool.get_num_threads() for pool in pools]
+        try:
+            for pool in pools:
+                pool.set_num_threads(1)
+            replay()
+        finally:
+            for pool, count in zip(pools, counts, strict=True):
+                pool.set_num_threads(count)
+
+    return replay_on_one_thread if pools else replay
+
+
+@cache
+def _blas_pools() -> list[Any]:
+    return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
 
 
 def lower(operation: Operation) -> list[Step]:

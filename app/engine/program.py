@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import describe
 from .cuda_graph import capture, fresh_leaves
 from .hyperparameters import Hyperparameters, NotRecordable
-from .lowering import lower
+from .lowering import replayer
 from .rng import get_rng_state, set_rng_state
 from .tape import record, share_memory
 from .transfer import Array, Call, Value, flatten, make_slots, nest, tensor_copy
@@ -232,12 +232,10 @@ class Program:
 
 def _tape(call: Callable[[], Tensor]) -> Callable[[], Array]:
     operations, result = record(call)
-    steps = [step for operation in share_memory(operations, result) for step in lower(operation)]
-    array = result.numpy()
+    run, array = replayer(share_memory(operations, result)), result.numpy()
 
     def replay() -> Array:
-        for step in steps:
-            step()
+        run()
         return array.copy()
 
     return replay

@@ -6,6 +6,7 @@ import io
 import logging
 import zipfile
 
+import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
@@ -13,6 +14,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecEnvWrapper
+from threadpoolctl import ThreadpoolController
 
 import berth
 from berth.engine.program import Backend
@@ -89,6 +91,25 @@ class Hiding(FlattenExtractor):
     def __init__(self, space):
         super().__init__(space)
         self.layers = [torch.nn.Linear(2, 2)]
+
+
+def test_numpys_threads_rest_during_an_update_and_are_the_scripts_again_after_it(monkeypatch):
+    pools = ThreadpoolController().select(threading_layer="pthreads")
+    dot, in_products, in_callbacks = np.dot, set(), set()
+
+    def threads():
+        return {pool.get_num_threads() for pool in pools.lib_controllers}
+
+    def watched_dot(a, b, *out):
+        if a.shape == (256, 64):
+            in_products.update(threads())
+        return dot(a, b, *out)
+
+    monkeypatch.setattr(np, "dot", watched_dot)
+    with pools.limit(limits=2):
+        model = berth.PPO("MlpPolicy", "CartPole-v1", n_steps=256, batch_size=256, n_epochs=1)
+        model.learn(512, lambda *_: in_callbacks.update(threads()) or True)
+        assert (in_products, in_callbacks, threads()) == ({1}, {2}, {2})
 
 
 def test_the_policy_is_audited(caplog):
