@@ -11,3 +11,5 @@ _spec = importlib.util.spec_from_file_location("berth", Path(__file__).parent / 
 assert _spec and _spec.loader
 sys.modules["berth"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["berth"])
+if __name__ == "__main__":
+    importlib.import_module("berth.__main__")

@@ -1,11 +1,12 @@
 """A stock script with only its import changed, beside the application and stock SB3."""
 
 import argparse
-import statistics
 import subprocess
 import sys
 import time
 from typing import Any
+
+import numpy as np
 
 from benchmarks.train import Bench, Contender
 from benchmarks.workloads import WORKLOADS
@@ -57,12 +58,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["ppo-single", "ppo-tuned"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=_SCRIPTS, default=_SCRIPTS)
     args = parser.parse_args()
-    kinds = ("application", *_SCRIPTS)
-    rows = [["steps/s", *kinds]]
+    kinds = ("application", *args.only)
+    rows = [["steps/s (of the application's)", *kinds]]
     for name in args.workloads:
-        rounds = [[measure(kind, name) for kind in kinds] for _ in range(args.rounds)]
-        rows.append([name, *(f"{statistics.median(s):,.0f}" for s in zip(*rounds, strict=True))])
+        rounds = np.array([[measure(kind, name) for kind in kinds] for _ in range(args.rounds)])
+        speeds, shares = np.median(rounds, axis=0), np.median(rounds / rounds[:, :1], axis=0)
+        rows.append([name, *map("{:,.0f} ({:.0%})".format, speeds, shares)])
     print(columns(rows))
 
 

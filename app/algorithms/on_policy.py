@@ -34,6 +34,7 @@ from ..engine.distributions import (
     StateDependent,
     exploration_weights,
 )
+from ..engine.dummy_step import quick_step_for
 from ..engine.extra_loss import ExtraLoss
 from ..engine.guards import Parts
 from ..engine.transfer import Array, Value, to_host
@@ -150,7 +151,7 @@ class OnPolicyEngine(Engine):
         continuous, one_choice = isinstance(space, spaces.Box), isinstance(space, spaces.Discrete)
         fast = not self._watched or self.check(updating=False)
         watched = watched or not fast
-        plain = self._is_stock(rollout_buffer)
+        plain, quick_step = self._is_stock(rollout_buffer), quick_step_for(env)
         values: Value
         log_probs: Value
         while n_steps < n_rollout_steps:
@@ -165,7 +166,8 @@ class OnPolicyEngine(Engine):
                 actions = acted[:, 2:].astype(form[0]).reshape(form[1])
                 values, log_probs = acted[:, :1], acted[:, 1]
             clipped_actions = self._clip_actions(actions) if continuous else actions
-            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            step_envs = quick_step if quick_step and not watched else env.step
+            new_obs, rewards, dones, infos = step_envs(clipped_actions)
             model.num_timesteps += env.num_envs
             if watched:
                 callback.update_locals(locals() | {"self": model})

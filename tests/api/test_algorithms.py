@@ -6,6 +6,7 @@ import io
 import logging
 import zipfile
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
@@ -13,7 +14,7 @@ import torch
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 from threadpoolctl import ThreadpoolController
 
 import berth
@@ -110,6 +111,38 @@ def test_numpys_threads_rest_during_an_update_and_are_the_scripts_again_after_it
         model = berth.PPO("MlpPolicy", "CartPole-v1", n_steps=256, batch_size=256, n_epochs=1)
         model.learn(512, lambda *_: in_callbacks.update(threads()) or True)
         assert (in_products, in_callbacks, threads()) == ({1}, {2}, {2})
+
+
+def test_a_dummy_vec_env_is_stepped_as_it_would_step_itself():
+    class Tally(gym.Wrapper):
+        """Reports one dict again and again, which only a copy keeps as it was."""
+
+        def __init__(self, env):
+            super().__init__(env)
+            self.tally = {"r": 0.0, "l": 0}
+
+        def step(self, action):
+            *results, info = self.env.step(action)
+            self.tally["l"] += 1
+            return *results, {"episode": self.tally} if self.tally["l"] % 7 == 0 else info
+
+    def collected(algorithm):
+        envs = DummyVecEnv([lambda: Tally(gym.make("CartPole-v1", max_episode_steps=15))] * 3)
+        model = algorithm("MlpPolicy", envs, n_steps=64, seed=0).learn(1)
+        return model.rollout_buffer, [*model.ep_info_buffer], envs.buf_obs[None]
+
+    (ours, *our_ends), (theirs, *their_ends) = collected(berth.PPO), collected(sb3.PPO)
+    for name in ("observations", "rewards", "episode_starts", "returns"):
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-4)
+    np.testing.assert_equal(our_ends, their_ends)
+
+
+def test_a_dummy_vec_env_whose_step_was_replaced_keeps_it():
+    envs = make_vec_env("CartPole-v1")
+    step_wait = envs.step_wait
+    envs.step_wait = lambda: ((found := step_wait())[0], 3 * found[1], *found[2:])
+    model = berth.PPO("MlpPolicy", envs, n_steps=64).learn(1)
+    assert set(model.rollout_buffer.rewards.flat) == {3}
 
 
 def test_the_policy_is_audited(caplog):
