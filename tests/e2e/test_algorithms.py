@@ -69,7 +69,8 @@ def test_a_users_own_algorithm_policy_and_callback(berth):
     assert "does not cover a policy class of your own" in said.stdout
     assert (berth.cwd / "diary").read_text() == "64 64"
     assert {row.get("train/volume") for row in metrics(berth.out)} == {None, 11}
-    assert "callbacks start afresh" in berth("resume", "run", "total_timesteps=96").stderr
+    resumed = berth("resume", "run", "total_timesteps=96")
+    assert "not exact: no checkpoint holds Diary.rewards" in resumed.stderr
     assert "'tint'" in berth.train(*own, "hydra.run.dir=other", code=2).stderr
 
 
