@@ -131,6 +131,7 @@ def test_an_export_passes_its_own_check(overrides, ports):
 @pytest.mark.parametrize(
     ("extractor", "message"), [("Branching", "cannot be written"), ("Noisy", "acts differently")]
 )
+@pytest.mark.slow
 def test_what_cannot_be_exported_is_refused_by_name(extractor, message):
     with pytest.raises(RequestError, match=f"{extractor} {message}"):
         exported(f"env=Pendulum-v1 policy.features_extractor_class=my_nets.{extractor}")

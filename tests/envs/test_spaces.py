@@ -166,6 +166,7 @@ def refusals_before_it_trains(observe, act, settings):
 @example(spaces.Dict(a=image(36, 36, 1), b=image(1, 36, 36)), CHOICE, "ppo")
 @example(VECTOR, spaces.Box(-3e38, 3e38, (1,)), "sac")
 @example(spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2), "ppo_lstm")
+@pytest.mark.slow
 def test_any_space_trains_or_is_refused_with_a_remedy_that_works(observe, act, algo):
     refusals_before_it_trains(observe, act, base(algo))
 

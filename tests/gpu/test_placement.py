@@ -95,6 +95,6 @@ def test_doctor_proves_a_card(berth, last):
 
 
 def test_the_manuals_gpu_env(berth):
-    *_, (_, *words) = commands("your-own-env.md", berth.cwd)
+    [(_, *words)] = (c for c in commands("your-own-env.md", berth.cwd) if "env=swarm:Swarm-v0" in c)
     berth(*words, "total_timesteps=4096", "hydra.run.dir=run")
     assert [len(contexts(berth)[name]) for name in ("learner", "env worker 0")] == [0, 1]

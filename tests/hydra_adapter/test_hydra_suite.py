@@ -6,6 +6,8 @@ from hydra.test_utils import launcher_common_tests as suites
 
 from tests.running import ROOT
 
+pytestmark = pytest.mark.slow  # each starts a sweep
+
 
 @pytest.fixture(autouse=True)
 def off_the_real_gpus(monkeypatch):
