@@ -29,6 +29,7 @@ SHORT = (
     "eval.max_steps=20",
 )
 _INHERITED = ("CUDA_", "SLURM_", "OMP_", "MKL_", "OPENBLAS_", "MUJOCO_", "JAX_", "XLA_", "BERTH_")
+_INHERITED += ("PYOPENGL_",)  # importing mjlab sets it
 
 
 class Berth:
