@@ -27,6 +27,7 @@ def outcomes(model):
 
 @pytest.mark.parametrize("name", CHANGES)
 @pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.slow
 def test_a_change_is_adopted_or_stepped_down_from(case, name):
     fast, expected = compare(case, [(name, "step", 13, False)], TAPE), CHANGES[name][1]
     if expected is ...:
