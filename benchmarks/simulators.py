@@ -59,12 +59,14 @@ def side_by_side(env: str, seed: int, device: str) -> dict[str, Iterations]:
         return dict(zip(CONTENDERS, runs, strict=True))
 
 
-def learning(seeds: int, device: str) -> dict[str, Any]:
+def learning(seeds: int, device: str, failures: list[str]) -> dict[str, Any]:
     found: dict[str, Any] = {name: {"iterations": [], "seconds": []} for name in CONTENDERS}
     for seed in range(seeds):
         for name, rows in side_by_side(TASK, seed, device).items():
             if rows[-1]["return"] < GOAL:
-                print(f"{name}, seed {seed}: cut off at {rows[-1]['return']:.1f}", file=sys.stderr)
+                failures.append(
+                    f"{name} did not reach {GOAL} in {len(rows)} iterations of seed {seed}."
+                )
             found[name]["iterations"].append(len(rows))
             found[name]["seconds"].append(sum(row["collect"] + row["update"] for row in rows))
     return found
@@ -86,8 +88,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    parts = [part for part in (overhead, learning) if args.only in (None, part.__name__)]
-    results = {part.__name__: part(args.seeds, args.device) for part in parts}
+    results: dict[str, Any] = {}
+    failures: list[str] = []
+    if args.only != "learning":
+        results["overhead"] = overhead(args.seeds, args.device)
+    if args.only != "overhead":
+        results["learning"] = learning(args.seeds, args.device, failures)
     rows = [["mean (each seed)", *CONTENDERS, "ratio"]]
     for part, found in results.items():
         for figure in found["berth"]:
@@ -97,6 +103,8 @@ def main() -> None:
             cells = [f"{mean:.3g} ({text})" for mean, text in zip(means, shown, strict=True)]
             rows.append([f"{part}: {figure}", *cells, f"{ours / theirs:.2f}"])
     print(json.dumps(results) if args.json else columns(rows))
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":
