@@ -18,7 +18,6 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
-from threadpoolctl import ThreadpoolController
 
 from ..config.algorithms import Adaptive, Algo, Linear, Named, Noise, Ppo, Recipe
 from ..config.dotted import construct, locate
@@ -26,6 +25,7 @@ from ..config.fields import field_names
 from ..config.schema import POLICY_KINDS, Config, PolicyConfig
 from ..devices.device_plan import ProcessPlan
 from ..devices.learner_setup import LearnerSetup
+from ..engine.lowering import blas_pools
 from ..engine.program import Backend
 from ..errors import RequestError
 from ..process.parent import inherited_environ
@@ -206,7 +206,8 @@ def set_up_torch(process: ProcessPlan, setup: LearnerSetup) -> str:
     torch.set_num_threads(process.threads or setup.threads or 1)
     if "OPENBLAS_NUM_THREADS" not in inherited_environ():
         # NumPy's pool and torch's would stall each other, so torch's alone gets the threads.
-        ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)
+        for pool in blas_pools():
+            pool.set_num_threads(1)
     device = "cuda:0" if process.on_gpu(setup) else "cpu"  # its mask shows it one GPU
     if device != "cpu":
         try:

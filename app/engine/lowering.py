@@ -42,7 +42,7 @@ def replayer(operations: Sequence[Operation]) -> Step:
             step()
 
     small = all(t.numel() <= _UNTHREADED for operation in operations for t in operation.tensors())
-    pools = [] if small else [pool for pool in _blas_pools() if pool.get_num_threads() > 1]
+    pools = [] if small else [pool for pool in blas_pools() if pool.get_num_threads() > 1]
 
     def replay_on_one_thread() -> None:
         counts = [pool.get_num_threads() for pool in pools]
@@ -58,7 +58,8 @@ def replayer(operations: Sequence[Operation]) -> Step:
 
 
 @cache
-def _blas_pools() -> list[Any]:
+def blas_pools() -> list[Any]:
+    """List the BLAS libraries that have threads of their own, as NumPy's does."""
     return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
 
 

@@ -129,10 +129,9 @@ class SingleEnvs:
     def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
         for index, state in saved.items():
             self.settle([index])
-            self._replays[
-                index
-            ].state.watch()  # so that the episode's record ends on this state too
-            self._replays[index].state.restore(state)
+            of_env = self._replays[index].state
+            of_env.watch()  # so that the episode's record ends on this state too
+            of_env.restore(state)
             self.settle([index])
         return dict.fromkeys(saved)
 

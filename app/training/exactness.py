@@ -120,10 +120,8 @@ class Exactness:
         """Call it last. It starts fresh episodes if the saved ones could not be replayed."""
         lost, now = self._episodes.lost(state), self._users.fingerprints()
         lost |= {kind: differing(state.get("objects", now)[kind], now[kind]) for kind in now}
-        doubts, unsure = (
-            list(self._doubts(state)),
-            lost["env"] + lost["stock env"] + lost["declared"],
-        )
+        doubts = list(self._doubts(state))
+        unsure = lost["env"] + lost["stock env"] + lost["declared"]
         if undeclared := lost["wrappers"] + lost["undeclared"]:
             doubts.append(f"{_starts_afresh(undeclared)} (a state_dict() would keep it)")
         steps, record = self._model.num_timesteps, self._folder.record
