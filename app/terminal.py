@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TextIO
 
 from rich.console import Console
@@ -15,6 +16,7 @@ out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_copies: list[TextIO] = []
 
 
 def printable(text: str) -> str:
@@ -41,15 +43,36 @@ def reserved_output(reserve: bool) -> Iterator[TextIO]:
         yield reserved
 
 
+@contextlib.contextmanager
+def copying(path: Path) -> Iterator[None]:
+    """Append to a file what is logged, or passed to `keep`, within the block."""
+    _copies.append(path.open("a", buffering=1, encoding="utf-8"))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            _copies.pop().close()
+
+
+def keep(text: str) -> None:
+    """Add a line to the file that output is being copied to, if there is one."""
+    for file in _copies:
+        with contextlib.suppress(OSError):  # a full disk is reported by what matters more
+            print(text, file=file)
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             text = printable(self.format(record))
             if record.levelno >= logging.ERROR:
-                err.print(f"error: {text}", style="red")
+                keep(text := f"error: {text}")
+                err.print(text, style="red")
             elif record.levelno >= logging.WARNING:
-                err.print(f"warning: {text}", style="yellow")
+                keep(text := f"warning: {text}")
+                err.print(text, style="yellow")
             else:
+                keep(text)
                 out.print(text)
         except Exception:
             self.handleError(record)

@@ -1,4 +1,4 @@
-"""How quickly a sweep starts, hands on a freed card, and gets through six seeds on the CPU.
+"""How quickly a sweep starts, hands on a card, gives way, and gets through six seeds on the CPU.
 
 Run it on the simulated node: python -m tests.simgpu --gpus 1 -- python -m benchmarks.sweep
 """
@@ -18,6 +18,7 @@ import psutil
 
 from berth.devices.gpu import MIB
 from berth.devices.host import usable_cores
+from berth.runs.folder import read_record
 from berth.runs.journal import JOURNAL
 
 HERE = Path(__file__).parent
@@ -38,6 +39,33 @@ def hand_over(folder: Path) -> None:
             f"from a task's last line to the next {name}: "
             f"median {statistics.median(gaps):.2f} s, most {max(gaps):.2f} s"
         )
+
+
+def giving_way(folder: Path) -> None:
+    berth = [sys.executable, "-m", "app"]
+    spare = ["algo=sac", "env=Pendulum-v1", "total_timesteps=1e8", "eval.every=0", "device=cuda"]
+    spare += ["device.learner=cpu", "hydra.launcher.preemptible=true", "hydra.launcher.gpus=[0]"]
+    detach = [*berth, "--detach", "-m", *spare, f"hydra.sweep.dir={folder / 'spare'}"]
+    subprocess.run(detach, check=True, stdout=QUIET, stderr=QUIET)
+    run, waits = folder / "spare/0", []
+    try:
+        for number in range(5):
+            while read_record(run).get("timesteps", 0) <= read_record(run).get(
+                "saved_timesteps", 0
+            ):
+                time.sleep(0.2)
+            urgent = [sys.executable, str(HERE / "stamp_app.py"), "-m", "hydra/launcher=gpu"]
+            urgent += ["hydra.launcher.gpus=[0]", f"hydra.sweep.dir={folder / str(number)}"]
+            subprocess.run(urgent, check=True, stdout=QUIET)
+            events = map(json.loads, (folder / str(number) / JOURNAL).read_text().splitlines()[1:3])
+            queued, started = (datetime.fromisoformat(e["time"]).timestamp() for e in events)
+            waits.append(started - queued)
+    finally:
+        subprocess.run([*berth, "stop", str(folder / "spare")], check=True, stdout=QUIET)
+    print(
+        "from an ordinary job's arrival to its start on a preemptible SAC job's card, saving "
+        f"included: median {statistics.median(waits):.2f} s, most {max(waits):.2f} s"
+    )
 
 
 def first_job(folder: Path, jobs: int) -> None:
@@ -75,11 +103,13 @@ def six_seeds(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["hand-over", "start", "seeds"])
+    parser.add_argument("parts", nargs="*", default=["hand-over", "giving-way", "start", "seeds"])
     parts = parser.parse_args().parts
     with tempfile.TemporaryDirectory() as scratch:
         if "hand-over" in parts:
             hand_over(Path(scratch, "hand-over"))
+        if "giving-way" in parts:
+            giving_way(Path(scratch, "giving-way"))
         if "start" in parts:
             for jobs in (100, 1000):
                 first_job(Path(scratch, str(jobs)), jobs)

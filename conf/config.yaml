@@ -16,6 +16,7 @@ defaults:
 total_timesteps: 100_000
 seed: 0
 resume: false # true: if the folder holds this run or sweep already, continue it
+snapshot: true # run from a copy of your code; original: resume or evaluate with that copy
 init_from: null # an SB3 model.zip, whose networks training starts from
 callbacks: [] # dotted names, or {dotted.name: {argument: value}}
 

@@ -63,10 +63,10 @@ class Berth:
         (self.cwd / "torch/__init__.py").write_text("raise SystemExit('torch was imported')")
         (self.cwd / "torch/version.py").write_text(version)
 
-    def start(self, *arguments, program=("-m", "app"), **options):
+    def start(self, *arguments, program=("-m", "app"), prefix=(), **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         process = subprocess.Popen(
-            [sys.executable, *program, *map(str, arguments)],
+            [*prefix, sys.executable, *program, *map(str, arguments)],
             cwd=self.cwd,
             env=self.env,
             text=True,

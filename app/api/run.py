@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ..errors import RequestError
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import RECORD
-from ..runs.journal import JOURNAL, read_jobs
-from ..runs.lock import in_use
+from ..runs.journal import JOURNAL, find_job
 from ..runs.metrics import METRICS
-from ..runs.run_status import RunStatus, run_status
+from ..runs.run_status import status_in_sweep
 
 if TYPE_CHECKING:
     from ..evaluation.trained_policy import TrainedPolicy
@@ -33,7 +32,7 @@ class Run:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = Path(folder).expanduser().absolute()
-        if not (self.path / RECORD).exists() and self._job() is None:
+        if not (self.path / RECORD).exists() and find_job(self.path) is None:
             found = "is a sweep. Name one of its jobs" if (self.path / JOURNAL).exists() else None
             raise RequestError(f"{self.path} {found or 'holds no run. Check the path'}.")
 
@@ -43,12 +42,12 @@ class Run:
     @property
     def status(self) -> str:
         """How it stands, as `berth status` says: "finished", "failed", "stopped" and so on."""
-        return self._status().status
+        return status_in_sweep(self.path).status
 
     @property
     def error(self) -> str | None:
         """Why it failed, if it did."""
-        return self._status().error
+        return status_in_sweep(self.path).error
 
     @property
     def config(self) -> Values:
@@ -82,14 +81,9 @@ class Run:
         finally:
             sys.path[:] = path
 
-    def _status(self) -> RunStatus:
-        if found := self._job():
-            return run_status(self.path, found[1], in_use(found[0]))
-        return run_status(self.path)
-
     def _stored(self) -> dict[str, Any]:
         stored = Checkpoints(self.path).read_config()
-        if stored is None and (found := self._job()):  # it has not started
+        if stored is None and (found := find_job(self.path)):  # it has not started
             stored = found[1].get("config")
         if stored is None:
             from ..config.files import read_hydras_copy
@@ -97,11 +91,3 @@ class Run:
             if (stored := read_hydras_copy(self.path)) is None:
                 raise RequestError(f"{self.path} has lost its config.json. Restore it from a copy.")
         return stored
-
-    def _job(self) -> tuple[Path, dict[str, Any]] | None:
-        """Find the sweep that it is a job of, and its entry in that sweep's journal."""
-        for sweep in (folder for folder in self.path.parents if (folder / JOURNAL).exists()):
-            for job in read_jobs(sweep):
-                if os.path.normpath(sweep / job.get("folder", "")) == os.path.normpath(self.path):
-                    return sweep, job
-        return None

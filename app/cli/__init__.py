@@ -9,11 +9,16 @@ from collections.abc import Callable
 
 from .. import terminal
 from ..errors import BerthError, RequestError, Stopped, explaining_storage, suggest
+from ..process.output import start_detached
 from ..process.signals import exit_despite_threads, handling, stop_now
 
 log = logging.getLogger(__name__)
 
-COMMANDS = ("plan", "resume", "evaluate", "export", "status", "report", "doctor")
+COMMANDS = (
+    *("plan", "resume", "evaluate", "export", "report", "doctor"),
+    *("status", "logs", "stop", "clean"),
+)
+_DETACH = "--detach"
 
 
 def main() -> int:
@@ -23,7 +28,10 @@ def main() -> int:
         name, arguments = _split(sys.argv[1:])
         importlib.import_module(f".{name}", __name__).main(arguments)
 
-    trains = sys.argv[1:2] == ["resume"] or set(sys.argv[1:2]).isdisjoint(COMMANDS)
+    given = [argument for argument in sys.argv[1:] if argument != _DETACH]
+    trains = given[:1] == ["resume"] or set(given[:1]).isdisjoint(COMMANDS)
+    if trains and given != sys.argv[1:]:
+        return _detach(given)
     code = run(command, resumable=trains)
     exit_despite_threads(code)
     return code
@@ -53,6 +61,12 @@ def run(command: Callable[[], None], *, resumable: bool) -> int:
         log.exception("The run failed.")
         return 1
     return 0
+
+
+def _detach(arguments: list[str]) -> int:
+    codes: list[int] = []
+    failure = run(lambda: codes.append(start_detached("cli.detached", arguments)), resumable=True)
+    return failure or codes[0]
 
 
 def _split(arguments: list[str]) -> tuple[str, list[str]]:

@@ -21,7 +21,7 @@ from ..devices.verification import PlacementMonitor
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
 from ..errors import RequestError, suggest
-from ..hydra_adapter.job_settings import kept_variables, look_where_it_ran
+from ..hydra_adapter.job_settings import choose_code, kept_variables
 from ..hydra_adapter.overrides import parse_overrides
 from ..hydra_adapter.request import check_values
 from ..process.parent import set_as_users, set_planned_variables
@@ -68,7 +68,10 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     # Where it trained says nothing about this node.
     fresh: Values = {"device": _ANYWHERE, "tracker.name": "local", "vecenv.workers": "auto"}
     fresh |= {"eval.video": changes.pop("video", False), "callbacks": []}
-    look_where_it_ran(run)
+    snapshot = checked_config(
+        overridden(stored, {"snapshot": changes.get("snapshot", True)})
+    ).snapshot
+    choose_code(run, run, overridden(stored, changes), snapshot)
     set_as_users(kept_variables(run, stored))
     # What the run was evaluated on becomes its env, so that what is typed here wins over it.
     own = checked_config(overridden(stored, fresh))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ..config.files import holding_files
 from ..errors import RequestError
 from ..hydra_adapter.origins import naming_files
 from ..hydra_adapter.request import CommandLine, check_request, output_folder
@@ -10,6 +11,7 @@ from ..hydra_adapter.resuming import resume_same_run, resume_same_sweep
 from ..hydra_adapter.sweeps import holds_sweep, is_search, start_grid
 from ..hydra_adapter.tasks import run_single
 from ..runs.folder import check_unused, holds_run
+from ..snapshots.choice import submitted_code
 
 OnFolder = Callable[[Path, bool], None]
 
@@ -20,7 +22,8 @@ def main(arguments: list[str], on_folder: OnFolder = lambda folder, is_sweep: No
     if command.answer_flags():
         return
     if (composed := command.compose_single()) is None:
-        _sweep(command, on_folder)
+        with holding_files():
+            _sweep(command, on_folder)
         return
     config, folder = check_request(composed), output_folder(composed, "run")
     on_folder(folder, False)
@@ -28,7 +31,7 @@ def main(arguments: list[str], on_folder: OnFolder = lambda folder, is_sweep: No
         resume_same_run(folder, composed)
     else:
         check_unused(folder)
-        run_single(composed, config, folder, fresh=True)
+        run_single(composed, config, folder, submitted_code(bool(config.snapshot)))
 
 
 def _sweep(command: CommandLine, on_folder: OnFolder) -> None:

@@ -23,15 +23,28 @@ Key = tuple[str, ...]
 # What `${...}` refers to, directly or through one of the resolvers that take a key.
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?([\w.\[\]-]+)")
 _HYDRAS_KEYS = {"runtime.output_dir": RUN_FOLDER}
+_held: list[dict[Path, str]] = []
+
+
+@contextlib.contextmanager
+def holding_files() -> Iterator[None]:
+    """Read each file only once within the block, so that an edit cannot change a sweep midway."""
+    _held.append({})
+    try:
+        yield
+    finally:
+        _held.pop()
 
 
 @contextlib.contextmanager
 def reading_yaml(path: Path) -> Iterator[str]:
     """Yield a YAML file's text, and report any error in the block with its path and line."""
     try:
-        text = _decode(path)
-        _check_size(text, path)
-        yield text
+        texts = _held[-1] if _held else {}
+        if path not in texts:
+            _check_size(text := _decode(path), path)
+            texts[path] = text
+        yield texts[path]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise RequestError(f"{path}, line {line}: {error.problem}.") from None

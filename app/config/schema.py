@@ -58,6 +58,12 @@ def policy_kind(alias: str) -> str | None:
     return next((kind for kind, start in POLICY_KINDS.items() if start.lower() == stem), None)
 
 
+def parse_snapshot(value: object) -> bool | str:
+    """Parse `snapshot`: true, false or "original"."""
+    parsed: bool | str = either(flag, one_of("original"))(value)
+    return parsed
+
+
 def _or_auto(parser: Parser) -> Parser:
     """Make a parser that reads `auto` as None."""
     parse = either(parser, one_of("auto"))
@@ -290,6 +296,7 @@ class Config:
     callbacks: Calls = ()
     init_from: MaybeText = None
     resume: Annotated[Flag, Mark.OPERATIONAL | Mark.PERSONAL] = False
+    snapshot: Annotated[bool | str, parse_snapshot, _PLACEMENT | Mark.PERSONAL] = True
     # The plain values that it was read from, which is the form that is stored and shown.
     written: Values = field(default_factory=dict, compare=False, repr=False)
 

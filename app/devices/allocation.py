@@ -3,9 +3,10 @@
 Neither needs an env or torch, so both come before any process starts.
 """
 
+import contextlib
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,11 +18,12 @@ from ..process.parent import keep_open
 from .gpu import Gpu
 from .inventory import BUSY, Inventory, named_gpus, no_gpu
 from .learner_setup import SMALL, gains_from_gpu, policy_in_advance
-from .leases import LeaseError, take_lease, taking_turn
+from .leases import LeaseError, taking_turn
+from .waiters import Place, would_be_given_up
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -139,10 +141,19 @@ def choose_gpu(candidates: Iterable[Gpu], inventory: Inventory) -> Gpu | None:
     return min(candidates, key=load, default=None)
 
 
-def allocate(request: Request, inventory: Inventory) -> Allocation:
-    """Choose a single run's GPUs as the node now stands, without leasing them."""
-    chosen = choose_gpu(inventory.usable, inventory) if request.needs.any_gpu else None
-    waiting = bool(request.waits and chosen and not inventory.is_free(chosen))
+def allocate(request: Request, inventory: Inventory, promised: Collection[Gpu] = ()) -> Allocation:
+    """Choose a single run's GPUs as the node now stands, without leasing them.
+
+    `promised` are those that go to someone ahead in the queue. Even a run that would share a GPU
+    waits for one that is about to be free.
+    """
+    free = [gpu for gpu in inventory.usable if inventory.is_free(gpu)]
+    soon = would_be_given_up(inventory) | set(free).intersection(promised)
+    waiting, chosen = bool(soon.intersection(request.needs.named)), None
+    if request.needs.any_gpu:
+        chosen = choose_gpu([gpu for gpu in free if gpu not in promised], inventory)
+        waiting |= not chosen and bool(request.waits or soon)
+        chosen = chosen or choose_gpu(inventory.usable, inventory)
     if chosen and not waiting and inventory.is_filled(chosen):
         chosen = None
     found = Allocation(inventory.cores, inventory.memory, request.needs.named, chosen)
@@ -151,34 +162,52 @@ def allocate(request: Request, inventory: Inventory) -> Allocation:
     return replace(found, waiting=waiting, shared=shared)
 
 
-def lease_gpus(request: Request, inventory: Inventory, folder: Path) -> Allocation:
+def lease_gpus(
+    request: Request, inventory: Inventory, folder: Path, on_wait: Callable[[], None] | None = None
+) -> Allocation:
     """Lease a single run's GPUs until this process and its children end."""
-    allocation, leases = take_leases(request, inventory, folder)
+    allocation, leases = take_leases(request, inventory, folder, on_wait=on_wait)
     keep_open(leases)
     return allocation
 
 
 def take_leases(
-    request: Request, inventory: Inventory, folder: Path, waiting: int = logging.INFO
+    request: Request,
+    inventory: Inventory,
+    folder: Path,
+    level: int = logging.INFO,
+    on_wait: Callable[[], None] | None = None,
 ) -> tuple[Allocation, list[int]]:
-    """Lease GPUs, waiting if a free one was asked for, and saying so at the log level `waiting`.
+    """Lease GPUs, waiting in the node's queue if need be. Each lease lasts until it is closed.
 
-    Each lease is an open file, and lasts until that is closed.
+    If it must wait, it says so at the log `level`, and calls `on_wait` once it has its place.
     """
-    said = None
-    while (allocation := allocate(request, inventory)).gpus:
-        try:
-            with taking_turn() as holders:
-                inventory = replace(inventory, holders=holders)
-                if not (allocation := allocate(request, inventory)).waiting:
-                    return allocation, [take_lease(gpu, folder) for gpu in allocation.gpus]
-        except LeaseError as error:
-            log.warning("%s This run goes on without a lease.", error)
-            break
-        if said != (said := inventory.who_has(inventory.usable)):
-            log.log(waiting, "Waiting for a free GPU:\n%s", said)
-        time.sleep(_POLL_SECONDS)
-        inventory = inventory.refreshed()
+    needs, said = request.needs, None
+    allocation = allocate(request, inventory)
+    with contextlib.closing(Place(needs.named, inventory.usable if needs.any_gpu else ())) as place:
+        while allocation.gpus:
+            try:
+                with taking_turn() as holders:
+                    inventory = replace(inventory, holders=holders)
+                    allocation = allocate(request, inventory, place.promised(inventory))
+                    if not allocation.waiting:
+                        if (leases := place.take(allocation.gpus, holders, folder)) is not None:
+                            return allocation, leases
+                        continue
+                    # It will share the GPUs that it names with any holder that does not give way.
+                    ceded = would_be_given_up(inventory)
+                    alone = [g for g in needs.named if g in ceded or not inventory.holders_of(g)]
+                    place.wait(folder, named=alone)
+            except LeaseError as error:
+                log.warning("%s This run goes on without a lease.", error)
+                break
+            if said != (said := inventory.who_has(inventory.usable)):
+                log.log(level, "Waiting for a free GPU:\n%s", said)
+            if on_wait:
+                on_wait()
+                on_wait = None
+            time.sleep(_POLL_SECONDS)
+            inventory = inventory.refreshed()
     return allocation, []
 
 

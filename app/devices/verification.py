@@ -1,6 +1,7 @@
 """Verify placement: compare what each process sees, and what NVML lists, with the plan."""
 
 import contextlib
+import json
 import logging
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -157,6 +158,15 @@ def judge(
         "torch_imported": report.torch_imported,
         "threads": report.threads,
     }
+
+
+def opened_no_context(folder: Path) -> bool:
+    """Say whether a run's plan.json has seen every process, and none computing or rendering."""
+    try:
+        seen = [p["observed"] for p in json.loads((folder / "plan.json").read_bytes())["processes"]]
+    except (OSError, ValueError):
+        return False
+    return all(each and not each["contexts"] and not each["graphics"] for each in seen)
 
 
 def pids_are_the_hosts() -> bool:

@@ -21,6 +21,7 @@ from ..devices.inventory import Inventory
 from ..errors import RequestError, describe
 from ..runs.atomic import atomic_files
 from ..runs.folder import RECORD, read_record
+from ..snapshots.choice import Code, code_for_stored
 from .compose import as_written, resolved
 
 HydraSettings = dict[str, Any]  # a part of the `hydra` node, unresolved
@@ -141,10 +142,18 @@ def _lasting(hydra: HydraSettings) -> HydraSettings:
     return kept
 
 
-def look_where_it_ran(run: Path) -> None:
-    """Look for the user's modules where a run was started, if the current folder lacks them."""
+def look_where_it_ran(run: Path) -> list[str]:
+    """Look for the user's modules where a run was started, if the current folder lacks them.
+
+    Returns those folders, first the one where the command was typed.
+    """
     # They differ under hydra.job.chdir, and a job that is still queued has only the second.
     typed_in = kept_settings(run).get("runtime", {}).get("cwd")
-    for folder in (read_record(run).get("working_dir"), typed_in):
-        if isinstance(folder, str) and folder not in sys.path:
-            sys.path.append(folder)
+    folders = [f for f in (read_record(run).get("working_dir"), typed_in) if isinstance(f, str)]
+    sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    return folders[::-1]
+
+
+def choose_code(folder: Path, run: Path, values: object, snapshot: bool | str) -> Code:
+    """Find the user's code for the run or sweep in `folder`. `run` is it, or one of its jobs."""
+    return code_for_stored(folder, [values, kept_settings(run)], snapshot, look_where_it_ran(run))

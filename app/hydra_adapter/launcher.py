@@ -47,19 +47,20 @@ class Launcher:
     ) -> None:
         """Get ready for a sweep of `task_function`."""
 
-        def make_task(job: HydraJob, composed: DictConfig, inventory: Inventory) -> Task:
-            if isinstance(task_function, TrainingTasks):
-                return task_function(job, composed, inventory)
+        def application(job: HydraJob, composed: DictConfig, inventory: Inventory) -> Task:
             return ApplicationTask(job, task_function, inventory)
 
-        self._sweep = Sweep(config, open_executor(self._settings), hydra_context.callbacks)
-        self._composer = Composer(hydra_context.config_loader, self._sweep, make_task)
+        ours = task_function if isinstance(task_function, TrainingTasks) else None
+        executor, code = open_executor(self._settings), ours.code if ours else None
+        self._sweep = Sweep(config, executor, hydra_context.callbacks, code)
+        self._composer = Composer(hydra_context.config_loader, self._sweep, ours or application)
 
     @_refusals()
     def launch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         """Run one batch of the sweeper's jobs. Hydra itself calls the sweep's callbacks."""
         jobs = [self._composer.job(n, list(each)) for n, each in enumerate(batch, first_number)]
         with locked(self._sweep.folder):
+            self._sweep.code.freeze(self._sweep.folder)
             run_sweep(source := JobSource(jobs), self._sweep.executor, self._sweep.folder)
         return [_job_return(job, source) for job in jobs]
 

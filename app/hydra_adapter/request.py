@@ -27,7 +27,13 @@ log = logging.getLogger(__name__)
 
 # What only a sweep reads, each with the value that asks for nothing.
 _FOR_SWEEPS: dict[str, dict[str, Any]] = {
-    "launcher": {"gpus": None, "jobs_per_gpu": 1, "retries": 0, "fail_fast": False},
+    "launcher": {
+        "gpus": None,
+        "jobs_per_gpu": 1,
+        "preemptible": False,
+        "retries": 0,
+        "fail_fast": False,
+    },
     "sweeper": {"max_batch_size": None},
 }
 
@@ -117,6 +123,11 @@ def check_request(composed: DictConfig) -> Config:
             raise RequestError(
                 f"init_from={config.init_from}: there is no such file. Give a model.zip."
             )
+        if config.snapshot == "original" and not config.resume:
+            raise RequestError(
+                "snapshot=original is for `resume`, `evaluate` and `export`. A new run copies your "
+                "code as it is now, so leave it out."
+            ).about("snapshot")
         variables = resolved(composed.hydra.job.env_set)
         for name in CHOOSING_GPUS:
             if name in variables and variables[name] != os.environ.get(name):

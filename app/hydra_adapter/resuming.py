@@ -8,7 +8,9 @@ from typing import cast
 import yaml
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from ..config.files import holding_files
 from ..config.resume_overrides import check_same_experiment, with_resume_overrides
+from ..config.rules import checked_config
 from ..config.schema import Config, Values, escaped, with_folder
 from ..errors import RequestError, check_extra
 from ..runs.checkpoints import Checkpoints
@@ -20,7 +22,7 @@ from ..sweeps.executors import executor_name, open_executor
 from ..sweeps.job import Job
 from ..sweeps.queue import JobSource
 from .compose import as_written, resolved
-from .job_settings import look_where_it_ran, restore_settings
+from .job_settings import choose_code, look_where_it_ran, restore_settings
 from .jobs import HydraJob, freeze
 from .overrides import parse_overrides
 from .request import CommandLine, check_values
@@ -30,15 +32,19 @@ from .tasks import TrainingTask, run_single
 log = logging.getLogger(__name__)
 
 _FOR_LAUNCHER = re.compile(r"\+*hydra[./]launcher[.=]")
+_ORIGINAL = re.compile(r"\+*snapshot=original", re.IGNORECASE)
 _FINDING_IT = re.compile(r"\+*hydra\.(sweep\.dir|run\.dir|mode)=")
 
 
 def resume(folder: Path, overrides: list[str]) -> None:
     """Go on with the run, the sweep or the search in a folder."""
+    others = [override for override in overrides if not _ORIGINAL.fullmatch(override)]
+    original = others != overrides  # which holds for this resume alone, so it is not stored
     if holds_sweep(folder):
-        _resume_sweep(folder, overrides)
+        _resume_sweep(folder, others, original)
     else:
-        _resume_run(folder, with_resume_overrides(_stored(folder), parse_overrides(overrides)))
+        values = with_resume_overrides(_stored(folder), parse_overrides(others))
+        _resume_run(folder, values, original)
 
 
 def resume_same_run(folder: Path, composed: DictConfig) -> None:
@@ -49,7 +55,7 @@ def resume_same_run(folder: Path, composed: DictConfig) -> None:
     keys = [f"{key}.{k}" for key, node in changed.items() if isinstance(node, dict) for k in node]
     keys += [key for key, value in changed.items() if not isinstance(value, dict)]
     check_same_experiment(stored, values, [key for key in keys if not key.startswith("preset.")])
-    _resume_run(folder, values, composed)
+    _resume_run(folder, values, _asks_for_original(composed), composed)
 
 
 def resume_same_sweep(sweep: Path, master: DictConfig) -> None:
@@ -63,7 +69,16 @@ def resume_same_sweep(sweep: Path, master: DictConfig) -> None:
         )
     # A resume takes what it can of Hydra's keys that are new, and refuses the rest by name.
     new = [o for o in given["hydra"] if o not in before["hydra"] and not _FINDING_IT.match(o)]
-    _resume_sweep(sweep, [o for o in given["hydra"] if _FOR_LAUNCHER.match(o) or o in new])
+    overrides = [o for o in given["hydra"] if _FOR_LAUNCHER.match(o) or o in new]
+    _resume_sweep(sweep, overrides, _asks_for_original(master))
+
+
+def _asks_for_original(composed: DictConfig) -> bool:
+    return str(composed.get("snapshot")).lower() == "original"
+
+
+def _snapshot(values: Values, original: bool) -> bool | str:
+    return "original" if original else bool(checked_config(values).snapshot)
 
 
 def _stored(folder: Path) -> Values:
@@ -75,27 +90,35 @@ def _stored(folder: Path) -> Values:
     return stored
 
 
-def _resume_run(folder: Path, values: Values, given: DictConfig | None = None) -> None:
+def _resume_run(
+    folder: Path, values: Values, original: bool, given: DictConfig | None = None
+) -> None:
     with locked(folder):
+        code = choose_code(folder, folder, values, _snapshot(values, original))
         if config := _if_unfinished(folder, values):
             composed = _composed(given or CommandLine().compose(), values, folder)
-            run_single(composed, config, folder, fresh=False)
-        else:
-            steps = f"{read_record(folder)['timesteps']:,}"
-            log.info(
-                "%s has finished, at %s steps. To go on, give more total_timesteps.", folder, steps
-            )
+            run_single(composed, config, folder, code)
+            return
+        further = "To go on, give more total_timesteps."
+        if Checkpoints(folder).cleaned:
+            further = "It has been cleaned, so only a new run with init_from can train it further."
+        log.info(
+            "%s has finished, at %s steps. %s",
+            folder,
+            f"{read_record(folder)['timesteps']:,}",
+            further,
+        )
 
 
-def _resume_sweep(folder: Path, overrides: list[str]) -> None:
-    with locked(folder):
+def _resume_sweep(folder: Path, overrides: list[str], original: bool) -> None:
+    with locked(folder), holding_files():
         if (folder / STUDY).exists():
             check_extra("A search", "search", "optuna")
             from .searches import resume_search
 
-            resume_search(folder, overrides)
+            resume_search(folder, overrides, original)
         else:
-            _resume_grid(folder, overrides)
+            _resume_grid(folder, overrides, original)
 
 
 def _earlier(sweep: Path) -> DictConfig | None:
@@ -109,7 +132,7 @@ def _earlier(sweep: Path) -> DictConfig | None:
     return earlier
 
 
-def _resume_grid(folder: Path, overrides: list[str]) -> None:
+def _resume_grid(folder: Path, overrides: list[str], original: bool) -> None:
     for_launcher = [o.lstrip("+") for o in overrides if _FOR_LAUNCHER.match(o)]
     changes = parse_overrides([o for o in overrides if not _FOR_LAUNCHER.match(o)])
     before = resolved(earlier.hydra.launcher) if (earlier := _earlier(folder)) else {}
@@ -118,26 +141,31 @@ def _resume_grid(folder: Path, overrides: list[str]) -> None:
     if executor_name(launcher) == executor_name(before):
         typed = {override.partition("=")[0].rpartition(".")[2] for override in for_launcher}
         launcher |= {key: value for key, value in before.items() if key not in typed}
-    executor, unfinished = open_executor(launcher, resuming=True), []
-    for entry in read_jobs(folder):
-        if entry.get("config") is None:
-            raise RequestError(
-                f"{folder} is another application's sweep, which Berth cannot resume."
-            )
-        run = folder / entry["folder"]
-        stored = Checkpoints(run).read_config() or entry["config"]
-        if config := _if_unfinished(run, with_resume_overrides(stored, changes)):
-            unfinished.append((entry["job"], entry["overrides"], run, config))
+    executor, entries = open_executor(launcher, resuming=True), read_jobs(folder)
+    if any(entry.get("config") is None for entry in entries):
+        raise RequestError(f"{folder} is another application's sweep, which Berth cannot resume.")
+    runs = [folder / entry["folder"] for entry in entries]
+    values = [
+        with_resume_overrides(Checkpoints(run).read_config() or entry["config"], changes)
+        for run, entry in zip(runs, entries, strict=True)
+    ]
+    code = choose_code(folder, runs[0], values, _snapshot(values[0], original)) if runs else None
+    unfinished = [
+        (entry["job"], entry["overrides"], run, config)
+        for entry, run, own in zip(entries, runs, values, strict=True)
+        if (config := _if_unfinished(run, own))
+    ]
     if not unfinished:
         log.info("Every job of %s has finished.", folder)
         return
     (earlier or master).hydra.sweep.dir = escaped(str(folder))  # wherever it is now
-    sweep, jobs = Sweep(earlier or master, executor), []
+    sweep, jobs = Sweep(earlier or master, executor, code=code), []
     for number, swept, run, config in unfinished:
         composed = _composed(master, config.written, run)
         composed.hydra.overrides.task = swept
         job = HydraJob(sweep.hydra, freeze(composed), number, run)
         jobs.append(Job(number, swept, run, TrainingTask(job, config, executor.inventory)))
+        executor.check_task(jobs[-1].task)
     # Now, or an interruption would lose the changes to the jobs that are still queued.
     for *_, run, config in unfinished:
         if Checkpoints(run).read_config() and not in_use(run):

@@ -40,10 +40,10 @@ from ..sweeps.search import (
     stored_request,
 )
 from .compose import as_written, resolved
-from .job_settings import look_where_it_ran
+from .job_settings import choose_code
 from .overrides import normalise, parse_overrides
 from .request import CommandLine
-from .sweeps import Composer, JobRefused, Sweep, TrainingTasks
+from .sweeps import Composer, JobRefused, Sweep, TrainingTasks, code_of, wants_snapshot
 from .tasks import TrainingTask
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class Search:
 
 def start_search(command: CommandLine, master: DictConfig) -> None:
     """Check a new search, and run it."""
-    search, args = Search(command, Sweep(master)), command.args
+    search, args = Search(command, Sweep(master, code=code_of(master))), command.args
     flags = {"--config-dir": args.config_dir, "--config-path": args.config_path}
     given = [f"{flag}={Path(path).absolute()}" for flag, path in flags.items() if path]
     with locked(search.sweep.folder):
@@ -124,7 +124,7 @@ def start_search(command: CommandLine, master: DictConfig) -> None:
         search.run([*given, f"--config-name={args.config_name}", *args.overrides], [])
 
 
-def resume_search(folder: Path, overrides: list[str]) -> None:
+def resume_search(folder: Path, overrides: list[str], original: bool) -> None:
     """Go on with the search in a locked folder. New trials are composed as the first ones were."""
     request = stored_request(open_study(folder))
     for_hydra = [o for o in overrides if o.lstrip("+").startswith("hydra")]
@@ -138,11 +138,13 @@ def resume_search(folder: Path, overrides: list[str]) -> None:
     if any(o.startswith("hydra/launcher=") for o in for_hydra):
         arguments = [a for a in arguments if not a.lstrip("+").startswith("hydra.launcher.")]
     arguments = [*arguments, *for_hydra]
-    look_where_it_ran(folder / "0")
     if stored := Checkpoints(folder / "0").read_config():
         with_resume_overrides(stored, parse_overrides(for_jobs))  # refuses another experiment
     command = CommandLine([*arguments, *for_jobs, f"hydra.sweep.dir={folder}"])
-    Search(command, Sweep(command.compose_sweep())).run(arguments, for_jobs)
+    master = command.compose_sweep()
+    snapshot = "original" if original else wants_snapshot(master)
+    code = choose_code(folder, folder / "0", stored, snapshot)
+    Search(command, Sweep(master, code=code)).run(arguments, for_jobs)
 
 
 def parse_space(overrides: Sequence[str], loader: ConfigLoader | None = None) -> Space:

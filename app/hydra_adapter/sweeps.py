@@ -1,5 +1,6 @@
 """Compose a sweep's jobs from Hydra's overrides, and run them with Hydra's callbacks."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -19,11 +20,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from .. import terminal
 from ..config.fields import leaves
 from ..config.rules import checked_config
+from ..config.schema import parse_snapshot
 from ..devices.inventory import Inventory
 from ..errors import RequestError, check_extra
 from ..runs.folder import check_unused
 from ..runs.journal import JOURNAL, STUDY
 from ..runs.lock import locked
+from ..snapshots.choice import Code, submitted_code
 from ..sweeps.executors import Executor, open_executor
 from ..sweeps.job import Job, Task
 from ..sweeps.queue import JobSource, run_sweep
@@ -58,9 +61,11 @@ class Sweep:
         master: DictConfig,
         executor: Executor | None = None,
         callbacks: Callbacks | None = None,
+        code: Code | None = None,
     ) -> None:
         """`callbacks` are by default those that `hydra.callbacks` names."""
         self.master, self.folder = master, Path(str(master.hydra.sweep.dir)).absolute()
+        self.code = code or Code()
         self.executor = executor or open_executor(
             resolved(master.hydra.launcher), resuming=holds_sweep(self.folder)
         )
@@ -70,6 +75,7 @@ class Sweep:
     def run(self, source: JobSource) -> None:
         """Run a source's jobs between Hydra's callbacks. Call it with the folder locked."""
         name = self.master.hydra.job.config_name
+        self.code.freeze(self.folder)
         self._callbacks.on_multirun_start(config=self.master, config_name=name)
         if source.needs:
             run_sweep(source, self.executor, self.folder)
@@ -104,10 +110,13 @@ class Composer:
         try:
             with naming_files(config), resolving():
                 self._check_shared(config)
+                if isinstance(self._make_task, TrainingTasks):
+                    _check_same_snapshot(config, self._sweep.master)
                 sweep = config.hydra.sweep
                 folder = Path(str(sweep.dir), str(sweep.subdir)).absolute()
             job = HydraJob(self._sweep.hydra, frozen, number, folder)
             task = self._make_task(job, config, self._sweep.executor.inventory)
+            self._sweep.executor.check_task(task)
         except RequestError as error:
             refusal = JobRefused(f"Job {number} ({' '.join(overrides)}): {error}")
             refusal.cause = str(error)
@@ -133,9 +142,12 @@ class Composer:
 class TrainingTasks:
     """Makes a training run of each job. As a sweep's task function, it stands for them all."""
 
-    def __init__(self, fresh: bool = True) -> None:
-        """`fresh` is whether each job must have a folder that no run has used."""
-        self._fresh = fresh
+    def __init__(self, fresh: bool = True, code: Code | None = None) -> None:
+        """`fresh` is whether each job must have a folder that no run has used.
+
+        `code` is for the launcher, where another's sweeper calls that.
+        """
+        self._fresh, self.code = fresh, code
         self._folders: set[Path] = set()
 
     def __call__(self, job: HydraJob, composed: DictConfig, inventory: Inventory) -> TrainingTask:
@@ -167,7 +179,7 @@ def grid_jobs(command: CommandLine, sweep: Sweep) -> list[Job]:
 def start_grid(command: CommandLine, master: DictConfig) -> None:
     """Run a sweep whose jobs a sweeper of Hydra's chooses."""
     if not _is_basic(master):  # another's sweeper calls Berth's launcher for each of its batches
-        task: Any = TrainingTasks()
+        task: Any = TrainingTasks(code=code_of(master))
         with explaining_callbacks():
             command.hydra.multirun(command.args.config_name, task, command.args.overrides, False)
         return
@@ -176,11 +188,23 @@ def start_grid(command: CommandLine, master: DictConfig) -> None:
             "hydra.sweeper.max_batch_size is ignored: batches would leave GPUs idle, "
             "and hide jobs from `resume`."
         )
-    sweep = Sweep(master)
+    sweep = Sweep(master, code=code_of(master))
     jobs = grid_jobs(command, sweep)
     sweep.save_config()
     with locked(sweep.folder):
         sweep.run(JobSource(jobs))
+
+
+def code_of(master: DictConfig) -> Code:
+    """Read the user's code for a new sweep, unless it asks for no snapshot."""
+    return submitted_code(wants_snapshot(master))
+
+
+def wants_snapshot(master: DictConfig) -> bool:
+    """Say whether a sweep runs from a copy of the user's code. Its jobs refuse a wrong value."""
+    with contextlib.suppress(ValueError), resolving():
+        return bool(parse_snapshot(master.get("snapshot", True)))
+    return False
 
 
 def holds_sweep(folder: Path) -> bool:
@@ -193,6 +217,11 @@ def is_search(master: DictConfig) -> bool:
     if searching := master.hydra.runtime.choices.get("hydra/sweeper") == "optuna":
         check_extra("hydra/sweeper=optuna", "search", "optuna")
     return bool(searching)
+
+
+def _check_same_snapshot(config: DictConfig, master: DictConfig) -> None:
+    if config.get("snapshot") != master.get("snapshot"):
+        raise RequestError("snapshot is the whole sweep's. Give it one value on the command line.")
 
 
 def _is_basic(master: DictConfig) -> bool:

@@ -15,15 +15,19 @@ from omegaconf import DictConfig
 from .. import terminal
 from ..config.rules import checked_config
 from ..config.schema import Config
-from ..devices.allocation import Allocation, Needs, lease_gpus
+from ..devices.allocation import Allocation, Needs, allocate, lease_gpus
 from ..devices.device_plan import Plan
 from ..devices.gpu import MASK
 from ..devices.inventory import Inventory, take_inventory
 from ..devices.planner import checked_request, make_plan, variables_for
 from ..devices.rendering import probe_rendering
+from ..devices.verification import opened_no_context
+from ..process.output import OUTPUT, detach, kept_in
 from ..process.parent import Variables
-from ..runs.folder import check_unused
+from ..runs.checkpoints import Checkpoints
+from ..runs.folder import check_unused, queued, read_record
 from ..runs.lock import locked
+from ..snapshots.choice import Code, running_version
 from ..sweeps.job import Task
 from ..tracking.wandb import check_own_ids
 from .job_settings import (
@@ -38,19 +42,39 @@ from .jobs import HydraJob, raise_if_failed, run_as_job
 from .origins import naming_files
 
 
-def run_single(composed: DictConfig, config: Config, folder: Path, *, fresh: bool) -> None:
-    """Lease GPUs and train, outside any sweep. The caller locks a folder that is not `fresh`."""
+def run_single(composed: DictConfig, config: Config, folder: Path, code: Code) -> None:
+    """Lease GPUs and train, outside any sweep. The caller locks the folder of a resume."""
     enter_folder(composed, folder)
     callbacks, name = make_callbacks(composed), composed.hydra.job.config_name
     inventory = with_env_set(take_inventory())
-    with naming_files(composed):
-        allocation = lease_gpus(checked_request(config, inventory), inventory, folder)
-        plan = make_plan(config, inventory, allocation, probe_rendering)
-    callbacks.on_run_start(config=composed, config_name=name)
-    with locked(folder) if fresh else contextlib.nullcontext():
-        if fresh:
-            check_unused(folder)  # again: another run may have used it while this one waited
-        keep_settings(settings_of(composed), folder)
+    with contextlib.ExitStack() as held:
+
+        @functools.cache
+        def claim_folder() -> None:
+            if code.fresh:
+                held.enter_context(locked(folder))
+                check_unused(folder)  # again, now that no other run can take it
+            if (folder / OUTPUT).exists():  # or `berth logs` would stop where that file does
+                held.enter_context(kept_in(folder))
+            keep_settings(settings_of(composed), folder)
+            code.freeze(folder)
+
+        def on_wait() -> None:
+            """Leave a run that can be seen, stopped and resumed, unless it would be refused."""
+            make_plan(config, inventory, allocate(request, inventory))
+            claim_folder()
+            if read_record(folder).get("status") != "finished":
+                Checkpoints(folder).write_config(config.written)
+            waiting.enter_context(queued(folder, config.total_timesteps, running_version()))
+            detach(folder)
+
+        with contextlib.ExitStack() as waiting:
+            with naming_files(composed):
+                request = checked_request(config, inventory)
+                allocation = lease_gpus(request, inventory, folder, on_wait)
+                plan = make_plan(config, inventory, allocation, probe_rendering)
+            callbacks.on_run_start(config=composed, config_name=name)
+        claim_folder()
         result = run_as_job(lambda _: _train(config, inventory, plan, folder), composed, callbacks)
     callbacks.on_run_end(config=composed, config_name=name, job_return=result)
     raise_if_failed(result)
@@ -95,6 +119,16 @@ class TrainingTask(_HydraTask):
     def preview(self, inventory: Inventory, allocation: Allocation) -> Plan:
         """Return the plan that the job would make of an allocation, but for how it renders."""
         return make_plan(self.config, inventory, allocation)
+
+    def advice(self, folder: Path) -> str | None:
+        devices = self.config.device
+        asked = {devices.spec, devices.learner, devices.envs, devices.eval} - {None, "cpu"}
+        if asked == {"auto"} and read_record(folder).get("timesteps") and opened_no_context(folder):
+            return (
+                f"Nothing in job {self.job.number} has opened a CUDA context. device=auto holds a "
+                f"GPU for each job only because {self.config.env.id} might use one."
+            )
+        return None
 
     def accept(self) -> None:
         if self._settings:

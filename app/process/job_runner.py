@@ -31,7 +31,9 @@ class JobRunner:
     def run(self, function: Callable[[], object]) -> Outcome:
         """Call the function. If it fails, print the error into the job's log."""
         try:
-            return Outcome(cloudpickle.dumps(function()))
+            result = function()
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or finished work would be done again
+            return Outcome(cloudpickle.dumps(result))
         except Exception as error:
             if isinstance(error, BerthError):
                 print(f"error: {error}", file=sys.stderr)

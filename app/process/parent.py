@@ -72,6 +72,11 @@ def keep_open(fds: Sequence[int]) -> None:
     _kept_open.extend(fds)
 
 
+def kept_open() -> list[int]:
+    """Return the file descriptors that `keep_open` was given: this process's leases."""
+    return list(_kept_open)
+
+
 def inherited_environ(variables: Variables | None = None) -> dict[str, str]:
     """Return the environment as the user set it, with `variables` on top.
 

@@ -6,6 +6,7 @@ for each array that it refers to.
 
 import contextlib
 import errno
+import itertools
 import json
 import logging
 import zipfile
@@ -26,6 +27,7 @@ FORMAT = 1
 State = dict[str, Any]
 _STATE_FILE = "state.json"
 _CHUNK = 2**22
+_CLEANED = "cleaned"
 
 
 class Checkpoints:
@@ -99,6 +101,22 @@ class Checkpoints:
         """List the checkpoint files, newest first."""
         found = (path for path in self._folder.glob("*.zip") if path.stem.isdecimal())
         return sorted(found, key=lambda path: int(path.stem), reverse=True)
+
+    @property
+    def cleaned(self) -> bool:
+        """Whether `clean` has removed the checkpoints."""
+        return (self._folder / _CLEANED).exists() and not self.files()
+
+    def removable(self) -> list[Path]:
+        """List the files that `clean` removes: the checkpoints, whole or not."""
+        broken = (self._folder.glob(pattern) for pattern in ("[0-9]*.damaged", ".*.zip.partial"))
+        return [*itertools.chain(*broken), *reversed(self.files())]
+
+    def clean(self) -> None:
+        """Remove the checkpoints, and note that they were removed on purpose."""
+        for path in self.removable():
+            path.unlink()
+        (self._folder / _CLEANED).touch()  # only now is there sure to be room
 
 
 def unreadable(path: Path, error: BaseException) -> BerthError:

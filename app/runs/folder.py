@@ -6,11 +6,10 @@ import json
 import os
 import platform
 import secrets
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
@@ -45,13 +44,13 @@ def versions() -> dict[str, str]:
     return found
 
 
-def git_commit() -> str | None:
-    """Return the git commit of the current folder, where the user's own code is, or None."""
-    try:
-        git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, timeout=10)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return git.stdout.decode().strip() if git.returncode == 0 else None
+@dataclass(frozen=True)
+class CodeVersion:
+    """Which version of the user's code a process runs. None is for what is not known."""
+
+    code_hash: str | None = None
+    git_commit: str | None = None
+    git_dirty: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class RunRecord:
 
     format: int = FORMAT
     id: str = field(default_factory=lambda: secrets.token_hex(6))  # also the W&B run's id
-    status: Literal["running", "finished", "failed", "stopped"] = "running"
+    status: Literal["queued", "running", "finished", "failed", "stopped"] = "running"
     timesteps: int = 0
     total_timesteps: int = 0
     saved_timesteps: int = 0  # those of model.zip and the last checkpoint
@@ -77,7 +76,10 @@ class RunRecord:
     stays: list[dict[str, Any]] = field(default_factory=list)
     host: str = field(default_factory=platform.node)
     versions: dict[str, str] = field(default_factory=versions)
-    git_commit: str | None = field(default_factory=git_commit)
+    code_hash: str | None = None  # of the user's source, as it last trained
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+    code_history: list[dict[str, Any]] = field(default_factory=list)  # each `CodeVersion` in turn
 
 
 def read_record(path: Path, *, strict: bool = False) -> dict[str, Any]:
@@ -94,6 +96,32 @@ def read_record(path: Path, *, strict: bool = False) -> dict[str, Any]:
             raise unreadable(path / RECORD, error) from None
         return {}
     return record if isinstance(record, dict) else {}
+
+
+def code_history(record: Mapping[str, Any]) -> list[CodeVersion]:
+    """List the versions of the user's code that have trained a run, from its record."""
+    entries = record.get("code_history") or ([record] if record else [])
+    return [CodeVersion(*(entry.get(f.name) for f in fields(CodeVersion))) for entry in entries]
+
+
+@contextlib.contextmanager
+def queued(path: Path, total_timesteps: int, code: CodeVersion) -> Iterator[None]:
+    """Mark a run as waiting for its GPU during the block. One that has finished stays so."""
+    record = read_record(path, strict=True)
+    if record.get("status") == "finished":
+        yield
+        return
+    folder = RunFolder(path, RunRecord(total_timesteps=total_timesteps, **asdict(code)))
+    record = record or asdict(folder.record)
+    folder.write_json(RECORD, record | {"status": "queued"})
+    try:
+        yield
+    except BaseException as error:
+        cause = None if isinstance(error, Stopped) else describe(error)
+        ending = {"status": "failed" if cause else "stopped", "error": cause, "ended": now()}
+        with contextlib.suppress(OSError):
+            folder.write_json(RECORD, record | ending)
+        raise
 
 
 def holds_run(path: Path) -> bool:
@@ -146,11 +174,16 @@ class RunFolder:
         self._finished: dict[str, Any] = {}  # the earlier record, if it had finished
 
     @classmethod
-    def open(cls, path: Path, total_timesteps: int) -> "RunFolder":
+    def open(cls, path: Path, total_timesteps: int, code: CodeVersion) -> "RunFolder":
         """Start a new record, keeping the history of the earlier one if the run has trained."""
         earlier = read_record(path, strict=True)
         trained = earlier.get("timesteps") or earlier.get("saved_timesteps")
         kept = {key: earlier[key] for key in _KEPT_ON_RESUME if trained and key in earlier}
+        # Steps that were never saved are trained again, so their code has left no trace.
+        history = code_history(earlier) if earlier.get("saved_timesteps") else []
+        if not history or history[-1].code_hash != code.code_hash:
+            history.append(code)
+        kept |= asdict(code) | {"code_history": list(map(asdict, history))}
         folder = cls(path, RunRecord(total_timesteps=total_timesteps, **kept))
         folder._finished = earlier if earlier.get("status") == "finished" else {}
         return folder
@@ -209,6 +242,8 @@ class RunFolder:
         cause = f"Training on to {self.record.total_timesteps:,} steps failed: {cause}"
         result = ("timesteps", "total_timesteps", "train_return", "eval_return", "exact")
         kept = {key: self._finished[key] for key in result if key in self._finished}
+        history = list(map(asdict, code_history(self._finished)))
+        kept |= history[-1] | {"code_history": history}
         self._end(status="finished", error=cause, **kept)
 
     def _end(self, **changes: Any) -> None:

@@ -47,3 +47,12 @@ def read_jobs(sweep: Path) -> list[dict[str, Any]]:
                 event = json.loads(line)
                 jobs.setdefault(event["job"], {}).update(event)
     return [jobs[number] for number in sorted(jobs)]
+
+
+def find_job(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """Find the sweep that an absolute folder is a job of, and its entry in that sweep's journal."""
+    for sweep in (parent for parent in folder.parents if (parent / JOURNAL).exists()):
+        for job in read_jobs(sweep):
+            if os.path.normpath(sweep / job.get("folder", "")) == os.path.normpath(folder):
+                return sweep, job
+    return None

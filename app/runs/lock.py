@@ -3,6 +3,9 @@
 Some cluster file systems have no `flock`, and on others it binds only one machine. So a writer also
 keeps touching an empty heartbeat file, which decides wherever `flock` cannot. The file's name says
 who the writer is, so it is never half written and needs no room on the disk.
+
+A writer is told to stop by a file that is named after its heartbeat. It then signals itself, so the
+request works from any machine or container, and can never reach another process.
 """
 
 import contextlib
@@ -12,6 +15,7 @@ import os
 import platform
 import re
 import secrets
+import signal
 import threading
 import time
 import zlib
@@ -27,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _LOCK = ".lock"
 BEAT_SECONDS = 5.0
+_LISTEN_SECONDS = 0.2
 # Well past the minute for which NFS may show an old time.
 STALE_SECONDS = 120.0
 _HEARTBEAT_NAME = re.compile(r"\.writer-(\w+)-(\d+)-(\d{1,9})-\w+")
@@ -50,6 +55,20 @@ class Heartbeat:
     def is_visible(self) -> bool:
         """Whether its process can be looked up from here."""
         return self.on_this_machine and self.namespace == _pid_namespace()
+
+    @property
+    def stop_request(self) -> Path:
+        """The file that tells its process to save and stop."""
+        return self.path.with_name(f".stop{self.path.name.removeprefix('.writer')}")
+
+    def process(self) -> psutil.Process | None:
+        """Return its process, if that can be seen to have the folder's lock open."""
+        lock = str(self.path.with_name(_LOCK).resolve())
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid) if self.is_visible else None
+            if process and any(file.path == lock for file in process.open_files()):
+                return process
+        return None
 
     def last_beat(self) -> float | None:
         """Return when the file was last touched, or None if it is gone."""
@@ -150,12 +169,17 @@ def _take_over(writer: Heartbeat, has_flock: bool) -> None:
             told = True
             log.info("Waiting to see whether a process elsewhere still has %s.", writer.path.parent)
         time.sleep(0.2)
+    _remove(writer)
+
+
+def _remove(writer: Heartbeat) -> None:
     with contextlib.suppress(OSError):
         writer.path.unlink()
+        writer.stop_request.unlink()
 
 
 def _refusal(folder: Path) -> RequestError:
-    return RequestError(f"{folder} is in use by another process. Stop that one first.")
+    return RequestError(f"{folder} is in use by another process. Stop that with `berth stop`.")
 
 
 def heartbeats(folder: Path) -> list[Heartbeat]:
@@ -171,7 +195,7 @@ def beating(folder: Path) -> Iterator[Heartbeat]:
     name = "-".join(map(str, (".writer", *who, secrets.token_hex(4))))
     own, ended = Heartbeat(folder.absolute() / name, *who), threading.Event()
     own.path.touch()
-    thread = threading.Thread(target=_beat, args=[own.path, ended], daemon=True)
+    thread = threading.Thread(target=_beat, args=[own, ended], daemon=True)
     thread.start()
     try:
         yield own
@@ -179,12 +203,18 @@ def beating(folder: Path) -> Iterator[Heartbeat]:
         ended.set()
         if os.getpid() == own.pid:  # and not a process that an env has forked
             thread.join()
-            with contextlib.suppress(OSError):
-                own.path.unlink()
+            _remove(own)
 
 
-def _beat(path: Path, ended: threading.Event) -> None:
-    while not ended.wait(BEAT_SECONDS):
+def _beat(own: Heartbeat, ended: threading.Event) -> None:
+    path, beaten_at, told = own.path, time.monotonic(), False
+    while not ended.wait(min(_LISTEN_SECONDS, BEAT_SECONDS)):
+        if not told and os.path.exists(own.stop_request):
+            told = True
+            os.kill(own.pid, signal.SIGTERM)
+        if time.monotonic() - beaten_at < BEAT_SECONDS:
+            continue
+        beaten_at = time.monotonic()
         with contextlib.suppress(OSError):
             if path.exists():
                 os.utime(path)

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import RequestError
 from .checkpoints import Checkpoints, unreadable
 from .folder import RECORD, read_record
-from .journal import JOURNAL, read_jobs
+from .journal import JOURNAL, find_job, read_jobs
 from .lock import in_use
 
 _SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return")
@@ -33,8 +33,8 @@ class RunStatus:
     """A run's status and error, with the contents of its run.json as `record`."""
 
     folder: Path
-    # "running", "finished", "failed", "stopped"; "dead" if it says that it runs and has no writer;
-    # "unreadable"; or for a sweep's job, "queued", "cancelled" or "pruned".
+    # "queued", "running", "finished", "failed", "stopped"; "dead" if it says that it is under way
+    # and has no writer; "unreadable"; or for a sweep's job, "cancelled" or "pruned".
     status: str
     error: str | None
     record: dict[str, Any]
@@ -57,6 +57,11 @@ class RunStatus:
         """Refuse a resume that would start from further back than the run's saved model."""
         saved, files = self.record.get("saved_timesteps"), Checkpoints(self.folder).files()
         further = f"To train that model further, start a run with init_from={self.folder}/model.zip"
+        if saved and not files and Checkpoints(self.folder).cleaned:
+            raise RequestError(
+                f"{self.folder} has been cleaned: `berth clean` removed its checkpoints, so it "
+                f"cannot be resumed. {further}."
+            )
         if saved and not files:
             raise RequestError(
                 f"{self.folder} has no checkpoint, and starting again would overwrite its model. "
@@ -77,13 +82,44 @@ def run_status(
     alive = in_use(folder)  # first, or a run that ends in between would look dead
     record = read_record(folder)
     status, error = record.get("status", "unreadable"), record.get("error")
-    if status == "running" and not alive:
+    if status in ("queued", "running") and not alive:
         status = "dead"
     if job is not None and not _record_outranks_journal(status, record, job, sweep_alive):
         status, error = job.get("status"), job.get("error")
         if status == "running" and not sweep_alive:
             status = "dead"
     return RunStatus(folder, str(status), error, record)
+
+
+def status_in_sweep(folder: Path) -> RunStatus:
+    """Like `run_status`, but it looks for the sweep that the absolute folder may be a job of."""
+    if found := find_job(folder):
+        return run_status(folder, found[1], in_use(found[0]))
+    return run_status(folder)
+
+
+def overall_status(folder: Path) -> str:
+    """Return the status of the run, the job or the sweep in an absolute folder."""
+    if (folder / JOURNAL).exists():
+        return str(_sweep(folder, details=False)["status"])
+    return status_in_sweep(folder).status
+
+
+def is_under_way(folder: Path) -> bool:
+    """Say whether a run, a job or a sweep is running or waiting."""
+    if in_use(folder):
+        return True
+    found = find_job(folder)
+    return bool(found and found[1].get("status") in ("queued", "running") and in_use(found[0]))
+
+
+def check_run_or_sweep(folder: Path) -> None:
+    """Refuse an absolute folder that is no run's, job's or sweep's."""
+    recorded = any(os.path.exists(folder / name) for name in (RECORD, JOURNAL))
+    if not (recorded or in_use(folder) or find_job(folder)):
+        raise RequestError(
+            f"{folder} holds no run, job or sweep. `berth status` lists those under a folder."
+        )
 
 
 def model_timesteps(folder: Path) -> int:
@@ -105,7 +141,7 @@ def _record_outranks_journal(
         return False
     began = record["stays"][-1].get("from", "") if record.get("stays") else ""
     since = began > job.get("time", "") or job.get("status") == "finished"
-    return since or status in ("running", "finished")
+    return since or status in ("queued", "running", "finished")
 
 
 def find_runs_and_sweeps(

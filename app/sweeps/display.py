@@ -2,9 +2,11 @@
 
 import contextlib
 import numbers
+import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from rich.live import Live
 from rich.text import Text
@@ -27,6 +29,7 @@ class Display:
         self._live: Live | None = None
         self._refreshed_at = 0.0
         self._waiting_for: str | None = None
+        self.has_advised = False
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
@@ -48,22 +51,41 @@ class Display:
         for job, name in zip(jobs, job_names([job.overrides for job in jobs]), strict=True):
             job.name = job.name or name
 
-    def say(self, text: str) -> None:
-        """Print a line."""
-        with contextlib.suppress(OSError):  # the terminal may have been closed
-            terminal.out.print(terminal.printable(text))
+    def say(self, text: str, *, on_terminal: bool = True) -> None:
+        """Print a line, which is also kept in the sweep's log."""
+        terminal.keep(text := terminal.printable(text))
+        if on_terminal or self._live is None:
+            with contextlib.suppress(OSError):  # the terminal may have been closed
+                terminal.out.print(text)
 
     def changed(self, job: Job) -> None:
         """Report that a job's status has changed."""
         self._waiting_for = None
-        subject = f"Job {job.number} ({job.name})".removesuffix(" ()")
         if job.status == "failed":
-            self.say(f"{subject} failed: {job.error}\n  Log: {job.log}")
-        elif self._live is None and job.status == "running":
-            again = f" (attempt {job.attempts})" if job.attempts > 1 else ""
-            self.say(f"{subject} started on {job.where}{again}")
-        elif self._live is None:
-            self.say(f"{subject} {job.status}")
+            self.say(f"{_subject(job)} failed: {job.error}\n  Log: {job.log}")
+        elif job.status == "running":
+            tries = job.attempts - job.preemptions
+            again = f" (attempt {tries})" if tries > 1 else ""
+            self.say(f"{_subject(job)} started on {job.where}{again}", on_terminal=False)
+        else:
+            self.say(f"{_subject(job)} {job.status}", on_terminal=False)
+
+    def giving_way(self, job: Job) -> None:
+        """Report that a preemptible job has been told to free its GPU."""
+        self.say(f"{_subject(job)} is saving, and giving way to an ordinary job")
+
+    def gave_way(self, job: Job) -> None:
+        """Report that a preemptible job has freed its GPU."""
+        self._waiting_for = None
+        self.say(f"{_subject(job)} gave way, and is queued again", on_terminal=False)
+
+    def advise(self, advice: str, sweep: Path) -> None:
+        """Say, once in a sweep, that its jobs hold GPUs for nothing, and how to free them."""
+        self.has_advised, folder = True, shlex.quote(str(sweep))
+        self.say(
+            f"{advice} If it never does, free the GPUs with device=cpu:\n"
+            f"  berth stop {folder} && berth resume {folder} device=cpu"
+        )
 
     def waiting(self, obstacle: str) -> None:
         """Say why jobs are waiting, unless that has just been said."""
@@ -95,3 +117,7 @@ class Display:
         if job.result is not None and isinstance(value := job.task.score(job.result), numbers.Real):
             score = f"{float(value):.6g}"
         return str(job.number), job.name, job.where, progress, score, job.status
+
+
+def _subject(job: Job) -> str:
+    return f"Job {job.number} ({job.name})".removesuffix(" ()")

@@ -9,6 +9,7 @@ from typing import Literal
 from ..config.schema import Config
 from ..devices.allocation import Allocation, Needs
 from ..devices.inventory import Inventory
+from ..process.output import OUTPUT
 from ..process.parent import Variables
 
 Status = Literal["queued", "running", "finished", "failed", "stopped", "cancelled", "pruned"]
@@ -37,6 +38,10 @@ class Task(ABC):
     def accept(self) -> None:  # noqa: B027 (most tasks have nothing to do here)
         """Write what must outlast the sweep's process. Called as the job is queued."""
 
+    def advice(self, folder: Path) -> str | None:
+        """Say what the job in `folder` has shown that the user should know, if anything."""
+        return None
+
 
 @dataclass(eq=False)
 class Job:
@@ -49,6 +54,7 @@ class Job:
     name: str = ""  # what tells it from the others
     status: Status = "queued"
     attempts: int = 0
+    preemptions: int = 0  # attempts that ended by giving way, which use up no retry
     gpus: list[str] = field(default_factory=list)  # by UUID
     where: str = ""  # the same, for people
     error: str | None = None
@@ -58,7 +64,7 @@ class Job:
     @property
     def log(self) -> Path:
         """The file that its process writes its output to."""
-        return self.folder / "output.log"
+        return self.folder / OUTPUT
 
     @property
     def settled(self) -> bool:

@@ -10,13 +10,17 @@ from pathlib import Path
 from ..devices.allocation import Needs
 from ..devices.inventory import DriverLost
 from ..errors import BerthError
+from ..process import output
 from ..process.signals import StopRequest, handling
 from ..runs.journal import append_event
+from ..runs.stop_requests import take_job_stops
 from .display import Display
 from .executors import Attempt, Executor
 from .job import Job, Status
 
 _TICK_SECONDS = 0.02
+_STOPS_SECONDS = 0.2
+_ADVICE_SECONDS = 30.0
 
 
 class JobSource:
@@ -50,9 +54,11 @@ class JobSource:
 def run_sweep(source: JobSource, executor: Executor, folder: Path) -> None:
     """Run a source's jobs on an executor. Grids, searches and resumes all come through here."""
     display, stop = Display(), StopRequest()
-    display.say(f"{source.title} in {folder}: {executor.prepare(source.needs)}")
-    with executor.connected(folder), handling(stop.receive), display.showing():
-        Queue(executor, folder, display).run(stop, source)
+    how = executor.prepare(source.needs)
+    with output.kept_in(folder):
+        display.say(f"{source.title} in {folder}: {how}")
+        with executor.connected(folder), handling(stop.receive), display.showing():
+            Queue(executor, folder, display).run(stop, source)
     stop.check()
 
 
@@ -64,7 +70,10 @@ class Queue:
         # A line for each kind of need, so that a job waiting for its card holds up no other.
         self._lines: dict[Needs, deque[Job]] = {}
         self._attempts: list[Attempt] = []
+        self._jobs: dict[int, Job] = {}
         self._pruned: set[Job] = set()
+        self._stopped: set[Job] = set()  # by `berth stop`
+        self._stops_at, self._advice_at = 0.0, time.monotonic() + _ADVICE_SECONDS
         self.halted: str | None = None  # why no more jobs are started
 
     @property
@@ -78,6 +87,7 @@ class Queue:
         self.display.add(jobs)
         for job in jobs:
             job.task.accept()
+            self._jobs[job.number] = job
             self._lines.setdefault(job.task.needs, deque()).append(job)
             folder = os.path.relpath(job.folder, self._sweep)
             self._note(
@@ -90,27 +100,27 @@ class Queue:
     def prune(self, job: Job) -> None:
         """Drop a job for good, stopping it if it is running."""
         self._pruned.add(job)
-        if job in (line := self._lines.get(job.task.needs, deque())):
-            line.remove(job)
-            job.status = "pruned"
-            self._note(job)
-        for attempt in self._attempts:
-            if attempt.job is job and not attempt.signalled:
-                attempt.stop()
+        self._withdraw(job, "pruned")
 
     def run(self, stop: StopRequest, source: JobSource) -> None:
         """Run until no job is waiting or running."""
         try:
+            take_job_stops(self._sweep)  # those that an earlier launcher never answered
             source.feed(self)  # before any signal is heeded, so that a resume knows every job
             while True:
                 if stop.number is not None:
                     self._halt(f"{signal.Signals(stop.number).name} arrived", stop_running=True)
+                self._heed_stops()
                 for attempt in list(self._attempts):
                     self._follow(attempt)
                 source.feed(self)
                 self._start_what_fits()
+                output.detach(self._sweep)  # every job now has its place
                 if not self._attempts and not any(self._lines.values()):
                     return
+                if time.monotonic() >= self._advice_at:
+                    self._advice_at = time.monotonic() + _ADVICE_SECONDS
+                    self._advise([a.job for a in self._attempts if a.job.status == "running"][:1])
                 self.display.refresh()
                 time.sleep(_TICK_SECONDS)
         finally:
@@ -120,10 +130,39 @@ class Queue:
             while self._attempts:
                 self._conclude(self._attempts[0])
 
+    def _heed_stops(self) -> None:
+        if time.monotonic() >= self._stops_at:
+            self._stops_at = time.monotonic() + _STOPS_SECONDS
+            for job in filter(None, map(self._jobs.get, take_job_stops(self._sweep))):
+                self._stopped.add(job)
+                self._withdraw(job, "cancelled")
+
+    def _withdraw(self, job: Job, status: Status) -> None:
+        """Take a waiting job out of its line, with that status, or tell a running one to stop."""
+        if job in (line := self._lines.get(job.task.needs, deque())):
+            line.remove(job)
+            job.status = status
+            self._note(job)
+            self.display.changed(job)
+        for attempt in self._attempts:
+            if attempt.job is job and not attempt.signalled:
+                attempt.stop()
+
+    def _advise(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            if job.gpus and not self.display.has_advised and (said := job.task.advice(job.folder)):
+                self.display.advise(said, self._sweep)
+
     def _start_what_fits(self) -> None:
+        # Jobs that name their card go first: the others can make do with any.
+        lines = dict(sorted(self._lines.items(), key=lambda item: item[0].any_gpu))
         try:
-            # Jobs that name their card go first: the others can make do with any.
-            for _, line in sorted(self._lines.items(), key=lambda item: item[0].any_gpu):
+            self._executor.keep_places(lines)
+            for attempt in self._executor.to_preempt(self._attempts):
+                attempt.preempted = True
+                attempt.stop()
+                self.display.giving_way(attempt.job)
+            for line in lines.values():
                 for attempt in self._executor.start(line, self._attempts) if line else ():
                     attempt.job.attempts += 1
                     self._attempts.append(attempt)
@@ -150,16 +189,24 @@ class Queue:
     def _conclude(self, attempt: Attempt) -> None:
         self._attempts.remove(attempt)
         job, settings = attempt.job, self._executor.settings
-        retry = attempt.conclude() and job.attempts <= settings.retries and not self.halted
+        again = attempt.conclude() and job.attempts - job.preemptions <= settings.retries
+        if gave_way := attempt.preempted and job.status == "stopped":
+            job.preemptions += 1
+        again = (again or gave_way) and not self.halted and job not in self._stopped
         if job in self._pruned and job.status != "finished":
-            job.status, retry = "pruned", False
-        self.display.changed(job)
-        self._note(job, error=job.error)
-        if retry:
+            job.status, again = "pruned", False
+        if again and gave_way:
+            self.display.gave_way(job)
+        else:
+            self.display.changed(job)
+        if job.status == "finished":
+            self._advise([job])
+        if again:
+            # In one event, or `berth stop` could take the job to have ended for good.
             job.status = "queued"
             self._lines[job.task.needs].appendleft(job)
-            self._note(job)
-        elif job.status == "failed" and settings.fail_fast:
+        self._note(job, error=job.error, **{"preemptions": job.preemptions} if gave_way else {})
+        if not again and job.status == "failed" and settings.fail_fast:
             self._halt(f"job {job.number} failed, and fail_fast is on", stop_running=True)
 
     def _halt(self, why: str, stop_running: bool = False) -> None:

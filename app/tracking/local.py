@@ -12,6 +12,8 @@ from pathlib import Path
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from .. import terminal
+from ..devices.leases import show_progress
+from ..process.parent import kept_open
 from ..runs.checkpoints import State
 from ..runs.folder import RunFolder
 from ..runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN, cut_metrics, sync_metrics
@@ -50,11 +52,12 @@ class MetricsFile(Tracker):
 
 
 class RunProgress(Tracker):
-    """Keeps run.json recent enough for `status` and for a sweep's table."""
+    """Keeps run.json and the run's leases recent enough for `status` and for a sweep's table."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._written_at = 0.0
+        self._pace = _Pace(folder.record.total_timesteps)
 
     def log(self, row: Row) -> None:
         if TRAIN_RETURN in row:  # it is written with the record's next change
@@ -64,6 +67,24 @@ class RunProgress(Tracker):
         if time.monotonic() - self._written_at >= _PROGRESS_SECONDS:
             self._written_at = time.monotonic()
             self._folder.update(timesteps=timesteps)
+            _, left = self._pace.at(timesteps) or (None, None)
+            for lease in kept_open():
+                show_progress(lease, timesteps, self._folder.record.total_timesteps, left)
+
+
+class _Pace:
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._first: tuple[float, int] | None = None
+
+    def at(self, timesteps: int) -> tuple[float, int] | None:
+        """The steps a second since the first call, and the seconds that are left."""
+        now = time.monotonic()
+        self._first = since, start = self._first or (now, timesteps)
+        if timesteps <= start:
+            return None
+        rate = (timesteps - start) / (now - since)
+        return rate, round(min(max(self._total - timesteps, 0) / rate, 1e10))
 
 
 def console_tracker(total: int) -> Tracker:
@@ -75,7 +96,7 @@ class _Lines(Tracker):
     def __init__(self, total: int) -> None:
         self._total = total
         self._return: float | None = None
-        self._first: tuple[float, int] | None = None
+        self._pace = _Pace(total)
         self._shown_at = time.monotonic()
 
     def log(self, row: Row) -> None:
@@ -91,15 +112,11 @@ class _Lines(Tracker):
             )
 
     def progress(self, timesteps: int) -> None:
-        now = time.monotonic()
-        self._first = since, start = self._first or (now, timesteps)
         parts = [f"{timesteps:,}/{self._total:,} steps"]
         if self._return is not None:
             parts.append(f"return {self._return:.1f}")
-        if timesteps > start:
-            rate = (timesteps - start) / (now - since)
-            left = timedelta(seconds=round(min(max(self._total - timesteps, 0) / rate, 1e10)))
-            parts += [f"{rate:,.0f} steps/s", f"{left} left"]
+        if pace := self._pace.at(timesteps):
+            parts += [f"{pace[0]:,.0f} steps/s", f"{timedelta(seconds=pace[1])} left"]
         self._show(timesteps, "  ".join(parts))
 
     def _show(self, timesteps: int, line: str) -> None:

@@ -17,11 +17,13 @@ from ..devices.inventory import Inventory
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
 from ..errors import BerthError, Stopped, describe
+from ..process.output import detach
 from ..process.parent import set_planned_variables
 from ..process.signals import GracePeriod
 from ..runs.checkpoints import Checkpoints, State
 from ..runs.folder import RunFolder
 from ..runs.metrics import cut_metrics
+from ..snapshots.choice import running_version
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
         threads = saved["conditions"]["device.threads"]
         config = replace(config, device=replace(config.device, threads=threads))
     set_planned_variables(plan.learner.variables)
-    folder = RunFolder.open(path, config.total_timesteps)
+    folder = RunFolder.open(path, config.total_timesteps, running_version())
 
     def last_words(stopped: Stopped) -> None:
         folder.abandon()
@@ -69,6 +71,7 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
         _diagnosing(plan, inventory),
     ):
         folder.write_json("plan.json", plan.as_json(plan.expected))
+        detach(path)
         pool = start_pool(config, config.vecenv.n_envs, plan.workers, cores=cores)
         pools.push(pool)
 

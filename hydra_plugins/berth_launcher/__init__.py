@@ -17,6 +17,7 @@ ConfigStore.instance().store(
         "_convert_": "all",
         "gpus": None,
         "jobs_per_gpu": 1,
+        "preemptible": False,
         "retries": 0,
         "fail_fast": False,
     },

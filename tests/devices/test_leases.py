@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from berth.devices import leases
+from berth.devices import leases, waiters
 from berth.errors import RequestError
 from tests.making import cards
 
@@ -81,3 +81,28 @@ def test_an_unusable_folder_names_the_remedy(folder):
     folder.write_text("")
     with pytest.raises(RequestError, match="BERTH_LEASE_DIR"):
         take()
+
+
+def test_a_lease_that_was_decided_on_before_a_suspension_is_not_taken(folder):
+    with leases.taking_turn() as seen:
+        pass
+    other = take()
+    assert leases.take_leases_if_unchanged([GPU], seen, folder, 1, False) is None
+    assert len(leases.read_holders()[GPU.uuid]) == 1
+    os.close(other)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[1]", '{"user": 1}', '{"jobs": 1e999}', "[" * 50_000, '{"since": NaN}']
+)
+def test_a_garbled_place_is_no_waiter(folder, text):
+    place = waiters.Place([], [GPU])
+    with leases.taking_turn():
+        place.wait(Path("/runs/a"))
+    [real] = folder.iterdir()
+    assert [waiter.folder for waiter in waiters.read_waiters()] == ["/runs/a"]
+    real.write_text(text)
+    os.mkfifo(folder / "pipe.wait")
+    (folder / "link.wait").symlink_to(real)
+    assert waiters.read_waiters() == []
+    place.close()

@@ -1,5 +1,6 @@
 """A user's envs with masks, goals or a vector form."""
 
+import fcntl
 import os
 import time
 from pathlib import Path
@@ -136,6 +137,21 @@ class Gated(Walk):
             if Path("slowly").exists():
                 break
         assert not self.fail, "it was asked to fail"
+        return super().step(action)
+
+
+class Alone(Walk):
+    """Leaves the file `held-twice` if another process has one of these on its card."""
+
+    def __init__(self):
+        self.card = open(os.environ["CUDA_VISIBLE_DEVICES"], "a")  # noqa: SIM115
+        try:
+            fcntl.lockf(self.card, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            Path("held-twice").touch()
+
+    def step(self, action):
+        time.sleep(0.01)
         return super().step(action)
 
 

@@ -12,7 +12,7 @@ from ...devices.allocation import Allocation, Needs
 from ...devices.gpu import Gpu
 from ...devices.inventory import Inventory
 from ...errors import check_extra
-from ..job import Job
+from ..job import Job, Task
 from .settings import LocalSettings, RaySettings, Settings, SlurmSettings
 
 # For each `hydra/launcher`: its settings, its executor, and the library that its extra installs.
@@ -29,6 +29,7 @@ class Attempt:
     def __init__(self, job: Job, error: str | None = None) -> None:
         self.job, job.error = job, error
         self.signalled = False  # whether it has been told to stop
+        self.preempted = False  # whether that was to give way to another job
 
     def has_begun(self) -> bool:
         """Say whether it has left the scheduler's queue. From then on, the job says where it is."""
@@ -61,6 +62,9 @@ class Executor(ABC):
     def check(self) -> None:  # noqa: B027 (a scheduler's nodes cannot be seen from here)
         """Refuse settings that a new sweep could not use, even if no job needs them."""
 
+    def check_task(self, task: Task) -> None:  # noqa: B027 (most executors run any)
+        """Refuse a task that does not go with the settings."""
+
     @abstractmethod
     def prepare(self, needs: Sequence[Needs]) -> str:
         """Get ready for jobs with these needs, and describe how they will run."""
@@ -77,6 +81,13 @@ class Executor(ABC):
     @abstractmethod
     def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
         """Take from `line` the jobs that can go now, and start them. They have the same needs."""
+
+    def keep_places(self, lines: Mapping[Needs, deque[Job]]) -> None:  # noqa: B027
+        """Keep the waiting jobs in the node's queue, at every tick. A scheduler has its own."""
+
+    def to_preempt(self, running: Sequence[Attempt]) -> list[Attempt]:
+        """Pick the attempts that must now give way to others' jobs."""
+        return []
 
     def why_waiting(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
         """Explain why jobs cannot run, if that is so. Raises `RequestError` if none ever will."""

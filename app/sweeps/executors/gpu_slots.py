@@ -1,19 +1,21 @@
-"""Divide a node into slots for a sweep's jobs, and lease their GPUs."""
+"""Divide a node into slots for a sweep's jobs, and queue for and lease their GPUs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ...devices.allocation import Allocation, Needs, choose_gpu
 from ...devices.gpu import Gpu
 from ...devices.inventory import Inventory, named_gpus, no_gpu
-from ...devices.leases import has_room, read_holders, take_lease, taking_turn
+from ...devices.leases import has_room, read_holders, taking_turn
+from ...devices.waiters import Place, folders_giving_way, read_waiters
 from ...errors import RequestError
 from .settings import LocalSettings
 
 # Reading NVML can be slow, so a card that another program has filled is not asked about often.
-_RECHECK_SECONDS = 1.0
+_RECHECK_SECONDS = 0.5
+_BEAT_SECONDS = 0.2
 
 
 def gpu_pool(settings: LocalSettings, inventory: Inventory) -> list[Gpu]:
@@ -37,7 +39,10 @@ class GpuSlots:
         self, settings: LocalSettings, inventory: Inventory, needs: Sequence[Needs]
     ) -> None:
         self._inventory, self._sharers = inventory, settings.jobs_per_gpu
-        self._recheck_at = 0.0
+        self._preemptible = settings.preemptible
+        self._recheck_at: dict[Needs, float] = {}
+        self._places: dict[Needs, Place] = {}
+        self._shown: dict[Needs, tuple[Path, int, float]] = {}  # what each place said, and when
         pool = gpu_pool(settings, inventory) if any(need.gpu for need in needs) else []
         named = {gpu for need in needs for gpu in need.named}
         if outside := named - set(pool):
@@ -64,39 +69,69 @@ class GpuSlots:
         memory = self._inventory.memory // self.count
         return Allocation(self.cores, memory, needs.named, chosen, self.count, in_sweep=True)
 
+    def queue(self, needs: Needs, folder: Path, jobs: int) -> None:
+        """Keep a place in the node's queue for that many jobs, of which `folder` is the next."""
+        if needs not in self._places:
+            pool = self.pool if needs.any_gpu else ()
+            self._places[needs] = Place(needs.named, pool, self._sharers, self._preemptible)
+            with taking_turn():
+                self._places[needs].wait(folder, jobs)
+        else:
+            *said, at = self._shown[needs]
+            if said == [folder, jobs] and time.monotonic() - at < _BEAT_SECONDS:
+                return
+            self._places[needs].wait(folder, jobs)
+        self._shown[needs] = folder, jobs, time.monotonic()
+
+    def leave_queue(self, needs: Needs | None = None) -> None:
+        """Give up the place of the jobs with these needs, or by default every place."""
+        for leaving in self._places.keys() & ({needs} if needs else self._places.keys()):
+            self._places.pop(leaving).close()
+
     def lease(self, needs: Needs, folder: Path) -> tuple[Allocation, list[int]] | None:
-        """Lease the GPUs that a job needs, if they have room now. The leases are open files."""
+        """Lease the GPUs that a queued job needs, if it is its turn. The leases are open files."""
         if not needs.gpu:
             return self.allocation(needs, None), []
         self._inventory = replace(self._inventory, holders=read_holders())
-        if not self._choose(needs) or (needs.any_gpu and time.monotonic() < self._recheck_at):
+        if not self._choose(needs) or time.monotonic() < self._recheck_at.get(needs, 0):
             return None
-        self._inventory = self._inventory.refreshed()
+        self._inventory, place = self._inventory.refreshed(), self._places[needs]
         with taking_turn() as holders:
             self._inventory = replace(self._inventory, holders=holders)
-            if allocation := self._choose(needs, mind_memory=True):
-                return allocation, [take_lease(g, folder, self._sharers) for g in allocation.gpus]
-        self._recheck_at = time.monotonic() + _RECHECK_SECONDS
+            allocation = self._choose(needs, place.promised(self._inventory))
+            if allocation and (leases := place.take(allocation.gpus, holders, folder)):
+                return allocation, leases
+        self._recheck_at[needs] = time.monotonic() + _RECHECK_SECONDS
         return None
 
     def look_again(self) -> None:
         """Look at the GPUs' memory again at the next lease, since a job has ended."""
-        self._recheck_at = 0.0
+        self._recheck_at.clear()
+
+    def giving_way(self) -> set[str]:
+        """Return the folders of the preemptible jobs that an ordinary job is waiting for."""
+        if all(waiter.preemptible or waiter.suspended for waiter in read_waiters()):
+            return set()
+        inventory = self._inventory.refreshed()
+        with taking_turn() as holders:
+            return folders_giving_way(replace(inventory, holders=holders))
 
     def who_has(self, needs: Sequence[Needs]) -> str:
         """Describe who is using the GPUs that these jobs wait for."""
         wanted = [g for g in self.pool if any(n.any_gpu or g in n.named for n in needs)]
         return self._inventory.who_has(wanted)
 
-    def _choose(self, needs: Needs, mind_memory: bool = False) -> Allocation | None:
+    def _choose(self, needs: Needs, promised: Collection[Gpu] | None = None) -> Allocation | None:
+        """Without `promised`, it is a quick look that heeds neither the queue nor memory."""
         inventory = self._inventory
-        roomy = [gpu for gpu in self.pool if has_room(inventory.holders_of(gpu), self._sharers)]
+        ours = (gpu for gpu in self.pool if gpu not in (promised or ()))
+        roomy = [gpu for gpu in ours if has_room(inventory.holders_of(gpu), self._sharers)]
         if not set(needs.named) <= set(roomy):
             return None
         if not needs.any_gpu:
             return self.allocation(needs, None)
         # On a leased card, the memory in use is taken to be that of the jobs that agreed to share.
-        if mind_memory:
+        if promised is not None:
             roomy = [g for g in roomy if inventory.holders_of(g) or not inventory.is_filled(g)]
         chosen = choose_gpu(roomy, inventory)
         return self.allocation(needs, chosen) if chosen else None

@@ -6,16 +6,18 @@ import pickle
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from ...devices.allocation import Allocation, Needs
 from ...devices.inventory import Inventory, take_inventory
-from ...errors import BerthError, describe
+from ...errors import BerthError, RequestError, describe
 from ...process.child import ChildError
 from ...process.job_runner import JobRunner, Outcome
 from ...process.parent import Child, ChildLost, Variables, describe_exit
 from ...runs.folder import record_death
-from ..job import Job
+from ...runs.run_status import run_status
+from ..job import Job, Task
 from . import Attempt, Executor
 from .gpu_slots import GpuSlots, gpu_pool
 from .settings import LocalSettings
@@ -26,6 +28,8 @@ _EXIT_SECONDS = 30.0
 GRACE_SECONDS = 120.0
 # After that it should end by itself, and is killed this much later.
 _KILL_SECONDS = 5.0
+# How often a preemptible sweep looks for ordinary jobs that wait.
+_LOOK_SECONDS = 0.2
 
 
 class LocalExecutor(Executor):
@@ -35,10 +39,17 @@ class LocalExecutor(Executor):
 
     def __init__(self, settings: LocalSettings) -> None:
         self.settings, self.inventory = settings, take_inventory()
-        self._were_running = 0
+        self._were_running, self._looked_at = 0, 0.0
 
     def check(self) -> None:
         gpu_pool(self.settings, self.inventory)
+
+    def check_task(self, task: Task) -> None:
+        if self.settings.preemptible and task.config and task.config.checkpoint.every == 0:
+            raise RequestError(
+                "A preemptible job goes on from its checkpoint, and checkpoint.every=0 leaves it "
+                "none. Leave out that, or hydra.launcher.preemptible."
+            )
 
     def prepare(self, needs: Sequence[Needs]) -> str:
         self._slots = GpuSlots(self.settings, self.inventory, needs)
@@ -51,6 +62,33 @@ class LocalExecutor(Executor):
         pool = self._slots.pool
         return self._slots.allocation(needs, pool[number % len(pool)] if needs.any_gpu else None)
 
+    @contextlib.contextmanager
+    def connected(self, sweep: Path) -> Iterator[None]:
+        self._sweep = sweep
+        try:
+            yield
+        finally:
+            self._slots.leave_queue()
+
+    def keep_places(self, lines: Mapping[Needs, deque[Job]]) -> None:
+        for needs, line in lines.items():
+            self._keep_place(needs, line)
+
+    def to_preempt(self, running: Sequence[Attempt]) -> list[Attempt]:
+        if not self.settings.preemptible or time.monotonic() - self._looked_at < _LOOK_SECONDS:
+            return []
+        self._looked_at = time.monotonic()
+        holding = [attempt for attempt in running if attempt.job.gpus and not attempt.signalled]
+        leaving = self._slots.giving_way() if holding else ()
+        return [attempt for attempt in holding if str(attempt.job.folder) in leaving]
+
+    def _keep_place(self, needs: Needs, line: deque[Job]) -> None:
+        # A preemptible sweep's place also shows that it is awake, and so will give way.
+        if needs.gpu and (line or self.settings.preemptible):
+            self._slots.queue(needs, line[0].folder if line else self._sweep, len(line))
+        else:
+            self._slots.leave_queue(needs)
+
     def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
         if len(running) < self._were_running:
             self._slots.look_again()
@@ -59,7 +97,9 @@ class LocalExecutor(Executor):
         while line and sum(a.job.task.needs.gpu == needs.gpu for a in running) < limit:
             if (leased := self._slots.lease(needs, line[0].folder)) is None:
                 break
-            yield start_process(line.popleft(), self.inventory, *leased)
+            job = line.popleft()
+            self._keep_place(needs, line)
+            yield start_process(job, self.inventory, *leased)
         self._were_running = len(running)
 
     def why_waiting(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
@@ -87,6 +127,11 @@ def start_process(
     finally:
         for lease in leases:
             os.close(lease)
+
+
+def _has_finished(job: Job) -> bool:
+    config = job.task.config
+    return config is not None and run_status(job.folder).has_reached(config.total_timesteps)
 
 
 class _Process(Attempt):
@@ -131,6 +176,8 @@ class _Process(Attempt):
         job.killed = outcome.killed if outcome else code == -signal.SIGKILL
         if outcome is None and code == 0 and job.task.config is None:
             job.status = "finished"  # another application may end with `sys.exit(0)`
+        elif outcome is None and _has_finished(job):
+            job.status = "finished"  # and was only on its way out
         elif outcome is None:
             job.status = "stopped" if self.signalled else "failed"
             job.error = None if self.signalled else f"Its process {describe_exit(code)}."

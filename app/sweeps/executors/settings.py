@@ -67,6 +67,7 @@ class LocalSettings(Settings):
 
     gpus: Annotated[tuple[str, ...] | None, optional(list_of(_card))] = None
     jobs_per_gpu: Annotated[int, whole(1, 1024)] = 1
+    preemptible: Flag = False
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,32 @@ def max_array_size() -> int:
     return max(1, min([_ARRAY_SIZE, *map(int, limits)]))
 
 
+def cancel_left_behind(sweep: Path, ids: Collection[str]) -> list[str]:
+    """Cancel those of these jobs that Slurm still has for the sweep, and wait until they end."""
+
+    def living() -> list[str]:
+        # By its script, since Slurm uses an id again after a reset.
+        listed = (line.partition(" ") for line in _squeue("%i %o").splitlines())
+        ours = (sweep / "slurm").resolve()
+        return [name for name, _, path in listed if name in ids and Path(path).parent == ours]
+
+    try:
+        if cancelled := living():
+            run_command("scancel", *cancelled)
+        while living():
+            time.sleep(1)
+    except SlurmError as error:
+        raise RequestError(
+            f"Cannot stop the jobs that {sweep} has on Slurm: {error}\nTry again on a login node."
+        ) from None
+    return cancelled
+
+
+def _squeue(columns: str) -> str:
+    options = ("--noheader", "--all", "--array", f"--user={os.getuid()}")
+    return run_command("squeue", *options, f"-o{columns}")
+
+
 class Listing:
     """The user's jobs, as squeue last listed them. sacct would need a site's accounting."""
 
@@ -106,9 +132,7 @@ class Listing:
         if time.monotonic() - self._asked_at < older_than:
             return
         try:
-            listed = run_command(
-                "squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "-o%i"
-            )
+            listed = _squeue("%i")
             self.jobs, self.count, self.error = set(listed.split()), self.count + 1, None
         except SlurmError as error:
             self.error = str(error)
@@ -211,10 +235,10 @@ class SlurmExecutor(SchedulerExecutor):
                 f"Cannot tell whether Slurm still has jobs of {sweep}: {self._listing.error}\n"
                 "Try again once squeue answers."
             )
-        if living := earlier & self._listing.jobs:
+        if earlier & self._listing.jobs:
             raise RequestError(
                 f"Slurm still has jobs of {sweep}. Let them finish, or stop them first with: "
-                f"scancel {' '.join(sorted({name.partition('_')[0] for name in living}))}"
+                f"berth stop {shlex.quote(str(sweep))}"
             )
 
     def _note_refusal(self, needs: Needs, message: str, queued: int) -> None:

@@ -13,7 +13,13 @@ template: |
     python -m app export RUN                  write RUN/policy.onnx
     python -m app report DIR...               compare runs: report.html and report.csv
     python -m app doctor [--json]             check this node, and prove placement on each GPU
-    python -m app status [--json] [DIR]       runs and sweeps, and who holds which GPU
+
+  On a shared node
+    python -m app --detach [-m] [overrides]   check it, print its folder, and return (resume too)
+    python -m app status [--json] [--watch] [DIR]   runs, who holds which GPU, and who waits
+    python -m app logs [-f] DIR               a run's, a job's or a sweep's output
+    python -m app stop DIR                    save and stop a run, one job or a sweep
+    python -m app clean [--dry-run] DIR       free the checkpoints of finished runs
 
   Examples
     python -m app                                      PPO solves CartPole
@@ -44,8 +50,8 @@ template: |
     eval.every, eval.episodes, eval.max_steps, eval.video, eval.background
     checkpoint.every, checkpoint.keep, resume, vecenv.step_timeout, vecenv.restarts
     algo.class, policy.class, callbacks, init_from   your own classes, or a model to start from
-    total_timesteps, seed, hydra.run.dir
-    hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast
+    total_timesteps, seed, snapshot, hydra.run.dir
+    hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast, .preemptible
 
   `--cfg job` prints every key with its value, and `--hydra-help` lists Hydra's own flags.
   Exit codes: 0 finished, 1 failed, 2 the request cannot be met, 128+N stopped by signal N.
