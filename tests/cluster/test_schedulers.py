@@ -111,6 +111,22 @@ def test_a_stopped_slurm_search_resumes_there(berth, slurm):
     assert len(list(berth.cwd.glob("sweep/slurm/*.sh"))) == 4
 
 
+@pytest.mark.parametrize("scheduler", ["slurm", "ray"])
+def test_a_detached_sweep_runs_frozen_code_and_one_job_can_be_stopped(berth, scheduler, request):
+    launcher = (*request.getfixturevalue(scheduler), "hydra.launcher.retries=1")
+    berth("--detach", *SWEEP, *launcher, *GATED, "checkpoint.grace=0", "seed=1,2,3")
+    try:
+        (berth.cwd / "my_tasks.py").write_text("raise ImportError('half edited')")
+        at_gate(berth, 2)
+        number = wait_until(lambda: "running" in states(berth)) and states(berth).index("running")
+        berth("stop", f"sweep/{number}")
+        (berth.cwd / "go").touch()
+        assert "2 finished" in berth("logs", "-f", "sweep").stdout
+        assert states(berth)[number] == "stopped"
+    finally:
+        berth("stop", "sweep")
+
+
 def test_slurms_refusal_is_passed_on(berth, slurm):
     said = berth(*SWEEP, *slurm, "hydra.launcher.partition=nowhere", code=2).stderr
     assert "invalid partition" in said.lower()

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.manual import commands
-from tests.running import ROOT, finish
+from tests.running import ROOT, SHORT, finish
 
 # The script must need nothing but what it imports itself.
 ALONE = (
@@ -45,6 +45,14 @@ def test_from_a_sweep_to_a_deployed_policy(berth):
     returns = json.loads((berth.cwd / "scores.json").read_text())["returns"]
     assert list(map(float, played.split())) == returns
     assert sum(returns) / 10 == max(float(row["return"]) for row in rows[1:4])
+
+
+def test_a_day_on_a_shared_node(berth):
+    berth.on_node(gpus=2)
+    said = []
+    for _, *words in commands("shared-node.md", berth.cwd):
+        said.append(berth(*words, *[*SHORT, "device.learner=cpu"] * ("--detach" in words)).stdout)
+    assert "preemptible" in said[2] and "3 finished" in said[-2] and "3 finished run" in said[-1]
 
 
 def test_every_link_leads_somewhere():
