@@ -117,10 +117,11 @@ def test_resume_never_takes_a_blind_squeue_for_an_empty_queue(berth, slurm):
     launcher.wait()
     berth.env["SQUEUE_NAMES"] = "another"
     assert "berth stop" in berth("resume", "sweep", code=2).stderr
+    assert "Stopped" in berth("stop", "sweep").stdout
+    del berth.env["SQUEUE_NAMES"]
+    assert name not in subprocess.check_output(["squeue", "-ho%i"], env=berth.env, text=True)
     put_in_front(berth, "squeue", "sys.exit('Unable to contact slurm controller')")
     assert "Unable to contact" in berth("resume", "sweep", code=2).stderr
-    assert "Stopped" in berth("stop", "sweep").stdout
-    assert name not in subprocess.check_output(["squeue", "-ho%i"], env=berth.env, text=True)
 
 
 def test_files_that_show_late_are_waited_for(berth, slurm):
