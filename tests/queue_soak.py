@@ -26,6 +26,7 @@ from tests.running import SHORT, Berth, weights
 CARDS = [simgpu.card(n) for n in range(3)]
 JOB = (*SHORT, "env=my_tasks:Alone", "device=cuda", "device.learner=cpu", "device.threads=1")
 JOB += ("total_timesteps=192", "checkpoint.every=32", "eval.every=0", "hydra.launcher.retries=1")
+JOB += ("vecenv=dummy",)  # so that one process has all of a job's envs
 # The preemptible launchers have a head start, and the others come and go as they are stopped.
 LAUNCHERS = {
     "spare": ["hydra.launcher.preemptible=true"],
@@ -110,8 +111,10 @@ def soak(berth, jobs, seed=0):
             state.strike(fault, chance.choice(targets), chance)
     state.over = True
     watcher.join()
+    print(f"A free card waited at most {state.longest_idle:.2f} s for a job that could use it.")
 
-    assert not state.doubled and not (berth.cwd / "held-twice").exists()
+    assert not state.doubled, state.doubled
+    assert not (berth.cwd / "held-twice").exists()
     for name in LAUNCHERS:
         lines = (berth.cwd / name / JOURNAL).read_text().splitlines()[1:]
         events = list(map(json.loads, lines))
@@ -129,5 +132,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name, Berth(Path(name), simgpu.build(Path(name))) as user:
         counts, idle = soak(user, int(sys.argv[1]) if sys.argv[1:] else 200)
     print(f"No card was held twice, and every job finished once, after: {dict(counts)}")
-    print(f"A free card waited at most {idle:.2f} s for a job that could use it.")
     assert idle <= 2
