@@ -33,7 +33,7 @@ verify-gpu: $(VENV)/.dev
 
 # SB3's own suite, on Berth's classes. It fetches the suite, and what only that needs.
 test-sb3: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt matplotlib pandas
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt pandas
 	$(BIN)/python -m tests.sb3_suite --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # mjlab pins an older MuJoCo, so the real simulators have a venv of their own.

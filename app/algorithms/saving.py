@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import logging
 import pickle
+import re
 import warnings
 from collections import deque
 from collections.abc import Mapping
@@ -19,10 +21,14 @@ from ..errors import RequestError, describe
 from ..runs.checkpoints import Checkpoints, read_archive
 from .build import algorithm_class
 
+log = logging.getLogger(__name__)
+
 Policy = tuple[BasePolicy, VecNormalize | None]  # with its normaliser, if it has one
 
 MODEL = "model.zip"
 NORMALIZER = "vecnormalize.pkl"
+# The run's own copy of the model that it started from, from which a resume rebuilds the networks.
+WARM_START_COPY = "init_from.zip"
 
 
 def load_policy(algorithm: type[BaseAlgorithm], files: Mapping[str, bytes], device: str) -> Policy:
@@ -100,6 +106,39 @@ def load_saved(run: Path, which: str, config: Config, device: str) -> Policy:
             "your own modules can be imported, or choose another with model=."
         ) from None
     return policy, normalizer
+
+
+def load_file(path: Path, config: Config, device: str) -> Policy:
+    """Load the policy of any SB3 file, with the normaliser that was saved beside it."""
+    if (beside := normalizer_of(path, config.env.id)) is not None:
+        log.info("Observations are normalised by %s.", beside)
+    elif config.env.normalize:
+        raise RequestError(
+            f"env.normalize is on, but {path} has no {NORMALIZER} beside it. Put the one that it "
+            "was trained with there, or set env.normalize=false."
+        )
+    try:
+        files = {MODEL: path.read_bytes()} | ({NORMALIZER: beside.read_bytes()} if beside else {})
+        return load_policy(algorithm_class(config), files, device)
+    except Exception as error:
+        raise RequestError(
+            f"{path} cannot be loaded as algo={config.algo.name} ({describe(error)}). Name its "
+            "algorithm with algo=, and run this where the modules that it uses can be imported."
+        ) from None
+
+
+def normalizer_of(model: Path, env_id: str) -> Path | None:
+    """Find the VecNormalize file that Berth, SB3's callback or RL Zoo saved with a model."""
+    folder = model.parent
+    places = [folder / NORMALIZER] if model.name != WARM_START_COPY else []
+    if numbered := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
+        places.insert(0, folder / f"{numbered[1]}_vecnormalize_{numbered[2]}.pkl")
+    # RL Zoo keeps it, with its arguments, in a folder that is named after the env, as its last
+    # model is.
+    names = model.stem, env_id.rpartition(":")[2].replace("/", "-")
+    places += [folder / name / NORMALIZER for name in names if name != "best"]
+    zoo = [path.with_name(NORMALIZER) for path in folder.glob("*/args.yml")]
+    return next(filter(Path.is_file, [*places, *(zoo if len(zoo) == 1 else [])]), None)
 
 
 def _rewind(policy: BasePolicy, normalizer: VecNormalize | None, state: dict[str, Any]) -> None:

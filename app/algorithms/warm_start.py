@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 from ..config.schema import Config, PolicyConfig, policy_kind
 from ..errors import RequestError, describe
 from .build import algorithm_class
-from .saving import NORMALIZER
+from .saving import NORMALIZER, normalizer_of
 
 log = logging.getLogger(__name__)
 
-# The run's own copy of the model, from which a resume rebuilds the networks.
-WARM_START_COPY = "init_from.zip"
 _TRAINING_KEYS = ("optimizer_class", "optimizer_kwargs", "actor_obs", "critic_obs")
 
 
@@ -101,17 +98,3 @@ class WarmStart:
         for name in ("obs_rms", "ret_rms"):
             if name in vars(theirs):
                 setattr(ours, name, vars(theirs)[name])
-
-
-def normalizer_of(model: Path, env_id: str) -> Path | None:
-    """Find the VecNormalize file that Berth, SB3's callback or RL Zoo saved with a model."""
-    folder = model.parent
-    places = [folder / NORMALIZER] if model.name != WARM_START_COPY else []
-    if numbered := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
-        places.insert(0, folder / f"{numbered[1]}_vecnormalize_{numbered[2]}.pkl")
-    # RL Zoo keeps it, with its arguments, in a folder that is named after the env, as its last
-    # model is.
-    names = model.stem, env_id.rpartition(":")[2].replace("/", "-")
-    places += [folder / name / NORMALIZER for name in names if name != "best"]
-    zoo = [path.with_name(NORMALIZER) for path in folder.glob("*/args.yml")]
-    return next(filter(Path.is_file, [*places, *(zoo if len(zoo) == 1 else [])]), None)

@@ -1,13 +1,19 @@
-"""`evaluate`: score a saved policy over whole episodes, and record it with video=true."""
+"""`evaluate`: score a run's policy, every run of a sweep, or any SB3 file, over whole episodes."""
 
 import json
 import logging
 import statistics
+from dataclasses import fields, replace
 from typing import Any
 
 from .. import terminal
+from ..config.schema import Normalize
 from ..reports.statistics import interval, mean
+from ..runs.evaluations import Evaluation, keep_evaluation, model_checksum
+from ..runs.folder import now
+from ..runs.journal import JOURNAL
 from ..runs.metrics import EVAL_RETURN
+from .evaluate_sweep import evaluate_sweep
 from .saved_policy import SavedPolicy, loaded, policy_parser, read_request
 
 log = logging.getLogger(__name__)
@@ -15,10 +21,14 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> None:
     """Run the command."""
-    parser = policy_parser("evaluate", __doc__)
+    what = "a run's folder or its best/, a sweep's folder, or an SB3 zip (with env=...)"
+    parser = policy_parser("evaluate", __doc__, what)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(arguments)
     with terminal.reserved_output(args.json) as output:
+        if (args.run / JOURNAL).exists():
+            evaluate_sweep(args.run, args.overrides, output if args.json else None)
+            return
         result = _evaluate(read_request(args.run, args.overrides))
         if args.json:
             print(json.dumps(result, indent=2), file=output)
@@ -27,15 +37,30 @@ def main(arguments: list[str]) -> None:
 
 
 def _evaluate(request: SavedPolicy) -> dict[str, Any]:
-    video = request.run / f"videos/{request.model}.mp4" if request.config.eval.video else None
+    config, name = request.config, request.model.removesuffix(".zip")
+    video = request.run / f"videos/{name}.mp4" if config.eval.video else None
+    checksum = model_checksum(request.run, request.model)  # now, since the run may be training
     with loaded(request) as (policy, pool, placement):
         from ..evaluation.episodes import EvaluationEnvs, summarise
 
-        episodes = EvaluationEnvs(request.config, pool).play(*policy, video=video)
-    returns, summary = [episode.reward for episode in episodes], summarise(episodes)
+        if request.file and policy[1] is not None:  # as it was trained, whatever the config says
+            saved = vars(policy[1])
+            normalize = Normalize(
+                **{f.name: saved[f.name] for f in fields(Normalize) if f.name in saved}
+            )
+            config = replace(config, env=replace(config.env, normalize=normalize))
+        episodes = EvaluationEnvs(config, pool).play(*policy, video=video)
+    returns, summary = [float(episode.reward) for episode in episodes], summarise(episodes)
+    if request.model in ("last", "best"):
+        facts = request.model, checksum, config.seed, request.unseen, request.changes
+        try:
+            keep_evaluation(request.run, Evaluation(*facts, summary, returns, now()))
+        except OSError as error:
+            log.warning("The score cannot be kept in %s: %s.", request.run, error.strerror)
     return {
         "format": 1,
         "model": request.model,
+        "unseen": request.unseen,
         "mean_return": summary[EVAL_RETURN],
         "std_return": summary["eval/std_reward"],
         "interval": interval(returns, mean),

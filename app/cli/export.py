@@ -12,9 +12,12 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> None:
     """Run the command."""
-    args = policy_parser("export", __doc__).parse_intermixed_args(arguments)
+    parser = policy_parser("export", __doc__, "a run's folder, or its best/")
+    args = parser.parse_intermixed_args(arguments)
     check_extra("export", "export", "onnx", "onnxruntime", "onnxscript")
     request = read_request(args.run, args.overrides)
+    if request.file:
+        raise RequestError(f"{request.file} is not a run's own model. Give a run's folder.")
     config = request.config
     if config.algo.recurrent:
         raise RequestError(

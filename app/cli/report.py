@@ -1,14 +1,19 @@
-"""`report`: compare runs. It writes report.html and report.csv into the first folder."""
+"""`report`: compare runs, on each env and over all envs. It writes report.html and report.csv."""
 
 import argparse
+import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from ..errors import RequestError
-from ..reports.groups import sections
+from .. import terminal
+from ..errors import RequestError, check_extra
+from ..reports.latex import aggregate_table, scores_table
 from ..reports.page import as_html
-from ..reports.reading import find_runs
-from ..reports.tables import as_csv, for_terminal
+from ..reports.report import Report, make_report
+from ..reports.scoring import SECONDS, STEPS, Scoring
+from ..reports.tables import as_csv, curves_as_csv, for_terminal
 from ..runs.atomic import atomic_files
 
 log = logging.getLogger(__name__)
@@ -16,27 +21,77 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> None:
     """Run the command."""
-    parser = argparse.ArgumentParser(prog="berth report", description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    folders = parser.parse_args(arguments).folders
-    for folder in folders:
+    args = _parser().parse_intermixed_args(arguments)
+    for folder in args.folders:
         if not folder.is_dir():
             raise RequestError(f"There is no folder {folder}. Check the path.")
-    if not (found := sections(find_runs(folders))):
-        raise RequestError(
-            f"There are no runs under {', '.join(map(str, folders))}. Check the path."
-        )
-    for section in found:
-        log.info("%s\n", for_terminal(section))
+    axis = SECONDS if args.by == "time" else STEPS
+    report = make_report(
+        args.folders,
+        Scoring(args.metric, args.score, args.lower_is_better, axis),
+        baselines=args.baselines,
+        merge=args.merge,
+        per_env=args.per_env,
+        labels=dict(args.label),
+    )
+    with terminal.reserved_output(args.json) as output:
+        if args.json:
+            print(json.dumps(report.as_json(), indent=2), file=output)
+        else:
+            log.info("%s\n", for_terminal(report))
+        for notice in report.notices:
+            log.warning("%s", notice)
+        _write_all(report, args.folders, args.out)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="berth report", description=__doc__)
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path, metavar="DIR")
+    add("--metric", metavar="KEY", help="any key of metrics.jsonl; default: eval/mean_reward")
+    add("--lower-is-better", action="store_true", help="for a cost or a loss")
+    scores = "a run's last or best value, or what `berth evaluate SWEEP` kept"
+    add("--score", choices=("last", "best", "unseen"), default="last", help=scores)
+    add("--by", choices=("steps", "time"), default="steps", help="the figures' x axis")
+    add("--baselines", type=Path, metavar="FILE", help="a CSV of env,low,high to normalise by")
+    add("--merge", action="store_true", help="pool runs whose code differs, and EnvPool's too")
+    listing: dict[str, Any] = {"action": "append", "default": []}
+    add("--per-env", metavar="KEY", help="a key that may differ from env to env", **listing)
+    add(
+        "--label", nargs=2, metavar=("OLD", "NEW"), help="rename a method, env or metric", **listing
+    )
+    add("--out", type=Path, metavar="DIR", help="also write figures, LaTeX tables and curves there")
+    add("--json", action="store_true")
+    return parser
+
+
+def _write_all(report: Report, folders: list[Path], out: Path | None) -> None:
     title = ", ".join(folder.resolve().name for folder in folders[:5])
-    paths = [folders[0] / "report.html", folders[0] / "report.csv"]
+    texts = {"report.html": as_html(title, report), "report.csv": as_csv(report.sections)}
     try:
-        with atomic_files(*paths) as [page, table]:
-            page.write(as_html(title, found).encode())
-            table.write(as_csv(found).encode())
+        _write(folders[0], {name: text.encode() for name, text in texts.items()})
+    except RequestError:
+        if out is None:  # with it, the runs may well be another's
+            raise
+    if out is not None:
+        texts |= {"table.tex": scores_table(report), "aggregate.tex": aggregate_table(report)}
+        texts["curves.csv"] = curves_as_csv(report)
+        _write(out, {name: text.encode() for name, text in texts.items()})
+        check_extra("Drawing the figures", "figures", "matplotlib")
+        from ..reports.figures import figures
+
+        _write(out, figures(report))
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            with atomic_files(folder / name) as [file]:
+                file.write(content)
     except OSError as error:
         raise RequestError(
-            f"Cannot write the report to {folders[0]}: {error.strerror}. It goes into the first "
-            "folder that you name, so name first one that is yours and has room."
+            f"Cannot write the report to {folder}: {error.strerror}. With --out, name a folder "
+            "that is yours and has room."
         ) from None
-    log.info("Wrote %s and %s", *paths)
+    log.info("Wrote %s", ", ".join(str(folder / name) for name in files) or "no figure")

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from ..config.files import read_hydras_copy
 from ..config.resume_overrides import overridden
 from ..config.rules import checked_config
 from ..config.schema import Config, Values, laid_over
+from ..config.suites import is_atari
 from ..devices.allocation import lease_gpus, request_devices
 from ..devices.inventory import take_inventory
 from ..devices.planner import eval_envs, make_plan, settle
@@ -23,11 +24,12 @@ from ..envs.protocols import Pool
 from ..errors import RequestError, suggest
 from ..hydra_adapter.job_settings import choose_code, kept_variables
 from ..hydra_adapter.overrides import parse_overrides
-from ..hydra_adapter.request import check_values
+from ..hydra_adapter.request import CommandLine, check_request, check_values
 from ..process.parent import set_as_users, set_planned_variables
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import RECORD
 from ..runs.journal import JOURNAL
+from ..runs.sb3_file import algorithm_of
 
 if TYPE_CHECKING:
     from ..algorithms.saving import Policy
@@ -45,19 +47,26 @@ class SavedPolicy:
     run: Path
     model: str  # "last", "best", or a checkpoint's timesteps
     config: Config
+    file: Path | None = None  # an SB3 file that is none of those; `run` may then be just its folder
+    unseen: bool = True  # whether its episodes are others than those that chose best/
+    changes: Values = field(default_factory=dict)  # the overrides that bear on its score
 
 
-def policy_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+def policy_parser(command: str, description: str | None, what: str) -> argparse.ArgumentParser:
     """Make the argument parser of a command that takes a saved policy."""
     parser = argparse.ArgumentParser(prog=f"berth {command}", description=description)
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its best/")
+    parser.add_argument("run", type=Path, metavar="RUN", help=what)
     parser.add_argument("overrides", nargs="*", help=f"key=value, for: {', '.join(_KEYS)}")
     return parser
 
 
 def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     """Find the policy that a path points at, and apply the user's overrides to its run's config."""
-    run, model = _find_run(path.absolute())
+    path = path.absolute()
+    if (found := _find_run(path)) is None:
+        return _read_file_request(path, overrides)
+    run, model = found
+    file = path if model == path.name else None
     changes = parse_overrides(overrides)
     for key in changes:
         if not is_under(key, _KEYS):
@@ -78,7 +87,24 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     fresh |= {"env.id": own.eval_env.id, "eval.env": None, "eval.kwargs": {}}
     fresh["env.kwargs"] = laid_over(stored["env"]["kwargs"] or {}, own.eval.kwargs)
     config = check_values(overridden(overridden(stored, fresh), changes), run)
-    return SavedPolicy(run, model, _as_evaluation(config))
+    bearing = {k: v for k, v in changes.items() if is_under(k, ("env", "eval", "vecenv.wrappers"))}
+    return SavedPolicy(run, model, _as_evaluation(config), file, config.seed != own.seed, bearing)
+
+
+def _read_file_request(file: Path, overrides: list[str]) -> SavedPolicy:
+    """Compose a config for an SB3 file that is no run's, from the overrides and the file itself."""
+    algo, typed = algorithm_of(file), parse_overrides(overrides)
+    if not typed.keys() & {"env.id", "experiment"}:
+        raise RequestError(f"An SB3 file does not say which env it is for. Add env=... for {file}.")
+    if "model" in typed:
+        raise RequestError(
+            f"model= chooses among a run's policies, and {file} is one. Leave it out."
+        )
+    own = [f"eval.{o.lstrip('+')}" if o.lstrip("+").startswith("video=") else o for o in overrides]
+    # Only an Atari game's frame stacking can be taken for granted.
+    implied = [f"algo={algo}", *([] if is_atari(str(typed.get("env.id"))) else ["preset=none"])]
+    config = check_request(CommandLine([*implied, *own]).compose())
+    return SavedPolicy(file.parent, file.name, _as_evaluation(config), file)
 
 
 @contextlib.contextmanager
@@ -95,11 +121,14 @@ def loaded(saved: SavedPolicy) -> Iterator[tuple["Policy", Pool, PlacementMonito
     count = config.vecenv.n_envs
     with start_pool(config, count, plan.workers, training=False, cores=allocation.cores) as pool:
         from ..algorithms.build import set_up_torch  # only now, since torch must wait for the mask
-        from ..algorithms.saving import load_saved
+        from ..algorithms.saving import load_file, load_saved
 
         placement = PlacementMonitor(plan, setup, inventory.gpus, [pool.observe])
         device = set_up_torch(plan.learner, setup)
-        yield load_saved(saved.run, saved.model, config, device), pool, placement
+        if saved.file:
+            yield load_file(saved.file, config, device), pool, placement
+        else:
+            yield load_saved(saved.run, saved.model, config, device), pool, placement
         placement.check()
 
 
@@ -108,12 +137,18 @@ def _config_of(run: Path) -> Values | None:
     return own or (read_hydras_copy(run) if (run / RECORD).exists() else None)
 
 
-def _find_run(path: Path) -> tuple[Path, str]:
-    """The run, and the policy in it that the path points at."""
+def _find_run(path: Path) -> tuple[Path, str] | None:
+    """The run, and the policy in it that the path points at. None for a file outside any run."""
     for run in (path, *path.parents[:2]):
         if path.exists() and _config_of(run) is not None:
             inside = path.relative_to(run).parts
-            return run, "best" if "best" in inside else path.stem if len(inside) == 2 else "last"
+            if inside[:1] == ("checkpoints",) and len(inside) == 2:
+                return run, path.stem
+            if path.suffix == ".zip" and inside not in (("model.zip",), ("best", "model.zip")):
+                return run, path.name  # such as one that a callback saved
+            return run, "best" if "best" in inside else "last"
+    if path.is_file():
+        return None
     kind = "is a sweep. Name one of its jobs" if (path / JOURNAL).exists() else "holds no run"
     raise RequestError(f"{path} {kind}; `berth status` lists the runs under a folder.")
 

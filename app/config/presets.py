@@ -10,7 +10,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from .algorithms import ALGOS, OffPolicy
-from .schema import Values
+from .schema import Values, laid_over
 from .suites import is_atari, unversioned
 
 _PACKAGE = Path(__file__).parents[1]
@@ -31,6 +31,17 @@ def catalogue() -> dict[tuple[str, str], list[Values]]:
             for names, entry in entries.items():
                 found |= {(algo, name): [shared, entry] for name in names.split()}
     return found
+
+
+@functools.cache
+def default_values(algo: str | None = None) -> Values:
+    """Return the values that a run has before any preset: with `algo`, that one's too."""
+
+    def read(name: str) -> Values:
+        values = yaml.safe_load((CONF / f"{name}.yaml").read_bytes())
+        return {key: value for key, value in values.items() if key not in ("defaults", "hydra")}
+
+    return laid_over(read("config"), {"algo": read(f"algo/{algo}")} if algo in ALGOS else {})
 
 
 def tuned_preset(algo: str, env_id: str) -> DictConfig | None:

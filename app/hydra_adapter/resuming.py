@@ -22,8 +22,9 @@ from ..sweeps.executors import executor_name, open_executor
 from ..sweeps.job import Job
 from ..sweeps.queue import JobSource
 from .compose import as_written, resolved
-from .job_settings import choose_code, look_where_it_ran, restore_settings
+from .job_settings import choose_code, look_where_it_ran, restore_settings, settings_of
 from .jobs import HydraJob, freeze
+from .more_seeds import SEED, StoredJob, added_jobs
 from .overrides import parse_overrides
 from .request import CommandLine, check_values
 from .sweeps import Sweep, holds_sweep
@@ -96,7 +97,7 @@ def _resume_run(
     with locked(folder):
         code = choose_code(folder, folder, values, _snapshot(values, original))
         if config := _if_unfinished(folder, values):
-            composed = _composed(given or CommandLine().compose(), values, folder)
+            composed = _composed(given or CommandLine().compose(), values, folder, folder)
             run_single(composed, config, folder, code)
             return
         further = "To go on, give more total_timesteps."
@@ -134,7 +135,10 @@ def _earlier(sweep: Path) -> DictConfig | None:
 
 def _resume_grid(folder: Path, overrides: list[str], original: bool) -> None:
     for_launcher = [o.lstrip("+") for o in overrides if _FOR_LAUNCHER.match(o)]
-    changes = parse_overrides([o for o in overrides if not _FOR_LAUNCHER.match(o)])
+    seeds = list(filter(SEED.match, overrides))
+    changes = parse_overrides(
+        [o for o in overrides if o not in seeds and not _FOR_LAUNCHER.match(o)]
+    )
     before = resolved(earlier.hydra.launcher) if (earlier := _earlier(folder)) else {}
     master = CommandLine([f"hydra/launcher={executor_name(before)}", *for_launcher]).compose()
     launcher = resolved(master.hydra.launcher)
@@ -144,33 +148,38 @@ def _resume_grid(folder: Path, overrides: list[str], original: bool) -> None:
     executor, entries = open_executor(launcher, resuming=True), read_jobs(folder)
     if any(entry.get("config") is None for entry in entries):
         raise RequestError(f"{folder} is another application's sweep, which Berth cannot resume.")
-    runs = [folder / entry["folder"] for entry in entries]
-    values = [
-        with_resume_overrides(Checkpoints(run).read_config() or entry["config"], changes)
-        for run, entry in zip(runs, entries, strict=True)
-    ]
-    code = choose_code(folder, runs[0], values, _snapshot(values[0], original)) if runs else None
+    stored = [_stored_job(folder, entry, changes) for entry in entries]
+    code = None
+    if stored:
+        snapshot = _snapshot(stored[0].values, original)
+        code = choose_code(folder, stored[0].folder, [job.values for job in stored], snapshot)
+        stored += added_jobs(folder, stored, seeds[-1]) if seeds else []
     unfinished = [
-        (entry["job"], entry["overrides"], run, config)
-        for entry, run, own in zip(entries, runs, values, strict=True)
-        if (config := _if_unfinished(run, own))
+        (job, config) for job in stored if (config := _if_unfinished(job.folder, job.values))
     ]
     if not unfinished:
         log.info("Every job of %s has finished.", folder)
         return
     (earlier or master).hydra.sweep.dir = escaped(str(folder))  # wherever it is now
     sweep, jobs = Sweep(earlier or master, executor, code=code), []
-    for number, swept, run, config in unfinished:
-        composed = _composed(master, config.written, run)
-        composed.hydra.overrides.task = swept
-        job = HydraJob(sweep.hydra, freeze(composed), number, run)
-        jobs.append(Job(number, swept, run, TrainingTask(job, config, executor.inventory)))
-        executor.check_task(jobs[-1].task)
+    for job, config in unfinished:
+        composed = _composed(master, config.written, job.folder, job.like)
+        composed.hydra.overrides.task = job.overrides
+        settings = None if job.like == job.folder else settings_of(composed)
+        hydras = HydraJob(sweep.hydra, freeze(composed), job.number, job.folder)
+        executor.check_task(task := TrainingTask(hydras, config, executor.inventory, settings))
+        jobs.append(Job(job.number, job.overrides, job.folder, task))
     # Now, or an interruption would lose the changes to the jobs that are still queued.
-    for *_, run, config in unfinished:
-        if Checkpoints(run).read_config() and not in_use(run):
-            Checkpoints(run).write_config(config.written)
+    for job, config in unfinished:
+        if Checkpoints(job.folder).read_config() and not in_use(job.folder):
+            Checkpoints(job.folder).write_config(config.written)
     sweep.run(JobSource(jobs))
+
+
+def _stored_job(sweep: Path, entry: Values, changes: Values) -> StoredJob:
+    folder = sweep / entry["folder"]
+    values = with_resume_overrides(Checkpoints(folder).read_config() or entry["config"], changes)
+    return StoredJob(entry["job"], entry["overrides"], folder, values, folder)
 
 
 def _if_unfinished(folder: Path, values: Values) -> Config | None:
@@ -185,11 +194,12 @@ def _if_unfinished(folder: Path, values: Values) -> Config | None:
     return config
 
 
-def _composed(master: DictConfig, values: Values, folder: Path) -> DictConfig:
+def _composed(master: DictConfig, values: Values, folder: Path, like: Path) -> DictConfig:
+    """A stored config as Hydra's, with the Hydra settings of the job in `like`."""
     composed = OmegaConf.masked_copy(master, ["hydra"])
     with open_dict(composed):
         composed.merge_with(values)
-    restore_settings(composed, folder)
+    restore_settings(composed, like)
     if (folder / ".hydra").exists():
         with read_write(composed.hydra):
             composed.hydra.output_subdir = None  # it goes on saying how the run was started

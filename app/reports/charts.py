@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
@@ -12,14 +12,13 @@ import numpy as np
 
 from .groups import Group, Section
 from .reading import Run
-from .statistics import Floats, interval, mean
+from .scoring import SECONDS
+from .statistics import Floats
 
 COLOURED = 8  # groups; the next ones are drawn faintly, and the rest not at all
 _DRAWN = 100
-_POINTS = 80
 LEFT, RIGHT, TOP, BOTTOM = 52, 520, 10, 270
 LANES_LEFT, LANES_RIGHT = 150, 1080
-STEPS, SECONDS = 0, 1  # the x axes, as rows of a run's curve
 
 Ticks = list[tuple[float, str]]
 
@@ -45,14 +44,24 @@ class Chart:
 
 def chart(groups: Sequence[Group], metric: str, axis: int) -> Chart | None:
     """Lay out the groups' curves of `metric` against `axis`, or return None if there are none."""
-    curves = {n: _curve(g, metric, axis, n < COLOURED) for n, g in enumerate(groups[:_DRAWN])}
+    curves = {n: g.curve(metric, axis, n < COLOURED) for n, g in enumerate(groups[:_DRAWN])}
     drawn = {number: curve for number, curve in curves.items() if curve is not None}
+    unfinished = [number for number in drawn if not groups[number].finished]
+    return lay_out(drawn, unfinished, clock=axis == SECONDS)
+
+
+def lay_out(
+    drawn: Mapping[int, Floats], unfinished: Collection[int] = (), *, clock: bool = False
+) -> Chart | None:
+    """Lay out numbered curves, each as rows of x, y and perhaps a band's ends."""
     if not drawn:
         return None
     # A group that has diverged must not flatten the leading ones.
     leading = np.concatenate([curve[1:].ravel() for curve in list(drawn.values())[:COLOURED]])
     longest = max(curve[0, -1] for curve in drawn.values())
-    to_x, x_ticks = scale(0, longest, LEFT, RIGHT, clock=axis == SECONDS)
+    to_x, x_ticks = scale(
+        min(0, *(c[0, 0] for c in drawn.values())), longest, LEFT, RIGHT, clock=clock
+    )
     room = 0.04 * np.ptp(leading)
     to_y, y_ticks = scale(leading.min() - room, leading.max() + room, BOTTOM, TOP)
 
@@ -61,22 +70,10 @@ def chart(groups: Sequence[Group], metric: str, axis: int) -> Chart | None:
         return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(to_x(xs), ys, strict=True))
 
     lines = []
-    for number, (xs, ys, *band) in reversed(drawn.items()):  # the best on top
+    for number, (xs, ys, *band) in reversed(list(drawn.items())):  # the best on top
         outline = f"{points(xs, band[0])} {points(xs[::-1], band[1][::-1])}" if band else ""
-        lines.append(Line(number, points(xs, ys), outline, not groups[number].finished))
+        lines.append(Line(number, points(xs, ys), outline, number in unfinished))
     return Chart(lines, x_ticks, y_ticks)
-
-
-def _curve(group: Group, metric: str, axis: int, banded: bool) -> Floats | None:
-    """Return rows of x, the mean and the band's ends, as far as all the group's runs have got."""
-    curves = [run.curves[metric] for run in group.finished or group.runs if metric in run.curves]
-    if not curves:
-        return None
-    end = min(curve[axis, -1] for curve in curves)
-    xs = np.linspace(min(end, max(curve[axis, 0] for curve in curves)), end, _POINTS)
-    values = np.array([np.interp(xs, curve[axis], curve[2]) for curve in curves]).T
-    band = interval(values, mean, resamples=500) if banded else None
-    return np.array([xs, mean(values), *(band or ())])
 
 
 def scale(

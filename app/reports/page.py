@@ -6,17 +6,18 @@ from pathlib import Path
 
 import jinja2
 
-from ..runs.metrics import EVAL_RETURN, TRAIN_RETURN
 from ..terminal import printable
 from . import charts
+from .aggregate import STATISTICS, Aggregate
 from .groups import Section, tally
-from .tables import number, span
+from .report import Report
+from .scoring import AXES, SECONDS
+from .tables import estimate, number, percent, span
 
-_METRICS = {EVAL_RETURN: "Evaluation return", TRAIN_RETURN: "Training return"}
-_AXES = {charts.STEPS: "timesteps", charts.SECONDS: "wall time"}
+Figure = tuple[str, str, charts.Chart]  # its title, its x axis, and its lines
 
 
-def as_html(title: str, sections: list[Section]) -> str:
+def as_html(title: str, report: Report) -> str:
     """Render the report's page."""
     engine = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -25,23 +26,41 @@ def as_html(title: str, sections: list[Section]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    engine.filters |= {"number": number, "span": span}
+    engine.filters |= {"number": number, "span": span, "percent": percent, "estimate": estimate}
+    sections, aggregate = report.sections, report.aggregate
     page = engine.get_template("page.html").render(
         title=title,
+        report=report,
         tally=tally(run for s in sections for group in s.groups for run in group.runs),
         written=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
-        sections=[(section, _charts(section), _whiskers(section)) for section in sections],
+        aggregate=aggregate,
+        statistics=STATISTICS,
+        overall=_overall(aggregate, report.scoring.axis) if report.shows_aggregate else [],
+        sections=[(section, _charts(section, report), _whiskers(section)) for section in sections],
         timeline=charts.timeline(sections),
         frame=charts,
     )
     return printable(page)
 
 
-def _charts(section: Section) -> list[tuple[str, str, charts.Chart]]:
+def _overall(aggregate: Aggregate, axis: int) -> list[Figure]:
+    kinds = [
+        ("Share of runs above a score", "normalised score", aggregate.profiles, False),
+        ("Normalised IQM", AXES[axis], aggregate.efficiency, axis == SECONDS),
+    ]
+    place = aggregate.results.index
     return [
-        (metric_name, axis_name, chart)
-        for metric, metric_name in _METRICS.items()
-        for axis, axis_name in _AXES.items()
+        (name, x, chart)
+        for name, x, curves, clock in kinds
+        if (chart := charts.lay_out({place(r): curve for r, curve in curves.items()}, clock=clock))
+    ]
+
+
+def _charts(section: Section, report: Report) -> list[Figure]:
+    return [
+        (report.name_of(metric), axis_name, chart)
+        for metric in report.scoring.drawn
+        for axis, axis_name in AXES.items()
         if (chart := charts.chart(section.groups, metric, axis))
     ]
 

@@ -1,11 +1,13 @@
-"""The ranking as a table for the terminal, and as CSV."""
+"""The rankings and the aggregate as tables for the terminal, and the scores and curves as CSV."""
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ..terminal import columns, printable
+from .aggregate import STATISTICS, Estimate
 from .groups import Section
+from .report import Report
 
 _SHOWN = 20
 _GROUP_COLUMNS = ("mean", "mean_low", "mean_high", "iqm", "iqm_low", "iqm_high")
@@ -24,18 +26,47 @@ def span(ends: list[float] | None) -> str:
     return " to ".join(map(number, ends or ()))
 
 
-def for_terminal(section: Section) -> str:
-    """Format a section's leading groups as a table, and name its best run."""
-    rows = [["rank", "settings", "IQM", "95% interval", "mean", "95% interval", "runs"]]
+def percent(rate: float | None) -> str:
+    """Format a success rate, or return "" if it is missing."""
+    return "" if rate is None else f"{rate:.0%}"
+
+
+def estimate(found: Estimate) -> str:
+    """Format a normalised score or a probability, with its interval."""
+    ends = " ({:.2f} to {:.2f})".format(*found.interval) if found.interval else ""
+    return f"{found.value:.2f}{ends}"
+
+
+def for_terminal(report: Report) -> str:
+    """Format each env's ranking, and the aggregate."""
+    parts = [_ranking(section, report.scoring.sign) for section in report.sections]
+    if report.scoring.asked or report.scoring.which != "last":
+        parts.insert(0, f"Ranked by: {report.scored_by}")
+    if report.shows_aggregate:
+        aggregate = report.aggregate
+        rows = [["method", *(name for name, _ in STATISTICS.values()), "seeds"]]
+        for result in aggregate.results[:_SHOWN]:
+            cells = list(map(estimate, result.estimates.values()))
+            lacks = [f"lacks {', '.join(result.missing)}", "", "", ""]
+            rows.append([" ".join(result.method.label.split()), *(cells or lacks), result.seeds])
+        title = f"Over {len(aggregate.ranges)} env(s), normalised by {aggregate.normalised_by}"
+        parts.append(f"{title}, with 95% intervals\n{columns(rows)}")
+    return "\n\n".join(parts)
+
+
+def _ranking(section: Section, sign: int) -> str:
+    success = ["success"] if section.has_success else []
+    rows = [["rank", "settings", "IQM", "95% interval", "mean", "95% interval", *success, "runs"]]
     for group in section.groups[:_SHOWN]:
         row = [str(group.rank or "-"), " ".join(group.label.split())]
         row += [number(group.iqm), span(group.iqm_interval)]
-        rows.append([*row, number(group.mean), span(group.mean_interval), group.tally])
-    lines = [section.env, columns(rows)]
+        row += [number(group.mean), span(group.mean_interval)]
+        rows.append([*row, *([percent(group.success_rate)] if success else []), group.tally])
+    lines = [section.title, columns(rows)]
     if (more := len(section.groups) - _SHOWN) > 0:
         lines.append(f"... and {more:,} more")
     if leaders := section.groups[0].finished:
-        best = max(leaders, key=lambda run: run.score or 0)
+        best = max(leaders, key=lambda run: sign * (run.score or 0))
         lines.append(
             f"The best run is {best.folder}, with {number(best.score)}, of those ranked 1."
         )
@@ -47,6 +78,7 @@ def as_csv(sections: list[Section]) -> str:
     keys = sorted({key for section in sections for key in section.differing})
     text = io.StringIO()
     names = ["row", "env", "rank", "settings", "finished", *_GROUP_COLUMNS, *_RUN_COLUMNS, *keys]
+    names += ["success_rate"] if any(section.has_success for section in sections) else []
     writer = csv.writer(text)
     writer.writerow(map(_cell, names))
 
@@ -59,11 +91,30 @@ def as_csv(sections: list[Section]) -> str:
             statistics = [group.mean, *(group.mean_interval or [None] * 2)]
             statistics += [group.iqm, *(group.iqm_interval or [None] * 2)]
             summary = {**shared, "finished": len(group.finished), "status": group.tally}
-            write({**summary, "row": "group", **dict(zip(_GROUP_COLUMNS, statistics, strict=True))})
+            figures = dict(zip(_GROUP_COLUMNS, statistics, strict=True))
+            write({**summary, "row": "group", **figures, "success_rate": group.success_rate})
             for run in group.runs:
                 own = [run.name, run.settings.get("seed"), run.status, run.score]
                 own += [*map(run.record.get, ("best_return", "timesteps")), run.seconds, run.error]
-                write({**shared, "row": "run", **dict(zip(_RUN_COLUMNS, own, strict=True))})
+                cells = dict(zip(_RUN_COLUMNS, own, strict=True), success_rate=run.success_rate)
+                write({**shared, "row": "run", **cells})
+    return text.getvalue()
+
+
+def curves_as_csv(report: Report) -> str:
+    """Return the curves of the runs that count as tidy CSV text, a row for each point."""
+
+    def rows() -> Iterator[list[object]]:
+        yield ["env", "label", "run", "seed", "metric", "timesteps", "seconds", "value"]
+        for section in report.sections:
+            for group, run in ((g, run) for g in section.groups for run in g.finished):
+                whose = section.env, group.label, run.name, run.settings.get("seed")
+                for metric, curve in run.curves.items():
+                    names = list(map(_cell, (*whose, metric)))
+                    yield from ([*names, int(at), round(s, 3), v] for at, s, v in curve.T.tolist())
+
+    text = io.StringIO()
+    csv.writer(text).writerows(rows())
     return text.getvalue()
 
 

@@ -13,8 +13,9 @@ from ..algorithms.audit import audit, enforce
 from ..algorithms.build import build_callbacks, build_model, set_up_torch
 from ..algorithms.compatibility import check_fits, choose_policy
 from ..algorithms.observation_groups import restrict_observations
+from ..algorithms.saving import WARM_START_COPY
 from ..algorithms.startup_check import step_down_until_right
-from ..algorithms.warm_start import WARM_START_COPY, WarmStart
+from ..algorithms.warm_start import WarmStart
 from ..config.schema import Config
 from ..devices.device_plan import EngineChange
 from ..devices.learner_setup import LearnerSetup

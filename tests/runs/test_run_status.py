@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from berth.algorithms.warm_start import normalizer_of
+from berth.algorithms.saving import normalizer_of
 from berth.errors import BerthError
 from berth.runs.checkpoints import Checkpoints
 from berth.runs.fingerprint import differing, fingerprint
