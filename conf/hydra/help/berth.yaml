@@ -9,9 +9,10 @@ template: |
     python -m app -m [overrides]              sweep, one GPU a job
     python -m app plan [--json] [-m] [...]    check the request and print the device plan
     python -m app resume DIR [overrides]      continue a run, or what is unfinished in a sweep
-    python -m app evaluate RUN [--json] [...] score a saved policy; video=true films it
+    python -m app resume SWEEP seed=4,5       add seeds to a sweep
+    python -m app evaluate RUN [--json] [...] score a run, a sweep or an SB3 zip; video=true films it
     python -m app export RUN                  write RUN/policy.onnx
-    python -m app report DIR...               compare runs: report.html and report.csv
+    python -m app report DIR... [--out DIR]   compare runs; with --out, figures and LaTeX tables
     python -m app doctor [--json]             check this node, and prove placement on each GPU
 
   On a shared node
