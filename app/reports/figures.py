@@ -23,6 +23,7 @@ _STYLE = {
     **dict.fromkeys(("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 7),
     **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
     "axes.grid": True,
+    "axes.axisbelow": True,
     "grid.color": "0.9",
     "lines.linewidth": 1.2,
     "lines.markersize": 3.5,

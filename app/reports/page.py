@@ -1,5 +1,6 @@
 """The report as one HTML file that needs nothing else."""
 
+import itertools
 from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
@@ -37,10 +38,25 @@ def as_html(title: str, report: Report) -> str:
         statistics=STATISTICS,
         overall=_overall(aggregate, report.scoring.axis) if report.shows_aggregate else [],
         sections=[(section, _charts(section, report), _whiskers(section)) for section in sections],
+        colours=_colours(report),
         timeline=charts.timeline(sections),
         frame=charts,
     )
     return printable(page)
+
+
+def _colours(report: Report) -> dict[tuple[int, int], int]:
+    """Give a method one colour on the whole page, if there are enough. Else they go by rank."""
+    methods = [result.method for result in report.aggregate.results]
+    if not report.shows_aggregate or len(methods) > charts.COLOURED:
+        return {}
+    own = {group: n for n, method in enumerate(methods) for group in method.groups.values()}
+    return {
+        (s, g): own[group] if group in own else next(spare)
+        for s, section in enumerate(report.sections)
+        for spare in [itertools.count(len(methods))]
+        for g, group in enumerate(section.groups)
+    }
 
 
 def _overall(aggregate: Aggregate, axis: int) -> list[Figure]:
