@@ -111,7 +111,7 @@ def main() -> None:
         if "giving-way" in parts:
             giving_way(Path(scratch, "giving-way"))
         if "start" in parts:
-            for jobs in (100, 1000):
+            for jobs in (1000, 10_000):
                 first_job(Path(scratch, str(jobs)), jobs)
         if "seeds" in parts:
             six_seeds(Path(scratch))

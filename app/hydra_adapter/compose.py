@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.default_element import ResultDefault
@@ -41,6 +42,11 @@ from .task_presets import rollouts
 
 Composed = DictConfig  # for the commands, which only pass it on
 _PRESET = "preset@_global_"
+# Keys whose values `_Loader` or Hydra's own loader acts on.
+READ_WHILE_COMPOSING = (
+    *("algo.name", "env.id", "policy.net_arch", "preset.net_arch", "tracker.name"),
+    *("hydra.job.config", "hydra.job.env_copy", "hydra.searchpath"),
+)
 
 
 def start_hydra(config_path: str | None = None, config_dir: str | None = None) -> Hydra:
@@ -70,11 +76,22 @@ def start_hydra(config_path: str | None = None, config_dir: str | None = None) -
     return Hydra(task_name="train", config_loader=_Loader(search_path))
 
 
-def resolved(node: DictConfig) -> Values:
-    """Return the job's keys as plain values, with every interpolation resolved."""
+def as_loaded(loader: ConfigLoader, override: str) -> str:
+    """Return an override as a loader reads it. Another application's takes it as it is."""
+    return normalise(override) if isinstance(loader, _Loader) else override
+
+
+def preset_override(config: DictConfig) -> str | None:
+    """Return the override that would choose the config's preset outright."""
+    preset = config.hydra.runtime.choices.get(_PRESET)
+    return f"{_PRESET}={quoted(preset)}" if preset else None
+
+
+def resolved(node: DictConfig, keys: Iterable[str] | None = None) -> Values:
+    """Return the job's keys, or those given, as plain values with every interpolation resolved."""
     values: Values = {}
     with resolving():
-        for key in cast(list[str], list(node)):
+        for key in cast(list[str], list(node if keys is None else keys)):
             if key != "hydra":
                 value = node[key]
                 if OmegaConf.is_config(value):

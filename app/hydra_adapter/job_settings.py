@@ -109,9 +109,16 @@ def kept_variables(folder: Path, values: Values) -> dict[str, str]:
 
 def enter_folder(composed: DictConfig, folder: Path | str) -> None:
     """Make `${hydra:...}` resolve for this job, with `folder` as its own."""
-    with flag_override(composed.hydra, "readonly", False):
-        composed.hydra.runtime.output_dir = str(folder).replace("${", "\\${")
-    HydraConfig.instance().set_config(composed)
+    written = str(folder).replace("${", "\\${")
+    if composed.hydra.runtime._get_node("output_dir")._value() != written:
+        with flag_override(composed.hydra, "readonly", False):
+            composed.hydra.runtime.output_dir = written
+    make_current(composed)
+
+
+def make_current(composed: DictConfig) -> None:
+    """Make `${hydra:...}` refer to this config. Hydra's own way takes milliseconds to copy it."""
+    HydraConfig.instance().cfg = composed  # type: ignore[assignment]
 
 
 def with_env_set(inventory: Inventory) -> Inventory:

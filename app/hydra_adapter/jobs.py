@@ -4,9 +4,10 @@ import functools
 import pickle
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 from hydra._internal.callbacks import Callbacks
@@ -22,9 +23,44 @@ from .compose import as_written
 _JOBS_KEY = re.compile(r"(?<!\\)\$\{(?!hydra\.)(\w[\w.]*)\}")
 
 
-def freeze(composed: DictConfig) -> bytes:
+@dataclass(frozen=True)
+class FrozenConfig:
+    """A job's composed config: a packed one, which jobs may share, and the values that differ."""
+
+    packed: bytes
+    changes: Mapping[str, object]  # by dotted key
+
+    def changed(self, changes: Mapping[str, object]) -> "FrozenConfig":
+        """Return the same packed config with other changes."""
+        return FrozenConfig(self.packed, changes)
+
+    def apply_to(self, config: DictConfig) -> None:
+        """Make the changes in a config that was unpacked from the same bytes."""
+        for key, value in self.changes.items():
+            node_at(config, key)._set_value(value)
+
+    def thaw(self) -> DictConfig:
+        """Return the config."""
+        config: DictConfig = pickle.loads(zlib.decompress(self.packed))
+        self.apply_to(config)
+        return config
+
+
+def freeze(composed: DictConfig) -> FrozenConfig:
     """Pack a job's composed config, since a sweep may hold thousands."""
-    return zlib.compress(pickle.dumps(composed), 1)
+    return FrozenConfig(zlib.compress(pickle.dumps(composed), 1), {})
+
+
+def node_at(config: DictConfig, key: str) -> Any:
+    """Return the node at a dotted key, or None. It follows no interpolation."""
+    node: Any = config
+    for part in key.split("."):
+        content = node._value() if node is not None else None
+        if isinstance(content, list) and part.isdigit():
+            node = content[int(part)]
+        else:
+            node = content.get(part) if isinstance(content, dict) else None
+    return node
 
 
 def pickled_hydra(callbacks: Callbacks) -> bytes:
@@ -37,7 +73,7 @@ class HydraJob:
     """What another process needs to run one job of a sweep as Hydra would."""
 
     hydra: bytes  # from `pickled_hydra`
-    config: bytes  # from `freeze`
+    config: FrozenConfig
     number: int
     folder: Path
 
@@ -49,7 +85,7 @@ class HydraJob:
         state, callbacks = pickle.loads(self.hydra)
         Singleton.set_state(state)
         setup_globals()
-        config = pickle.loads(zlib.decompress(self.config))
+        config = self.config.thaw()
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = self.number
             config.hydra.runtime.output_dir = str(self.folder)  # resolved once, by the sweep

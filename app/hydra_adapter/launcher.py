@@ -17,6 +17,7 @@ from ..sweeps.queue import JobSource, run_sweep
 from .jobs import HydraJob
 from .sweeps import Composer, Sweep, TrainingTasks
 from .tasks import ApplicationTask
+from .templates import Template
 
 
 class JobFailed(BerthError, CompactHydraException):
@@ -47,7 +48,7 @@ class Launcher:
     ) -> None:
         """Get ready for a sweep of `task_function`."""
 
-        def application(job: HydraJob, composed: DictConfig, inventory: Inventory) -> Task:
+        def application(job: HydraJob, _: Template, inventory: Inventory) -> Task:
             return ApplicationTask(job, task_function, inventory)
 
         ours = task_function if isinstance(task_function, TrainingTasks) else None

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -114,11 +114,14 @@ class CommandLine:
         return master
 
 
-def check_request(composed: DictConfig) -> Config:
-    """Turn a composed config into a `Config`, or refuse it. It names no run folder yet."""
+def check_request(composed: DictConfig, values: Callable[[], Values] | None = None) -> Config:
+    """Turn a composed config into a `Config`, or refuse it. It names no run folder yet.
+
+    `values` is a quicker way to resolve it.
+    """
     enter_folder(composed, RUN_FOLDER)
     with naming_files(composed):
-        config = check_values(resolved(composed))
+        config = check_values(values() if values else resolved(composed))
         if config.init_from and not Path(config.init_from).expanduser().is_file():
             raise RequestError(
                 f"init_from={config.init_from}: there is no such file. Give a model.zip."

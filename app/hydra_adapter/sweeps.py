@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 
 from .. import terminal
 from ..config.fields import leaves
@@ -32,19 +33,21 @@ from ..sweeps.job import Job, Task
 from ..sweeps.queue import JobSource, run_sweep
 from ..tracking.wandb import for_sweep
 from .compose import as_written, resolved, resolving
-from .job_settings import explaining_callbacks, make_callbacks, settings_of
-from .jobs import HydraJob, freeze, pickled_hydra
+from .job_settings import explaining_callbacks, make_callbacks, make_current, settings_of
+from .jobs import HydraJob, pickled_hydra
 from .origins import naming_files
 from .request import CommandLine, check_request
 from .tasks import TrainingTask
+from .templates import Template, Templates
 
 log = logging.getLogger(__name__)
 
 MAX_JOBS = 10_000
 _PROGRESS_SECONDS = 2.0
+_ONCE_A_SWEEP = re.compile(r"\$\{(now:[^${}]*|unique:)\}")  # resolvers that keep their first value
 
 # From a job's composed config, and the node that it is checked against, to its task.
-MakeTask = Callable[[HydraJob, DictConfig, Inventory], Task]
+MakeTask = Callable[[HydraJob, Template, Inventory], Task]
 
 
 class JobRefused(RequestError):
@@ -96,26 +99,25 @@ class Composer:
 
     def __init__(self, loader: ConfigLoader, sweep: Sweep, make_task: MakeTask) -> None:
         self.grid = _grid(loader, sweep.master)
-        self._loader, self._sweep, self._make_task = loader, sweep, make_task
-        self._shared = _shared(sweep.master)
+        self._templates = Templates(loader, sweep.master, self.grid)
+        self._sweep, self._make_task = sweep, make_task
+        self._shared, self._dir = _shared(sweep.master), as_written(sweep.master.hydra.sweep)["dir"]
         self._said_at = time.monotonic()
 
     def job(self, number: int, overrides: list[str]) -> Job:
         """Compose one job, check it, and freeze its config."""
-        config = self._loader.load_sweep_config(self._sweep.master, overrides)
-        frozen, before = freeze(config), HydraConfig.instance().cfg
-        with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
-        HydraConfig.instance().set_config(config)  # for ${hydra:...}
+        template, frozen = self._templates.compose(overrides)
+        config, before = template.config, HydraConfig.instance().cfg
+        config.hydra.job.id = config.hydra.job.num = number
+        make_current(config)
         try:
             with naming_files(config), resolving():
-                self._check_shared(config)
+                template.read("hydra.launcher", lambda: self._check_shared(config))
                 if isinstance(self._make_task, TrainingTasks):
                     _check_same_snapshot(config, self._sweep.master)
-                sweep = config.hydra.sweep
-                folder = Path(str(sweep.dir), str(sweep.subdir)).absolute()
+                folder = self._folder(config.hydra.sweep, number)
             job = HydraJob(self._sweep.hydra, frozen, number, folder)
-            task = self._make_task(job, config, self._sweep.executor.inventory)
+            task = self._make_task(job, template, self._sweep.executor.inventory)
             self._sweep.executor.check_task(task)
         except RequestError as error:
             refusal = JobRefused(f"Job {number} ({' '.join(overrides)}): {error}")
@@ -127,6 +129,13 @@ class Composer:
             self._said_at, total = time.monotonic(), f" of {len(self.grid):,}" if self.grid else ""
             terminal.err.print(f"Checked {number + 1:,}{total} jobs")
         return Job(number, overrides, folder, task)
+
+    def _folder(self, sweep: DictConfig, number: int) -> Path:
+        """Resolving takes milliseconds, so it is left out for the usual names."""
+        written = as_written(sweep)
+        same = written["dir"] == self._dir and "${" not in _ONCE_A_SWEEP.sub("", str(self._dir))
+        name = number if written["subdir"] == "${hydra.job.num}" else sweep.subdir
+        return Path(self._sweep.folder if same else str(sweep.dir), str(name)).absolute()
 
     def _check_shared(self, config: DictConfig) -> None:
         """Hydra reads these once, before it composes any job, and would ignore a job's own."""
@@ -150,8 +159,9 @@ class TrainingTasks:
         self._fresh, self.code = fresh, code
         self._folders: set[Path] = set()
 
-    def __call__(self, job: HydraJob, composed: DictConfig, inventory: Inventory) -> TrainingTask:
-        config = check_request(composed)
+    def __call__(self, job: HydraJob, template: Template, inventory: Inventory) -> TrainingTask:
+        composed = template.config
+        config = check_request(composed, template.values)
         if self._fresh:
             check_unused(job.folder)
             if job.folder in self._folders:
