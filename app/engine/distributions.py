@@ -169,6 +169,8 @@ def exploration_weights(stock: object, n_envs: int) -> tuple[Tensor, ...]:
 
 def pick(rows: Tensor, columns: Tensor) -> Tensor:
     """Select one entry of each row, with a mask, whose gradient is much cheaper than `gather`'s."""
+    if not torch.is_grad_enabled() and columns.dtype == torch.int64:
+        return rows.gather(1, columns)[:, 0]
     return (rows * (columns == torch.arange(rows.shape[1], device=rows.device)).float()).sum(1)
 
 

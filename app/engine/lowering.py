@@ -27,6 +27,7 @@ _LARGE = 32_768
 _UNTHREADED = 4096
 # From this many numbers, the passes over memory matter more than the calls.
 _MEDIUM = 2048
+_SHORT = 6  # entries of an axis
 
 
 def replayer(operations: Sequence[Operation]) -> Step:
@@ -65,7 +66,7 @@ def blas_pools() -> list[Any]:
 
 def lower(operation: Operation) -> list[Step]:
     """Return the calls, with no arguments left to pass, that replay one recorded operation."""
-    name = operation.op.overloadpacket.__name__.removesuffix("_")
+    name = operation.name
     if name.startswith("empty"):
         return []
     if name == "_foreach_copy":
@@ -74,8 +75,8 @@ def lower(operation: Operation) -> list[Step]:
     out, tensors = operation.result, operation.tensors()
     rule = _RULES.get(name)
     plain = name in _ANY_TYPE or all(t.dtype in (torch.float32, torch.bool) for t in tensors)
-    one_row = name == "addmm" and len(out) == 1  # too little work to share
-    small = name in _ANY_SIZE or one_row or all(t.numel() <= _LARGE for t in tensors)
+    thin = name in _PRODUCTS and 1 in out.shape[-2:]  # too little work to share
+    small = name in _ANY_SIZE or thin or all(t.numel() <= _LARGE for t in tensors)
     if rule and plain and small and isinstance(out, Tensor):
         options = {k: v for k, v in operation.kwargs.items() if k not in _PLACEMENT}
         steps = rule(out.numpy(), *map(_to_numpy, operation.args), **options)
@@ -92,6 +93,9 @@ def _to_numpy(value: Any) -> Any:
 
 def _in_torch(operation: Operation) -> Step:
     op, args, kwargs = operation.op, operation.args, operation.kwargs
+    if bound := _BINDINGS.get(op.overloadpacket.__name__):
+        out = {} if op._schema.is_mutable else {"out": operation.result}
+        return partial(bound, *args, **kwargs, **out)
     if op._schema.is_mutable:
         return partial(op._op, *args, **kwargs)
     results = operation.result if isinstance(operation.result, tuple) else (operation.result,)
@@ -120,9 +124,21 @@ def _call(function: Callable[..., object], *arguments: object) -> Step:
 
 def _elementwise(function: np.ufunc) -> Rule:
     def rule(out: Array, *inputs: Operand, **options: object) -> list[Step] | None:
-        return None if options else [_call(function, *inputs, out)]
+        return None if options else [_ufunc(function, out, *inputs)]
 
     return rule
+
+
+def _ufunc(function: np.ufunc, out: Array, *inputs: Operand) -> Step:
+    """A call takes a third of the time if each operand has the output's shape, or no axes."""
+
+    def plain(operand: Operand) -> Operand:
+        if not isinstance(operand, np.ndarray):
+            return operand
+        spread = np.broadcast_to(operand, out.shape).squeeze()
+        return spread if any(spread.strides) else spread[(0,) * spread.ndim + (...,)]
+
+    return _call(function, *map(plain, inputs), out.squeeze())
 
 
 def _copy(out: Array, source: Operand) -> list[Step]:
@@ -130,7 +146,7 @@ def _copy(out: Array, source: Operand) -> list[Step]:
 
 
 def _linear(out: Array, bias: Array, a: Array, b: Array, **options: object) -> list[Step] | None:
-    return None if options else [*_product(out, a, b), _call(np.add, out, bias, out)]
+    return None if options else [*_product(out, a, b), _ufunc(np.add, out, out, bias)]
 
 
 def _product(out: Array, a: Array, b: Array) -> list[Step]:
@@ -138,11 +154,13 @@ def _product(out: Array, a: Array, b: Array) -> list[Step]:
         return [step for parts in zip(out, a, b, strict=True) for step in _product(*parts)]
     # `dot` has less overhead, and `matmul` leaves BLAS out for outer products.
     direct = out.flags.c_contiguous and all(m.flags.forc for m in (a, b))
-    return [_call(np.dot if direct else np.matmul, a, b, out)]
+    return [partial(a.dot, b, out) if direct else partial(np.matmul, a, b, out)]
 
 
 def _sum(out: Array, x: Array, dims: Any = None, _keep: bool = False, scale: float = 1) -> Any:
     """Sum as a product with a vector of ones, which is several times quicker than a reduction."""
+    if x.size == out.size and x.dtype == np.float32:
+        return _copy(out, x.reshape(out.shape)) if x.flags.c_contiguous else None
     axes = sorted(dim % max(x.ndim, 1) for dim in dims) if dims else list(range(x.ndim))
     if x.dtype != np.float32 or not axes or axes != list(range(axes[0], axes[-1] + 1)):
         return None
@@ -151,10 +169,10 @@ def _sum(out: Array, x: Array, dims: Any = None, _keep: bool = False, scale: flo
         return None
     ones, blocks = np.full(count, scale, np.float32), x.reshape(before, count, -1)
     if blocks.shape[2] == 1:
-        return [_call(np.dot, blocks[..., 0], ones, out.reshape(-1))]
+        return [partial(blocks[..., 0].dot, ones, out.reshape(-1))]
     if before > 8:
         return None
-    return [_call(np.dot, ones, b, o) for b, o in zip(blocks, out.reshape(before, -1), strict=True)]
+    return [partial(ones.dot, b, o) for b, o in zip(blocks, out.reshape(before, -1), strict=True)]
 
 
 def _power(out: Array, x: Array, exponent: Operand) -> list[Step] | None:
@@ -173,9 +191,9 @@ def _clamp(out: Array, x: Array, low: Any = None, high: Any = None) -> list[Step
 
 
 def _tanh(out: Array, x: Array) -> list[Step]:
-    if out.size < _MEDIUM:
+    if out.size < _MEDIUM or torch.backends.cpu.get_cpu_capability() == "AVX512":
         return [_call(np.tanh, x, out)]
-    # 2 sigmoid(2x) - 1 takes half the time of either library's tanh.
+    # Without those instructions, 2 sigmoid(2x) - 1 takes half the time of either library's tanh.
     sigmoid = torch.from_numpy(out).sigmoid_
     return [
         _call(np.add, x, x, out),
@@ -194,7 +212,7 @@ def _relu(out: Array, x: Array) -> list[Step]:
 def _norm(out: Array, x: Array, *options: object) -> list[Step] | None:
     if x.ndim != 1 or options:
         return None
-    return [_call(np.dot, x[None], x, out.reshape(1)), _call(np.sqrt, out, out)]
+    return [partial(x[None].dot, x, out.reshape(1)), _call(np.sqrt, out, out)]
 
 
 def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Step] | None:
@@ -209,6 +227,27 @@ def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Step] | None:
 
 def _join(out: Array, parts: Sequence[Array], dim: int = 0) -> list[Step]:
     return [partial(np.concatenate, parts, dim, out)]
+
+
+def _gather(out: Array, x: Array, dim: int, index: Array) -> list[Step] | None:
+    if dim != 1 or index.shape != (len(x), 1) or x.ndim != 2 or not x.flags.c_contiguous:
+        return None
+    starts, places = np.arange(len(x)) * x.shape[1], np.empty(len(x), np.int64)
+    take = partial(x.take, places, None, out[:, 0], "clip")  # any other mode makes a copy
+    return [partial(np.add, starts, index[:, 0], places), take]
+
+
+def _extreme(function: np.ufunc) -> Rule:
+    """Compare a short axis entry by entry, which is much quicker than a reduction."""
+
+    def rule(out: Array, x: Array, dims: Sequence[int] = (), keep: bool = False) -> Any:
+        if len(dims) != 1 or not 2 <= x.shape[dims[0]] <= _SHORT:
+            return None
+        first, *others = np.moveaxis(x, dims[0], 0)[:, None]
+        into = np.moveaxis(out, dims[0], 0) if keep else out[None]
+        return [partial(function, into if n else first, o, out=into) for n, o in enumerate(others)]
+
+    return rule
 
 
 def _where(out: Array, condition: Array, a: Array, b: Array) -> list[Step]:
@@ -235,13 +274,15 @@ _UFUNCS: dict[str, np.ufunc] = {
 }
 _RULES: dict[str, Rule] = {
     **{name: _elementwise(ufunc) for name, ufunc in _UFUNCS.items()},
-    "arange": lambda out, _: _copy(out, out.copy()),
     "rsub": lambda out, x, other, alpha=1: (
         [_call(np.subtract, other, x, out)] if alpha == 1 else None
     ),
     "minimum": lambda out, a, b: _clamp(out, a, None, b),
     "maximum": _clamp,
     "clamp": _clamp,
+    "amax": _extreme(np.maximum),
+    "amin": _extreme(np.minimum),
+    "gather": _gather,
     "relu": _relu,
     "pow": _power,
     "tanh": _tanh,
@@ -260,10 +301,16 @@ _RULES: dict[str, Rule] = {
     "clone": _copy,
     "_to_copy": _copy,
     "copy": lambda out, _, source: _copy(out, source),
-    "ones_like": lambda out, _: [partial(out.fill, 1)],
-    "scalar_tensor": lambda out, value: [partial(out.fill, value)],
 }
-_ANY_TYPE = ("arange", "argmax", "clone", "_to_copy", "copy", "eq")
+# torch's Python functions cost a third of its operators. These take the same arguments.
+_BINDINGS: dict[str, Callable[..., object]] = {
+    **{name: getattr(torch, name) for name in ("_fused_adam_", "_fused_adamw_")},
+    **{name: getattr(torch, name) for name in ("_log_softmax", "_log_softmax_backward_data")},
+    **{name: getattr(torch, name) for name in ("addmm", "baddbmm", "bmm", "mm")},
+    **{name: getattr(Tensor, name) for name in ("exponential_", "lerp_", "mul_", "normal_")},
+}
+_PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
+_ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "eq", "gather")
 _ANY_SIZE = ("sum", "mean", "linalg_vector_norm", "tanh", "relu")
 # Options that the output's memory has settled already.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")

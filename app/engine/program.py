@@ -15,8 +15,9 @@ from ..errors import describe
 from .cuda_graph import capture, fresh_leaves
 from .hyperparameters import Hyperparameters, NotRecordable
 from .lowering import replayer
+from .rewriting import rewritten
 from .rng import get_rng_state, set_rng_state
-from .tape import record, share_memory
+from .tape import record
 from .transfer import Array, Call, Value, flatten, make_slots, nest, tensor_copy
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -232,7 +233,7 @@ class Program:
 
 def _tape(call: Callable[[], Tensor]) -> Callable[[], Array]:
     operations, result = record(call)
-    run, array = replayer(share_memory(operations, result)), result.numpy()
+    run, array = replayer(rewritten(operations, result)), result.numpy()
 
     def replay() -> Array:
         run()

@@ -5,8 +5,7 @@ once. Like a CUDA graph, it is then replayed on the same memory, so the function
 path on every call and never read a tensor's value into Python.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-_WORTH_SHARING = 2**14  # bytes
-# Operations that may write their result over their first argument.
-_IN_PLACE = (torch.ops.aten.relu.default, torch.ops.aten.threshold_backward.default)
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,15 @@ class Operation:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+
+    @property
+    def name(self) -> str:
+        """The operator's name, which is the same whether or not it works in place."""
+        return str(self.op.overloadpacket.__name__.removesuffix("_"))
+
+    def inputs(self) -> list[Tensor]:
+        """List the tensors among its arguments."""
+        return tensors_in((self.args, self.kwargs))
 
     def tensors(self) -> list[Tensor]:
         """List the tensors among its arguments and results."""
@@ -75,45 +79,3 @@ class _Recorder(TorchDispatchMode):
 def tensors_in(nested: object) -> list[Tensor]:
     """List the tensors in nested tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
-
-
-def share_memory(operations: Sequence[Operation], result: Tensor) -> list[Operation]:
-    """Rewrite the operations so that large intermediate results reuse memory that is done with."""
-    last_use = {address(t): i for i, op in enumerate(operations) for t in op.tensors()}
-    last_use[address(result)] = len(operations)
-    homes: dict[int, torch.UntypedStorage] = {}  # by the address that a result was recorded at
-    free: defaultdict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
-
-    def moved(tensor: Tensor) -> Tensor:
-        if (home := homes.get(address(tensor))) is None:
-            return tensor
-        return tensor.new_empty(0).set_(
-            home, tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
-
-    shared = []
-    for index, operation in enumerate(operations):
-        inputs = {address(t) for t in tensors_in((operation.args, operation.kwargs))}
-        ending = sorted(
-            (a for a in inputs & homes.keys() if last_use[a] == index), key=list(homes).index
-        )
-        for made in tensors_in(operation.result):
-            own, size = address(made), made.untyped_storage().nbytes()
-            intermediate = own not in inputs and own != address(result)
-            if not intermediate or size < _WORTH_SHARING or not made.is_floating_point():
-                continue
-            first = operation.args[0] if operation.op in _IN_PLACE else None
-            if first is not None and address(first) in ending and _layout(first) == _layout(made):
-                ending.remove(address(first))
-                homes[own] = homes[address(first)]
-            else:
-                homes[own] = free[size].pop() if free[size] else made.untyped_storage()
-        parts = (operation.args, operation.kwargs, operation.result)
-        shared.append(Operation(operation.op, *tree_map_only(Tensor, moved, parts)))
-        for ended in ending:
-            free[homes[ended].nbytes()].append(homes[ended])
-    return shared
-
-
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()

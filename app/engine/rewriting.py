@@ -1,0 +1,136 @@
+"""Rewrite a tape so that it does less, and in less memory. No result changes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .tape import Operation, address, tensors_in
+
+_WORTH_SHARING = 2**14  # bytes
+# Operations that may write their result over their first argument.
+_IN_PLACE = (torch.ops.aten.relu.default, torch.ops.aten.threshold_backward.default)
+_READ_ONLY_SHAPES = ("full_like", "ones_like", "zeros_like")
+_COPY = torch.ops.aten._foreach_copy_.default
+
+
+def rewritten(operations: Sequence[Operation], result: Tensor) -> list[Operation]:
+    """Return operations with the same effect as these on `result`, and on all that outlasts it."""
+    operations = _without_constants(operations)
+    lasting = {address(t) for op in operations for t in op.inputs()} - _made_by(operations).keys()
+    operations = _without_copies(operations, result)
+    return _sharing_memory(operations, result, lasting | {address(result)})
+
+
+def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
+    """Drop what gives the same values on every call. They are still there from the recording."""
+    changed = {address(t) for op in operations if op.op._schema.is_mutable for t in op.inputs()}
+    constants: set[int] = set()
+    kept = []
+    for operation in operations:
+        made = set(map(address, tensors_in(operation.result)))
+        read = () if operation.name in _READ_ONLY_SHAPES else map(address, operation.inputs())
+        random = torch.Tag.nondeterministic_seeded in operation.op.tags
+        if made and constants.issuperset(read) and made.isdisjoint(changed) and not random:
+            constants |= made
+        else:
+            kept.append(operation)
+    return kept
+
+
+def _without_copies(operations: Sequence[Operation], result: Tensor) -> list[Operation]:
+    """Have what is only made to be copied, as a gradient is, made where it was to go."""
+    made_at, kept = _made_by(operations), list(operations)
+    uses = Counter(address(t) for operation in operations for t in operation.inputs())
+    homes: dict[int, Tensor] = {}
+    for index, copy in enumerate(operations):
+        if copy.op is not _COPY:
+            continue
+        left = []
+        for to, source in zip(*copy.args, strict=True):
+            own = address(source)
+            since = operations[made_at.get(own, index) : index]
+            untouched = all(address(t) != address(to) for op in since for t in op.tensors())
+            whole = source.nbytes == source.untyped_storage().nbytes() and source.is_contiguous()
+            alike = (to.shape, to.dtype) == (source.shape, source.dtype) and to.is_contiguous()
+            if (
+                since
+                and untouched
+                and whole
+                and alike
+                and uses[own] == 1
+                and own != address(result)
+            ):
+                homes[own] = to
+            else:
+                left.append((to, source))
+        kept[index] = Operation(_COPY, ([to for to, _ in left], [s for _, s in left]), {}, None)
+
+    def moved(tensor: Tensor) -> Tensor:
+        to = homes.get(address(tensor))
+        return tensor if to is None else _view(tensor, to.untyped_storage(), to.storage_offset())
+
+    return [_on(operation, moved) for operation in kept]
+
+
+def _sharing_memory(
+    operations: Sequence[Operation], result: Tensor, lasting: set[int]
+) -> list[Operation]:
+    """Let large intermediate results reuse memory that is done with, unless it is `lasting`."""
+    last_use = {address(t): i for i, op in enumerate(operations) for t in op.tensors()}
+    last_use[address(result)] = len(operations)
+    homes: dict[int, torch.UntypedStorage] = {}  # by the address that a result was recorded at
+    free: defaultdict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
+
+    def moved(tensor: Tensor) -> Tensor:
+        home = homes.get(address(tensor))
+        return tensor if home is None else _view(tensor, home)
+
+    shared = []
+    for index, operation in enumerate(operations):
+        inputs = set(map(address, operation.inputs()))
+        ending = sorted(
+            (a for a in inputs & homes.keys() if last_use[a] == index), key=list(homes).index
+        )
+        for made in tensors_in(operation.result):
+            own, size = address(made), made.untyped_storage().nbytes()
+            intermediate = own not in inputs and own not in lasting
+            if not intermediate or size < _WORTH_SHARING or not made.is_floating_point():
+                continue
+            first = operation.args[0] if operation.op in _IN_PLACE else None
+            if first is not None and address(first) in ending and _layout(first) == _layout(made):
+                ending.remove(address(first))
+                homes[own] = homes[address(first)]
+            else:
+                homes[own] = free[size].pop() if free[size] else made.untyped_storage()
+        shared.append(_on(operation, moved))
+        for ended in ending:
+            free[homes[ended].nbytes()].append(homes[ended])
+    return shared
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
+
+
+def _made_by(operations: Sequence[Operation]) -> dict[int, int]:
+    """The index of the operation that makes each storage, by its address."""
+    return {
+        address(made): index
+        for index, operation in enumerate(operations)
+        for made in tensors_in(operation.result)
+        if address(made) not in map(address, operation.inputs())
+    }
+
+
+def _view(like: Tensor, storage: torch.UntypedStorage, offset: Any = 0) -> Tensor:
+    start = offset + like.storage_offset()
+    return like.new_empty(0).set_(storage, start, like.shape, like.stride())
+
+
+def _on(operation: Operation, moved: Callable[[Tensor], Tensor]) -> Operation:
+    parts = (operation.args, operation.kwargs, operation.result)
+    return Operation(operation.op, *tree_map_only(Tensor, moved, parts))
