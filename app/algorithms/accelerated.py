@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from ..devices.learner_setup import against_tape
 from ..engine.base import Engine
 from ..engine.extra_loss import adds_nothing
-from ..engine.guards import flat_obstacle
+from ..engine.obstacles import flat_obstacle
 from ..engine.program import Backend
 from .audit import audit, enforce
 from .startup_check import step_down_until_right

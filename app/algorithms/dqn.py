@@ -8,11 +8,10 @@ import torch
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSamples
 from torch import Tensor
-from torch.nn import functional
 
 from ..engine.distributions import pick
 from ..engine.extra_loss import Hook, adds_nothing
-from ..engine.guards import Parts
+from ..engine.obstacles import Parts
 from ..engine.transfer import Array, Value, rows_to_host
 from .accelerated import AcceleratedOffPolicy, Placed
 from .off_policy import Batch, OffPolicyEngine
@@ -56,8 +55,9 @@ class DQNEngine(OffPolicyEngine):
         with torch.no_grad():
             best = self.q_net_target(next_observations).amax(1, keepdim=True)
         values = pick(self.q_net(observations), actions)[:, None]
-        targets = rewards + discounts * best
-        return functional.smooth_l1_loss(values, targets, reduction="none").mean()
+        errors: Tensor = values - (rewards + discounts * best)
+        slopes = errors.detach().clamp(-1, 1)
+        return (slopes * (errors - 0.5 * slopes)).mean()  # the Huber loss
 
     def _gradient(self, *batch: Value) -> Tensor:
         loss = self._compiled_loss(batch)

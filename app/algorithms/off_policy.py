@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from ..engine.base import Engine
 from ..engine.buffers import columns_of, each, replay_batch
 from ..engine.extra_loss import Hook
-from ..engine.guards import is_from_sb3
-from ..engine.optimizer import AnyOptimizer, FlatOptimizer, Stack, joined, parameters_of, stacked
+from ..engine.obstacles import is_from_sb3
+from ..engine.optimizer import AnyOptimizer, FlatOptimizer, parameters_of
 from ..engine.program import Backend
 from ..engine.transfer import Array, Value, to_host
+from ..engine.vectors import Stack, joined, stacked
 
 # Observations, actions, rewards, next observations, and the discounts on the next values.
 Batch = tuple[PyTorchObs, Tensor, Tensor, PyTorchObs, Tensor]

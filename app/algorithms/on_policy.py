@@ -36,7 +36,7 @@ from ..engine.distributions import (
 )
 from ..engine.dummy_step import quick_step_for
 from ..engine.extra_loss import ExtraLoss
-from ..engine.guards import Parts
+from ..engine.obstacles import Parts
 from ..engine.transfer import Array, Value, to_host
 
 _has_episode = methodcaller("__contains__", "episode")

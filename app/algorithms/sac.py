@@ -23,7 +23,7 @@ from ..engine.distributions import (
     weights_std,
 )
 from ..engine.extra_loss import Hook, adds_nothing
-from ..engine.guards import Parts
+from ..engine.obstacles import Parts
 from ..engine.transfer import Array, Value, rows_to_host
 from .accelerated import AcceleratedActorCritics, Placed
 from .off_policy import ActorCriticsEngine, Batch, squared_error

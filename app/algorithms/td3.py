@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
-from ..engine.guards import Parts
+from ..engine.obstacles import Parts
 from ..engine.transfer import Value, rows_to_host
 from .accelerated import AcceleratedActorCritics, Placed
 from .off_policy import ActorCriticsEngine, Batch, TargetUpdater, squared_error

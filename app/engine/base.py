@@ -17,13 +17,11 @@ from torch.optim import Optimizer
 from ..devices.device_plan import ADOPTED, EngineChange
 from .callbacks import calls_users_code, is_passive
 from .extra_loss import ExtraLoss, Hook, warn_of_unused
-from .guards import (
-    Guard,
-    Guards,
+from .guards import Guard, Guards, first_broken
+from .obstacles import (
     Parts,
     compile_obstacle,
     engine_obstacle,
-    first_broken,
     flat_obstacle,
     own_methods,
     replaced_methods,
@@ -32,12 +30,11 @@ from .optimizer import (
     OPTIMIZERS,
     AnyOptimizer,
     FlatOptimizer,
-    Stack,
     TorchOptimizer,
-    pack,
     parameters_of,
 )
 from .program import Backend, Runner
+from .vectors import Stack, pack
 
 log = logging.getLogger(__name__)
 

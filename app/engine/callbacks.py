@@ -6,7 +6,7 @@ from typing import Any
 
 from stable_baselines3.common import callbacks as sb3
 
-from .guards import own_methods
+from .obstacles import own_methods
 
 SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
 _PASSIVE_PACKAGES = ("ale_py", "berth", "gymnasium", "stable_baselines3")

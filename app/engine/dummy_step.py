@@ -10,7 +10,7 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from .guards import replaced_methods
+from .obstacles import replaced_methods
 from .transfer import Array
 
 _STEPPING = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")

@@ -27,7 +27,8 @@ _LARGE = 32_768
 _UNTHREADED = 4096
 # From this many numbers, the passes over memory matter more than the calls.
 _MEDIUM = 2048
-_SHORT = 6  # entries of an axis
+_SHORT = 4  # entries of an axis, up to which a call for each beats one along it
+_MANY_ROWS = 32
 
 
 def replayer(operations: Sequence[Operation]) -> Step:
@@ -124,21 +125,29 @@ def _call(function: Callable[..., object], *arguments: object) -> Step:
 
 def _elementwise(function: np.ufunc) -> Rule:
     def rule(out: Array, *inputs: Operand, **options: object) -> list[Step] | None:
-        return None if options else [_ufunc(function, out, *inputs)]
+        return None if options else _ufunc(function, out, *inputs)
 
     return rule
 
 
-def _ufunc(function: np.ufunc, out: Array, *inputs: Operand) -> Step:
+def _ufunc(function: np.ufunc, out: Array, *inputs: Operand) -> list[Step]:
     """A call takes a third of the time if each operand has the output's shape, or no axes."""
+    spread = [np.broadcast_to(x, out.shape) if isinstance(x, np.ndarray) else x for x in inputs]
+    broadcasts = any(np.size(x) not in (1, out.size) for x in inputs)
+    if broadcasts and out.ndim == 2 and out.shape[1] <= _SHORT < len(out):
+        columns: Any = (
+            [x[:, n] if isinstance(x, np.ndarray) else x for x in (out, *spread)]
+            for n in range(out.shape[1])
+        )
+        return [step for column in columns for step in _ufunc(function, *column)]
 
     def plain(operand: Operand) -> Operand:
         if not isinstance(operand, np.ndarray):
             return operand
-        spread = np.broadcast_to(operand, out.shape).squeeze()
-        return spread if any(spread.strides) else spread[(0,) * spread.ndim + (...,)]
+        operand = operand.squeeze()
+        return operand if any(operand.strides) else operand[(0,) * operand.ndim + (...,)]
 
-    return _call(function, *map(plain, inputs), out.squeeze())
+    return [_call(function, *map(plain, spread), out.squeeze())]
 
 
 def _copy(out: Array, source: Operand) -> list[Step]:
@@ -146,7 +155,7 @@ def _copy(out: Array, source: Operand) -> list[Step]:
 
 
 def _linear(out: Array, bias: Array, a: Array, b: Array, **options: object) -> list[Step] | None:
-    return None if options else [*_product(out, a, b), _ufunc(np.add, out, out, bias)]
+    return None if options else [*_product(out, a, b), *_ufunc(np.add, out, out, bias)]
 
 
 def _product(out: Array, a: Array, b: Array) -> list[Step]:
@@ -226,7 +235,45 @@ def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Step] | None:
 
 
 def _join(out: Array, parts: Sequence[Array], dim: int = 0) -> list[Step]:
-    return [partial(np.concatenate, parts, dim, out)]
+    parts = [part for part in parts if part.size]
+    places = np.split(out, np.cumsum([part.shape[dim] for part in parts[:-1]], dtype=int), dim)
+    return [step for pair in zip(places, parts, strict=False) for step in _copy(*pair)]
+
+
+def _multiply(out: Array, a: Operand, b: Operand) -> list[Step]:
+    steps = _ufunc(np.multiply, out, a, b)
+    in_place = isinstance(a, np.ndarray) and a.__array_interface__ == out.__array_interface__
+    if in_place and out.size > _MEDIUM and isinstance(b, np.ndarray) and not b.ndim:
+        factor = b.reshape(1).data
+        return [lambda: factor[0] == 1 or steps[0]()]  # as it is for a gradient within its limit
+    return steps
+
+
+def _log_softmax(out: Array, x: Array, dim: int, _: bool) -> list[Step] | None:
+    if x.ndim != 2 or dim != 1 or not 2 <= x.shape[1] <= _SHORT or len(x) < _MANY_ROWS:
+        return None
+    column, exponentials = np.empty((len(x), 1), np.float32), np.empty(x.shape, np.float32)
+    return [
+        *_extreme(np.maximum)(column, x, [1], True),  # type: ignore[misc]
+        *_ufunc(np.subtract, out, x, column),
+        _call(np.exp, out, exponentials),
+        *_sum(column, exponentials, [1]),
+        _call(np.log, column, column),
+        *_ufunc(np.subtract, out, out, column),
+    ]
+
+
+def _log_softmax_backward(out: Array, grad: Array, y: Array, dim: int, _: object) -> Any:
+    if y.ndim != 2 or dim != 1 or y.shape[1] > _SHORT:
+        return None
+    column = np.empty((len(y), 1), np.float32)
+    total = _sum(column, grad, [1])
+    return total and [
+        *total,
+        _call(np.exp, y, out),
+        *_ufunc(np.multiply, out, out, column),
+        _call(np.subtract, grad, out, out),
+    ]
 
 
 def _gather(out: Array, x: Array, dim: int, index: Array) -> list[Step] | None:
@@ -266,7 +313,6 @@ _UFUNCS: dict[str, np.ufunc] = {
     "log": np.log,
     "logical_and": np.logical_and,
     "lt": np.less,
-    "mul": np.multiply,
     "neg": np.negative,
     "reciprocal": np.reciprocal,
     "sqrt": np.sqrt,
@@ -283,6 +329,9 @@ _RULES: dict[str, Rule] = {
     "amax": _extreme(np.maximum),
     "amin": _extreme(np.minimum),
     "gather": _gather,
+    "mul": _multiply,
+    "_log_softmax": _log_softmax,
+    "_log_softmax_backward_data": _log_softmax_backward,
     "relu": _relu,
     "pow": _power,
     "tanh": _tanh,

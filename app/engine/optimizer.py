@@ -17,6 +17,7 @@ from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 from .gradient_mask import mask_of
 from .program import Runner
+from .vectors import Stack, joined, split_like, stacked
 
 
 class _Kind(NamedTuple):
@@ -36,8 +37,6 @@ UNSUPPORTED = (
 
 _STEPS = itertools.count(1)
 _first = itemgetter(0)
-# Parameters of one shape, such as the same layer of each critic, that are used as one tensor.
-Stack = Sequence[Tensor]
 # Changes the gradients just before a step. It is given a way to find each parameter's.
 Edit = Callable[[Callable[[Tensor], Tensor | None]], None] | None
 
@@ -310,55 +309,3 @@ def _rmsprop(options: dict[str, Any], step: Tensor, *run: Tensor) -> None:
     average.mul_(alpha).add_((1 - alpha) * gradient * gradient)
     scale = (average + eps).sqrt() if options["like_tensorflow"] else average.sqrt() + eps
     weights -= options["lr"] * gradient / scale
-
-
-def pack(tensors: Iterable[Tensor]) -> None:
-    """Move the tensors into one vector. Nothing else may refer to their old memory."""
-    members = list({id(tensor): tensor for tensor in tensors}.values())
-    if all(map(_adjacent, members, members[1:])):
-        return
-    vector = torch.cat([member.detach().reshape(-1) for member in members])
-    for member, view in zip(members, split_like(vector, members), strict=True):
-        member.data = view
-
-
-def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Split a flat vector into views with the shapes of `tensors`."""
-    unflatten: Any = torch._utils._unflatten_dense_tensors  # a loop over `view` takes far longer
-    return list(unflatten(vector, tensors))
-
-
-def stacked(stack: Stack) -> Tensor | None:
-    """View the tensors as one with a leading axis, or return None unless they lie in a row."""
-    first = stack[0]
-    in_a_row = all(map(_adjacent, stack, stack[1:]))
-    if not in_a_row or any(member.shape != first.shape for member in stack):
-        return None
-    return _vector(first, len(stack) * first.numel()).view(len(stack), *first.shape).data
-
-
-def joined(rows: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
-    """Flatten each row's tensors, merging rows that are adjacent in memory in every column."""
-    runs: list[list[Sequence[Tensor]]] = []
-    for row in rows:
-        if runs and all(map(_adjacent, runs[-1][-1], row)):
-            runs[-1].append(row)
-        else:
-            runs.append([row])
-    sizes = [sum(row[0].numel() for row in run) for run in runs]
-    return [[_vector(t, size) for t in run[0]] for run, size in zip(runs, sizes, strict=True)]
-
-
-def overlap(tensors: Iterable[Tensor]) -> bool:
-    """Return whether any two of the tensors share memory."""
-    spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if t.numel())
-    return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans))
-
-
-def _adjacent(first: Tensor, second: Tensor) -> bool:
-    same_storage = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-    return same_storage and first.data_ptr() + first.nbytes == second.data_ptr()
-
-
-def _vector(first: Tensor, size: int) -> Tensor:
-    return first.data.as_strided((size,), (1,))

@@ -1,0 +1,76 @@
+"""Say where each workload's time goes, by sampling the stack of Berth's own command line."""
+
+import argparse
+import collections
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from types import FrameType
+
+from benchmarks import clocked
+from benchmarks.workloads import WORKLOADS
+from berth.terminal import columns
+
+PARTS = ("env", "vec-env", "acting", "storing", "gradient steps", "batches", "logs and saves")
+_PERIOD = 0.002  # seconds
+
+
+def part_of(frame: FrameType | None) -> str:
+    names = set()
+    while frame:
+        names.add(f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}")
+        frame = frame.f_back
+    in_program = "program.__call__" in names
+    if "learn_steps.update" in names:
+        return "gradient steps" if in_program else "batches"
+    if "learn_steps.collect" not in names or any(name.endswith(".dump_logs") for name in names):
+        return "logs and saves"
+    if names & {"make.step", "make.reset"}:
+        return "env"
+    if "base_vec_env.step" in names:
+        return "vec-env"
+    return "acting" if in_program or "off_policy_algorithm._sample_action" in names else "storing"
+
+
+def sample_run() -> None:
+    folder, samples = Path(sys.argv[1]), []
+    signal.signal(signal.SIGPROF, lambda _, at: samples.append((time.perf_counter(), part_of(at))))
+    signal.setitimer(signal.ITIMER_PROF, _PERIOD, _PERIOD)
+    try:
+        clocked.main()
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        (folder / "samples.json").write_text(json.dumps(samples))
+
+
+def microseconds_a_step(name: str) -> list[float]:
+    workload = WORKLOADS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-c", f"from {__spec__.name} import sample_run; sample_run()"]
+        command += [folder, *workload.overrides(), "device=cpu", f"hydra.run.dir={folder}/run"]
+        command += [f"total_timesteps={max(workload.minute // 2, 2 * workload.warm_up)}"]
+        subprocess.run(command, check=True, capture_output=True)
+        _, marks = json.loads(Path(folder, "marks.json").read_text())
+        samples = json.loads(Path(folder, "samples.json").read_text())
+    timed = [(int(steps), at) for steps, at in marks.items() if int(steps) >= workload.warm_up]
+    (first, began), (last, ended) = timed[0], timed[-1]
+    counts = collections.Counter(part for at, part in samples if began <= at <= ended)
+    total = 1e6 * (ended - began) / (last - first)
+    return [*(total * counts[part] / counts.total() for part in PARTS), total]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    rows = [["microseconds a step", *PARTS, "in all"]]
+    for name in parser.parse_args().workloads:
+        rows.append([name, *(f"{part:,.0f}" for part in microseconds_a_step(name))])
+    print(columns(rows))
+
+
+if __name__ == "__main__":
+    main()

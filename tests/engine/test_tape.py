@@ -1,0 +1,90 @@
+"""A rewritten tape, replayed on new inputs, must give what torch itself gives."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from berth.engine.lowering import replayer
+from berth.engine.rewriting import rewritten
+from berth.engine.tape import record
+
+# Each takes a matrix, weights and biases, and keeps the matrix's shape.
+LAYERS = {
+    "linear": lambda x, w, b: torch.nn.functional.linear(x, w, b),
+    "tanh": lambda x, w, b: x.tanh(),
+    "relu": lambda x, w, b: x.relu(),
+    "log_softmax": lambda x, w, b: x.log_softmax(1),
+    "by a column": lambda x, w, b: x * x.sum(1, keepdim=True).tanh(),
+    "by a row": lambda x, w, b: x - b,
+    "less the best": lambda x, w, b: x - x.detach().amax(1, keepdim=True),
+    "constants": lambda x, w, b: x + torch.arange(x.shape[1]).float() * torch.ones_like(x),
+    "a changed constant": lambda x, w, b: x + torch.ones_like(x).add_(x.detach()),
+    "noise": lambda x, w, b: x + torch.empty_like(x).normal_(),
+    "rotated": lambda x, w, b: torch.cat([x[:, 1:], x[:, :1]], 1),
+    "stacked": lambda x, w, b: torch.stack([x, 2 * x]).mean(0),
+    "picked": lambda x, w, b: x + x.detach().gather(1, x.detach().argmax(1, keepdim=True)),
+    "masked": lambda x, w, b: torch.where(x > b, x, 0.5 * x),
+}
+
+
+def replay_of(function):
+    operations, result = record(function)
+    return replayer(rewritten(operations, result)), result
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.sampled_from(sorted(LAYERS)), max_size=5),
+    st.sampled_from([1, 3, 40, 300]),
+    st.sampled_from([1, 2, 4, 5, 64]),
+)
+def test_a_replay_gives_torchs_values_and_gradients(names, rows, width):
+    x, w, b = torch.zeros(rows, width), torch.zeros(width, width), torch.zeros(width)
+    gradient = torch.zeros(w.numel() + b.numel())
+    homes = [gradient[: w.numel()].view_as(w), gradient[w.numel() :]]
+
+    def step():
+        leaves = [w.detach().requires_grad_(), b.detach().requires_grad_()]
+        y = x
+        for name in ["linear", *names]:
+            y = LAYERS[name](y, *leaves)
+        torch._foreach_copy_(homes, list(torch.autograd.grad((y**2).mean(), leaves)))
+        return y.detach()
+
+    replay, result = replay_of(step)
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        for tensor, scale in ((x, 1), (w, width**-0.5), (b, 1)):
+            tensor.normal_(0, scale)
+        before = torch.get_rng_state()
+        expected = step(), gradient.clone()
+        torch.set_rng_state(before)
+        gradient.fill_(np.nan)
+        replay()
+        torch.testing.assert_close((result, gradient), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.5, np.nan])
+def test_scaling_in_place_follows_its_factor(factor):
+    vector, by = torch.ones(5000), torch.tensor(1.0)
+    replay, _ = replay_of(lambda: vector.mul_(by))
+    by.fill_(factor)
+    replay()
+    np.testing.assert_array_equal(vector, np.full(5000, factor))
+
+
+def test_a_copy_is_kept_where_its_destination_is_read_first():
+    source, kept = torch.zeros(3), torch.zeros(3)
+
+    def step():
+        doubled = 2 * source
+        earlier = kept + 0
+        torch._foreach_copy_([kept], [doubled])
+        return earlier
+
+    replay, earlier = replay_of(step)
+    source.fill_(1)
+    replay()
+    assert (earlier.tolist(), kept.tolist()) == ([0] * 3, [2] * 3)
