@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import json
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 from benchmarks import clocked
 from benchmarks.workloads import WORKLOADS
@@ -19,11 +20,13 @@ PARTS = ("env", "vec-env", "acting", "storing", "gradient steps", "batches", "lo
 _PERIOD = 0.002  # seconds
 
 
-def part_of(frame: FrameType | None) -> str:
-    names = set()
-    while frame:
-        names.add(f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}")
-        frame = frame.f_back
+def calls_to(frame: FrameType | None) -> tuple[CodeType, ...]:
+    return (frame.f_code, *calls_to(frame.f_back)) if frame else ()
+
+
+@functools.cache
+def part_of(calls: tuple[CodeType, ...]) -> str:
+    names = {f"{Path(code.co_filename).stem}.{code.co_name}" for code in calls}
     in_program = "program.__call__" in names
     if "learn_steps.update" in names:
         return "gradient steps" if in_program else "batches"
@@ -38,13 +41,13 @@ def part_of(frame: FrameType | None) -> str:
 
 def sample_run() -> None:
     folder, samples = Path(sys.argv[1]), []
-    signal.signal(signal.SIGPROF, lambda _, at: samples.append((time.perf_counter(), part_of(at))))
-    signal.setitimer(signal.ITIMER_PROF, _PERIOD, _PERIOD)
+    signal.signal(signal.SIGALRM, lambda _, at: samples.append((time.perf_counter(), calls_to(at))))
+    signal.setitimer(signal.ITIMER_REAL, _PERIOD, _PERIOD)
     try:
         clocked.main()
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        (folder / "samples.json").write_text(json.dumps(samples))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        (folder / "samples.json").write_text(json.dumps([(t, part_of(c)) for t, c in samples]))
 
 
 def microseconds_a_step(name: str) -> list[float]:

@@ -9,7 +9,7 @@ class Workload:
     algo: str
     env: str
     n_envs: int
-    warm_up: int  # timesteps before the clock starts
+    warm_up: int  # timesteps before the clock starts, which include an update
     timed: int  # timesteps on the clock
     minute: int  # timesteps that take stock SB3 about a minute on two cores
     settings: dict[str, Any] = field(default_factory=dict)
@@ -40,9 +40,9 @@ _PONG = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 
 WORKLOADS = {
     "ppo-tuned": Workload("ppo", "CartPole-v1", 8, 1024, 12_288, 160_000, _TUNED),
-    "ppo-single": Workload("ppo", "CartPole-v1", 1, 2048, 6144, 71_680),
-    "ppo-mujoco": Workload("ppo", "HalfCheetah-v5", 8, 2048, 8192, 102_400, {"n_steps": 256}),
+    "ppo-single": Workload("ppo", "CartPole-v1", 1, 4096, 6144, 71_680),
+    "ppo-mujoco": Workload("ppo", "HalfCheetah-v5", 8, 4096, 8192, 102_400, {"n_steps": 256}),
     "sac": Workload("sac", "Pendulum-v1", 1, 200, 400, 5000),
     "dqn": Workload("dqn", "CartPole-v1", 1, 1536, 4096, 51_200, _DQN, [256, 256]),
-    "pong-cnn": Workload("ppo", "ALE/Pong-v5", 8, 1024, 2048, 10_240, _PONG),
+    "pong-cnn": Workload("ppo", "ALE/Pong-v5", 8, 2048, 2048, 10_240, _PONG),
 }

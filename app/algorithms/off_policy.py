@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import polyak_update
 from torch import Tensor, nn
 
 from ..engine.base import Engine
-from ..engine.buffers import columns_of, each, replay_batch
+from ..engine.buffers import columns_of, each, is_plain, replay_batch, replay_batches
 from ..engine.extra_loss import Hook
 from ..engine.obstacles import is_from_sb3
 from ..engine.optimizer import AnyOptimizer, FlatOptimizer, parameters_of
@@ -67,6 +67,10 @@ class OffPolicyEngine(Engine):
 
     def _batches(self, count: int, size: int) -> Iterator[Sequence[Value]]:
         model = self.model
+        undisturbed = self._flat and self._stock_buffer and not self._extras  # by users' code
+        if undisturbed and is_plain(model.replay_buffer, model._vec_normalize_env):
+            yield from replay_batches(model.replay_buffer, count, size, model.gamma)
+            return
         for _ in range(count):
             buffer, normalizer = model.replay_buffer, model._vec_normalize_env
             if self._extras:

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from .transfer import Array, Value
 
 _SCALARS = ("values", "log_probs", "advantages", "returns")
+_GATHERED = 2**17  # bytes of observations
 _TRANSITION = ("observations", "actions", "next_observations", "dones", "rewards", "timeouts")
 
 
@@ -57,10 +58,11 @@ def estimate_advantages(buffer: RolloutBuffer, last_values: Array, dones: Array)
     advantages = buffer.advantages
     advantages[:] = buffer.rewards + buffer.gamma * next_values * non_terminal - buffer.values
     decays = buffer.gamma * buffer.gae_lambda * non_terminal
-    later = advantages[-1]
-    for now, decay in zip(advantages[-2::-1], decays[-2::-1], strict=True):
-        now += decay * later
-        later = now
+    # One env's steps are scalars, on which NumPy is several times quicker than on rows of one.
+    rows, decays = (advantages[:, 0], decays[:, 0]) if buffer.n_envs == 1 else (advantages, decays)
+    later = rows[-1]
+    for step in reversed(range(len(rows) - 1)):
+        later = rows[step] = rows[step] + decays[step] * later
     buffer.returns = advantages + buffer.values
 
 
@@ -97,6 +99,37 @@ def minibatches(buffer: RolloutBuffer, size: int | None) -> Iterator[list[Value]
         yield _take(columns, order[start : start + size])
 
 
+def replay_batches(
+    buffer: ReplayBuffer, count: int, size: int, gamma: float
+) -> Iterator[list[Value]]:
+    """Yield what `count` calls of `replay_batch` would, from a plain buffer that nothing changes.
+
+    Several are gathered at a time, since each gradient step leaves the processor's caches cold.
+    """
+    arrays = [getattr(buffer, name) for name in _TRANSITION]
+    columns = [array.reshape(-1, *array.shape[2:]) for array in arrays]
+    at_once = max(1, _GATHERED // (size * buffer.observations[0, 0].nbytes))
+    for done in range(0, count, at_once):
+        rows = np.concatenate([_draw(buffer, size) for _ in range(min(at_once, count - done))])
+        obs, actions, next_obs, dones, rewards, timeouts = _take(columns, rows)
+        discounts = (1 - dones * (1 - timeouts)) * np.float32(gamma)
+        gathered = obs, actions, rewards[:, None], next_obs, discounts[:, None]
+        starts = range(0, len(rows), size)
+        yield from [[column[start : start + size] for column in gathered] for start in starts]
+
+
+def is_plain(buffer: ReplayBuffer, normalizer: VecNormalize | None) -> bool:
+    """Say whether sampling an SB3 buffer only takes rows of its arrays."""
+    return type(buffer) is ReplayBuffer and not (normalizer or buffer.optimize_memory_usage)
+
+
+def _draw(buffer: ReplayBuffer, size: int) -> Array:
+    rows = np.random.randint(0, buffer.size(), size)
+    if buffer.n_envs > 1:
+        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
+    return rows
+
+
 def replay_batch(
     buffer: ReplayBuffer, stock: bool, size: int, gamma: float, normalizer: VecNormalize | None
 ) -> list[Value]:
@@ -104,15 +137,8 @@ def replay_batch(
 
     `stock` says that the buffer is of an SB3 class, with none of its methods replaced.
     """
-    if stock and type(buffer) is ReplayBuffer and not (normalizer or buffer.optimize_memory_usage):
-        rows = np.random.randint(0, buffer.size(), size)
-        if buffer.n_envs > 1:
-            rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
-        arrays = [getattr(buffer, name) for name in _TRANSITION]
-        columns = [array.reshape(-1, *array.shape[2:]) for array in arrays]
-        obs, actions, next_obs, dones, rewards, timeouts = _take(columns, rows)
-        discounts = (1 - dones * (1 - timeouts)) * np.float32(gamma)
-        return [obs, actions, rewards[:, None], next_obs, discounts[:, None]]
+    if stock and is_plain(buffer, normalizer):
+        return next(replay_batches(buffer, 1, size, gamma))
     device = buffer.device
     if stock:  # a program sends the whole batch to the GPU in one copy
         buffer.device = torch.device("cpu")

@@ -5,7 +5,7 @@ speed: any other operation is replayed by torch itself.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -212,9 +212,14 @@ def _tanh(out: Array, x: Array) -> list[Step]:
     ]
 
 
+@lru_cache(8)
+def _zeros(shape: tuple[int, ...]) -> Array:
+    return np.zeros(shape, np.float32)
+
+
 def _relu(out: Array, x: Array) -> list[Step]:
     if out.size <= _LARGE:
-        return _clamp(out, x, np.zeros_like(x))  # NumPy's vector code wants two arrays
+        return _clamp(out, x, _zeros(x.shape))  # NumPy's vector code wants two arrays
     return [partial(torch.clamp_min, torch.from_numpy(x), 0, out=torch.from_numpy(out))]
 
 
@@ -250,11 +255,13 @@ def _multiply(out: Array, a: Operand, b: Operand) -> list[Step]:
 
 
 def _log_softmax(out: Array, x: Array, dim: int, _: bool) -> list[Step] | None:
-    if x.ndim != 2 or dim != 1 or not 2 <= x.shape[1] <= _SHORT or len(x) < _MANY_ROWS:
+    if x.ndim != 2 or dim != 1 or not 2 <= x.shape[1] <= _SHORT:
         return None
     column, exponentials = np.empty((len(x), 1), np.float32), np.empty(x.shape, np.float32)
+    if len(x) < _MANY_ROWS:  # where the calls cost more than `logaddexp`, which is not vectorised
+        return [*_fold(np.logaddexp, column, x, [1], True), *_ufunc(np.subtract, out, x, column)]
     return [
-        *_extreme(np.maximum)(column, x, [1], True),  # type: ignore[misc]
+        *_fold(np.maximum, column, x, [1], True),
         *_ufunc(np.subtract, out, x, column),
         _call(np.exp, out, exponentials),
         *_sum(column, exponentials, [1]),
@@ -284,17 +291,15 @@ def _gather(out: Array, x: Array, dim: int, index: Array) -> list[Step] | None:
     return [partial(np.add, starts, index[:, 0], places), take]
 
 
-def _extreme(function: np.ufunc) -> Rule:
-    """Compare a short axis entry by entry, which is much quicker than a reduction."""
-
-    def rule(out: Array, x: Array, dims: Sequence[int] = (), keep: bool = False) -> Any:
-        if len(dims) != 1 or not 2 <= x.shape[dims[0]] <= _SHORT:
-            return None
-        first, *others = np.moveaxis(x, dims[0], 0)[:, None]
-        into = np.moveaxis(out, dims[0], 0) if keep else out[None]
-        return [partial(function, into if n else first, o, out=into) for n, o in enumerate(others)]
-
-    return rule
+def _fold(
+    function: np.ufunc, out: Array, x: Array, dims: Sequence[int] = (), keep: bool = False
+) -> Any:
+    """Combine a short axis entry by entry, which is much quicker than a reduction."""
+    if len(dims) != 1 or not 2 <= x.shape[dims[0]] <= _SHORT:
+        return None
+    first, *others = np.moveaxis(x, dims[0], 0)[:, None]
+    into = np.moveaxis(out, dims[0], 0) if keep else out[None]
+    return [partial(function, into if n else first, o, out=into) for n, o in enumerate(others)]
 
 
 def _where(out: Array, condition: Array, a: Array, b: Array) -> list[Step]:
@@ -326,8 +331,8 @@ _RULES: dict[str, Rule] = {
     "minimum": lambda out, a, b: _clamp(out, a, None, b),
     "maximum": _clamp,
     "clamp": _clamp,
-    "amax": _extreme(np.maximum),
-    "amin": _extreme(np.minimum),
+    "amax": partial(_fold, np.maximum),
+    "amin": partial(_fold, np.minimum),
     "gather": _gather,
     "mul": _multiply,
     "_log_softmax": _log_softmax,
@@ -360,6 +365,6 @@ _BINDINGS: dict[str, Callable[..., object]] = {
 }
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
 _ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "eq", "gather")
-_ANY_SIZE = ("sum", "mean", "linalg_vector_norm", "tanh", "relu")
+_ANY_SIZE = ("sum", "mean", "linalg_vector_norm", "mul", "tanh", "relu")
 # Options that the output's memory has settled already.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")

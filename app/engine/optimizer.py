@@ -35,6 +35,7 @@ UNSUPPORTED = (
     *("fused", "maximize", "momentum"),
 )
 
+_STEPS_BETWEEN_FLUSHES = 64
 _STEPS = itertools.count(1)
 _first = itemgetter(0)
 # Changes the gradients just before a step. It is given a way to find each parameter's.
@@ -262,6 +263,10 @@ class FlatOptimizer:
             counters[index][0] += 1
             counts[index] = counters[index][0]
         self.stepped_at = next(_STEPS)
+        if self._stepping and counts[self._stepping[0]] % _STEPS_BETWEEN_FLUSHES == 0:
+            for _, _, runs in self._runs if self._runner.owner.device.type == "cpu" else ():
+                for _, _, *means, squares in runs:
+                    _avoid_denormals(means, squares)
 
 
 AnyOptimizer = FlatOptimizer | TorchOptimizer
@@ -269,6 +274,16 @@ AnyOptimizer = FlatOptimizer | TorchOptimizer
 
 def _beta(group: dict[str, Any], index: int) -> Any:
     return group["betas"][index]
+
+
+def _avoid_denormals(means: Iterable[Tensor], squares: Tensor) -> None:
+    """A dead unit's moments decay into denormal numbers, which make a CPU's step four times slower.
+
+    They are far too small to move a weight. A square is never made 0, since `eps` may be 0 too.
+    """
+    for mean in means:
+        mean.masked_fill_(mean.abs() < 1e-30, 0)
+    squares.masked_fill_((squares > 0) & (squares < 1e-37), 1e-37)
 
 
 def _fused_adam(options: dict[str, Any], step: Tensor, runs: Iterable[list[Tensor]]) -> None:

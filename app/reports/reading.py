@@ -1,6 +1,7 @@
 """Read what a report needs of each run, whatever state it is in."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -23,6 +24,7 @@ from .scoring import SECONDS, SUCCESS_RATES, VALUES, Scoring
 from .statistics import Floats
 
 _MOST_ROWS = 300  # of each kind, spread over the run
+_parsed = functools.lru_cache(4 * _MOST_ROWS)(json.loads)  # several curves read the same rows
 _RECORDED = {
     (EVAL_RETURN, "last"): "eval_return",
     (EVAL_RETURN, "best"): "best_return",
@@ -186,7 +188,7 @@ def _points(lines: list[bytes], *names: str, most: int = _MOST_ROWS) -> list[tup
     chosen, points = [line for line in lines if marker in line], []
     for line in chosen[:: -max(1, len(chosen) // max(1, most))]:
         with contextlib.suppress(ValueError, KeyError, TypeError):  # half written, or NaN
-            row = json.loads(line)
+            row = _parsed(line)
             points.append(tuple(float(row[name]) for name in ("timesteps", *names)))
     points.reverse()
     return sorted(points, key=lambda point: point[0])  # of two at one step, the later last

@@ -7,6 +7,7 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.logger import Logger
 
+import berth
 from berth.algorithms.compatibility import choose_policy
 from berth.algorithms.ppo import PPOEngine
 from berth.algorithms.startup_check import TESTED, needs_check
@@ -37,6 +38,26 @@ def test_every_activation_that_is_recorded_matches_sb3(case, activation):
     fast = trained(case, Backend("tape"))
     assert_alike(fast, trained(case, None))
     assert fast.fast_engine.changes == []
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_many_batches_gathered_at_once_are_sb3s(n_envs, monkeypatch):
+    monkeypatch.setattr("berth.engine.buffers._GATHERED", 1000)  # so that there are several lots
+    case = f"dqn discrete algo.gradient_steps=25 algo.learning_rate=1e-4 vecenv.n_envs={n_envs}"
+    assert_alike(trained(case, Backend("tape")), trained(case, None))
+
+
+def test_a_dead_units_moments_never_stay_denormal():
+    model = berth.DQN("MlpPolicy", "CartPole-v1", learning_starts=8, device="cpu", seed=0).learn(16)
+    first = model.q_net.q_net[0]
+    with torch.no_grad():
+        first.bias[0] = -1e6
+    state, before = model.policy.optimizer.state[first.weight], first.weight[0].clone()
+    state["exp_avg"][0], state["exp_avg_sq"][0] = 1e-42, 1e-42
+    model.train(64, 8)
+    assert state["exp_avg"][0].tolist() == [0] * 4
+    assert (state["exp_avg_sq"][0] > torch.finfo(torch.float32).tiny).all()
+    assert torch.equal(first.weight[0], before)
 
 
 @pytest.mark.parametrize("case", ["ppo discrete", "sac box64"])
