@@ -27,7 +27,7 @@ RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
 sys.exit(got != sys.argv[1] and f'TORCH={sys.argv[1]}, but pip chose a {got} build. Set TORCH_INDEX.')" "$TORCH"
 
 COPY pyproject.toml ./
-ARG EXTRAS=atari,box2d,contrib,export,mujoco,search,tensorboard,video
+ARG EXTRAS=atari,box2d,contrib,export,figures,mujoco,search,tensorboard,video
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
     python -c "import sys, tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extras = [p['optional-dependencies'][e] for e in sys.argv[1].split(',') if e]; \
