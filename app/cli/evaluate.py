@@ -54,7 +54,9 @@ def _evaluate(request: SavedPolicy) -> dict[str, Any]:
     if request.model in ("last", "best"):
         facts = request.model, checksum, config.seed, request.unseen, request.changes
         try:
-            keep_evaluation(request.run, Evaluation(*facts, summary, returns, now()))
+            keep_evaluation(
+                request.run, Evaluation(*facts, summary, returns, now(), request.code_hash)
+            )
         except OSError as error:
             log.warning("The score cannot be kept in %s: %s.", request.run, error.strerror)
     return {

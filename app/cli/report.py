@@ -78,9 +78,12 @@ def _write_all(report: Report, folders: list[Path], out: Path | None) -> None:
         texts["curves.csv"] = curves_as_csv(report)
         _write(out, {name: text.encode() for name, text in texts.items()})
         check_extra("Drawing the figures", "figures", "matplotlib")
-        from ..reports.figures import figures
+        from ..reports.figures import FIGURE_NAME, figures
 
-        _write(out, figures(report))
+        _write(out, drawn := figures(report))
+        there = (path.name for path in out.iterdir() if FIGURE_NAME.fullmatch(path.name))
+        if stale := ", ".join(sorted(set(there) - drawn.keys())):
+            log.warning("%s also holds an earlier report's figures: %s. Remove them.", out, stale)
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -50,6 +50,7 @@ class SavedPolicy:
     file: Path | None = None  # an SB3 file that is none of those; `run` may then be just its folder
     unseen: bool = True  # whether its episodes are others than those that chose best/
     changes: Values = field(default_factory=dict)  # the overrides that bear on its score
+    code_hash: str | None = None  # of the user's code that it plays with
 
 
 def policy_parser(command: str, description: str | None, what: str) -> argparse.ArgumentParser:
@@ -66,7 +67,7 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     if (found := _find_run(path)) is None:
         return _read_file_request(path, overrides)
     run, model = found
-    file = path if model == path.name else None
+    file = path if model == path.name and path.is_file() else None
     changes = parse_overrides(overrides)
     for key in changes:
         if not is_under(key, _KEYS):
@@ -80,7 +81,7 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     snapshot = checked_config(
         overridden(stored, {"snapshot": changes.get("snapshot", True)})
     ).snapshot
-    choose_code(run, run, overridden(stored, changes), snapshot)
+    code = choose_code(run, run, overridden(stored, changes), snapshot)
     set_as_users(kept_variables(run, stored))
     # What the run was evaluated on becomes its env, so that what is typed here wins over it.
     own = checked_config(overridden(stored, fresh))
@@ -88,7 +89,8 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     fresh["env.kwargs"] = laid_over(stored["env"]["kwargs"] or {}, own.eval.kwargs)
     config = check_values(overridden(overridden(stored, fresh), changes), run)
     bearing = {k: v for k, v in changes.items() if is_under(k, ("env", "eval", "vecenv.wrappers"))}
-    return SavedPolicy(run, model, _as_evaluation(config), file, config.seed != own.seed, bearing)
+    unseen = config.seed != own.seed
+    return SavedPolicy(run, model, _as_evaluation(config), file, unseen, bearing, code.code_hash)
 
 
 def _read_file_request(file: Path, overrides: list[str]) -> SavedPolicy:

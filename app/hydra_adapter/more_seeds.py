@@ -45,7 +45,10 @@ def added_jobs(sweep: Path, jobs: Sequence[StoredJob], override: str) -> list[St
     numbers = (number for number in itertools.count(after) if not (sweep / str(number)).exists())
     added, seeds = [], _seeds(override, jobs[0].values)
     for group in groups.values():
-        first, has = group[0], {checked_config(job.values).seed for job in group}
+        configs = {job.number: checked_config(job.values) for job in group}
+        has = {config.seed for config in configs.values()}
+        # A longer one has been resumed by itself.
+        _, _, first = min((configs[job.number].total_timesteps, job.number, job) for job in group)
         references = dict(_references(first, sweep))
         for seed in (seed for seed in seeds if seed not in has):
             overrides = [*(o for o in first.overrides if not SEED.match(o)), f"seed={seed}"]

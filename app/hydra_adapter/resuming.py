@@ -15,9 +15,9 @@ from ..config.schema import Config, Values, escaped, with_folder
 from ..errors import RequestError, check_extra
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import read_record
-from ..runs.journal import STUDY, read_jobs
+from ..runs.journal import STUDY, find_job, read_jobs
 from ..runs.lock import in_use, locked
-from ..runs.run_status import run_status
+from ..runs.run_status import is_under_way, run_status
 from ..sweeps.executors import executor_name, open_executor
 from ..sweeps.job import Job
 from ..sweeps.queue import JobSource
@@ -83,7 +83,12 @@ def _snapshot(values: Values, original: bool) -> bool | str:
 
 
 def _stored(folder: Path) -> Values:
-    if (stored := Checkpoints(folder).read_config()) is None:
+    stored = Checkpoints(folder).read_config()
+    if stored is None and (job := find_job(folder.resolve())):  # it has never started
+        if is_under_way(folder.resolve()):
+            raise RequestError(f"{folder} is in the queue of {job[0]}, which will start it.")
+        stored = job[1].get("config")
+    if stored is None:
         raise RequestError(
             f"{folder} holds no run or sweep that got as far as starting. "
             "`berth status` lists those under a folder."

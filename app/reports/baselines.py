@@ -65,9 +65,12 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     header: list[str] = []
     for row in ([cell.strip() for cell in row] for row in reader):
-        if header and any(row[len(header) :]):
+        # A number with a comma in it moves the later ones along, perhaps into an empty column.
+        spilt = (cell for name, cell in zip(header[1:], row[1:], strict=False) if not name)
+        numbers = delimiter == "," and any(re.fullmatch(r"[-+]?[\d.]+", cell) for cell in spilt)
+        if header and (numbers or any(row[len(header) :])):
             raise RequestError(
-                f"{path}, line {reader.line_num}: there are more cells than the header has. "
+                f"{path}, line {reader.line_num}: there are more cells than the header names. "
                 "Write numbers as 1234.5, with no comma."
             )
         if header and any(row):

@@ -38,6 +38,8 @@ _LETTERS = 52  # in a line of the legend
 
 Look = dict[str, Any]
 
+FIGURE_NAME = re.compile(r"(aggregate|profiles|efficiency|improvement|(curves|success)-.*)\.pdf")
+
 
 def figures(report: Report) -> dict[str, bytes]:
     """Draw every figure that the report has data for, and return each PDF by its file's name."""

@@ -68,7 +68,9 @@ class Section:
 
 def tally(runs: Iterable[Run]) -> str:
     """Count the runs by status, as in "3 finished, 1 failed"."""
-    counts = Counter(run.status for run in runs)
+    counts = Counter(
+        "unscored" if run.status == "finished" and not run.counts else run.status for run in runs
+    )
     return ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
 
 

@@ -1,6 +1,7 @@
 """Decide which runs are seeds of one experiment, and which are another's or mere repeats."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -22,7 +23,8 @@ def pool(runs: Sequence[Run], merge: bool, notices: list[str]) -> list[tuple[Set
     names = {name for name in versions.values() if name}
     pools = {run.settings.get("vecenv.name") == "envpool" for run in runs}
     if len(names) > 1 or len(pools) > 1:
-        causes = [f"{len(names)} versions of your code"] if len(names) > 1 else []
+        count = len({version for name in names for version in re.split("[+@]", name)})
+        causes = [f"{count} versions of your code"] if len(names) > 1 else []
         causes += ["both EnvPool's and Gymnasium's envs"] if len(pools) > 1 else []
         outcome = "--merge pools them" if merge else "They are kept apart; --merge would pool them"
         notices.append(f"These runs used {' and '.join(causes)}. {outcome}.")
@@ -57,7 +59,7 @@ def defining(settings: dict[str, object]) -> Settings:
 
 
 def _versions(runs: Sequence[Run]) -> dict[Run, str]:
-    """Name the code that trained each run: by its hash, or else its commit."""
+    """Name the code that trained each run, and scored it: by its hash, or else its commit."""
     histories = {run: code_history(run.record) for run in runs}
     hashed = {version for history in histories.values() for version in history if version.code_hash}
 
@@ -71,7 +73,12 @@ def _versions(runs: Sequence[Run]) -> dict[Run, str]:
             f"commit-{str(version.git_commit)[:_SHOWN_DIGITS]}" if version.git_commit else "unknown"
         )
 
-    return {run: "+".join(dict.fromkeys(map(name, each))) for run, each in histories.items()}
+    names = {run: "+".join(dict.fromkeys(map(name, each))) for run, each in histories.items()}
+    if len({run.scored_with for run in runs} - {None}) > 1:
+        for run in runs:
+            if run.scored_with and (scorer := run.scored_with[:_SHOWN_DIGITS]) != names[run]:
+                names[run] += f"@{scorer}"
+    return names
 
 
 def _repeats(group: Sequence[Run]) -> list[Run]:

@@ -46,6 +46,7 @@ class Run:
     metric: str  # the one that it is scored by
     score: float | None = None
     success_rate: float | None = None
+    scored_with: str | None = None  # the hash of the code, if `berth evaluate` gave the score
 
     @property
     def counts(self) -> bool:
@@ -137,6 +138,7 @@ def _score_on_unseen_episodes(runs: Sequence[Run], scoring: Scoring) -> str:
         score = metrics.get(scoring.metric, math.nan)
         run.metric, run.score = scoring.metric, score if math.isfinite(score) else None
         run.success_rate = metrics.get(SUCCESS_RATES[0])
+        run.scored_with = alike[-1].code_hash if alike else None
     return f"The scores are from `berth evaluate` with {conditions}. The curves are from training."
 
 

@@ -1,5 +1,6 @@
 """Put a report together: each env's ranking, the aggregate over envs, and what to beware of."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,6 +126,11 @@ def _rename(
             method.label = label
             for group in method.groups.values():
                 group.label = label
+    for label, count in Counter(method.label for method in methods).items():
+        if count > 1 and label in new.values():
+            raise RequestError(
+                f"--label: two methods would be called '{label}'. Give each its own."
+            )
     for section in found:
         section.title = new.get(section.env, section.env)
     return new

@@ -4,6 +4,7 @@ import json
 import zipfile
 import zlib
 from dataclasses import asdict, dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ class Evaluation:
     metrics: dict[str, float]
     returns: list[float]
     time: str
+    code_hash: str | None = None  # of the user's code that it was played with
 
     @property
     def conditions(self) -> str:
@@ -53,10 +55,9 @@ def read_evaluations(run: Path) -> list[Evaluation]:
 
 
 def keep_evaluation(run: Path, new: Evaluation) -> None:
-    """Add an evaluation, in place of an earlier one of the same episodes."""
-    others = (
-        e for e in read_evaluations(run) if (e.conditions, e.seed) != (new.conditions, new.seed)
-    )
+    """Add an evaluation, in place of an earlier one of the same episodes and code."""
+    key = attrgetter("conditions", "seed", "code_hash")
+    others = (each for each in read_evaluations(run) if key(each) != key(new))
     document = {"format": FORMAT, "evaluations": [*map(asdict, others), asdict(new)]}
     with atomic_files(run / _FILE) as [file]:
         file.write(json.dumps(document, indent=2).encode())

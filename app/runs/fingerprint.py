@@ -19,6 +19,7 @@ _LIBRARIES = (
     *("berth", "gymnasium", "sb3_contrib", "stable_baselines3", "torch"),
 )
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
+_CACHES = ("low_repr", "high_repr")  # a Box fills them in when it is printed
 # So that an env which holds a data set is quick too: how much of one attribute is looked at.
 _MOST_VALUES = 20_000
 _MOST_NUMBERS = 2**18
@@ -100,6 +101,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, list | tuple | deque):
         return list(value)
     try:
-        return list(object.__getattribute__(value, "__dict__").values())
+        attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
         return []
+    return [part for name, part in attributes.items() if name not in _CACHES]

@@ -28,6 +28,7 @@ class Code:
 
     source: Source | None = None  # None if there is nothing to copy
     fresh: bool = False  # whether its folder is a new one
+    code_hash: str | None = None  # of the code that was chosen for a stored run
 
     def freeze(self, folder: Path) -> None:
         """Copy the source into a locked folder, and import from that copy from now on."""
@@ -92,7 +93,7 @@ def code_for_stored(
             difference,
             remedy,
         )
-    return Code(source if snapshot else None)
+    return Code(source if snapshot else None, code_hash=source.version.code_hash)
 
 
 def _snapshots_for(folder: Path) -> list[Snapshot]:
@@ -120,7 +121,7 @@ def _use(snapshot: Snapshot) -> Code:
         snapshot = replace(snapshot, roots=moved(snapshot.roots), path=moved(snapshot.path))
     sys.path[:0] = snapshot.path
     import_from(snapshot)
-    return Code()
+    return Code(code_hash=snapshot.version.code_hash)
 
 
 def _modules_in(values: object) -> Iterator[str]:

@@ -205,7 +205,9 @@ class Queue:
             # In one event, or `berth stop` could take the job to have ended for good.
             job.status = "queued"
             self._lines[job.task.needs].appendleft(job)
-        self._note(job, error=job.error, **{"preemptions": job.preemptions} if gave_way else {})
+        changes: dict[str, object] = {"gpus": []} if again else {}
+        changes |= {"preemptions": job.preemptions} if gave_way else {}
+        self._note(job, error=job.error, **changes)
         if not again and job.status == "failed" and settings.fail_fast:
             self._halt(f"job {job.number} failed, and fail_fast is on", stop_running=True)
 

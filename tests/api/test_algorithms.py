@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 from threadpoolctl import ThreadpoolController
 
 import berth
+from berth.engine import lowering
 from berth.engine.program import Backend
 from tests.algorithms.parity import assert_alike
 
@@ -96,17 +97,16 @@ class Hiding(FlattenExtractor):
 
 def test_numpys_threads_rest_during_an_update_and_are_the_scripts_again_after_it(monkeypatch):
     pools = ThreadpoolController().select(threading_layer="pthreads")
-    dot, in_products, in_callbacks = np.dot, set(), set()
+    product, in_products, in_callbacks = lowering._product, set(), set()
 
     def threads():
         return {pool.get_num_threads() for pool in pools.lib_controllers}
 
-    def watched_dot(a, b, *out):
-        if a.shape == (256, 64):
-            in_products.update(threads())
-        return dot(a, b, *out)
+    def watched(out, a, b):
+        watcher = [lambda: in_products.update(threads())] if a.shape == (256, 64) else []
+        return [*watcher, *product(out, a, b)]
 
-    monkeypatch.setattr(np, "dot", watched_dot)
+    monkeypatch.setattr(lowering, "_product", watched)
     with pools.limit(limits=2):
         model = berth.PPO("MlpPolicy", "CartPole-v1", n_steps=256, batch_size=256, n_epochs=1)
         model.learn(512, lambda *_: in_callbacks.update(threads()) or True)

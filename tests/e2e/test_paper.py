@@ -9,6 +9,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from berth import Run
+from berth.hydra_adapter.compose import resolved
+from berth.hydra_adapter.more_seeds import StoredJob, added_jobs
+from berth.hydra_adapter.request import CommandLine
 from berth.runs.sb3_file import algorithm_of
 from tests.running import SHORT, weights
 
@@ -37,6 +40,23 @@ def test_added_seeds_are_those_of_a_fresh_run_and_the_sweep_is_scored_anew(berth
     assert {"table.tex", "curves.csv", "aggregate.pdf"} < {
         p.name for p in berth.cwd.glob("paper/*")
     }
+
+    with (berth.cwd / "my_tasks.py").open("a") as file:
+        file.write("EDITED = True\n")
+    berth("evaluate", "sweep/3", "env.kwargs.pay=7", "seed=99")
+    (berth.cwd / "paper/curves-Other-v0.pdf").touch()
+    said = berth("report", "sweep", "--score", "unseen", "--out", "paper")
+    assert "2 versions of your code" in said.stderr and "1 unscored" in said.stdout
+    assert "figures: curves-Other-v0.pdf." in said.stderr
+
+
+def test_a_job_that_was_lengthened_alone_is_no_model_for_added_seeds(tmp_path):
+    def job(seed, total):
+        values = resolved(CommandLine().compose()) | {"seed": seed, "total_timesteps": total}
+        return StoredJob(seed, [f"seed={seed}"], tmp_path, values, tmp_path)
+
+    [added] = added_jobs(tmp_path, [job(0, 128), job(1, 64)], "seed=4")
+    assert (added.values["seed"], added.values["total_timesteps"]) == (4, 64)
 
 
 def test_any_sb3_file_is_scored_with_its_own_normaliser(berth):

@@ -14,8 +14,8 @@ from berth.errors import RequestError
 from berth.hydra_adapter.job_settings import kept_variables
 from berth.hydra_adapter.request import CommandLine
 from berth.hydra_adapter.sweeps import Sweep, grid_jobs
-from berth.reports.groups import sections
-from berth.reports.reading import find_runs
+from berth.reports.report import make_report
+from berth.reports.scoring import Scoring
 from berth.runs.checkpoints import Checkpoints
 from tests.running import ROOT, SHORT
 
@@ -79,7 +79,7 @@ def test_a_run_keeps_its_settings_and_finds_its_folder_after_a_move(berth, spied
 
 def test_a_sweeps_jobs_keep_their_settings_and_are_reported_together(berth, spied):
     berth("-m", *spied, "seed=1,2", "hydra.sweep.dir=first")
-    [section] = sections(find_runs([berth.cwd / "first"]))
+    [section] = make_report([berth.cwd / "first"], Scoring()).sections
     assert [len(group.runs) for group in section.groups] == [2]
     moved = (berth.cwd / "first").rename(berth.cwd / "moved")
     assert "the sweep starts" in berth("resume", moved, "total_timesteps=96").stdout

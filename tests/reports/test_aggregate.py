@@ -149,6 +149,8 @@ def paper(runs):
         runs(env, [1000, 2000, 4000] if algo == "ppo" else [-1, 2, 3], algo)
     with pytest.raises(RequestError, match=r"nothing is called 'PPO'\. Did you mean ppo"):
         runs.report(labels={"PPO": ""})
+    with pytest.raises(RequestError, match="two methods would be called 'a2c'"):
+        runs.report(labels={"ppo": "a2c"})
     return runs.report(labels=LABELS)
 
 

@@ -43,6 +43,13 @@ def test_what_is_wrong_is_named(tmp_path, rows, cause):
         read(tmp_path, f"env,low,high\n{rows}\nWalk-v0,0,1")
 
 
+def test_a_number_does_not_spill_into_an_empty_column(tmp_path):
+    indexed = ",env,low,high,\n0,CartPole-v1,22.5,500,a note\n1,Walk-v0,-1234.5,-0.125,"
+    assert read(tmp_path, indexed) == RANGES
+    with pytest.raises(RequestError, match="line 2: there are more cells"):
+        read(tmp_path, "env,low,high,\nCartPole-v1,22,50,500\nWalk-v0,0,1,")
+
+
 def test_another_encoding_or_no_header(tmp_path):
     with pytest.raises(RequestError, match="UTF-8"):
         read(tmp_path, "env,low,high", "utf-16")

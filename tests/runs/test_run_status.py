@@ -5,6 +5,7 @@ import threading
 import zipfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -105,3 +106,9 @@ def test_init_from_takes_the_models_own_normalisation(tmp_path, model, files, ex
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert normalizer_of(tmp_path / model, "Ant-v5") == (expected and tmp_path / expected)
+
+
+def test_printing_a_space_is_no_change_of_state():
+    env = gym.make("Pendulum-v1").unwrapped
+    before = fingerprint(env)
+    assert "Box" in repr(env.observation_space) and fingerprint(env) == before

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from berth import Run
 from berth.runs.folder import read_record
 from berth.runs.journal import read_jobs
 from tests.running import SHORT, Berth, alive, finish, read_until, wait_until, weights
@@ -169,6 +170,17 @@ def test_a_detached_run_waits_is_stopped_and_is_resumed(berth):
     assert f"Would free {size / 1000:.1f} kB" in berth("clean", "--dry-run", ".").stdout
     assert f"Freed {size / 1000:.1f} kB" in berth("clean", ".").stdout
     assert "has been cleaned" in berth("resume", folder, "total_timesteps=128", code=2).stderr
+
+
+def test_a_job_that_was_stopped_as_it_waited_is_resumed_by_itself(berth):
+    berth.on_node(gpus=1)
+    berth("--detach", "-m", *GATED, "device.envs=cuda", "seed=1,2", "hydra.sweep.dir=sweep")
+    assert "is in the queue of" in berth("resume", "sweep/1", code=2).stderr
+    assert "berth resume" in berth("stop", "sweep/1").stdout
+    berth("resume", "--detach", "sweep/1")
+    (berth.cwd / "go").touch()
+    wait_until(lambda: berth.status()["sweeps"][0]["status"] == "finished")
+    assert Run(berth.cwd / "sweep/1").config.seed == 2
 
 
 def test_a_job_that_gives_way_ends_as_if_left_alone(berth):
