@@ -1,4 +1,7 @@
-"""Run a function as a Hydra job, in this process or in a fresh one."""
+"""Run a function as a Hydra job, in this process or in a fresh one.
+
+Every job of any application imports this, so it must not lead to Gymnasium or NumPy.
+"""
 
 import functools
 import pickle
@@ -18,7 +21,6 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from ..config.schema import escaped
-from .compose import as_written
 
 _JOBS_KEY = re.compile(r"(?<!\\)\$\{(?!hydra\.)(\w[\w.]*)\}")
 
@@ -112,8 +114,9 @@ def _settle_env_set(config: DictConfig) -> None:
 
     The rest is left as written, so that no secret from `${oc.env:...}` is saved with the run.
     """
+    written: Any = OmegaConf.to_container(config.hydra.job.env_set)
     with read_write(config.hydra):
-        for name, text in as_written(config.hydra.job.env_set).items():
+        for name, text in written.items():
             config.hydra.job.env_set[name] = _JOBS_KEY.sub(
                 lambda match: escaped(str(OmegaConf.select(config, match[1]))), text
             )
