@@ -30,6 +30,7 @@ device:
   envs: null
   eval: null # null: the policy where the learner runs, the envs where the envs run
   threads: auto # the learner's
+  share: false # true: run on a card that another job has leased, and do not wait for it
 
 vecenv:
   name: auto

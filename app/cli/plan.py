@@ -3,7 +3,7 @@
 import json
 import logging
 
-from ..devices.allocation import allocate, request_devices
+from ..devices.allocation import allocate, request_devices, waiting_notice
 from ..devices.device_plan import FORMAT
 from ..devices.inventory import take_inventory
 from ..devices.planner import make_plan
@@ -33,7 +33,8 @@ def _single_run(composed: Composed, as_json: bool) -> None:
     config = check_request(composed)
     with naming_files(composed):
         inventory = with_env_set(take_inventory())
-        allocation = allocate(request_devices(config, inventory), inventory)
+        request = request_devices(config, inventory)
+        allocation = allocate(request, inventory)
         plan = make_plan(config, inventory, allocation, probe_rendering)
     if as_json:
         print(json.dumps(plan.as_json(plan.expected), indent=2))
@@ -42,7 +43,8 @@ def _single_run(composed: Composed, as_json: bool) -> None:
     for warning in plan.warnings:
         log.warning("%s", warning)
     if allocation.waiting:
-        log.warning("The run would wait for a free GPU:\n%s", inventory.who_has(inventory.usable))
+        notice = waiting_notice([request.needs], inventory, inventory.usable)
+        log.warning("%s", notice.replace("Waiting", "The run would wait", 1))
 
 
 def _sweep(command: CommandLine, master: Composed) -> None:

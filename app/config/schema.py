@@ -90,6 +90,7 @@ class Devices:
     envs: MaybeDevice
     eval: MaybeDevice
     threads: Annotated[int | None, _or_auto(whole(1, 1024))]
+    share: Flag = False  # whether it may run on a card that another job has leased
 
 
 @dataclass(frozen=True)

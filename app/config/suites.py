@@ -77,6 +77,12 @@ def unversioned(env_id: str) -> str:
     return re.sub(r"-v\d+$", "", env_id)
 
 
+def is_standard(env: EnvConfig) -> bool:
+    """Say whether an env is of a standard suite, with no wrapper of the user's."""
+    libraries = ("gymnasium.", "stable_baselines3.", "sb3_contrib.")
+    return bool(suite_of(env.id)) and all(name.startswith(libraries) for name, _ in env.wrappers)
+
+
 def cpu_suite(env: EnvConfig) -> Suite | None:
     """Return the env's suite, or None if a user's wrapper or rendering might need a GPU."""
     if any(not name.startswith("gymnasium.wrappers.") for name, _ in env.wrappers):

@@ -6,7 +6,7 @@ Neither needs an env or torch, so both come before any process starts.
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,16 +14,17 @@ from ..config.fields import names_a_gpu
 from ..config.schema import Config
 from ..config.suites import cpu_suite
 from ..errors import RequestError
-from ..process.parent import keep_open
+from ..process.parent import keep_open, set_as_users
 from .gpu import Gpu
 from .inventory import BUSY, Inventory, named_gpus, no_gpu
 from .learner_setup import SMALL, gains_from_gpu, policy_in_advance
-from .leases import LeaseError, taking_turn
+from .leases import as_holder, taking_turn
 from .waiters import Place, would_be_given_up
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+HOW_TO_SHARE = "device.share=true"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Needs:
     named: tuple[Gpu, ...] = ()  # the GPUs that the user named
     any_gpu: bool = False  # whether it also needs one that is chosen for it
     cores: int = 1
+    shares: bool = False  # whether it may take a GPU that another job has leased
 
     @property
     def gpu(self) -> bool:
@@ -58,7 +60,7 @@ class Request:
     envs: RoleRequest
     eval: RoleRequest | None  # None: evaluation follows the other two
     needs: Needs
-    waits: bool  # whether it would rather wait for a free GPU than share one
+    insists: bool  # whether it waits for a GPU, rather than take the CPU, if all are filled
 
 
 @dataclass(frozen=True)
@@ -115,19 +117,20 @@ def request_devices(config: Config, inventory: Inventory) -> Request:
         named=tuple(dict.fromkeys(role.gpu for role in roles if role.gpu)),
         any_gpu=any(role.any_gpu for role in roles),
         cores=max(devices.threads or 1, config.vecenv.workers or 1),
+        shares=devices.share,
     )
-    waits = any(role.any_gpu and role.asked == "cuda" for role in roles)
-    return Request(learner, envs, evaluation, needs, waits)
+    insists = any(role.any_gpu and role.asked == "cuda" for role in roles)
+    return Request(learner, envs, evaluation, needs, insists)
 
 
-def request_one_device(key: str, spec: str, inventory: Inventory) -> Request:
+def request_one_device(key: str, spec: str, inventory: Inventory, share: bool) -> Request:
     """Read a request for one device that everything shares, as a script makes it."""
     if spec == "cuda" and not inventory.usable:
         raise no_gpu(key, spec, inventory)
     named = tuple(named_gpus(key, spec, inventory)[:1]) if names_a_gpu(spec) else ()
     any_gpu = spec in ("auto", "cuda") and bool(inventory.usable)
     role = RoleRequest(spec, f"{key}={spec}", next(iter(named), None), any_gpu)
-    return Request(role, role, None, Needs(named, any_gpu), waits=spec == "cuda")
+    return Request(role, role, None, Needs(named, any_gpu, shares=share), insists=spec == "cuda")
 
 
 def choose_gpu(candidates: Iterable[Gpu], inventory: Inventory) -> Gpu | None:
@@ -147,16 +150,22 @@ def allocate(request: Request, inventory: Inventory, promised: Collection[Gpu] =
     `promised` are those that go to someone ahead in the queue. Even a run that would share a GPU
     waits for one that is about to be free.
     """
+    needs = request.needs
+    leased = [gpu for gpu in inventory.usable if inventory.holders_of(gpu)]
     free = [gpu for gpu in inventory.usable if inventory.is_free(gpu)]
-    soon = would_be_given_up(inventory) | set(free).intersection(promised)
-    waiting, chosen = bool(soon.intersection(request.needs.named)), None
-    if request.needs.any_gpu:
-        chosen = choose_gpu([gpu for gpu in free if gpu not in promised], inventory)
-        waiting |= not chosen and bool(request.waits or soon)
-        chosen = chosen or choose_gpu(inventory.usable, inventory)
-    if chosen and not waiting and inventory.is_filled(chosen):
-        chosen = None
-    found = Allocation(inventory.cores, inventory.memory, request.needs.named, chosen)
+    withheld = would_be_given_up(inventory) | set(promised).difference(leased)
+    if not needs.shares:
+        withheld.update(leased)
+    waiting = not withheld.isdisjoint(needs.named)
+    chosen = None
+    if needs.any_gpu:
+        chosen = choose_gpu([gpu for gpu in free if gpu not in withheld], inventory)
+        if not chosen and not withheld:
+            chosen = choose_gpu(leased, inventory)
+        if not chosen and (withheld or request.insists):
+            waiting = True
+            chosen = choose_gpu(inventory.usable, inventory)
+    found = Allocation(inventory.cores, inventory.memory, needs.named, chosen)
     taken = [gpu for gpu in found.gpus if not waiting and not inventory.is_free(gpu)]
     shared = {gpu: inventory.who_has([gpu]).strip() for gpu in taken}
     return replace(found, waiting=waiting, shared=shared)
@@ -168,6 +177,7 @@ def lease_gpus(
     """Lease a single run's GPUs until this process and its children end."""
     allocation, leases = take_leases(request, inventory, folder, on_wait=on_wait)
     keep_open(leases)
+    set_as_users(as_holder(leases))
     return allocation
 
 
@@ -176,6 +186,7 @@ def take_leases(
     inventory: Inventory,
     folder: Path,
     level: int = logging.INFO,
+    how_to_share: str = HOW_TO_SHARE,
     on_wait: Callable[[], None] | None = None,
 ) -> tuple[Allocation, list[int]]:
     """Lease GPUs, waiting in the node's queue if need be. Each lease lasts until it is closed.
@@ -186,29 +197,46 @@ def take_leases(
     allocation = allocate(request, inventory)
     with contextlib.closing(Place(needs.named, inventory.usable if needs.any_gpu else ())) as place:
         while allocation.gpus:
-            try:
-                with taking_turn() as holders:
-                    inventory = replace(inventory, holders=holders)
-                    allocation = allocate(request, inventory, place.promised(inventory))
-                    if not allocation.waiting:
-                        if (leases := place.take(allocation.gpus, holders, folder)) is not None:
-                            return allocation, leases
-                        continue
-                    # It will share the GPUs that it names with any holder that does not give way.
-                    ceded = would_be_given_up(inventory)
-                    alone = [g for g in needs.named if g in ceded or not inventory.holders_of(g)]
-                    place.wait(folder, named=alone)
-            except LeaseError as error:
-                log.warning("%s This run goes on without a lease.", error)
-                break
-            if said != (said := inventory.who_has(inventory.usable)):
-                log.log(level, "Waiting for a free GPU:\n%s", said)
+            with taking_turn() as holders:
+                inventory = replace(inventory, holders=holders)
+                allocation = allocate(request, inventory, place.promised(inventory))
+                if not allocation.waiting:
+                    if (leases := place.take(allocation.gpus, holders, folder)) is not None:
+                        return allocation, leases
+                    continue
+                place.wait(folder, named=_wanted_alone(needs, inventory))
+            notice = waiting_notice([needs], inventory, inventory.usable, how_to_share)
+            if notice != said:
+                said = notice
+                log.log(level, "%s", notice)
             if on_wait:
                 on_wait()
                 on_wait = None
             time.sleep(_POLL_SECONDS)
             inventory = inventory.refreshed()
     return allocation, []
+
+
+def waiting_notice(
+    needs: Sequence[Needs],
+    inventory: Inventory,
+    pool: Sequence[Gpu],
+    how_to_share: str = HOW_TO_SHARE,
+) -> str:
+    """Say who has the GPUs of `pool` that jobs wait for, and how not to wait."""
+    wanted = [gpu for gpu in pool if any(need.any_gpu or gpu in need.named for need in needs)]
+    notice = f"Waiting for a free GPU:\n{inventory.who_has(wanted)}"
+    if any(map(inventory.holders_of, wanted)) and not all(need.shares for need in needs):
+        notice += f"\nTo run on a card beside its holder, add {how_to_share}."
+    return notice
+
+
+def _wanted_alone(needs: Needs, inventory: Inventory) -> list[Gpu]:
+    """A run that shares the GPUs that it names waits only for holders that give way."""
+    if not needs.shares:
+        return list(needs.named)
+    ceded = would_be_given_up(inventory)
+    return [gpu for gpu in needs.named if gpu in ceded or not inventory.holders_of(gpu)]
 
 
 def _auto_learner(config: Config, inventory: Inventory) -> tuple[bool, str]:

@@ -86,8 +86,8 @@ class Plan:
     allocation: Allocation
     learner: ProcessPlan
     workers: tuple[ProcessPlan, ...]  # none: the learner holds the envs
-    eval_worker: ProcessPlan | None  # holds evaluation's envs when the learner holds none
-    evaluator: ProcessPlan | None  # holds evaluation's policy and envs, on a device of their own
+    eval_workers: tuple[ProcessPlan, ...]  # none: evaluation's envs are with its policy
+    evaluator: ProcessPlan | None  # runs evaluation's policy, on a device of its own
     eval_envs: int
     learner_has_gpu: bool  # for itself, rather than only for the envs that it holds
     threads_asked: int | None  # for the learner, by the config or by OMP_NUM_THREADS
@@ -99,7 +99,7 @@ class Plan:
     @property
     def processes(self) -> list[ProcessPlan]:
         """Every process, the learner first."""
-        everyone = (self.learner, *self.workers, self.eval_worker, self.evaluator)
+        everyone = (self.learner, *self.workers, *self.eval_workers, self.evaluator)
         return [process for process in everyone if process is not None]
 
     @property
@@ -124,7 +124,7 @@ class Plan:
                     "observed": (observed or {}).get(process.name),
                 }
                 for process in self.processes
-                if not (setup.shares_envs and process is self.eval_worker)
+                if not (setup.shares_envs and process in self.eval_workers)
             ],
             "choices": {key: vars(each) for key, each in self._choices(setup, changes).items()},
             "engine_changes": list(map(vars, changes)),
@@ -147,11 +147,11 @@ class Plan:
             row(self.learner, self.learner.name, len(self.learner.held(setup, self.n_envs)))
         )
         if self.workers:
-            count = len(self.workers)
-            name = f"env workers 0-{count - 1}" if count > 1 else self.workers[0].name
-            rows.append(row(self.workers[0], name, setup.n_envs or self.n_envs))
-        judges = () if setup.shares_envs else (self.eval_worker, self.evaluator)
-        rows += [row(p, p.name, len(p.envs)) for p in judges if p]
+            rows.append(row(self.workers[0], _named(self.workers), setup.n_envs or self.n_envs))
+        if self.eval_workers and not setup.shares_envs:
+            rows.append(row(self.eval_workers[0], _named(self.eval_workers), self.eval_envs))
+        if self.evaluator and not setup.shares_envs:
+            rows.append(row(self.evaluator, self.evaluator.name, len(self.evaluator.envs)))
         if not (choices := [(key, c.value, c.why) for key, c in self._choices(setup).items()]):
             return columns(rows)
         cores, memory = self.allocation.cores, self.allocation.memory / GIB
@@ -194,3 +194,9 @@ class Plan:
             "variables": dict(process.variables),
             "why": self._why(process, setup),
         }
+
+
+def _named(workers: Sequence[ProcessPlan]) -> str:
+    """Name workers as one row of a table does: `env workers 0-3`."""
+    first = workers[0].name
+    return first if len(workers) == 1 else f"{first.removesuffix(' 0')}s 0-{len(workers) - 1}"

@@ -134,7 +134,7 @@ def _allowed(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[int, Gpu]:
     cards = [gpu for gpu in gpus if gpu.parent is None]
     if MASK not in environ:
         return {card.index: card for card in cards}
-    _, name, uuid = (environ.get(PLACED_VARIABLE, "").split() + [""] * 3)[:3]
+    name, _, uuid = environ.get(PLACED_VARIABLE, "").partition(" ")
     if environ[MASK] == uuid and (number := name.removeprefix("cuda:")).isdecimal():
         # In the child of a script that has placed itself, the GPU keeps its name too.
         return {n: gpu for gpu in apply_mask(uuid, gpus, cards) for n in (int(number), 0)}

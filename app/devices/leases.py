@@ -27,7 +27,10 @@ from ..runs.lock import try_lock
 from .gpu import Gpu
 
 FOLDER_VARIABLE = "BERTH_LEASE_DIR"
-# What `use_device` leaves for a script's children: its pid, the GPU's name there, and its UUID.
+# The leases that a process has from its parent. A script or a job has had its turn, and what it
+# starts shares its GPUs.
+HELD_VARIABLE = "BERTH_HELD"
+# What `use_device` leaves for a script's children: the GPU's name in the script, and its UUID.
 PLACED_VARIABLE = "BERTH_PLACED"
 # Not TMPDIR, which is often private to a user or a job.
 _DEFAULT_FOLDER = "/tmp/berth-leases"
@@ -87,11 +90,10 @@ def read_holders(*, tidy: bool = False) -> Holders:
     `tidy` also removes the files of ended leases, which is only safe inside `taking_turn`.
     """
     holders: Holders = {}
-    # A script that has placed itself shares its GPU with its children, which must not wait.
-    placed_by = os.environ.get(PLACED_VARIABLE, "").partition(" ")[0]
+    inherited = os.environ.get(HELD_VARIABLE, "").split()
     for name, fd in locked_files(_SUFFIX, tidy=tidy):
-        if str((holder := _holder(name, fd)).pid) != placed_by:
-            holders.setdefault(name.partition(".")[0], []).append(holder)
+        if name not in inherited:
+            holders.setdefault(name.partition(".")[0], []).append(_holder(name, fd))
     return holders
 
 
@@ -137,8 +139,22 @@ def take_lease(gpu: Gpu, folder: Path, sharers: int = 1, preemptible: bool = Fal
 
     Returns a file descriptor. The lease lasts while any process has it open.
     """
-    facts = {"sharers": sharers, "since": time.time(), "preemptible": preemptible}
-    return create_locked(f"{lease_key(gpu)}.{secrets.token_hex(8)}{_SUFFIX}", folder, facts)
+    name = f"{lease_key(gpu)}.{secrets.token_hex(8)}{_SUFFIX}"
+    facts = {"name": name, "sharers": sharers, "since": time.time(), "preemptible": preemptible}
+    return create_locked(name, folder, facts)
+
+
+def lease_names(leases: Iterable[int]) -> list[str]:
+    """Return the file names of leases that this process has taken."""
+    return [read_facts(lease)["name"] for lease in leases]
+
+
+def as_holder(leases: Sequence[int]) -> dict[str, str]:
+    """Return the variables with which a process counts these leases as its own."""
+    if not leases:
+        return {}
+    names = [*os.environ.get(HELD_VARIABLE, "").split(), *lease_names(leases)]
+    return {HELD_VARIABLE: " ".join(names)}
 
 
 def take_leases_if_unchanged(
@@ -152,7 +168,7 @@ def take_leases_if_unchanged(
     before = {holder.lease for holders in seen.values() for holder in holders}
     now = [name for name, _ in locked_files(_SUFFIX, tidy=False) if name not in before]
     added = [name.partition(".")[0] for name in now]
-    if os.environ.get(PLACED_VARIABLE) or all(added.count(lease_key(gpu)) == 1 for gpu in gpus):
+    if os.environ.get(HELD_VARIABLE) or all(added.count(lease_key(gpu)) == 1 for gpu in gpus):
         return leases
     for lease in leases:
         os.close(lease)

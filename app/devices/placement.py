@@ -11,16 +11,18 @@ from ..config.fields import parse_device
 from ..errors import RequestError
 from ..process.parent import restore_variables, set_planned_variables
 from . import cuda
-from .allocation import request_one_device, take_leases
+from .allocation import Request, allocate, request_one_device, take_leases
 from .gpu import Gpu, bare, matching
 from .inventory import Inventory, take_inventory
-from .leases import PLACED_VARIABLE
+from .leases import PLACED_VARIABLE, as_holder
 from .planner import THREADS, variables_for
 from .rendering import Rendering, find_rendering
 
 log = logging.getLogger(__name__)
 
 _current: "Placement | None" = None
+_leasing: list["Placement"] = []  # of this process and of its workers
+os.register_at_fork(after_in_child=_leasing.clear)
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,14 @@ class Placement:
             os.close(self.leases.pop())
 
 
-def use_device(spec: object) -> str:
+def use_device(spec: object, *, share: bool = False) -> str:
     """Make this process and its children see one device alone, and lease it until the process ends.
 
-    `spec` is what `device=` takes: "cpu", "cuda:3", a UUID, "cuda" to wait for a free GPU, or
-    "auto" for the emptiest one, if any. Call this before anything starts CUDA. It returns torch's
-    name for the device, "cuda:0" or "cpu".
+    `spec` is what `device=` takes: "cpu", "cuda:3", a UUID, "cuda" for any GPU, or "auto" for a GPU
+    if the node has one. It waits for a card that another job has leased, unless `share` is set.
+
+    Call this before anything starts CUDA. It returns torch's name for the device, "cuda:0" or
+    "cpu".
     """
     global _current
     spec = _parsed(spec)
@@ -61,7 +65,7 @@ def use_device(spec: object) -> str:
                 f"use_device({spec!r}) comes too late: torch has been loaded on the CPU. Call "
                 "use_device once, and in a notebook restart the kernel."
             )
-        placement = _leased(spec, take_inventory())
+        placement = _leased(spec, take_inventory(), share)
         seen, wanted = cuda.current_cards(), [bare(placement.gpu.uuid)] if placement.gpu else []
         if seen is not None and list(seen) != wanted:
             placement.release()
@@ -74,7 +78,7 @@ def use_device(spec: object) -> str:
             _current.release()
             restore_variables([*_current.variables, PLACED_VARIABLE])
         _current, gpu = placement, placement.gpu
-        mark = {PLACED_VARIABLE: f"{os.getpid()} {placement.label} {gpu.uuid}"} if gpu else {}
+        mark = {PLACED_VARIABLE: f"{placement.label} {gpu.uuid}"} if gpu else {}
         set_planned_variables(placement.variables | mark)
     return "cuda:0" if _current.gpu else "cpu"
 
@@ -84,13 +88,13 @@ def current() -> Placement | None:
     return _current
 
 
-def place_workers(spec: object, inventory: Inventory) -> Placement:
+def place_workers(spec: object, inventory: Inventory, share: bool) -> Placement:
     """Choose the device of a script's workers. With None they follow the script."""
     spec = None if spec is None else _parsed(spec)
     if _current and (spec is None or (_current.gpu and spec in ("auto", "cuda", _current.label))):
         return Placement(_current.spec, _current.gpu, _current.label, _current.variables)
     if spec is not None:
-        return _leased(spec, inventory)
+        return _leased(spec, inventory, share)
     if (gpu := _torchs_gpu(inventory)) is None:
         return Placement("", None, "", {})
     return Placement("cuda", gpu, inventory.label(gpu), _variables(gpu, inventory))
@@ -103,14 +107,29 @@ def _parsed(spec: object) -> str:
         raise RequestError(f"device={spec}: expected {expected}.") from None
 
 
-def _leased(spec: str, inventory: Inventory) -> Placement:
-    request = request_one_device("device", spec, inventory)
-    allocation, leases = take_leases(request, inventory, Path.cwd(), logging.WARNING)
-    gpu = next(iter(allocation.gpus), None)
-    if gpu and gpu in allocation.shared:
-        log.warning("This process shares %s.", allocation.shared[gpu])
+def _leased(spec: str, inventory: Inventory, share: bool) -> Placement:
+    request = request_one_device("device", spec, inventory, share)
+    if own := _own_lease(request, inventory):
+        gpu = own.gpu
+        leases = list(map(os.dup, own.leases))
+    else:
+        folder = Path.cwd()
+        allocation, leases = take_leases(request, inventory, folder, logging.WARNING, "share=True")
+        gpu = next(iter(allocation.gpus), None)
+        if gpu and gpu in allocation.shared:
+            log.warning("This process shares %s.", allocation.shared[gpu])
     label = inventory.label(gpu) if gpu else "cpu"
-    return Placement(spec, gpu, label, _variables(gpu, inventory), leases)
+    placement = Placement(spec, gpu, label, _variables(gpu, inventory) | as_holder(leases), leases)
+    _leasing[:] = [each for each in (*_leasing, placement) if each.leases]
+    return placement
+
+
+def _own_lease(request: Request, inventory: Inventory) -> Placement | None:
+    """Find a lease of this script's that will do, since a script must not wait for itself."""
+    needs = request.needs
+    takes_any = needs.any_gpu and allocate(request, inventory).waiting
+    held = (each for each in _leasing if each.leases)
+    return next((each for each in held if takes_any or each.gpu in needs.named), None)
 
 
 def _variables(gpu: Gpu | None, inventory: Inventory) -> dict[str, str]:

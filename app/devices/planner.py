@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..config.algorithms import OffPolicy
-from ..config.schema import Config
-from ..config.suites import cpu_suite, suite_of
+from ..config.schema import Config, EnvConfig
+from ..config.suites import cpu_suite, is_standard
 from ..errors import RequestError
 from .allocation import Allocation, Request, RoleRequest, request_devices
 from .device_plan import Choice, Plan, ProcessPlan, Role
@@ -63,8 +63,7 @@ def make_plan(
         return ProcessPlan(name, role, gpu, label, threads, variables, held, why, None, follows)
 
     n_envs = config.vecenv.n_envs
-    count = 1 if config.vecenv.batched else config.vecenv.workers or min(n_envs, allocation.cores)
-    count = count if has_workers else 0
+    count = _worker_count(config, config.env, n_envs, allocation.cores) if has_workers else 0
     shares = share_out(n_envs, count)
     workers = [
         process(f"env worker {i}", Role.ENV, envs.gpu, s, envs.why) for i, s in enumerate(shares)
@@ -77,18 +76,24 @@ def make_plan(
         why = "the CPU, unless a GPU is asked for"
     main = process(name, Role.LEARNER, learner_gpu, range(0 if workers else n_envs), why)
     judged = range(eval_envs(config) if config.eval.every else 0)
-    remote = eval_worker = None
+    remote = None
+    eval_shares = share_out(len(judged), _eval_worker_count(config, bool(workers), bool(evaluator)))
     if evaluator:
-        remote = process("evaluator", Role.EVAL, evaluator.gpu, judged, evaluator.why)
-    elif judged and workers:
-        eval_worker = process("eval worker", Role.EVAL, envs.gpu, judged, envs.why)
-    everyone = [each for each in (main, *workers, eval_worker, remote) if each]
+        own = range(0) if eval_shares else judged
+        remote = process("evaluator", Role.EVAL, evaluator.gpu, own, evaluator.why)
+    judge = evaluator or envs
+    eval_workers = []
+    for number, share in enumerate(eval_shares):
+        name = f"eval worker {number}" if len(eval_shares) > 1 else "eval worker"
+        worker = process(name, Role.EVAL, judge.gpu, share, judge.why)
+        eval_workers.append(replace(worker, follows_learner=False))
+    everyone = [each for each in (main, *workers, *eval_workers, remote) if each]
     held = f"; its envs are on {inventory.label(envs.gpu)} ({envs.why})" if envs.gpu else ""
     return Plan(
         allocation=allocation,
         learner=main,
         workers=tuple(workers),
-        eval_worker=eval_worker,
+        eval_workers=tuple(eval_workers),
         evaluator=remote,
         eval_envs=len(judged),
         learner_has_gpu=has_gpu,
@@ -135,8 +140,28 @@ def variables_for(
 
 def eval_envs(config: Config) -> int:
     """Return how many envs evaluation plays side by side."""
-    most = _CHEAP_EVAL_ENVS if suite_of(config.eval_env.id) else config.vecenv.n_envs
+    most = _CHEAP_EVAL_ENVS if is_standard(config.eval_env) else config.vecenv.n_envs
     return min(config.eval.episodes, most)
+
+
+def _worker_count(config: Config, env: EnvConfig, n_envs: int, cores: int) -> int:
+    """An env of the user's may keep state in its process, so it shares one only when asked to."""
+    if config.vecenv.batched:
+        return 1
+    return min(n_envs, config.vecenv.workers or (cores if is_standard(env) else n_envs))
+
+
+def _eval_worker_count(config: Config, has_workers: bool, has_evaluator: bool) -> int:
+    """With none, evaluation's envs are in the process that runs its policy."""
+    if not config.eval.every:
+        return 0
+    count = _worker_count(config, config.eval_env, eval_envs(config), cores=1)
+    may_share = config.vecenv.name == "dummy" or config.vecenv.batched
+    if has_evaluator:
+        return 0 if may_share or count == 1 else count
+    if has_workers:
+        return count
+    return 0 if may_share or is_standard(config.eval_env) else count
 
 
 def _users_threads(environ: Mapping[str, str]) -> int | None:
@@ -181,6 +206,8 @@ def _choose_vecenv(config: Config, cores: int, learner: RoleRequest, envs: RoleR
         return Choice("subproc", f"auto: {reason}")
     if config.vecenv.n_envs == 1:
         return Choice("dummy", "auto: there is one env")
+    if not is_standard(config.env):
+        return Choice("subproc", "auto: each env of your own has a process to itself")
     if cores == 1:
         return Choice("dummy", "auto: there is one core")
     if suite and suite.quick:

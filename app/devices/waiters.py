@@ -17,7 +17,7 @@ from .gpu import Gpu
 from .inventory import Inventory
 from .leases import (
     GARBLED,
-    PLACED_VARIABLE,
+    HELD_VARIABLE,
     Holders,
     create_locked,
     lease_folder,
@@ -147,8 +147,7 @@ def folders_giving_way(inventory: Inventory) -> set[str]:
 
 def _attentive(holders: Holders, *, tidy: bool = False) -> tuple[list[Waiter], Holders]:
     """Those who wait, and the holders. A job whose launcher is suspended will not give way."""
-    # A script that has placed itself has had its turn, and its children share its GPU.
-    everyone = [] if os.environ.get(PLACED_VARIABLE) else read_waiters(tidy=tidy)
+    everyone = [] if os.environ.get(HELD_VARIABLE) else read_waiters(tidy=tidy)
     awake = [waiter for waiter in everyone if not waiter.suspended]
     launchers = {(waiter.uid, waiter.pid, waiter.host) for waiter in awake}
     return [waiter for waiter in awake if waiter.jobs], {

@@ -29,6 +29,10 @@ def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
         yield _trial(train, "the CPU", None, [*_PPO, "device=cpu", "env.kwargs.context=false"], [])
     for gpu in inventory.usable:
         name, on_it = inventory.label(gpu), f"device={gpu.uuid}"
+        if inventory.holders_of(gpu):
+            found = f"it was not tried, as it is leased ({inventory.who_has([gpu]).strip()})"
+            yield Finding(f"training on {name}", found, "warning", "Run this again when it is free.")
+            continue
         if not inventory.torch_cuda:
             overrides = [*_PPO, on_it, "device.learner=cpu", "env.kwargs.context=true"]
             yield _trial(train, f"{name}, envs only", gpu, overrides, ["env"])

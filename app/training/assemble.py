@@ -59,7 +59,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     with contextlib.ExitStack() as stack:
         evaluator: Evaluator | None = None
         if plan.evaluator is not None:
-            evaluator = RemoteEvaluator(config, plan.evaluator, setup)
+            evaluator = RemoteEvaluator(config, plan, setup)
             stack.callback(evaluator.close)
             evaluator.wait_until_ready()
         elif plan.eval_envs and shares:

@@ -12,7 +12,7 @@ from ..algorithms.build import algorithm_class, set_up_torch
 from ..algorithms.saving import load_policy, policy_files
 from ..config.schema import Config, EvalConfig
 from ..devices.cuda import ProcessReport, observe
-from ..devices.device_plan import ProcessPlan
+from ..devices.device_plan import Plan
 from ..devices.learner_setup import LearnerSetup
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
@@ -20,7 +20,7 @@ from ..envs.spaces import Space
 from ..errors import BerthError, RequestError
 from ..evaluation.episodes import Episode, EvaluationEnvs, summarise
 from ..process.child import ChildError
-from ..process.parent import Child, close_all
+from ..process.parent import CLOSE_SECONDS, Child, close_all
 from ..runs.checkpoints import State
 from ..runs.folder import RunFolder
 from ..runs.metrics import EVAL_RETURN
@@ -154,9 +154,11 @@ class RemoteEvaluator:
 
     cost = 0
 
-    def __init__(self, config: Config, process: ProcessPlan, setup: LearnerSetup) -> None:
-        held = _EvaluatorProcess, config, process, setup
-        self._child = Child(process.name, process.variables, *held)
+    def __init__(self, config: Config, plan: Plan, setup: LearnerSetup) -> None:
+        assert plan.evaluator is not None
+        held = _EvaluatorProcess, config, plan, setup
+        self._child = Child(plan.evaluator.name, plan.evaluator.variables, *held)
+        self._n_envs = plan.eval_envs
         self._busy = False
 
     def wait_until_ready(self) -> None:
@@ -186,11 +188,11 @@ class RemoteEvaluator:
         if self._busy:
             return {}
         self._child.request("observe")
-        return {self._child.name: self._result()}
+        return dict(self._result())
 
     def close(self) -> None:
         """End the process, at once if it is in the middle of an evaluation."""
-        close_all([self._child], 0 if self._busy else 5)
+        close_all([self._child], 0 if self._busy else CLOSE_SECONDS * self._n_envs)
 
     def _result(self) -> Any:
         try:
@@ -204,12 +206,18 @@ class RemoteEvaluator:
 class _EvaluatorProcess:
     """What the evaluator's process holds."""
 
-    def __init__(self, config: Config, process: ProcessPlan, setup: LearnerSetup) -> None:
+    def __init__(self, config: Config, plan: Plan, setup: LearnerSetup) -> None:
+        assert plan.evaluator is not None
+        self._name = plan.evaluator.name
         self._algorithm = algorithm_class(config)
-        self._device = set_up_torch(process, setup)
-        pool = start_pool(config, len(process.envs), training=False)
-        self._envs = EvaluationEnvs(config, pool)
-        self.observe, self.close, self.spaces = observe, pool.close, self._envs.spaces
+        self._device = set_up_torch(plan.evaluator, setup)
+        self._pool = start_pool(config, plan.eval_envs, plan.eval_workers, training=False)
+        self._envs = EvaluationEnvs(config, self._pool)
+        self.close = self._pool.close
+        self.spaces = self._envs.spaces
+
+    def observe(self) -> dict[str, ProcessReport]:
+        return {self._name: observe(), **self._pool.observe()}
 
     def play(self, files: dict[str, bytes], video: Path | None) -> list[Episode]:
         return self._envs.play(*load_policy(self._algorithm, files, self._device), video=video)

@@ -77,7 +77,7 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
 
         @functools.cache
         def start_eval_pool() -> Pool:
-            workers = [plan.eval_worker] if plan.eval_worker else []
+            workers = plan.eval_workers
             eval_pool = start_pool(config, plan.eval_envs, workers, training=False, cores=cores)
             pools.push(eval_pool)
             return eval_pool

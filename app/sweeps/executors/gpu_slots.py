@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...devices.allocation import Allocation, Needs, choose_gpu
+from ...devices.allocation import Allocation, Needs, choose_gpu, waiting_notice
 from ...devices.gpu import Gpu
 from ...devices.inventory import Inventory, named_gpus, no_gpu
-from ...devices.leases import has_room, read_holders, taking_turn
+from ...devices.leases import Holder, has_room, lease_names, read_holders, taking_turn
 from ...devices.waiters import Place, folders_giving_way, read_waiters
 from ...errors import RequestError
 from .settings import LocalSettings
@@ -41,6 +41,7 @@ class GpuSlots:
         self._inventory, self._sharers = inventory, settings.jobs_per_gpu
         self._preemptible = settings.preemptible
         self._recheck_at: dict[Needs, float] = {}
+        self._taken: set[str] = set()  # the names of this sweep's leases
         self._places: dict[Needs, Place] = {}
         self._shown: dict[Needs, tuple[Path, int, float]] = {}  # what each place said, and when
         pool = gpu_pool(settings, inventory) if any(need.gpu for need in needs) else []
@@ -100,6 +101,7 @@ class GpuSlots:
             self._inventory = replace(self._inventory, holders=holders)
             allocation = self._choose(needs, place.promised(self._inventory))
             if allocation and (leases := place.take(allocation.gpus, holders, folder)):
+                self._taken.update(lease_names(leases))
                 return allocation, leases
         self._recheck_at[needs] = time.monotonic() + _RECHECK_SECONDS
         return None
@@ -116,16 +118,21 @@ class GpuSlots:
         with taking_turn() as holders:
             return folders_giving_way(replace(inventory, holders=holders))
 
-    def who_has(self, needs: Sequence[Needs]) -> str:
+    def waiting_notice(self, needs: Sequence[Needs]) -> str:
         """Describe who is using the GPUs that these jobs wait for."""
-        wanted = [g for g in self.pool if any(n.any_gpu or g in n.named for n in needs)]
-        return self._inventory.who_has(wanted)
+        return waiting_notice(needs, self._inventory, self.pool)
+
+    def _in_the_way(self, needs: Needs, gpu: Gpu) -> list[Holder]:
+        """Jobs that share other people's cards still keep off each other's."""
+        holders = self._inventory.holders_of(gpu)
+        return [holder for holder in holders if not needs.shares or holder.lease in self._taken]
 
     def _choose(self, needs: Needs, promised: Collection[Gpu] | None = None) -> Allocation | None:
         """Without `promised`, it is a quick look that heeds neither the queue nor memory."""
         inventory = self._inventory
-        ours = (gpu for gpu in self.pool if gpu not in (promised or ()))
-        roomy = [gpu for gpu in ours if has_room(inventory.holders_of(gpu), self._sharers)]
+        left = [gpu for gpu in promised or () if not (needs.shares and inventory.holders_of(gpu))]
+        ours = (gpu for gpu in self.pool if gpu not in left)
+        roomy = [gpu for gpu in ours if has_room(self._in_the_way(needs, gpu), self._sharers)]
         if not set(needs.named) <= set(roomy):
             return None
         if not needs.any_gpu:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...devices.allocation import Allocation, Needs
 from ...devices.inventory import Inventory, take_inventory
+from ...devices.leases import as_holder
 from ...errors import BerthError, RequestError, describe
 from ...process.child import ChildError
 from ...process.job_runner import JobRunner, Outcome
@@ -105,7 +106,7 @@ class LocalExecutor(Executor):
     def why_waiting(self, waiting: Sequence[Needs], running: Sequence[Attempt]) -> str | None:
         wanted = [needs for needs in waiting if needs.gpu]
         if wanted and not any(attempt.job.task.needs.gpu for attempt in running):
-            return f"Waiting for a free GPU:\n{self._slots.who_has(wanted)}"
+            return self._slots.waiting_notice(wanted)
         return None
 
 
@@ -147,7 +148,7 @@ class _Process(Attempt):
         self._outcome: Outcome | None = None
         self._unsent: Callable[[], object] | None = function
         self._grace, self._deadline = grace, float("inf")
-        variables = {**variables, "WANDB_SERVICE": None, "PYTHONUNBUFFERED": "1"}
+        variables = {**variables, **as_holder(leases), "WANDB_SERVICE": None, "PYTHONUNBUFFERED": "1"}
         job.folder.mkdir(parents=True, exist_ok=True)
         with job.log.open("ab") as log:
             name = f"job {job.number}"
