@@ -9,6 +9,9 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator
 
+_hidden: dict[str, str] = {}  # each text that may be a secret, and what is shown in its place
+_SHORTEST_SECRET = 6
+
 
 class BerthError(Exception):
     """The run failed, and the message says why."""
@@ -77,11 +80,24 @@ def explaining_storage(*, resumable: bool = True) -> Iterator[None]:
         ) from None
 
 
+def hide(text: str, shown: str) -> None:
+    """Keep a text out of the messages that this process shows and stores from now on."""
+    if len(text) >= _SHORTEST_SECRET:
+        _hidden[text] = shown
+
+
+def without_secrets(message: str) -> str:
+    """Return a message without the texts that `hide` was given."""
+    for text, shown in _hidden.items():
+        message = message.replace(text, shown)
+    return message
+
+
 def describe(error: BaseException) -> str:
     """Word an exception for the user: its message, after its type unless it is one of ours."""
     if isinstance(error, BerthError | Stopped):
-        return str(error)
-    return f"{type(error).__name__}: {error}"
+        return without_secrets(str(error))
+    return without_secrets(f"{type(error).__name__}: {error}")
 
 
 def last_line(text: object) -> str:

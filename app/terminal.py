@@ -12,6 +12,8 @@ from typing import TextIO
 
 from rich.console import Console
 
+from .errors import without_secrets
+
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
@@ -64,7 +66,7 @@ def keep(text: str) -> None:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            text = printable(self.format(record))
+            text = printable(without_secrets(self.format(record)))
             if record.levelno >= logging.ERROR:
                 keep(text := f"error: {text}")
                 err.print(text, style="red")

@@ -16,7 +16,7 @@ defaults:
 total_timesteps: 100_000
 seed: 0
 resume: false # true: if the folder holds this run or sweep already, continue it
-snapshot: true # run from a copy of your code; original: resume or evaluate with that copy
+snapshot: true # run from a copy of your code; to resume after an edit: original, or current
 init_from: null # an SB3 model.zip, whose networks training starts from
 callbacks: [] # dotted names, or {dotted.name: {argument: value}}
 
@@ -35,7 +35,7 @@ device:
 vecenv:
   name: auto
   n_envs: 1
-  workers: auto
+  workers: auto # auto: one for each env of your own; the standard suites share one a core
   step_timeout: null # seconds; null: say where a stuck env is, and keep waiting
   restarts: 0 # how many failed workers to replace
   wrappers: [] # SB3 VecEnvWrappers, written as env.wrappers are
@@ -97,9 +97,10 @@ eval:
 checkpoint:
   every: auto # timesteps; auto: 100,000, or more if saving is slow; 0: no checkpoints at all
   seconds: 60 # and this often, unless saving is slow
-  keep: 2
-  grace: auto # seconds to save in after a signal; auto: 8, or 120 for a sweep's job
-  replay_steps: 100_000 # the longest episode that a resume replays; 0 for real hardware
+  keep: 2 # resume states; a number in `every` also keeps each such step's policy
+  grace: auto # seconds to save in after a signal; auto: 8 after a SIGTERM from outside
+  replay: auto # a resume replays actions into the standard suites alone; true: any env; false
+  replay_steps: 100_000 # the longest episode that a resume replays
 
 hydra:
   job:

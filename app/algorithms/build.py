@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any, SupportsFloat, cast
 
 import numpy as np
@@ -173,7 +174,19 @@ def _users_schedule(name: str, key: str) -> Any:
         raise RequestError(f"{key}: {name}: {error}. {remedy}") from None
     if not (isinstance(first := schedule(1.0), SupportsFloat) and 0 <= float(first) < math.inf):
         raise RequestError(f"{key}: {name}(1.0) returned {first!r}. {remedy}")
-    return schedule
+    return _within_bounds(schedule)
+
+
+def _within_bounds(schedule: Callable[[float], float]) -> Callable[[float], float]:
+    """SB3 finishes its last rollout, so the progress that it gives a schedule falls below 0.
+
+    An inner function is pickled whole, so stock SB3 loads the model without Berth.
+    """
+
+    def bounded(progress_remaining: float) -> float:
+        return schedule(min(max(progress_remaining, 0.0), 1.0))
+
+    return bounded
 
 
 def _check_activation(activation: type) -> None:

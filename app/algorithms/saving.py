@@ -4,7 +4,6 @@ import contextlib
 import io
 import logging
 import pickle
-import re
 import warnings
 from collections import deque
 from collections.abc import Mapping
@@ -18,17 +17,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from ..config.schema import Config
 from ..errors import RequestError, describe
-from ..runs.checkpoints import Checkpoints, read_archive
+from ..runs.checkpoints import Checkpoints, kept_policies, kept_policy, read_archive
+from ..runs.sb3_file import MODEL, NORMALIZER, normalizer_of
 from .build import algorithm_class
 
 log = logging.getLogger(__name__)
 
 Policy = tuple[BasePolicy, VecNormalize | None]  # with its normaliser, if it has one
-
-MODEL = "model.zip"
-NORMALIZER = "vecnormalize.pkl"
-# The run's own copy of the model that it started from, from which a resume rebuilds the networks.
-WARM_START_COPY = "init_from.zip"
 
 
 def load_policy(algorithm: type[BaseAlgorithm], files: Mapping[str, bytes], device: str) -> Policy:
@@ -84,9 +79,10 @@ def _number(value: Any) -> float | None:
 
 
 def load_saved(run: Path, which: str, config: Config, device: str) -> Policy:
-    """Load one of a run's policies: `last`, `best`, or a checkpoint's by its timestep."""
+    """Load one of a run's policies: `last`, `best`, or that of a timestep."""
     checkpoints = {str(int(path.stem)): path for path in Checkpoints(run).files()}
-    folders = {"last": run, "best": run / "best"} | dict.fromkeys(checkpoints, run)
+    kept = {str(steps): run / kept_policy(steps) for steps in kept_policies(run)}
+    folders = {"last": run, "best": run / "best"} | dict.fromkeys(checkpoints, run) | kept
     folders = {name: folder for name, folder in folders.items() if (folder / MODEL).exists()}
     which = str(int(which)) if which.isdecimal() else which
     if which not in folders:
@@ -98,7 +94,7 @@ def load_saved(run: Path, which: str, config: Config, device: str) -> Policy:
         names = (MODEL, NORMALIZER) if normalised else (MODEL,)
         files = {name: (folders[which] / name).read_bytes() for name in names}
         policy, normalizer = load_policy(algorithm, files, device)
-        if which in checkpoints:
+        if which in checkpoints and which not in kept:
             _rewind(policy, normalizer, read_archive(checkpoints[which])["model"])
     except Exception as error:
         raise RequestError(
@@ -125,20 +121,6 @@ def load_file(path: Path, config: Config, device: str) -> Policy:
             f"{path} cannot be loaded as algo={config.algo.name} ({describe(error)}). Name its "
             "algorithm with algo=, and run this where the modules that it uses can be imported."
         ) from None
-
-
-def normalizer_of(model: Path, env_id: str) -> Path | None:
-    """Find the VecNormalize file that Berth, SB3's callback or RL Zoo saved with a model."""
-    folder = model.parent
-    places = [folder / NORMALIZER] if model.name != WARM_START_COPY else []
-    if numbered := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
-        places.insert(0, folder / f"{numbered[1]}_vecnormalize_{numbered[2]}.pkl")
-    # RL Zoo keeps it, with its arguments, in a folder that is named after the env, as its last
-    # model is.
-    names = model.stem, env_id.rpartition(":")[2].replace("/", "-")
-    places += [folder / name / NORMALIZER for name in names if name != "best"]
-    zoo = [path.with_name(NORMALIZER) for path in folder.glob("*/args.yml")]
-    return next(filter(Path.is_file, [*places, *(zoo if len(zoo) == 1 else [])]), None)
 
 
 def _rewind(policy: BasePolicy, normalizer: VecNormalize | None, state: dict[str, Any]) -> None:

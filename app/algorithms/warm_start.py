@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from ..config.schema import Config, PolicyConfig, policy_kind
 from ..errors import RequestError, describe
+from ..runs.sb3_file import NORMALIZER, WARM_START_NORMALIZER
 from .build import algorithm_class
-from .saving import NORMALIZER, normalizer_of
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class WarmStart:
     """The contents of the SB3 model file that a run starts from."""
 
     given: str  # `init_from`, as the user typed it
+    statistics: Path  # where the run has the model's normaliser, if that had one
     data: dict[str, Any]
     weights: Any
     variables: dict[str, torch.Tensor]
@@ -37,7 +38,8 @@ class WarmStart:
             data, parameters, variables = load_from_zip_file(path, device="cpu")
             if not data or not data["policy_class"] or "policy_kwargs" not in data:
                 raise ValueError("it holds no policy; a checkpoint is for `berth resume`")
-            return cls(given, data, parameters["policy"], variables or {})
+            statistics = path.with_name(WARM_START_NORMALIZER)
+            return cls(given, statistics, data, parameters["policy"], variables or {})
         except Exception as error:
             raise RequestError(
                 f"init_from={given} cannot be read as an SB3 model ({describe(error)}). Give a "
@@ -67,7 +69,7 @@ class WarmStart:
         log.info("The networks are those of %s, whatever policy.* says.", self.given)
         return replace(config, policy=PolicyConfig(**keys))
 
-    def load_into(self, model: BaseAlgorithm, env_id: str) -> None:
+    def load_into(self, model: BaseAlgorithm) -> None:
         """Copy the weights, SAC's temperature and the normalisation statistics into `model`."""
         try:
             model.policy.load_state_dict(self.weights)
@@ -82,10 +84,10 @@ class WarmStart:
         entropy = getattr(model, "log_ent_coef", None)
         if entropy is not None and "log_ent_coef" in self.variables:
             entropy.data.copy_(self.variables["log_ent_coef"])
-        self._load_normalizer(model.get_vec_normalize_env(), env_id)
+        self._load_normalizer(model.get_vec_normalize_env())
 
-    def _load_normalizer(self, ours: VecNormalize | None, env_id: str) -> None:
-        found = normalizer_of(Path(self.given).expanduser(), env_id)
+    def _load_normalizer(self, ours: VecNormalize | None) -> None:
+        found = self.statistics if self.statistics.exists() else None
         if found is None or ours is None:
             if found or ours:
                 log.warning(

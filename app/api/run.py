@@ -27,6 +27,12 @@ class Values(dict[str, Any]):
         return self[key]
 
 
+def _as_values(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Values({key: _as_values(part) for key, part in value.items()})
+    return list(map(_as_values, value)) if isinstance(value, list) else value
+
+
 class Run:
     """A run, or one job of a sweep. The folder is read anew each time, so it may be running."""
 
@@ -54,9 +60,7 @@ class Run:
         """Its resolved config, as nested dicts."""
         from ..config.schema import with_folder
 
-        values: Values = json.loads(
-            json.dumps(with_folder(self._stored(), self.path)), object_hook=Values
-        )
+        values: Values = _as_values(with_folder(self._stored(), self.path))
         return values
 
     def metrics(self) -> list[dict[str, float | None]]:
@@ -71,10 +75,11 @@ class Run:
     def policy(self, model: str | int = "last", device: str = "cpu") -> "TrainedPolicy":
         """Load its "last" or "best" policy, or that of a checkpoint by its timesteps."""
         from ..config.rules import checked_config
+        from ..config.schema import with_folder
         from ..evaluation.trained_policy import TrainedPolicy
         from ..hydra_adapter.job_settings import look_where_it_ran
 
-        config, path = checked_config(self._stored(), self.path), list(sys.path)
+        config, path = checked_config(with_folder(self._stored(), self.path)), list(sys.path)
         try:
             look_where_it_ran(self.path)
             return TrainedPolicy(self.path, str(model), config, device)

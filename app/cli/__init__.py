@@ -5,10 +5,19 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 
 from .. import terminal
-from ..errors import BerthError, RequestError, Stopped, explaining_storage, suggest
+from ..errors import (
+    BerthError,
+    RequestError,
+    Stopped,
+    describe,
+    explaining_storage,
+    suggest,
+    without_secrets,
+)
 from ..process.output import start_detached
 from ..process.signals import exit_despite_threads, handling, stop_now
 
@@ -50,7 +59,7 @@ def run(command: Callable[[], None], *, resumable: bool) -> int:
         with handling(stop_now), explaining_storage(resumable=resumable):
             command()
     except BerthError as error:
-        log.error("%s", error)
+        log.error("%s", describe(error))
         return error.exit_code
     except Stopped as stop:
         log.info("%s", stop)
@@ -58,7 +67,7 @@ def run(command: Callable[[], None], *, resumable: bool) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception:
-        log.exception("The run failed.")
+        log.error("The run failed.\n%s", without_secrets(traceback.format_exc().rstrip()))
         return 1
     return 0
 

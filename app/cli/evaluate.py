@@ -13,6 +13,7 @@ from ..runs.evaluations import Evaluation, keep_evaluation, model_checksum
 from ..runs.folder import now
 from ..runs.journal import JOURNAL
 from ..runs.metrics import EVAL_RETURN
+from ..runs.replacing import free_name
 from .evaluate_sweep import evaluate_sweep
 from .saved_policy import SavedPolicy, loaded, policy_parser, read_request
 
@@ -38,7 +39,8 @@ def main(arguments: list[str]) -> None:
 
 def _evaluate(request: SavedPolicy) -> dict[str, Any]:
     config, name = request.config, request.model.removesuffix(".zip")
-    video = request.run / f"videos/{name}.mp4" if config.eval.video else None
+    name = f"model-{name}" if name.isdecimal() else name  # training's videos have those names
+    video = free_name(request.run / f"videos/{name}.mp4") if config.eval.video else None
     checksum = model_checksum(request.run, request.model)  # now, since the run may be training
     with loaded(request) as (policy, pool, placement):
         from ..evaluation.episodes import EvaluationEnvs, summarise

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..errors import RequestError, check_extra
 from ..runs.atomic import atomic_files
+from ..runs.replacing import check_replaceable
 from .saved_policy import loaded, policy_parser, read_request
 
 log = logging.getLogger(__name__)
@@ -23,13 +24,13 @@ def main(arguments: list[str]) -> None:
         raise RequestError(
             f"A recurrent policy ({config.algo.name}) cannot be exported. Use its model.zip."
         )
+    check_replaceable(path := request.run / "policy.onnx")
     # The graph is the same wherever it is traced, and is checked on the CPU.
     request = replace(request, config=replace(config, device=replace(config.device, learner="cpu")))
     with loaded(request) as (policy, pool, _):
         from ..evaluation.onnx_export import export
 
         graph, description = export(request.config, pool, *policy)
-    path = request.run / "policy.onnx"
     with atomic_files(path) as [file]:
         file.write(graph)
     log.info("%s\nWrote the %s policy to %s", description, request.model, path)

@@ -22,7 +22,7 @@ from ..devices.verification import PlacementMonitor
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
 from ..errors import RequestError, suggest
-from ..hydra_adapter.job_settings import choose_code, kept_variables
+from ..hydra_adapter.job_settings import kept_variables, stored_code
 from ..hydra_adapter.overrides import parse_overrides
 from ..hydra_adapter.request import CommandLine, check_request, check_values
 from ..process.parent import set_as_users, set_planned_variables
@@ -81,7 +81,7 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     snapshot = checked_config(
         overridden(stored, {"snapshot": changes.get("snapshot", True)})
     ).snapshot
-    code = choose_code(run, run, overridden(stored, changes), snapshot)
+    code_hash = stored_code(run, run, overridden(stored, changes)).to_play(snapshot)
     set_as_users(kept_variables(run, stored))
     # What the run was evaluated on becomes its env, so that what is typed here wins over it.
     own = checked_config(overridden(stored, fresh))
@@ -90,7 +90,7 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     config = check_values(overridden(overridden(stored, fresh), changes), run)
     bearing = {k: v for k, v in changes.items() if is_under(k, ("env", "eval", "vecenv.wrappers"))}
     unseen = config.seed != own.seed
-    return SavedPolicy(run, model, _as_evaluation(config), file, unseen, bearing, code.code_hash)
+    return SavedPolicy(run, model, _as_evaluation(config), file, unseen, bearing, code_hash)
 
 
 def _read_file_request(file: Path, overrides: list[str]) -> SavedPolicy:
@@ -141,11 +141,13 @@ def _config_of(run: Path) -> Values | None:
 
 def _find_run(path: Path) -> tuple[Path, str] | None:
     """The run, and the policy in it that the path points at. None for a file outside any run."""
-    for run in (path, *path.parents[:2]):
+    for run in (path, *path.parents[:3]):
         if path.exists() and _config_of(run) is not None:
             inside = path.relative_to(run).parts
             if inside[:1] == ("checkpoints",) and len(inside) == 2:
                 return run, path.stem
+            if inside[:1] == ("policies",) and inside[2:] in ((), ("model.zip",)) and inside[1:]:
+                return run, inside[1]
             if path.suffix == ".zip" and inside not in (("model.zip",), ("best", "model.zip")):
                 return run, path.name  # such as one that a callback saved
             return run, "best" if "best" in inside else "last"

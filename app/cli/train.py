@@ -11,6 +11,7 @@ from ..hydra_adapter.resuming import resume_same_run, resume_same_sweep
 from ..hydra_adapter.sweeps import holds_sweep, is_search, start_grid
 from ..hydra_adapter.tasks import run_single
 from ..runs.folder import check_unused, holds_run
+from ..runs.replacing import check_replaceable
 from ..snapshots.choice import submitted_code
 
 OnFolder = Callable[[Path, bool], None]
@@ -28,7 +29,7 @@ def main(arguments: list[str], on_folder: OnFolder = lambda folder, is_sweep: No
     config, folder = check_request(composed), output_folder(composed, "run")
     on_folder(folder, False)
     if config.resume and holds_run(folder):
-        resume_same_run(folder, composed)
+        resume_same_run(folder, composed, config.written)
     else:
         check_unused(folder)
         run_single(composed, config, folder, submitted_code(bool(config.snapshot)))
@@ -41,14 +42,18 @@ def _sweep(command: CommandLine, on_folder: OnFolder) -> None:
     with naming_files(master):
         if holds_sweep(folder) and str(master.get("resume")).lower() == "true":
             resume_same_sweep(folder.absolute(), master)
-        elif holds_sweep(folder):
+            return
+        if holds_sweep(folder):
             raise RequestError(
                 f"{folder} holds a sweep already. Continue it with `berth resume`, "
                 "or choose another hydra.sweep.dir."
             )
-        elif is_search(master):
+        remedy = "Move it away, or choose another hydra.sweep.dir"
+        check_replaceable(folder / "multirun.yaml", remedy)
+        if is_search(master):
             from ..hydra_adapter.searches import start_search  # needs an extra
 
+            check_replaceable(folder / "best.yaml", remedy)
             start_search(command, master)
         else:
             start_grid(command, master)

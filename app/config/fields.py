@@ -31,6 +31,10 @@ _ELSEWHERE = {
 }
 FORMS = "auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid> or MIG-<uuid>"
 
+# In much of the world 100.000 is a hundred thousand. Hydra reads 100,000 as two numbers.
+_GROUPED = re.compile(r"[1-9]\d{0,2}((\.\d{3})+|(,0\d\d)(,\d{3})*)")
+_NO_SEPARATOR = "a whole number with no point or comma in it, such as 100_000 or 1e5"
+
 _DEVICE = re.compile(
     r"auto|cpu|cuda|(cuda:)?(?P<index>0|[1-9][0-9]{0,8})"
     r"|(GPU|MIG|MIG-GPU)-[0-9a-fA-F-]+(/[0-9]+/[0-9]+)?"
@@ -110,6 +114,23 @@ def marked_keys(schema: type, mark: Mark) -> list[str]:
     return keys
 
 
+def whole_keys(schema: type) -> set[str]:
+    """Name, without their groups, the keys of a dataclass that take only whole numbers."""
+    names = set()
+    for name, hint in get_type_hints(schema).items():
+        if dataclasses.is_dataclass(kind := next(iter(get_args(hint)), hint)):
+            names |= whole_keys(cast(type, kind))
+        elif int in (hint, *get_args(hint)) and float not in get_args(hint):
+            names.add(name)
+    return names
+
+
+def ambiguous_count(typed: str) -> str | None:
+    """Say what is expected of a whole number that a parser would misread as it was typed."""
+    parts = [typed, *re.split(r"[,\[\]()]", typed)]
+    return _NO_SEPARATOR if any(_GROUPED.fullmatch(part.strip()) for part in parts) else None
+
+
 def is_under(key: str, groups: Iterable[str]) -> bool:
     """Say whether a dotted key is one of `groups`, or lies inside one."""
     return f"{key}.".startswith(tuple(f"{group}." for group in groups))
@@ -173,6 +194,8 @@ def whole(low: int, high: int = 10**15) -> Parser:
     """Make a parser of whole numbers from `low` to `high`, which also takes forms like 1e6."""
 
     def parse(value: object) -> int:
+        if isinstance(value, str) and _GROUPED.fullmatch(value.strip()):
+            raise ValueError(_NO_SEPARATOR)
         result = _finite(value)
         if not (low <= result <= high and result.is_integer()):
             stated = high < 10**15 or result > high

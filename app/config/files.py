@@ -12,7 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import RequestError, describe
-from .schema import RUN_FOLDER, Values
+from .fields import ambiguous_count
+from .schema import RUN_FOLDER, Values, is_count
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 10_000  # with every alias expanded
@@ -36,6 +37,18 @@ def holding_files() -> Iterator[None]:
         _held.pop()
 
 
+def held_files() -> dict[str, str]:
+    """Return the text of each file of the user's that `holding_files` holds, by its path."""
+    berths = Path(__file__).resolve().parents[2] / "conf", Path(__file__).resolve().parents[1]
+    held = _held[-1].items() if _held else ()
+    return {str(p): text for p, text in held if not any(map(p.resolve().is_relative_to, berths))}
+
+
+def hold_files(texts: dict[str, str]) -> None:
+    """Within `holding_files`, take what `held_files` returned in place of those files."""
+    _held[-1].update({Path(path): text for path, text in texts.items()})
+
+
 @contextlib.contextmanager
 def reading_yaml(path: Path) -> Iterator[str]:
     """Yield a YAML file's text, and report any error in the block with its path and line."""
@@ -43,6 +56,7 @@ def reading_yaml(path: Path) -> Iterator[str]:
         texts = _held[-1] if _held else {}
         if path not in texts:
             _check_size(text := _decode(path), path)
+            _check_counts(text, path)
             texts[path] = text
         yield texts[path]
     except yaml.MarkedYAMLError as error:
@@ -94,6 +108,24 @@ def _check_size(text: str, path: Path) -> None:
                 f"{path}, line {event.start_mark.line + 1}: a config file may hold "  # type: ignore[union-attr]
                 f"{MAX_VALUES:,} values, counting what its aliases stand for, {MAX_DEPTH} deep."
             )
+
+
+def _check_counts(text: str, path: Path) -> None:
+    """Refuse a count that YAML would read as another number: 100.000 as 100, or 010 as 8."""
+    if not re.search(r"\d[.,]\d{3}|\s0\d", text):
+        return
+    pending = [("", yaml.compose(text, yaml.SafeLoader))]
+    for key, node in pending:
+        if isinstance(node, yaml.MappingNode):
+            pending += [(f"{key}.{name.value}", value) for name, value in node.value]
+        elif isinstance(node, yaml.ScalarNode) and is_count(key):
+            expected = ambiguous_count(node.value)
+            if not node.style and re.fullmatch(r"0[0-7]+", node.value) and int(node.value) > 7:
+                expected = "a whole number with no 0 in front, which YAML reads as octal"
+            if expected:
+                where = f"{path}, line {node.start_mark.line + 1}"
+                name = key.rpartition(".")[2]
+                raise RequestError(f"{where}: {name}: {node.value}: expected {expected}.")
 
 
 class _Size(NamedTuple):

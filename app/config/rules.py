@@ -11,18 +11,19 @@ from .algorithms import ALGOS, Algo, OnPolicy, Recipe, algorithms_for
 from .fields import field_names, keyword_of, read
 from .schema import MAX_ENVS, Config, Values, with_folder
 from .suites import is_atari, is_task, known_actions
+from .variables import filled
 
 
 def checked_config(values: Values, folder: Path | None = None) -> Config:
     """Turn plain values into a `Config`, or raise an error that names the wrong keys.
 
-    Given the run's `folder`, it fills that in wherever a value refers to it.
+    Given the run's `folder`, it fills in that, and the variables, wherever a value refers to them.
     """
-    config = read(Config, _with_implied(with_folder(values, folder) if folder else values))
+    config = read(Config, _with_implied(filled(with_folder(values, folder)) if folder else values))
     problems = [*config.algo.problems(config.vecenv.n_envs), *_policy_problems(config)]
     if problems := [*problems, *_other_problems(config)]:
         raise RequestError("\n".join(problems))
-    return replace(config, written=values)
+    return replace(config, written=values, folder=folder)
 
 
 def _with_implied(values: Values) -> Values:

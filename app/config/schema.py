@@ -1,10 +1,12 @@
 """The typed, frozen config of a run. The defaults are in conf/."""
 
+import functools
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from .algorithms import Algo, parse_algo
+from .algorithms import ALGOS, Algo, parse_algo
 from .fields import (
     Calls,
     Count,
@@ -31,7 +33,9 @@ from .fields import (
     read,
     text,
     whole,
+    whole_keys,
 )
+from .variables import REFERENCE, map_texts
 
 Values = dict[str, Any]  # a config as plain, nested values
 
@@ -59,8 +63,8 @@ def policy_kind(alias: str) -> str | None:
 
 
 def parse_snapshot(value: object) -> bool | str:
-    """Parse `snapshot`: true, false or "original"."""
-    parsed: bool | str = either(flag, one_of("original"))(value)
+    """Parse `snapshot`: true, false, "original" or "current"."""
+    parsed: bool | str = either(flag, one_of("original", "current"))(value)
     return parsed
 
 
@@ -249,6 +253,7 @@ class CheckpointConfig:
     keep: Count
     grace: Annotated[float | None, _or_auto(number(0, 86_400))]
     replay_steps: CountOrZero
+    replay: Annotated[bool | None, _or_auto(flag)] = None  # None: into the standard suites alone
 
 
 @dataclass(frozen=True)
@@ -300,6 +305,7 @@ class Config:
     snapshot: Annotated[bool | str, parse_snapshot, _PLACEMENT | Mark.PERSONAL] = True
     # The plain values that it was read from, which is the form that is stored and shown.
     written: Values = field(default_factory=dict, compare=False, repr=False)
+    folder: Path | None = field(default=None, compare=False)  # the run's, once that is filled in
 
     @classmethod
     def keys_with(cls, mark: Mark) -> list[str]:
@@ -319,6 +325,17 @@ class Config:
         return -(-self.total_timesteps // rollout) * rollout
 
 
+def is_count(key: str) -> bool:
+    """Say whether a key, with or without its groups, takes a whole number."""
+    return "kwargs" not in key and key.lstrip("+").rpartition(".")[2] in _counts()
+
+
+@functools.cache
+def _counts() -> set[str]:
+    rl_zoos = {"n_timesteps", "train_freq"}
+    return rl_zoos.union(whole_keys(Config), *map(whole_keys, ALGOS.values()))
+
+
 def laid_over(below: Values, above: Values) -> Values:
     """Merge two nested mappings. The values of `above` win."""
     both = (k for k in above if isinstance(above[k], dict) and isinstance(below.get(k), dict))
@@ -327,13 +344,10 @@ def laid_over(below: Values, above: Values) -> Values:
 
 def with_folder(values: Any, folder: Path) -> Any:
     """Return a copy of a plain config, with the run's folder in place of `RUN_FOLDER`."""
-    if isinstance(values, dict):
-        return {key: with_folder(value, folder) for key, value in values.items()}
-    if isinstance(values, list):
-        return [with_folder(value, folder) for value in values]
-    return values.replace(RUN_FOLDER, str(folder)) if isinstance(values, str) else values
+    return map_texts(values, lambda text: text.replace(RUN_FOLDER, str(folder)))
 
 
 def escaped(text: str) -> str:
-    """Escape resolved text for OmegaConf, so that it resolves only the run's folder in it."""
-    return RUN_FOLDER.join(part.replace("${", "\\${") for part in text.split(RUN_FOLDER))
+    """Escape resolved text for OmegaConf, which then resolves only what a stored config leaves."""
+    kept = re.compile(f"{re.escape(RUN_FOLDER)}|{REFERENCE.pattern}|(?P<other>\\$\\{{)")
+    return kept.sub(lambda match: "\\${" if match["other"] else match[0], text)

@@ -52,9 +52,10 @@ def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, dict[str, s
     if path.stem in ALGOS and path.stem != algo:
         raise RequestError(f"{path} is for {path.stem}, not {algo}. Add algo={path.stem}.")
     if (name := _entry_for(env_id, list(map(str, entries)))) is not None:
+        _check_indented(entries, text, path, algo)
         entry, where = entries[name], f"{path}, entry {name}"
         source = f"the entry {name} of {path.name}"
-    elif entries.keys() & {"policy", *_MOVED, *_EXPRESSIONS, *field_names(ALGOS[algo])}:
+    elif entries.keys() & _keys_of(algo):
         entry, where, source = entries, str(path), path.name  # flat, as Isaac Lab's files are
     else:
         raise RequestError(
@@ -70,6 +71,24 @@ def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, dict[str, s
         values.setdefault("env", {}).setdefault("atari", False)
     origins = {ours: f"{where}, as {theirs}" for ours, theirs in written.items()}
     return values | {"preset": {"source": source}}, origins
+
+
+def _keys_of(algo: str) -> set[str]:
+    wrappers = ("callback", "env_wrapper", "vec_env_wrapper")
+    return {"policy", *wrappers, *_MOVED, *_EXPRESSIONS, *field_names(ALGOS[algo])}
+
+
+def _check_indented(entries: dict[Any, Any], text: str, path: Path, algo: str) -> None:
+    """Refuse a key that stands beside the entries, unless it is there to be an anchor."""
+    for key, value in entries.items():
+        if key in _keys_of(algo) or not isinstance(value, dict | None):
+            written = re.search(rf"(?m)^[\"']?{re.escape(str(key))}[\"']?\s*:\s*(&?)", text)
+            if written and not written[1]:
+                line = text.count("\n", 0, written.start()) + 1
+                raise RequestError(
+                    f"{path}, line {line}: {key} is in no env's entry, so it would be ignored. "
+                    "Indent it under its env."
+                )
 
 
 def _entry_for(env_id: str, names: list[str]) -> str | None:

@@ -31,7 +31,9 @@ def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
         name, on_it = inventory.label(gpu), f"device={gpu.uuid}"
         if inventory.holders_of(gpu):
             found = f"it was not tried, as it is leased ({inventory.who_has([gpu]).strip()})"
-            yield Finding(f"training on {name}", found, "warning", "Run this again when it is free.")
+            yield Finding(
+                f"training on {name}", found, "warning", "Run this again when it is free."
+            )
             continue
         if not inventory.torch_cuda:
             overrides = [*_PPO, on_it, "device.learner=cpu", "env.kwargs.context=true"]

@@ -22,8 +22,9 @@ from .infos import (
     split_by_env,
 )
 from .make import Recipe, apply_wrappers
+from .resumable import ResumableBatch
 from .spaces import Space, parts
-from .state import EnvState, Snapshot, layers_of
+from .state import layers_of
 from .vector import NumpyVector
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ NO_LAST_OBSERVATION = (
 SIMULATES, SPENDS_RESET_STEPS = "berth_simulates", "berth_spends_reset_steps"
 
 
-class BatchedEnvs:
+class BatchedEnvs(ResumableBatch):
     """An `EnvGroup` over one vector env. It converts Gymnasium's autoreset modes to SB3's."""
 
     def __init__(self, recipe: Recipe, inner: NumpyVector) -> None:
@@ -54,9 +55,7 @@ class BatchedEnvs:
             self._mode = AutoresetMode.DISABLED
         self.simulator: Any = getattr(inner.env, "simulator", None)
         within = [self.simulator, *layers_of(self.simulator.env)] if self.simulator else []
-        self._state = EnvState(
-            [*layers_of(self.vector), *within] if recipe.vecenv == "native" else []
-        )
+        self._keep([*layers_of(self.vector), *within] if recipe.vecenv == "native" else [])
         self._started = time.time()
 
     def spaces(self) -> list[tuple[Space, Space]]:
@@ -86,23 +85,7 @@ class BatchedEnvs:
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
         return {index: function(_Attributes(self, index), *rest) for index in indices}
 
-    def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
-        self._state.watch()
-        try:
-            return self.apply(indices, function, *rest)
-        finally:
-            self._state.changed()
-
-    def save_state(self, indices: Iterable[int]) -> dict[int, Snapshot]:
-        return {0: self._state.snapshot()}
-
-    def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
-        self._state.restore(saved[0])
-        return {0: None}
-
-    def save(self, indices: Iterable[int]) -> dict[int, None]:
-        """Return None for each env, since one env of a batch cannot be replayed alone."""
-        return dict.fromkeys(indices)
+    change = apply
 
     def close(self) -> None:
         try:

@@ -1,108 +1,117 @@
-"""Restore an env after a resume by replaying its current episode.
+"""Bring an env whose state cannot be read, such as a physics engine's, back by replaying it.
 
-An env cannot be saved in general. But its episode follows from its state at the last reset, and
-from the actions and outside changes since, so those are saved and replayed. It needs no support for
-this.
+Its episode follows from how it stood at the last reset, and from the actions and the outside
+changes since. A replay repeats whatever else a step does, so it is only for envs that allow it.
 """
 
 import contextlib
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-from ..runs.checkpoints import is_storable
-from ..runs.fingerprint import fingerprint, is_users
-from ..runs.stored_state import has_state_dict, is_same
-from .api import Env, FirstResults, ResetResult
-from .make import EpisodeMeter
-from .state import EnvState, Snapshot, layers_of
+from ..runs.checkpoints import State, is_storable
+from ..state.graph import View
+from ..state.keeper import assign, state_dicts
+from ..state.kinds import SCALARS
+from .api import Env
 
-# The state of these wrappers does not affect what the env returns, so it is not fingerprinted.
-_PASSIVE_WRAPPERS = (
-    EpisodeMeter,
-    FirstResults,
-    gym.wrappers.PassiveEnvChecker,
-    gym.wrappers.RecordEpisodeStatistics,
-)
-_IGNORED_ATTRIBUTES = ("spec", "_cached_spec", "_saved_kwargs", "_np_random_seed", "render_mode")
+Settings = dict[str, dict[str, Any]]  # the numbers and texts among each layer's attributes
 
 
-class EpisodeReplay:
+class EpisodeRecorder:
     """Records up to `limit` steps of an env's current episode, and replays a saved one.
 
-    Whoever steps the env appends to `actions`, which saves a call at each step.
+    Whoever resets the env calls `begin` first. Whoever steps it appends to `actions`, which saves
+    a call at each step.
     """
 
-    def __init__(self, env: Env, limit: int) -> None:
-        self._env, self.limit = env, limit
-        self._start: dict[str, Any] = {}
-        self._first_state: Snapshot = {}
+    def __init__(self, env: Env, limit: int, view: View | None) -> None:
+        """`view` has the env's layers, if any code of the user's can change them."""
+        self._env, self.limit, self._view = env, limit, view
         self.actions: list[Any] = []
-        self.state = EnvState([each for each in layers_of(env) if type(each) is not FirstResults])
-        self.handed_out = False  # whether outside code has had the env
-        self._changes: list[tuple[int, Snapshot]] = []  # each after that many actions
+        self._start: State | None = None
+        self._changes: list[tuple[int, State]] = []  # each after that many actions; -1: the reset
+        self._as_made = self.settings()
 
-    def reset(self, **arguments: Any) -> ResetResult:
-        """Reset the env, and start recording a new episode."""
-        if self.limit:
-            self._start = {"arguments": arguments, "random": self._rng_state()}
-            self._first_state, self.actions, self._changes = self.state.snapshot(), [], []
-        return self._env.reset(**arguments)
+    def begin(self, arguments: dict[str, Any]) -> None:
+        """Start a new episode's record, just before the env is reset with these arguments."""
+        if not self.limit:
+            return
+        self._start = {"arguments": arguments, "random": self.generator_state()}
+        self.actions, self._changes = [], []
+        if self._view:
+            assigned = self._changed_since(self._as_made)
+            first = {"assigned": assigned, "state_dicts": state_dicts(self._view)[0]}
+            self._changes.append((-1, first))
 
-    def note_changes(self) -> None:
-        """Record what outside code has changed in the env since `state.watch()`."""
-        if (changed := self.state.changed()) is not None and len(self.actions) < self.limit:
-            if self._changes and self._changes[-1][0] == len(self.actions):
-                self._changes.pop()
-            self._changes.append((len(self.actions), changed))
+    def forget(self) -> None:
+        """Drop the record, since the env is no longer where that leads."""
+        self._start = None
 
-    def save(self) -> dict[str, Any] | None:
+    def settings(self) -> Settings:
+        """Return the layers' numbers and texts, as they are now."""
+        if self._view is None:
+            return {}
+        return {
+            name: {
+                key: value
+                for key, value in vars(layer).items()
+                if _is_plain(value) and key not in self._view.skipped[id(layer)]
+            }
+            for name, layer in self._view.roots.items()
+        }
+
+    def note_changes(self, before: Settings) -> None:
+        """Record what outside code, such as a callback, has set since `settings` gave `before`."""
+        if len(self.actions) < self.limit and (assigned := self._changed_since(before)):
+            self._changes.append((len(self.actions), {"assigned": assigned, "state_dicts": {}}))
+
+    def save(self) -> State | None:
         """Return the episode, or None if it is too long or its reset cannot be stored."""
-        if len(self.actions) >= self.limit or not is_storable(self._start):
+        if not self._start or len(self.actions) >= self.limit or not is_storable(self._start):
             return None
-        episode = {**self._start, "actions": np.array(self.actions), "now": self._rng_state()}
-        return (
-            episode | {"state": self._first_state, "changes": self._changes} | self.fingerprints()
-        )
+        return {**self._start, "actions": np.array(self.actions), "changes": list(self._changes)}
 
-    def fingerprints(self) -> dict[str, dict[str, int]]:
-        """Return checksums of the state that outlasts an episode, which no replay restores."""
-        *wrappers, bare = layers = layers_of(self._env)
-        # The learner seeds and samples the action space, and saves its RNG state itself.
-        held = {*map(id, layers), id(self._env.action_space)}
-        of_wrappers: dict[str, int] = {}
-        of_env = fingerprint(bare, _IGNORED_ATTRIBUTES, held) if is_users(bare) else {}
-        for wrapper in wrappers:
-            if type(wrapper) not in _PASSIVE_WRAPPERS:
-                # What a `state_dict` leaves out may not matter, as with an env's own data.
-                found = of_env if has_state_dict(wrapper) else of_wrappers
-                found |= fingerprint(wrapper, _IGNORED_ATTRIBUTES, held)
-        prints = {"wrappers": of_wrappers, "env": of_env}
-        if self.handed_out and not is_users(bare):  # its data may have been edited in place
-            prints["stock env"] = fingerprint(bare, _IGNORED_ATTRIBUTES, held)
-        return prints
+    def replay(self, episode: State, *, records_itself: bool = False) -> bool:
+        """Replay a saved episode, and say whether it ran as far without an end."""
+        changes: dict[int, list[State]] = {}
+        for position, change in episode["changes"]:
+            changes.setdefault(position, []).append(change)
+        self._apply([{"assigned": self._as_made, "state_dicts": {}}, *changes.get(-1, ())])
+        if episode["random"] is not None:
+            self._env.np_random.bit_generator.state = episode["random"]
+        self.begin(episode["arguments"])
+        self._env.reset(**episode["arguments"])
+        for position, action in enumerate(episode["actions"]):
+            self._apply(changes.get(position, []))
+            if not records_itself:
+                self.actions.append(action.copy())
+            _, _, terminated, truncated, _ = self._env.step(action.copy())
+            if (terminated or truncated) and not records_itself:
+                return False
+        self._apply(changes.get(len(episode["actions"]), []))
+        self._changes = list(episode["changes"])
+        return True
 
-    def replay(self, saved: dict[str, Any]) -> Any:
-        """Replay a saved episode, and return its last observation, or None if it diverges."""
-        self.state.restore(saved.get("state", {}))  # older checkpoints have none
-        self.handed_out |= "stock env" in saved
-        if saved["random"] is not None:
-            self._env.np_random.bit_generator.state = saved["random"]
-        observation, _ = self.reset(**saved["arguments"])
-        self._changes = list(saved.get("changes", ()))
-        changes = dict(self._changes)
-        for action in saved["actions"]:
-            self.state.restore(changes.get(len(self.actions), {}))
-            self.actions.append(action.copy())
-            observation, _, terminated, truncated, _ = self._env.step(action)
-            if terminated or truncated:
-                return None
-        self.state.restore(changes.get(len(self.actions), {}))
-        return observation if is_same(self._rng_state(), saved["now"]) else None
-
-    def _rng_state(self) -> Any:
+    def generator_state(self) -> Any:
+        """Return the state of the env's `np_random`, or None if it has never been seeded."""
         # Not `np_random`, which gives an unseeded env a new generator with a meaningless state.
         with contextlib.suppress(AttributeError):
             return self._env.unwrapped._np_random.bit_generator.state  # type: ignore[union-attr]
         return None
+
+    def _apply(self, changes: list[State]) -> None:
+        for change in changes if self._view else ():
+            assert self._view is not None
+            assign(self._view, change)
+
+    def _changed_since(self, before: Settings) -> Settings:
+        changed = {
+            name: {k: v for k, v in now.items() if k not in before[name] or before[name][k] != v}
+            for name, now in self.settings().items()
+        }
+        return {name: values for name, values in changed.items() if values}
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) in SCALARS or (isinstance(value, np.generic) and value.dtype.kind in "biuf")

@@ -81,5 +81,5 @@ def _second_copy_hint(recipe: Recipe, index: int, phase: Phase) -> str:
     one = "vecenv.n_envs=1 eval.every=0" if training else "eval.episodes=1"
     return (
         " (it is not the first copy: if the env allows one in a process, give each a worker with "
-        f"vecenv.workers, and if only one at all, use {one})"
+        f"vecenv=subproc vecenv.workers=auto, and if only one at all, use {one})"
     )

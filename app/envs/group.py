@@ -16,7 +16,7 @@ from .arrays import Array, StepArrays
 from .batched import BatchedEnvs
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, pack
-from .make import Recipe
+from .make import Purpose, Recipe
 from .naming import is_sb3s
 from .protocols import EnvGroup
 from .script import ScriptEnvs, ScriptRecipe
@@ -28,6 +28,11 @@ from .vector import EnvPool, NumpyVector, make_batch
 
 def make_group(recipe: Recipe, indices: range) -> EnvGroup:
     """Make the envs `indices` in this process, as one batch if the recipe asks for that."""
+    with recipe.guarding_files():
+        return _make_group(recipe, indices)
+
+
+def _make_group(recipe: Recipe, indices: range) -> EnvGroup:
     if recipe.vecenv not in ("native", "envpool"):
         return SingleEnvs(recipe, indices)
     seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, 0))
@@ -54,6 +59,9 @@ class EnvWorker:
             self._group = ScriptEnvs(recipe, indices)
         else:
             self._group = make_group(recipe, indices)
+            if recipe.purpose is not Purpose.TRAINING:  # for as long as the worker lives
+                self._guard = recipe.guarding_files()
+                self._guard.__enter__()
         self._rows = slice(indices.start, indices.start + len(self._group.spaces()))
 
     def __getattr__(self, name: str) -> Any:

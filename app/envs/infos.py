@@ -108,10 +108,10 @@ def _each_info(answer: Any, change: Callable[[Any], object]) -> Any:
 
 
 def _packed(key: object, value: object) -> tuple[str, bytes]:
-    import cloudpickle  # for lambdas and local classes, as in the pipe to the learner
+    from ..process.pickling import dumps  # which most workers never need
 
     with contextlib.suppress(Exception):
-        return repr(key), cloudpickle.dumps((key, value))
+        return repr(key), dumps((key, value))
     return repr(key), b""
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from copy import copy, deepcopy
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from .adapt import AdaptSpaces
 from .api import NEW_API, Env, ResetResult, StepResult, Wrapper, check_first_results
 from .arrays import as_number
 from .naming import find_env, spec_for
+from .own_files import OwnFiles
 from .wrappers import ActionMasker, AtariGame, MaskReporter, emulator_arguments
 
 E = TypeVar("E")
@@ -37,11 +39,23 @@ class Recipe:
 
     env: EnvConfig
     seed: int
+    checkpointed: bool = False
+    replay: bool | None = None  # `checkpoint.replay`; None is auto
     replay_steps: int = 0
+    reached: bool = False  # whether code of the user's in the learner may change the envs
+    in_worker: bool = False
+    files: OwnFiles = field(default_factory=OwnFiles)
+    resumes: bool = False
     vecenv: str = "dummy"
     threads: int = 1  # for EnvPool
     masks: bool = False  # whether each step reports the actions that are allowed next
     purpose: Purpose = Purpose.TRAINING
+
+    def guarding_files(self) -> contextlib.AbstractContextManager[None]:
+        """Keep envs that are made within a block from emptying the files of training so far."""
+        if self.purpose is not Purpose.TRAINING:
+            return self.files.left_to_training()
+        return self.files.kept() if self.resumes else contextlib.nullcontext()
 
 
 class EpisodeMeter(Wrapper):
@@ -57,6 +71,8 @@ class EpisodeMeter(Wrapper):
         self._return, self._length = 0.0, 0
         self.finished: dict[str, float] | None = None
         self._steps_before = 0  # in earlier episodes
+        self.latest: Any = None  # the env's own last observation
+        self.recorder: Any = None  # an `EpisodeRecorder`, if the user's wrappers are above this
 
     def at_first_results(self) -> bool:
         """Return whether the env has taken at most one step since it was made."""
@@ -72,10 +88,17 @@ class EpisodeMeter(Wrapper):
             self.finished = self.episode_so_far()
         self._steps_before += self._length
         self._return, self._length = 0.0, 0
-        return self.env.reset(**arguments)
+        if self.recorder:
+            self.recorder.begin(arguments)
+        result = self.env.reset(**arguments)
+        self.latest = result[0]
+        return result
 
     def step(self, action: Any) -> StepResult:
+        if self.recorder and len(self.recorder.actions) < self.recorder.limit:
+            self.recorder.actions.append(copy(action))
         result = self.env.step(action)
+        self.latest = result[0]
         try:
             self._return += float(result[1])
         except (TypeError, ValueError):
@@ -93,7 +116,7 @@ def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]
     ours: dict[str, Any] = {"disable_env_checker": True} if suite_of(config.id) else {}
     ours |= emulator_arguments(config.atari) if config.atari else {}
     with explaining_make_errors(config):
-        meter = EpisodeMeter(gym.make(name, **ours | config.kwargs))
+        meter = EpisodeMeter(gym.make(name, **ours | deepcopy(config.kwargs)))
     if not suite_of(config.id):
         check_first_results(meter, config.id)
     try:
@@ -152,5 +175,5 @@ def apply_wrappers(env: E, config: EnvConfig) -> E:
             named = {k: tuple(v) if isinstance(v, list) else v for k, v in named.items()}
         if dotted.startswith("sb3_contrib.") and dotted.endswith("ActionMasker"):
             dotted = f"{ActionMasker.__module__}.ActionMasker"
-        env = construct(dotted, "env.wrappers", env, **named)
+        env = construct(dotted, "env.wrappers", env, **deepcopy(named))
     return env

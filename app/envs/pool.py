@@ -7,22 +7,25 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from rich.file_proxy import FileProxy
 
 from .. import terminal
-from ..config.schema import Config
+from ..config.schema import Config, EnvConfig
 from ..devices.cuda import ProcessReport
 from ..devices.device_plan import ProcessPlan
 from ..process.parent import PATIENCE
+from ..state.keeper import Neighbours
 from .api import Env
 from .arrays import Space, StepArrays
 from .batched import BatchedEnvs
 from .group import make_group
 from .infos import StepInfos
 from .make import Purpose, Recipe
+from .own_files import ASIDE, OwnFiles
 from .protocols import Pool, common_spaces
 from .single import SingleEnvs
 from .workers import WorkerPool
@@ -37,14 +40,20 @@ def start_pool(
     *,
     training: bool = True,
     cores: int = 1,
+    resumes: bool = False,
 ) -> Pool:
     """Start `n_envs` envs for training or evaluation: in `workers` if given, else here."""
-    checkpointed = training and config.checkpoint.every != 0
     evaluation = Purpose.PERIODIC_EVALUATION if config.eval.every else Purpose.EVALUATION
     recipe = Recipe(
-        config.env if training else config.eval_env,
+        config.env if training else _filmed_apart(config.eval_env),
         config.seed,
-        replay_steps=config.checkpoint.replay_steps if checkpointed else 0,
+        checkpointed=training and config.checkpoint.every != 0,
+        replay=config.checkpoint.replay,
+        replay_steps=config.checkpoint.replay_steps,
+        reached=bool(config.callbacks or config.algo.class_ or config.vecenv.wrappers),
+        in_worker=bool(workers),
+        files=OwnFiles.of(config),
+        resumes=resumes,
         vecenv=config.vecenv.name,
         threads=min(n_envs, config.vecenv.workers or cores),
         masks=config.algo.uses_masks,
@@ -56,14 +65,23 @@ def start_pool(
     return LocalPool(recipe, n_envs)
 
 
+def _filmed_apart(env: EnvConfig) -> EnvConfig:
+    """Gymnasium's `RecordVideo` writes through another program, unseen by `OwnFiles`."""
+
+    def apart(named: dict[str, Any]) -> dict[str, Any]:
+        folder = named.get("video_folder")
+        return named | {"video_folder": os.path.join(folder, ASIDE)} if folder else named
+
+    return replace(env, wrappers=tuple((name, apart(named)) for name, named in env.wrappers))
+
+
 class LocalPool(Pool):
     """A pool whose envs live in the calling process."""
 
     def __init__(self, recipe: Recipe, n_envs: int) -> None:
         self.n_envs = n_envs
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
-        self._closed = False
-        self._lent: SingleEnvs | None = None  # once a callback holds the envs themselves
+        self._closed, self._recipe = False, recipe
         install_breakpoint_hook()
         with self._watched():
             self._group = make_group(recipe, range(n_envs))
@@ -82,9 +100,6 @@ class LocalPool(Pool):
         self._actions = actions.copy() if isinstance(actions, np.ndarray) else actions
 
     def finish_step(self) -> StepInfos:
-        if self._lent:
-            with self._watched():
-                return self._group.step(self._actions)
         self._watch.calls += 1  # as `_watched` does, but a context manager is too slow here
         try:
             return self._group.step(self._actions)
@@ -96,12 +111,10 @@ class LocalPool(Pool):
             return dict(getattr(self._group, method)(by_env, *shared))
 
     def live_envs(self) -> list[Env] | None:
-        if not isinstance(self._group, SingleEnvs):
-            return None
-        if self._lent is None:
-            self._lent = self._group
-            self._lent.watch(self._lent.envs)
-        return list(self._group.envs.values())
+        return list(self._group.envs.values()) if isinstance(self._group, SingleEnvs) else None
+
+    def neighbours(self) -> Neighbours | None:
+        return self._group.neighbours if isinstance(self._group, SingleEnvs) else None
 
     def batch(self) -> BatchedEnvs | None:
         return self._group if isinstance(self._group, BatchedEnvs) else None
@@ -111,21 +124,18 @@ class LocalPool(Pool):
 
     def close(self) -> None:
         if not self._closed:
-            self._closed, self._lent = True, None
-            with self._watched():
+            self._closed = True
+            evaluates = self._recipe.purpose is not Purpose.TRAINING
+            guard = self._recipe.guarding_files() if evaluates else contextlib.nullcontext()
+            with self._watched(), guard:
                 self._group.close()
             self._watch.close()
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        """Mark a call into the envs. Between two, a callback may change those that it holds."""
         self._watch.calls += 1
         try:
-            if self._lent:
-                self._lent.settle(self._lent.envs)
             yield
-            if self._lent:
-                self._lent.watch(self._lent.envs)
         finally:
             self._watch.calls += 1
 

@@ -6,10 +6,11 @@ from typing import Any, Protocol
 
 from ..devices.cuda import ProcessReport
 from ..errors import RequestError
+from ..runs.checkpoints import State
+from ..state.keeper import Neighbours
 from .api import Env
 from .arrays import Space, StepArrays
 from .infos import Info, StepInfos
-from .state import Snapshot
 
 
 class EnvGroup(Protocol):
@@ -37,17 +38,14 @@ class EnvGroup(Protocol):
     def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
         """Do as `apply` does, with a function that may change the envs."""
 
-    def save_state(self, indices: Iterable[int]) -> dict[int, Snapshot]:
-        """Return the state that outlasts the envs' episodes. A batch has it all under index 0."""
+    def save(self, indices: Iterable[int]) -> dict[int, State]:
+        """Return each env's part of a checkpoint. A batch has it all under index 0."""
 
-    def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
-        """Put back what `save_state` returned."""
+    def resume(self, saved: Mapping[int, State]) -> dict[int, str | None]:
+        """Restore the envs, and say for each why it is not back in its episode, if it is not."""
 
-    def save(self, indices: Iterable[int]) -> dict[int, Any]:
-        """Return each env's current episode for a checkpoint, or None if it cannot be replayed.
-
-        A group that returns episodes also has `replay` and `fingerprints`, as `SingleEnvs` does.
-        """
+    def restore(self, saved: Mapping[int, State]) -> dict[int, None]:
+        """Put back the envs' attributes once more, and replay nothing."""
 
     def close(self) -> None:
         """Close the envs. A failure is logged, so that it does not spoil a finished run."""
@@ -79,6 +77,10 @@ class Pool(AbstractContextManager["Pool"], Protocol):
 
     def live_envs(self) -> list[Env] | None:
         """Return the env objects, or None if they are in workers or in one batch."""
+        return None
+
+    def neighbours(self) -> Neighbours | None:
+        """Return what the envs' keepers share with the learner's, if they are in its process."""
         return None
 
     def batch(self) -> Any:

@@ -5,12 +5,12 @@ is.
 """
 
 import contextlib
-import logging
 import pickle
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -19,10 +19,9 @@ import numpy as np
 from .arrays import Space, StepArrays, write_row
 from .failures import EnvFailed, Phase
 from .infos import Info, StepInfos
-from .seeds import OwnGlobals
+from .seeds import OwnGlobals, set_global_states
+from .sharing import close_each, is_standard_env, own_copy
 from .spaces import parts
-
-log = logging.getLogger(__name__)
 
 # Keys in an info, for what the shared arrays would round or reshape. The script never sees them.
 REWARD, OBSERVATION = "berth.reward", "berth.observation"
@@ -34,6 +33,7 @@ class ScriptRecipe:
 
     env_fns: Sequence[bytes]
     registered: Sequence[bytes]  # what the script has added to Gymnasium's registry
+    shares: bool  # whether the script has asked that any envs share the worker
 
 
 class ScriptEnvs:
@@ -42,19 +42,33 @@ class ScriptEnvs:
     def __init__(self, recipe: ScriptRecipe, indices: range) -> None:
         self._envs: dict[int, Any] = {}
         self._first = indices.start
-        self._globals = {index: OwnGlobals() for index in indices if len(indices) > 1}
+        self._globals: dict[int, OwnGlobals] = {}
+        self._registered = recipe.registered
+        for index, pickled in zip(indices, recipe.env_fns, strict=True):
+            if len(indices) > 1:
+                self._globals[index] = OwnGlobals()
+            try:
+                self._envs[index] = _as_gymnasium(self._alone(index, self._make, pickled))
+            except Exception as error:
+                raise _failure(error, index, Phase.MAKE) from None
+            if is_standard_env(self._envs[index]):  # it draws from its own generator alone
+                self._globals.pop(index, None)
+            elif not recipe.shares:  # the others get workers of their own
+                if own := self._globals.pop(index, None):
+                    set_global_states(own.states)
+                break
+
+    def _make(self, pickled: bytes) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Overriding environment")  # as modules are imported
-            for pickled in recipe.registered:
+            # First, so that a class which both hold has the function's globals.
+            make = pickle.loads(pickled)
+            registered, self._registered = self._registered, ()
+            for each in registered:
                 with contextlib.suppress(Exception):  # if it is needed, making the env will say so
-                    spec = pickle.loads(pickled)
+                    spec = pickle.loads(each)
                     gym.registry[spec.id] = spec
-            for index, pickled in zip(indices, recipe.env_fns, strict=True):
-                try:
-                    make = pickle.loads(pickled)
-                    self._envs[index] = _as_gymnasium(self._alone(index, make))
-                except Exception as error:
-                    raise _failure(error, index, Phase.MAKE) from None
+            return make()
 
     def spaces(self) -> list[tuple[Space, Space]]:
         """Return the spaces to lay the shared arrays out by. Each env's own are its attributes."""
@@ -73,7 +87,7 @@ class ScriptEnvs:
         for index, named in arguments.items():
             self._arrays.current_env[self._first] = index
             try:
-                observation, info = self._alone(index, self._envs[index].reset, **named)
+                observation, info = self._alone(index, self._envs[index].reset, **self._own(named))
                 infos[index] = {**info, **self._shared(index, observation)}
             except Exception as error:
                 raise _failure(error, index, Phase.RESET) from None
@@ -85,7 +99,7 @@ class ScriptEnvs:
         for (index, env), action in zip(self._envs.items(), actions, strict=True):
             arrays.current_env[self._first] = index
             try:
-                apart = index in self._globals and self._globals[index].used
+                apart = index in self._globals
                 stepped = self._alone(index, env.step, action) if apart else env.step(action)
                 observation, reward, terminated, truncated, info = stepped
                 info = {**info, "TimeLimit.truncated": truncated and not terminated}
@@ -102,23 +116,22 @@ class ScriptEnvs:
 
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
         """Return `function(env, *rest)` by index."""
-        return {i: self._alone(i, function, self._envs[i], *rest) for i in indices}
+        return {i: self._alone(i, function, self._envs[i], *self._own(rest)) for i in indices}
 
     change = apply
 
     def close(self) -> None:
         """Close every env, even if one fails."""
-        for index, env in self._envs.items():
-            try:
-                env.close()
-            except Exception as error:
-                log.warning("%s", _failure(error, index, Phase.CLOSE))
+        closers = {i: partial(self._alone, i, env.close) for i, env in self._envs.items()}
+        close_each(closers, partial(_failure, phase=Phase.CLOSE))
+
+    def _own(self, arguments: Any) -> Any:
+        return own_copy(arguments) if len(self._envs) > 1 else arguments
 
     def _alone(self, index: int, call: Callable[..., Any], /, *rest: Any, **named: Any) -> Any:
         """Under SB3 each env has a process, so one that calls `np.random.seed` affects no other."""
         own = self._globals.get(index)
-        with own.in_place() if own else contextlib.nullcontext():
-            return call(*rest, **named)
+        return own.call(call, *rest, **named) if own else call(*rest, **named)
 
     def _shared(self, index: int, observation: Any) -> Info:
         """Write an observation into its row if it fits exactly. If not, return it to be sent."""

@@ -3,16 +3,16 @@
 With SB3's `seed + i`, the runs with seeds 1 and 2 would share all their env seeds but one.
 """
 
-import contextlib
-import pickle
 import random
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 class SeedFor(IntEnum):
@@ -41,25 +41,29 @@ def seed_globals(seed: int) -> None:
 class OwnGlobals:
     """The global generators as one env has them, as if it had its process to itself."""
 
-    def __init__(self) -> None:
-        seed_globals(secrets.randbits(31))
-        self._states = _global_states()
-        self.used = False  # whether the env has been seen to seed them, or to draw from them
+    def __init__(self, seed: int | None = None) -> None:
+        seed_globals(secrets.randbits(31) if seed is None else seed)
+        self.states = global_states()
 
-    @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Make them the process's within a block."""
-        before = python, numpy, of_torch = self._states
-        random.setstate(python)
-        np.random.set_state(numpy)
-        if of_torch is not None:
-            sys.modules["torch"].set_rng_state(sys.modules["torch"].from_numpy(of_torch))
-        yield
-        self._states = _global_states()
-        pairs = (pair for pair in zip(before, self._states, strict=True) if pair[0] is not None)
-        self.used = self.used or any(pickle.dumps(a) != pickle.dumps(b) for a, b in pairs)
+    def call(self, function: Callable[..., T], /, *arguments: Any, **named: Any) -> T:
+        """Call a function with these generators in the place of the process's."""
+        set_global_states(self.states)
+        try:
+            return function(*arguments, **named)
+        finally:
+            self.states = global_states()
 
 
-def _global_states() -> tuple[Any, Any, Any]:
+def global_states() -> tuple[Any, Any, Any]:
+    """Return the states of Python's, NumPy's and any loaded torch's global generators."""
     torch = sys.modules.get("torch")
     return random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()
+
+
+def set_global_states(states: tuple[Any, Any, Any]) -> None:
+    """Put back what `global_states` returned."""
+    python, numpy, of_torch = states
+    random.setstate(python)
+    np.random.set_state(numpy)
+    if of_torch is not None and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.from_numpy(of_torch))

@@ -1,26 +1,27 @@
 """Step separate Gymnasium envs one after another in one process."""
 
-import contextlib
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
+from ..config.suites import is_standard
 from ..errors import BerthError
+from ..runs.checkpoints import State
+from ..state.keeper import Neighbours
 from .api import Env, ResetResult
-from .arrays import NotFinite, StepArrays, as_number, check_choices, check_finite, leaves, write_row
-from .episode_replay import EpisodeReplay
+from .arrays import NotFinite, StepArrays, as_number, check_choices, check_finite, write_row
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
-from .make import EpisodeMeter, Purpose, Recipe, make_env
-from .seeds import SeedFor, derive_seed, seed_globals
+from .make import EpisodeMeter, Recipe, make_env
+from .resumable import ResumableEnv
+from .seeds import OwnGlobals, SeedFor, derive_seed, global_states, seed_globals, set_global_states
+from .sharing import close_each, own_copy
 from .spaces import Space
-from .state import Snapshot
 
-log = logging.getLogger(__name__)
-
+T = TypeVar("T")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -31,15 +32,27 @@ class SingleEnvs:
         self.envs: dict[int, Env] = {}
         self._meters: dict[int, EpisodeMeter] = {}
         self._recipe, self._rows = recipe, slice(indices.start, indices.stop)
+        self._shares_worker = recipe.in_worker and len(indices) > 1
+        self._globals: dict[int, OwnGlobals] = {}
         for index in indices:
             seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, index))
             try:
                 self.envs[index], self._meters[index] = make_env(recipe.env, recipe.masks)
             except Exception as error:
                 raise self._failure(error, index, Phase.MAKE) from None
-        self._replays = {i: EpisodeReplay(env, recipe.replay_steps) for i, env in self.envs.items()}
+            if self._shares_worker and not is_standard(recipe.env):
+                self._globals[index] = OwnGlobals(
+                    derive_seed(recipe.seed, SeedFor.GLOBALS, index + 1)
+                )
         # Seed once more, since making an env may have imported torch.
         seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, indices.stop))
+        # In the learner's process, envs and callbacks can hold the very same objects.
+        self.neighbours = None if recipe.in_worker else Neighbours()
+        self._resumable = {
+            index: ResumableEnv(index, env, self._meters[index], recipe, self.neighbours)
+            for index, env in self.envs.items()
+        }
+        self._recorders = {index: each.recorder for index, each in self._resumable.items()}
 
     def spaces(self) -> list[tuple[Space, Space]]:
         return [(env.observation_space, env.action_space) for env in self.envs.values()]
@@ -53,7 +66,7 @@ class SingleEnvs:
         for index, named in arguments.items():
             self._current_env[0] = index
             try:
-                observation, infos[index] = self._replays[index].reset(**named)
+                observation, infos[index] = self._reset(index, **self._own(named))
                 self._write_checked(index, observation)
                 check_choices(self.envs[index].observation_space, self._arrays.observations, index)
             except Exception as error:
@@ -71,10 +84,14 @@ class SingleEnvs:
         reset_infos = {}
         try:
             for index, env in self.envs.items():
-                current_env[0], replay = index, self._replays[index]
-                if len(replay.actions) < replay.limit:
-                    replay.actions.append(originals[len(infos)])
-                obs, reward, terminated, truncated, info = env.step(actions[len(infos)])
+                current_env[0], recorder = index, self._recorders[index]
+                if len(recorder.actions) < recorder.limit:
+                    recorder.actions.append(originals[len(infos)])
+                if self._globals:
+                    stepped = self._globals[index].call(env.step, actions[len(infos)])
+                else:
+                    stepped = env.step(actions[len(infos)])
+                obs, reward, terminated, truncated, info = stepped
                 # A copy, because an env may hand out the same dict again.
                 info = {**info, "TimeLimit.truncated": bool(truncated and not terminated)}
                 try:
@@ -102,72 +119,63 @@ class SingleEnvs:
         return infos, reset_infos
 
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
-        return {index: function(self.envs[index], *rest) for index in indices}
+        return {i: self._alone(i, function, self.envs[i], *rest) for i in indices}
 
     def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
-        self.settle(indices)
-        self.watch(indices)
-        try:
-            return self.apply(indices, function, *rest)
-        finally:
-            self.settle(indices)
-
-    def watch(self, indices: Iterable[int]) -> None:
-        """Note how the envs stand, before outside code gets them."""
-        for index in indices if self._recipe.purpose is Purpose.TRAINING else ():
-            self._replays[index].state.watch()
-            self._replays[index].handed_out = True
-
-    def settle(self, indices: Iterable[int]) -> None:
-        """Record what outside code has changed since `watch`, for a resume."""
+        results = {}
         for index in indices:
-            self._replays[index].note_changes()
+            recorders = self._resumable[index].recorders
+            before = [recorder.settings() for recorder in recorders]
+            own_function, own_rest = self._own((function, rest))
+            results[index] = self._alone(index, own_function, self.envs[index], *own_rest)
+            for recorder, settings in zip(recorders, before, strict=True):
+                recorder.note_changes(settings)
+        return results
 
-    def save_state(self, indices: Iterable[int]) -> dict[int, Snapshot]:
-        return {index: self._replays[index].state.snapshot() for index in indices}
+    def save(self, indices: Iterable[int]) -> dict[int, State]:
+        saved = {index: self._resumable[index].save() for index in indices}
+        for index, each in saved.items():
+            # In the learner's process they are the learner's, which saves them.
+            has_own = self._recipe.in_worker and each["state"]
+            each["generators"] = self._alone(index, global_states) if has_own else None
+        return saved
 
-    def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
-        for index, state in saved.items():
-            self.settle([index])
-            of_env = self._replays[index].state
-            of_env.watch()  # so that the episode's record ends on this state too
-            of_env.restore(state)
-            self.settle([index])
-        return dict.fromkeys(saved)
-
-    def save(self, indices: Iterable[int]) -> dict[int, Any]:
-        episodes = {index: self._replays[index].save() for index in indices}
-        return {i: saved and {**saved, "end": self._position(i)} for i, saved in episodes.items()}
-
-    def fingerprints(self, indices: Iterable[int]) -> dict[int, Any]:
-        """Return checksums of the state that each env and its wrappers keep between episodes."""
-        return {index: self._replays[index].fingerprints() for index in indices}
-
-    def replay(self, saved: Mapping[int, Any]) -> dict[int, bool]:
-        """Replay each env's saved episode, and return whether it arrived where it had been."""
-        arrived = dict.fromkeys(saved, False)
-        for index, episode in saved.items():
+    def resume(self, saved: Mapping[int, State]) -> dict[int, str | None]:
+        obstacles = {}
+        for index, each in saved.items():
             self._current_env[0] = index
-            # An env that fails here has gone another way, and will be reset.
-            with contextlib.suppress(Exception):
-                if (observation := self._replays[index].replay(episode)) is not None:
-                    write_row(self._arrays.observations, index, observation)
-                    arrived[index] = all(map(np.array_equal, self._position(index), episode["end"]))
+            obstacles[index] = self._alone(index, self._resumable[index].resume, each)
             self._meters[index].finished = None
-        return arrived
+        self._restore_generators(saved)
+        return obstacles
+
+    def restore(self, saved: Mapping[int, State]) -> dict[int, None]:
+        for index, each in saved.items():
+            self._resumable[index].restore(each)
+        self._restore_generators(saved)
+        return dict.fromkeys(saved)
 
     def close(self) -> None:
         """Close every env, even if one fails. A failure is logged and does not spoil the run."""
-        for index, env in self.envs.items():
-            try:
-                env.close()
-            except Exception as error:
-                log.warning("%s", self._failure(error, index, Phase.CLOSE))
+        closers = {i: partial(self._alone, i, env.close) for i, env in self.envs.items()}
+        close_each(closers, partial(self._failure, phase=Phase.CLOSE))
 
-    def _position(self, index: int) -> list[Any]:
-        """Return an env's return so far and its observation, to check a replay against."""
-        observation = (array[index].copy() for array in leaves(self._arrays.observations))
-        return [self._meters[index].episode_so_far()["r"], *observation]
+    def _restore_generators(self, saved: Mapping[int, State]) -> None:
+        for index, each in saved.items():
+            if self._recipe.in_worker and each["generators"]:
+                self._alone(index, set_global_states, each["generators"])
+
+    def _alone(self, index: int, call: Callable[..., T], /, *rest: Any, **named: Any) -> T:
+        """Call with the global generators that the env would have in a worker of its own."""
+        own = self._globals.get(index)
+        return own.call(call, *rest, **named) if own else call(*rest, **named)
+
+    def _own(self, arguments: T) -> T:
+        return own_copy(arguments) if self._shares_worker and self._recipe.reached else arguments
+
+    def _reset(self, index: int, **arguments: Any) -> ResetResult:
+        self._recorders[index].begin(arguments)
+        return self._alone(index, self.envs[index].reset, **arguments)
 
     def _end_episode(self, index: int, last: Any, info: Info) -> ResetResult:
         """Complete the last info of an episode, reset the env, and return the reset's result."""
@@ -176,7 +184,7 @@ class SingleEnvs:
         info["terminal_observation"] = last.copy() if type(last) is np.ndarray else deepcopy(last)
         meter = self._meters[index]
         meter.finished = None
-        first = self._replays[index].reset()
+        first = self._reset(index)
         keys = self._recipe.env.info_keys
         episode = meter.finished and meter.finished | episode_metrics(info, keys)
         clean_last_info(info)

@@ -1,13 +1,21 @@
-"""The state of an env and its wrappers that outlasts an episode, such as a curriculum's level."""
+"""What a checkpoint holds of an env and its wrappers."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from ..runs.checkpoints import State
-from ..runs.stored_state import has_state_dict, is_same, known_attributes, restore, snapshot
+from ..state.code import TRANSPARENT, is_installed, package_of
+from ..state.graph import View
+from ..state.kinds import SCALARS
 
-Snapshot = dict[str, State]  # by layer
-_MISSING = object()
+# The links between layers, what Gymnasium notes of how an env was made, and clocks.
+_NOT_STATE = (
+    *("env", "venv", "class_attributes", "spec", "_cached_spec", "_saved_kwargs"),
+    *("_ezpickle_args", "_ezpickle_kwargs"),
+)
+_LIBRARIES_NOT_STATE = (
+    *("t_start", "episode_start_time", "_started", "recorder", "latest"),
+    *("mujoco_renderer", "screen", "clock", "surf"),
+)
 
 
 def layers_of(env: Any, inner: str = "env") -> list[Any]:
@@ -20,48 +28,35 @@ def layers_of(env: Any, inner: str = "env") -> list[Any]:
     return layers
 
 
-class EnvState:
-    """Saves each layer's `state_dict()`, and the attributes that were set on it from outside.
+def not_state(layer: object) -> set[str]:
+    """Name the attributes of an env or a wrapper that no checkpoint should hold."""
+    names = set(_NOT_STATE)
+    if not any(base.__name__.endswith("Wrapper") for base in type(layer).__mro__):
+        names -= {"env", "venv"}  # a bare env may drive another, which is then its state
+    if package_of(type(layer).__module__) in TRANSPARENT:
+        names.update(_LIBRARIES_NOT_STATE)
+    return names
 
-    A callback that calls `env_method("set_level", 3)` sets such an attribute. Keeping its value,
-    and not the call, means that a resume never repeats a call's other effects.
-    """
 
-    def __init__(self, layers: Sequence[Any]) -> None:
-        self._layers = {f"{n} {type(layer).__name__}": layer for n, layer in enumerate(layers)}
-        # The layers that have state, each with the attributes that were set from outside.
-        self._assigned: dict[str, list[str]] = {
-            name: []
-            for name, layer in self._layers.items()
-            if has_state_dict(layer) or known_attributes(type(layer))  # type: ignore[arg-type]
-        }
-        self._before: tuple[list[dict[str, Any]], Snapshot] | None = None
+def view_of(layers: Sequence[Any]) -> View:
+    """Return an env's layers as the roots of a `Keeper`."""
+    roots = {f"{number} {type(layer).__name__}": layer for number, layer in enumerate(layers)}
+    return View(roots, skipped={id(layer): not_state(layer) for layer in layers})
 
-    def snapshot(self) -> Snapshot:
-        """Copy the state. It is empty for an env that has none."""
-        return {name: snapshot(self._layers[name], own) for name, own in self._assigned.items()}
 
-    def restore(self, saved: Snapshot) -> None:
-        """Put back a snapshot."""
-        for name in filter(self._layers.__contains__, saved):
-            layer = self._layers[name]
-            restore(layer, saved[name])
-            known = known_attributes(type(layer))  # type: ignore[arg-type]
-            self._note(name, [each for each in saved[name]["attributes"] if each not in known])
+def view_of_batch(layers: Sequence[Any]) -> View:
+    """Do as `view_of` does, but of a simulator and its adapters take only the plain settings."""
+    view = view_of(layers)
+    skipped = dict(view.skipped)
+    for layer in layers:
+        package = package_of(type(layer).__module__)
+        if package == "berth":
+            skipped[id(layer)] = set(vars(layer))
+        elif is_installed(package) and package not in TRANSPARENT:
+            skipped[id(layer)] = {k for k, v in vars(layer).items() if not _is_setting(v)}
+    return View(view.roots, skipped=skipped)
 
-    def watch(self) -> None:
-        """Note how things stand, before the env is handed to code outside it."""
-        self._before = [vars(layer).copy() for layer in self._layers.values()], self.snapshot()
 
-    def changed(self) -> Snapshot | None:
-        """Return the state if it has changed since `watch`."""
-        if self._before is None:
-            return None
-        (attributes, earlier), self._before = self._before, None
-        for (name, layer), before in zip(self._layers.items(), attributes, strict=True):
-            if new := [k for k, v in vars(layer).items() if v is not before.get(k, _MISSING)]:
-                self._note(name, new)
-        return None if is_same(now := self.snapshot(), earlier) else now
-
-    def _note(self, layer: str, attributes: Sequence[str]) -> None:
-        self._assigned[layer] = list(dict.fromkeys([*self._assigned.get(layer, ()), *attributes]))
+def _is_setting(value: Any) -> bool:
+    parts = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return SCALARS.issuperset(map(type, parts))

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, subproc_vec_env
@@ -23,6 +22,7 @@ from ..devices.placement import Placement, place_workers
 from ..devices.planner import THREADS, share_out
 from ..devices.verification import verify
 from ..errors import BerthError, RequestError, describe
+from ..process.pickling import dumps
 from .api import Env, Wrapper
 from .arrays import Array, copy_of
 from .infos import Info
@@ -42,9 +42,12 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
 
     `device` takes what `device=` does. With None the workers follow this process: the GPU of
     `use_device`, or else torch's current one if CUDA has started, or else the inherited mask.
+    It waits for a card that another job has leased, unless `share` is set.
 
-    `workers` is by default one for each core, up to one for each env. A step that takes more than
-    `step_timeout` seconds raises.
+    Each env has a process to itself, as in SB3. Only the standard suites' envs share one for each
+    core. With a number of `workers`, any envs share that many.
+
+    A step that takes more than `step_timeout` seconds raises.
     """
 
     pool: WorkerPool
@@ -55,6 +58,7 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
         start_method: str | None = None,
         *,
         device: object = None,
+        share: bool = False,
         workers: int | Literal["auto"] = "auto",
         step_timeout: float | None = None,
     ) -> None:
@@ -63,24 +67,26 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
         pickled, registered = list(map(_pickled, env_fns)), list(_registered())
         inventory = take_inventory()
         count = min(len(env_fns), inventory.cores if workers == "auto" else workers)
-        placement = place_workers(device, inventory)
-        variables = {
-            name: inventory.environ.get(name, "1") for name in THREADS
-        } | placement.variables
-        self._plans = [
-            ProcessPlan(
-                f"env worker {n}", Role.ENV, placement.gpu, placement.label, 1, variables, envs
-            )
-            for n, envs in enumerate(share_out(len(env_fns), count))
+        placement = place_workers(device, inventory, share)
+        threads = {name: inventory.environ.get(name, "1") for name in THREADS}
+        variables = threads | placement.variables
+        plan = ProcessPlan("env worker", Role.ENV, placement.gpu, placement.label, 1, variables)
+        plans = [
+            replace(plan, name=f"{plan.name} {number}", envs=envs)
+            for number, envs in enumerate(share_out(len(env_fns), count))
         ]
-        recipes = [ScriptRecipe([pickled[i] for i in p.envs], registered) for p in self._plans]
+
+        def recipe(envs: range) -> ScriptRecipe:
+            return ScriptRecipe(pickled[envs.start : envs.stop], registered, workers != "auto")
+
         self._gpus = inventory.gpus if MASK in variables else ()
         self.waiting = self.closed = self._abandoned = False
         with contextlib.ExitStack() as undo:
             undo.callback(placement.release)
-            self.pool = WorkerPool(recipes, self._plans, step_timeout)
+            self.pool = WorkerPool([recipe(each.envs) for each in plans], plans, step_timeout)
             self._close = weakref.finalize(self, _close, self.pool, placement, os.getpid())
             undo.callback(self._close)
+            self.pool.spread(recipe)
             super().__init__(self.pool)
             self.observation_space = self.get_attr("observation_space", 0)[0]
             undo.pop_all()
@@ -170,7 +176,7 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
     def _verify_placement(self) -> None:
         gpus, self._gpus = self._gpus, ()
         with self._calling():
-            verdict = verify(self._plans, self.pool.observe(), gpus)
+            verdict = verify(self.pool.plans, self.pool.observe(), gpus)
         for doubt in verdict.doubts:
             log.warning("%s", doubt)
         if verdict.violations:
@@ -201,7 +207,7 @@ def _pickled(env_fn: object) -> bytes:
             f"{type(env_fn).__name__}. Write [lambda: MyEnv()] * n."
         )
     try:
-        return bytes(cloudpickle.dumps(env_fn))
+        return dumps(env_fn)
     except Exception as error:
         raise RequestError(
             f"An env function cannot be sent to a worker ({describe(error)}). Make what it uses, "
@@ -216,4 +222,4 @@ def _registered() -> Iterator[bytes]:
         with contextlib.suppress(Exception):  # if it is needed, making the env will say so
             if isinstance(entry := spec.entry_point, str) and entry.startswith("__main__:"):
                 spec = replace(spec, entry_point=pkgutil.resolve_name(entry))
-            yield cloudpickle.dumps(spec)
+            yield dumps(spec)

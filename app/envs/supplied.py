@@ -15,7 +15,8 @@ from .batched import SIMULATES, SPENDS_RESET_STEPS
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
 from .make import Recipe
-from .state import EnvState, Snapshot, layers_of
+from .resumable import ResumableBatch
+from .state import layers_of
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ NORMALIZE = (
 )
 
 
-class SuppliedEnvs:
+class SuppliedEnvs(ResumableBatch):
     """An `EnvGroup` over a `VecEnv`, whose results are SB3's already and only need checking."""
 
     def __init__(self, recipe: Recipe, venv: Any) -> None:
@@ -45,7 +46,7 @@ class SuppliedEnvs:
             self._monitored |= all(self.venv.env_is_wrapped(Monitor))
         singles = vars(self._layers[-1]).get("envs")
         singles = singles if isinstance(singles, list) else ()
-        self._state = EnvState([*self._layers, *(each for s in singles for each in layers_of(s))])
+        self._keep([*self._layers, *(each for s in singles for each in layers_of(s))])
 
     def spaces(self) -> list[tuple[Space, Space]]:
         return [(self.venv.observation_space, self.venv.action_space)] * len(self._returns)
@@ -88,22 +89,7 @@ class SuppliedEnvs:
     def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
         return {index: function(SuppliedEnv(self, index), *rest) for index in indices}
 
-    def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
-        self._state.watch()
-        try:
-            return self.apply(indices, function, *rest)
-        finally:
-            self._state.changed()
-
-    def save_state(self, indices: Iterable[int]) -> dict[int, Snapshot]:
-        return {0: self._state.snapshot()}
-
-    def load_state(self, saved: Mapping[int, Snapshot]) -> dict[int, None]:
-        self._state.restore(saved[0])
-        return {0: None}
-
-    def save(self, indices: Iterable[int]) -> dict[int, None]:
-        return dict.fromkeys(indices)
+    change = apply
 
     def close(self) -> None:
         try:

@@ -1,10 +1,9 @@
 """The learner's side of a pool of envs in worker processes. group.py has the workers' side."""
 
-import contextlib
 import logging
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from ..devices.cuda import ProcessReport
 from ..devices.device_plan import ProcessPlan
 from ..errors import BerthError
 from ..process.child import ChildError, encode
-from ..process.parent import Child, ChildLost, close_all
+from ..process.parent import CLOSE_SECONDS, Child, ChildLost, close_all
 from .arrays import Space, StepArrays, anonymous_file, copy_of
 from .failures import EnvFailed
 from .group import EnvWorker
@@ -43,12 +42,13 @@ class WorkerPool(Pool):
     ) -> None:
         """`seed` is the run's, from which a restarted worker's envs get theirs."""
         self.n_envs = plans[-1].envs.stop
-        self._recipes, self._plans = recipes, plans
+        self._recipes, self.plans = list(recipes), list(plans)
         self._restarts_left, self._seed = restarts, seed
         # Making an env, or replaying an episode, takes much longer than a step.
         self._step_timeout, self._timeout = timeout, timeout and max(10 * timeout, 15)
         self._memory = anonymous_file()
         self._workers: list[Child] = []
+        self._starting = set(range(len(plans)))  # those whose first answer is still to be read
         try:
             for number in range(len(plans)):
                 self._workers.append(self._start(number))
@@ -56,14 +56,29 @@ class WorkerPool(Pool):
             self.close()
             raise
 
+    def spread(self, recipe_for: Callable[[range], ScriptRecipe]) -> None:
+        """Start a worker for each env that its own worker left unmade. Call it before `open`."""
+        self._gather(sorted(self._starting))
+        self._starting.clear()
+        counts = [len(spaces) for spaces in self._call_all("spaces")]
+        plans, self.plans = self.plans, []
+        for plan, count in zip(plans, counts, strict=True):
+            self.plans.append(replace(plan, envs=plan.envs[:count]))
+            for index in plan.envs[count:]:
+                number, envs = len(self.plans), range(index, index + 1)
+                self.plans.append(replace(plan, name=f"env worker {len(self._workers)}", envs=envs))
+                self._recipes.insert(number, recipe_for(envs))
+                self._workers.insert(number, self._start(number))
+                self._starting.add(number)
+
     def open(self) -> tuple[Space, Space]:
         if hasattr(self, "arrays"):  # evaluation plays on the training envs
             return common_spaces(self._call_all("spaces")[0])
-        self._gather(range(len(self._workers)))
+        self._gather(sorted(self._starting))
         of_each = [pair for pairs in self._call_all("spaces") for pair in pairs]
         spaces, self.n_envs = common_spaces(of_each), len(of_each)
-        if len(self._plans) == 1:  # a factory may have its own count
-            self._plans = [replace(self._plans[0], envs=range(self.n_envs))]
+        if len(self.plans) == 1:  # a factory may have its own count
+            self.plans = [replace(self.plans[0], envs=range(self.n_envs))]
         self.arrays = StepArrays(*spaces, self.n_envs, self._memory)
         self._step_calls = {t: encode(("step_shared", (t,))) for t in self.arrays.actions}
         self._call_all("attach", self.n_envs, self._memory)
@@ -80,7 +95,7 @@ class WorkerPool(Pool):
                     worker.repeat(self._step_calls[actions.dtype.char])
                 os.sched_yield()  # a worker may be waiting for this core
                 return
-        for worker, plan in zip(self._workers, self._plans, strict=True):
+        for worker, plan in zip(self._workers, self.plans, strict=True):
             worker.request("step", actions[plan.envs.start : plan.envs.stop])
 
     def finish_step(self) -> StepInfos:
@@ -98,7 +113,7 @@ class WorkerPool(Pool):
 
     def each(self, method: str, by_env: Mapping[int, Any], *shared: Any) -> dict[int, Any]:
         asked = []
-        for number, plan in enumerate(self._plans):
+        for number, plan in enumerate(self.plans):
             if share := {index: by_env[index] for index in plan.envs if index in by_env}:
                 self._workers[number].request(method, share, *shared)
                 asked.append(number)
@@ -113,23 +128,20 @@ class WorkerPool(Pool):
         if self._memory >= 0:
             os.close(self._memory)
             self._memory = -1
-            close_all(self._workers)
+            close_all(self._workers, CLOSE_SECONDS * max(len(plan.envs) for plan in self.plans))
 
     def discard_answers(self) -> None:
         """Read past the answers to calls that were abandoned, as after an error or Ctrl-C."""
         token = secrets.token_bytes(8)
         for worker in self._workers:
             worker.request("echo", token)
-            while True:
-                with contextlib.suppress(ChildError):
-                    if (
-                        isinstance(answer := worker.result(self._timeout), bytes)
-                        and answer == token
-                    ):
-                        break
+            try:
+                worker.skip_to(token, self._timeout)
+            except ChildLost as loss:
+                raise EnvFailed(str(loss)) from None
 
     def _start(self, number: int) -> Child:
-        plan = self._plans[number]
+        plan = self.plans[number]
         build = (EnvWorker, self._recipes[number], plan.envs)
         worker = Child(plan.name, plan.variables, *build, fds=[self._memory])
         if plan.core is not None:
@@ -139,7 +151,7 @@ class WorkerPool(Pool):
     def _replace(self, number: int, failure: EnvFailed) -> StepInfos:
         """Start a new worker, and end the old one's episodes as if a time limit had."""
         self._restarts_left -= 1
-        plan = self._plans[number]
+        plan = self.plans[number]
         log.warning(
             "%s\nStarting a new %s (%d restarts left).", failure, plan.name, self._restarts_left
         )
@@ -178,7 +190,7 @@ class WorkerPool(Pool):
             return self._workers[number].result(timeout)
         except ChildLost as loss:
             raise EnvFailed(
-                f"While running {self.name_env(self._plans[number].envs)}: {loss}"
+                f"While running {self.name_env(self.plans[number].envs)}: {loss}"
             ) from None
         except ChildError as failure:
             if isinstance(error := failure.original(), BerthError):

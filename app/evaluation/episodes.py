@@ -18,6 +18,7 @@ from ..algorithms.compatibility import check_fits
 from ..config.schema import Config
 from ..engine.rng import separate_rng
 from ..envs.infos import INFO
+from ..envs.own_files import OwnFiles
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..envs.spaces import Space
@@ -25,6 +26,7 @@ from ..envs.vecenv import MaskedVecEnv, PooledVecEnv, settled, vec_env_over, wra
 from ..envs.wrappers import MASKS
 from ..errors import BerthError, RequestError, describe
 from ..runs.metrics import EVAL_RETURN
+from ..runs.replacing import MARK
 
 _REMEDY = "Its render() must return an image under render_mode='rgb_array'."
 
@@ -71,7 +73,9 @@ class EvaluationEnvs:
     def __init__(self, config: Config, pool: Pool) -> None:
         self._inner = vec_env_over(pool, config)
         self._config = settled(config, self._inner)
-        self.envs = wrap(self._inner, self._config, training=False)
+        self._files = OwnFiles.of(config)
+        with self._files.left_to_training():
+            self.envs = wrap(self._inner, self._config, training=False)
         if config.eval.video:  # check now that it renders, not after hours of training
             self.envs.reset()
             render_frame(self._inner)
@@ -108,7 +112,8 @@ class EvaluationEnvs:
         self.prepare(policy, normalizer)
         wanted, n_envs = self._config.eval.episodes, self.envs.num_envs
         episodes: list[Episode] = []
-        with separate_rng(derive_seed(self._config.seed, SeedFor.EVALUATION, wanted)):
+        seed = derive_seed(self._config.seed, SeedFor.EVALUATION, wanted)
+        with separate_rng(seed), self._files.left_to_training():
             for first in range(0, wanted, n_envs):
                 numbers = range(first, min(first + n_envs, wanted))
                 episodes += self._play_round(policy, numbers, on_step, None if first else video)
@@ -171,13 +176,14 @@ def recording_video(envs: PooledVecEnv, path: Path) -> Iterator[Callable[[], Non
     height, width, _ = render_frame(envs).shape
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
+    marked = "-metadata", f"comment={MARK}"
     writer = imageio_ffmpeg.write_frames(
         str(partial),
         (width, height),
         fps=envs.metadata.get("render_fps") or 30,
         macro_block_size=2,  # H.264 needs even sizes
         ffmpeg_log_level="error",
-        output_params=["-f", "mp4", "-movflags", "+faststart", "-threads", "1"],
+        output_params=["-f", "mp4", "-movflags", "+faststart", "-threads", "1", *marked],
     )
     try:
         with contextlib.closing(writer):

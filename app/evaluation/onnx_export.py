@@ -29,6 +29,7 @@ from ..envs.state import layers_of
 from ..envs.vecenv import OUT_OF_REACH
 from ..envs.wrappers import MASKS
 from ..errors import RequestError, describe
+from ..runs.replacing import MARK
 from ..terminal import columns
 from .episodes import EvaluationEnvs
 
@@ -197,7 +198,9 @@ def _trace(exported: ExportedPolicy, example: dict[str, Array]) -> bytes:
             verbose=False,
         )
     assert program is not None
-    return bytes(program.model_proto.SerializeToString())
+    model = program.model_proto
+    model.doc_string = MARK
+    return bytes(model.SerializeToString())
 
 
 def _compare_actions(

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..devices.inventory import Inventory
 from ..errors import RequestError, describe
 from ..runs.atomic import atomic_files
 from ..runs.folder import RECORD, read_record
-from ..snapshots.choice import Code, code_for_stored
+from ..snapshots.choice import Code, StoredCode
 from .compose import as_written, resolved
 
 HydraSettings = dict[str, Any]  # a part of the `hydra` node, unresolved
@@ -161,6 +161,21 @@ def look_where_it_ran(run: Path) -> list[str]:
     return folders[::-1]
 
 
-def choose_code(folder: Path, run: Path, values: object, snapshot: bool | str) -> Code:
+def stored_code(folder: Path, run: Path, values: object) -> StoredCode:
     """Find the user's code for the run or sweep in `folder`. `run` is it, or one of its jobs."""
-    return code_for_stored(folder, [values, kept_settings(run)], snapshot, look_where_it_ran(run))
+    return StoredCode(folder, [values, kept_settings(run)], look_where_it_ran(run))
+
+
+@dataclass(frozen=True)
+class CodeChoice:
+    """What a resume says about code. It holds for that resume alone, so it is not stored."""
+
+    snapshot: str | None  # "original" or "current"
+    typed: bool  # False under `resume=true`, which a scheduler may have given
+
+    def code(self, folder: Path, run: Path, values: object, copies: bool) -> Code:
+        """Choose the code, as `stored_code` finds it. `copies` is the stored `snapshot`."""
+        stored = stored_code(folder, run, values)
+        if self.snapshot == "current" and not copies:
+            return stored.unfrozen()
+        return stored.to_resume(self.snapshot or copies, typed=self.typed)

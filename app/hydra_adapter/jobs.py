@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
@@ -21,6 +20,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from ..config.schema import escaped
+from ..process.pickling import dumps
 
 _JOBS_KEY = re.compile(r"(?<!\\)\$\{(?!hydra\.)(\w[\w.]*)\}")
 
@@ -67,7 +67,7 @@ def node_at(config: DictConfig, key: str) -> Any:
 
 def pickled_hydra(callbacks: Callbacks) -> bytes:
     """Pack Hydra's global state, which a job's fresh process lacks."""
-    return bytes(cloudpickle.dumps((Singleton.get_state(), callbacks)))
+    return dumps((Singleton.get_state(), callbacks))
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class HydraJob:
 
     def bind(self, function: TaskFunction) -> Callable[[], JobReturn]:
         """Return a function that runs `function` as this job, in whichever process calls it."""
-        return functools.partial(self._run, cloudpickle.dumps(function))
+        return functools.partial(self._run, dumps(function))
 
     def _run(self, function: bytes) -> JobReturn:
         state, callbacks = pickle.loads(self.hydra)

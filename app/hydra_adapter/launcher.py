@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from ..devices.inventory import Inventory
 from ..errors import BerthError, RequestError
 from ..runs.lock import locked
+from ..snapshots.choice import submitted_code
 from ..sweeps.executors import open_executor
 from ..sweeps.job import Job, Task
 from ..sweeps.queue import JobSource, run_sweep
@@ -52,7 +53,8 @@ class Launcher:
             return ApplicationTask(job, task_function, inventory)
 
         ours = task_function if isinstance(task_function, TrainingTasks) else None
-        executor, code = open_executor(self._settings), ours.code if ours else None
+        executor = open_executor(self._settings)
+        code = ours.code if ours else submitted_code(config.get("snapshot") is not False)
         self._sweep = Sweep(config, executor, hydra_context.callbacks, code)
         self._composer = Composer(hydra_context.config_loader, self._sweep, ours or application)
 

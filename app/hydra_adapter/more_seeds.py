@@ -18,6 +18,7 @@ from ..config.fields import leaves
 from ..config.resume_overrides import overridden
 from ..config.rules import checked_config
 from ..config.schema import Values
+from ..config.variables import variables_in, with_references
 from ..errors import RequestError
 from .compose import as_written
 from .sweeps import MAX_JOBS
@@ -95,6 +96,8 @@ def _with_seed(values: Values, references: Values, seed: int) -> Values:
                     "Start a second sweep for the new seeds, and report on both."
                 ) from None
             continue
+        variables = variables_in(stored.get(key))
+        old, new = with_references(old, variables), with_references(new, variables)
         if old == stored.get(key) and new != old:  # and so no job's own value has replaced it
             changes[key] = new
     return overridden(values, changes)

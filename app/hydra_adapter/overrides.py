@@ -7,7 +7,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from ..config.fields import parse_device
+from ..config.fields import ambiguous_count, parse_device
+from ..config.schema import is_count
 from ..errors import RequestError
 
 # Each group, and the key under it that holds its option.
@@ -41,6 +42,8 @@ def normalise(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals:
         return override
+    if (expected := ambiguous_count(value)) and is_count(key):
+        raise RequestError(f"{key}={value}: expected {expected}.")
     if key in ("preset", "experiment", "+experiment"):
         paths = [quoted(o) if is_path(o) and "\\" not in o else o for o in value.split(",")]
         key, value = key.removeprefix("+"), ",".join(paths)

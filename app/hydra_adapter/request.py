@@ -17,9 +17,10 @@ from ..config.dotted import check_findable
 from ..config.rules import checked_config
 from ..config.schema import RUN_FOLDER, Config, Values
 from ..config.suites import check_env_id
+from ..config.variables import filled
 from ..errors import RequestError, check_extra
 from ..tracking.wandb import check_settings
-from .compose import as_written, resolved, resolving, start_hydra
+from .compose import as_written, resolved, resolving, start_hydra, to_store
 from .job_settings import CHOOSING_GPUS, enter_folder
 from .origins import naming_files
 
@@ -121,15 +122,18 @@ def check_request(composed: DictConfig, values: Callable[[], Values] | None = No
     """
     enter_folder(composed, RUN_FOLDER)
     with naming_files(composed):
-        config = check_values(values() if values else resolved(composed))
-        if config.init_from and not Path(config.init_from).expanduser().is_file():
+        config = check_values(values() if values else to_store(composed))
+        # A resume has its own copy.
+        if config.init_from and not (
+            config.resume or Path(config.init_from).expanduser().is_file()
+        ):
             raise RequestError(
                 f"init_from={config.init_from}: there is no such file. Give a model.zip."
             )
-        if config.snapshot == "original" and not config.resume:
+        if isinstance(config.snapshot, str) and not config.resume:
             raise RequestError(
-                "snapshot=original is for `resume`, `evaluate` and `export`. A new run copies your "
-                "code as it is now, so leave it out."
+                f"snapshot={config.snapshot} is for `resume`, `evaluate` and `export`. A new run "
+                "copies your code as it is now, so leave it out."
             ).about("snapshot")
         variables = resolved(composed.hydra.job.env_set)
         for name in CHOOSING_GPUS:
@@ -154,6 +158,7 @@ def output_folder(composed: DictConfig, kind: str) -> Path:
 def check_values(values: Values, folder: Path | None = None) -> Config:
     """Turn plain values into a `Config`, and check that what it names is installed."""
     config = checked_config(values, folder)
+    with_variables = checked_config(filled(values)) if "${oc." in repr(values) else config
     if config.algo.contrib:
         check_extra(f"algo={config.algo.name}", "contrib", "sb3_contrib")
     if config.vecenv.name == "envpool":
@@ -179,7 +184,7 @@ def check_values(values: Values, folder: Path | None = None) -> Config:
     if "tensorboard" in config.tracker.name:
         check_extra("tracker=tensorboard", "tensorboard")
     if "wandb" in config.tracker.name:
-        check_settings(config.tracker)
+        check_settings(with_variables.tracker)
     return config
 
 

@@ -11,7 +11,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from ..config.files import holding_files
 from ..config.resume_overrides import check_same_experiment, with_resume_overrides
 from ..config.rules import checked_config
-from ..config.schema import Config, Values, escaped, with_folder
+from ..config.schema import Values, escaped, with_folder
+from ..config.variables import map_texts
 from ..errors import RequestError, check_extra
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import read_record
@@ -22,7 +23,7 @@ from ..sweeps.executors import executor_name, open_executor
 from ..sweeps.job import Job
 from ..sweeps.queue import JobSource
 from .compose import as_written, resolved
-from .job_settings import choose_code, look_where_it_ran, restore_settings, settings_of
+from .job_settings import CodeChoice, look_where_it_ran, restore_settings, settings_of
 from .jobs import HydraJob, freeze
 from .more_seeds import SEED, StoredJob, added_jobs
 from .overrides import parse_overrides
@@ -33,30 +34,31 @@ from .tasks import TrainingTask, run_single
 log = logging.getLogger(__name__)
 
 _FOR_LAUNCHER = re.compile(r"\+*hydra[./]launcher[.=]")
-_ORIGINAL = re.compile(r"\+*snapshot=original", re.IGNORECASE)
+_WHICH_CODE = re.compile(r"\+*snapshot=(original|current)", re.IGNORECASE)
 _FINDING_IT = re.compile(r"\+*hydra\.(sweep\.dir|run\.dir|mode)=")
 
 
 def resume(folder: Path, overrides: list[str]) -> None:
     """Go on with the run, the sweep or the search in a folder."""
-    others = [override for override in overrides if not _ORIGINAL.fullmatch(override)]
-    original = others != overrides  # which holds for this resume alone, so it is not stored
+    others = [override for override in overrides if not _WHICH_CODE.fullmatch(override)]
+    asked = [override.partition("=")[2].lower() for override in overrides if override not in others]
+    choice = CodeChoice(asked[-1] if asked else None, typed=True)
     if holds_sweep(folder):
-        _resume_sweep(folder, others, original)
+        _resume_sweep(folder, others, choice)
     else:
         values = with_resume_overrides(_stored(folder), parse_overrides(others))
-        _resume_run(folder, values, original)
+        _resume_run(folder, values, choice)
 
 
-def resume_same_run(folder: Path, composed: DictConfig) -> None:
-    """Go on with a run whose command has been given again with `resume=true`."""
-    stored, values = _stored(folder), resolved(composed)
-    # The first release stored "None" for the run's folder.
+def resume_same_run(folder: Path, composed: DictConfig, values: Values) -> None:
+    """Go on with a run whose command, of these `values`, is given again with `resume=true`."""
+    stored = _stored(folder)
+    # The first files of format 1 have "None" for the run's folder.
     changed = {k: v for k, v in values.items() if with_folder(v, Path("None")) != stored.get(k)}
     keys = [f"{key}.{k}" for key, node in changed.items() if isinstance(node, dict) for k in node]
     keys += [key for key, value in changed.items() if not isinstance(value, dict)]
     check_same_experiment(stored, values, [key for key in keys if not key.startswith("preset.")])
-    _resume_run(folder, values, _asks_for_original(composed), composed)
+    _resume_run(folder, values, _unattended(composed), composed)
 
 
 def resume_same_sweep(sweep: Path, master: DictConfig) -> None:
@@ -71,15 +73,12 @@ def resume_same_sweep(sweep: Path, master: DictConfig) -> None:
     # A resume takes what it can of Hydra's keys that are new, and refuses the rest by name.
     new = [o for o in given["hydra"] if o not in before["hydra"] and not _FINDING_IT.match(o)]
     overrides = [o for o in given["hydra"] if _FOR_LAUNCHER.match(o) or o in new]
-    _resume_sweep(sweep, overrides, _asks_for_original(master))
+    _resume_sweep(sweep, overrides, _unattended(master))
 
 
-def _asks_for_original(composed: DictConfig) -> bool:
-    return str(composed.get("snapshot")).lower() == "original"
-
-
-def _snapshot(values: Values, original: bool) -> bool | str:
-    return "original" if original else bool(checked_config(values).snapshot)
+def _unattended(composed: DictConfig) -> CodeChoice:
+    asked = str(composed.get("snapshot")).lower()
+    return CodeChoice(asked if asked in ("original", "current") else None, typed=False)
 
 
 def _stored(folder: Path) -> Values:
@@ -97,11 +96,12 @@ def _stored(folder: Path) -> Values:
 
 
 def _resume_run(
-    folder: Path, values: Values, original: bool, given: DictConfig | None = None
+    folder: Path, values: Values, choice: CodeChoice, given: DictConfig | None = None
 ) -> None:
     with locked(folder):
-        code = choose_code(folder, folder, values, _snapshot(values, original))
-        if config := _if_unfinished(folder, values):
+        if _is_unfinished(folder, values):
+            code = choice.code(folder, folder, values, bool(checked_config(values).snapshot))
+            config = check_values(values)
             composed = _composed(given or CommandLine().compose(), values, folder, folder)
             run_single(composed, config, folder, code)
             return
@@ -116,15 +116,15 @@ def _resume_run(
         )
 
 
-def _resume_sweep(folder: Path, overrides: list[str], original: bool) -> None:
+def _resume_sweep(folder: Path, overrides: list[str], choice: CodeChoice) -> None:
     with locked(folder), holding_files():
         if (folder / STUDY).exists():
             check_extra("A search", "search", "optuna")
             from .searches import resume_search
 
-            resume_search(folder, overrides, original)
+            resume_search(folder, overrides, choice)
         else:
-            _resume_grid(folder, overrides, original)
+            _resume_grid(folder, overrides, choice)
 
 
 def _earlier(sweep: Path) -> DictConfig | None:
@@ -132,13 +132,18 @@ def _earlier(sweep: Path) -> DictConfig | None:
     try:
         earlier = cast(DictConfig, OmegaConf.load(sweep / "multirun.yaml"))
         resolved(earlier.hydra.launcher)
-    except (OSError, ValueError, AttributeError, yaml.YAMLError):
-        log.warning("%s cannot be read, so the launcher has its defaults.", sweep / "multirun.yaml")
+    except FileNotFoundError:
+        log.warning("%s has no multirun.yaml, so the launcher has its defaults.", sweep)
         return None
+    except (OSError, ValueError, AttributeError, yaml.YAMLError):
+        raise RequestError(
+            f"{sweep / 'multirun.yaml'} cannot be read, and it says which GPUs the sweep may use. "
+            "Restore it, or remove it and give the hydra.launcher keys again."
+        ) from None
     return earlier
 
 
-def _resume_grid(folder: Path, overrides: list[str], original: bool) -> None:
+def _resume_grid(folder: Path, overrides: list[str], choice: CodeChoice) -> None:
     for_launcher = [o.lstrip("+") for o in overrides if _FOR_LAUNCHER.match(o)]
     seeds = list(filter(SEED.match, overrides))
     changes = parse_overrides(
@@ -154,17 +159,16 @@ def _resume_grid(folder: Path, overrides: list[str], original: bool) -> None:
     if any(entry.get("config") is None for entry in entries):
         raise RequestError(f"{folder} is another application's sweep, which Berth cannot resume.")
     stored = [_stored_job(folder, entry, changes) for entry in entries]
-    code = None
-    if stored:
-        snapshot = _snapshot(stored[0].values, original)
-        code = choose_code(folder, stored[0].folder, [job.values for job in stored], snapshot)
-        stored += added_jobs(folder, stored, seeds[-1]) if seeds else []
-    unfinished = [
-        (job, config) for job in stored if (config := _if_unfinished(job.folder, job.values))
-    ]
-    if not unfinished:
+    stored += added_jobs(folder, stored, seeds[-1]) if stored and seeds else []
+    if not (left := [job for job in stored if _is_unfinished(job.folder, job.values)]):
         log.info("Every job of %s has finished.", folder)
         return
+    copies = bool(checked_config(stored[0].values).snapshot)
+    code = choice.code(folder, stored[0].folder, [job.values for job in stored], copies)
+    unfinished = []
+    for job in left:
+        look_where_it_ran(job.folder)
+        unfinished.append((job, check_values(job.values)))
     (earlier or master).hydra.sweep.dir = escaped(str(folder))  # wherever it is now
     sweep, jobs = Sweep(earlier or master, executor, code=code), []
     for job, config in unfinished:
@@ -187,23 +191,22 @@ def _stored_job(sweep: Path, entry: Values, changes: Values) -> StoredJob:
     return StoredJob(entry["job"], entry["overrides"], folder, values, folder)
 
 
-def _if_unfinished(folder: Path, values: Values) -> Config | None:
-    """The run's config, unless it has reached its total."""
+def _is_unfinished(folder: Path, values: Values) -> bool:
+    """Say whether a run is short of its total, and refuse one that cannot go on."""
     read_record(folder, strict=True)
-    look_where_it_ran(folder)
-    config, status = check_values(values), run_status(folder)
+    config, status = checked_config(values), run_status(folder)
     status.check_total(config.total_timesteps, config.rounded_timesteps)
     if status.has_reached(config.total_timesteps):
-        return None
+        return False
     status.check_resumable()
-    return config
+    return True
 
 
 def _composed(master: DictConfig, values: Values, folder: Path, like: Path) -> DictConfig:
     """A stored config as Hydra's, with the Hydra settings of the job in `like`."""
     composed = OmegaConf.masked_copy(master, ["hydra"])
     with open_dict(composed):
-        composed.merge_with(values)
+        composed.merge_with(map_texts(values, escaped))
     restore_settings(composed, like)
     if (folder / ".hydra").exists():
         with read_write(composed.hydra):

@@ -20,6 +20,7 @@ from optuna.distributions import (
 )
 
 from ..config.fields import Mark, is_under, read
+from ..config.files import held_files, hold_files
 from ..config.resume_overrides import with_resume_overrides
 from ..config.rules import checked_config
 from ..config.schema import Config
@@ -40,7 +41,7 @@ from ..sweeps.search import (
     stored_request,
 )
 from .compose import as_written, resolved
-from .job_settings import choose_code
+from .job_settings import CodeChoice
 from .overrides import normalise, parse_overrides
 from .request import CommandLine
 from .sweeps import Composer, JobRefused, Sweep, TrainingTasks, code_of, wants_snapshot
@@ -81,7 +82,10 @@ class Search:
         """Run the trials that are left. Both lists are stored, for the next resume."""
         folder, changes = self.sweep.folder, parse_overrides(resume_overrides)
         study = open_study(folder)
-        store_request(study, {"arguments": arguments, "amendments": resume_overrides})
+        request = {"arguments": arguments, "amendments": resume_overrides, "files": held_files()}
+        store_request(study, request)
+        for corner in self.corners:
+            corner.keep_warm_start(folder)
         configure(study, self.settings)
         if not (folder / "multirun.yaml").exists():
             self.sweep.save_config()
@@ -124,9 +128,11 @@ def start_search(command: CommandLine, master: DictConfig) -> None:
         search.run([*given, f"--config-name={args.config_name}", *args.overrides], [])
 
 
-def resume_search(folder: Path, overrides: list[str], original: bool) -> None:
+def resume_search(folder: Path, overrides: list[str], choice: CodeChoice) -> None:
     """Go on with the search in a locked folder. New trials are composed as the first ones were."""
     request = stored_request(open_study(folder))
+    if choice.snapshot != "current":
+        hold_files(request.get("files", {}))
     for_hydra = [o for o in overrides if o.lstrip("+").startswith("hydra")]
     for override in overrides:
         key = override.partition("=")[0].lstrip("+")
@@ -142,8 +148,7 @@ def resume_search(folder: Path, overrides: list[str], original: bool) -> None:
         with_resume_overrides(stored, parse_overrides(for_jobs))  # refuses another experiment
     command = CommandLine([*arguments, *for_jobs, f"hydra.sweep.dir={folder}"])
     master = command.compose_sweep()
-    snapshot = "original" if original else wants_snapshot(master)
-    code = choose_code(folder, folder / "0", stored, snapshot)
+    code = choice.code(folder, folder / "0", stored, wants_snapshot(master))
     Search(command, Sweep(master, code=code)).run(arguments, for_jobs)
 
 

@@ -25,9 +25,11 @@ from ..devices.verification import opened_no_context
 from ..process.output import OUTPUT, detach, kept_in
 from ..process.parent import Variables
 from ..runs.checkpoints import Checkpoints
-from ..runs.folder import check_unused, queued, read_record
+from ..runs.folder import check_unused, holds_run, queued, read_record
 from ..runs.lock import locked
-from ..snapshots.choice import Code, running_version
+from ..runs.sb3_file import WARM_START_COPY
+from ..snapshots.choice import Code, submitted_version
+from ..snapshots.warm_start import copy_warm_start, give_to_job, keep_for_sweep
 from ..sweeps.job import Task
 from ..tracking.wandb import check_own_ids
 from .job_settings import (
@@ -54,6 +56,8 @@ def run_single(composed: DictConfig, config: Config, folder: Path, code: Code) -
             if code.fresh:
                 held.enter_context(locked(folder))
                 check_unused(folder)  # again, now that no other run can take it
+                if config.init_from:
+                    copy_warm_start(Path(config.init_from).expanduser(), config.env.id, folder)
             if (folder / OUTPUT).exists():  # or `berth logs` would stop where that file does
                 held.enter_context(kept_in(folder))
             keep_settings(settings_of(composed), folder)
@@ -63,9 +67,8 @@ def run_single(composed: DictConfig, config: Config, folder: Path, code: Code) -
             """Leave a run that can be seen, stopped and resumed, unless it would be refused."""
             make_plan(config, inventory, allocate(request, inventory))
             claim_folder()
-            if read_record(folder).get("status") != "finished":
-                Checkpoints(folder).write_config(config.written)
-            waiting.enter_context(queued(folder, config.total_timesteps, running_version()))
+            Checkpoints(folder).write_config(config.written)
+            waiting.enter_context(queued(folder, config.total_timesteps, submitted_version()))
             detach(folder)
 
         with contextlib.ExitStack() as waiting:
@@ -130,9 +133,19 @@ class TrainingTask(_HydraTask):
             )
         return None
 
-    def accept(self) -> None:
+    def accept(self, sweep: Path) -> None:
+        folder = self.job.folder
         if self._settings:
-            keep_settings(self._settings, self.job.folder)
+            keep_settings(self._settings, folder)
+        has_its_own = holds_run(folder) and (folder / WARM_START_COPY).exists()
+        if not has_its_own and (kept := self.keep_warm_start(sweep)):
+            give_to_job(kept, folder)
+
+    def keep_warm_start(self, sweep: Path) -> Path | None:
+        """Have the sweep keep a copy of the job's `init_from`, if it has one."""
+        if self.config.init_from is None:
+            return None
+        return keep_for_sweep(self.config.init_from, self.config.env.id, sweep)
 
     def prepare(
         self, inventory: Inventory, allocation: Allocation, grace: float

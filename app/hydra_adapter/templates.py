@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..config.fields import is_under
 from ..config.schema import Values
-from .compose import READ_WHILE_COMPOSING, as_loaded, as_written, preset_override, resolved
+from .compose import READ_WHILE_COMPOSING, as_loaded, as_written, preset_override, to_store
 from .jobs import FrozenConfig, freeze, node_at
 
 T = TypeVar("T")
@@ -45,10 +45,10 @@ class Template:
         return cast(T, self._kept[key])
 
     def values(self) -> Values:
-        """Return what `resolved` does. Jobs share the parts that cannot differ between them."""
+        """Return what `to_store` does. Jobs share the parts that cannot differ between them."""
         values: Values = {}
         for key in cast(list[str], [key for key in self.config if key != "hydra"]):
-            values |= self.read(key, functools.partial(resolved, self.config, [key]))
+            values |= self.read(key, functools.partial(to_store, self.config, [key]))
         return values
 
     def _has_no_interpolation(self, key: str) -> bool:

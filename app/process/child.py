@@ -19,6 +19,7 @@ STACK_SIGNAL = signal.SIGUSR1
 _LENGTH = struct.Struct("Q")
 _HEADER, _unpack = _LENGTH.size, _LENGTH.unpack_from
 _SPINS = range(200)
+CLOSING = "the child has begun to close"
 
 
 def encode(message: object) -> bytes:
@@ -29,9 +30,9 @@ def encode(message: object) -> bytes:
         body = b""
     # For lambdas, local classes and what a script defines. Most workers never need it.
     if not body or b"__main__" in body:
-        import cloudpickle
+        from .pickling import dumps
 
-        body = cloudpickle.dumps(message)
+        body = dumps(message)
     return _LENGTH.pack(len(body)) + body
 
 
@@ -41,6 +42,7 @@ class Channel:
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self._read_fd, self._write_fd = read_fd, write_fd
         self._pending = b""
+        self._outgoing: tuple[memoryview, list[int]] | None = None  # and how much has been written
         poll = select.poll()
         poll.register(read_fd, select.POLLIN)
         self._poll = poll.poll
@@ -50,10 +52,20 @@ class Channel:
         self.send_encoded(encode(message))
 
     def send_encoded(self, data: bytes) -> None:
-        """Send a message that `encode` has prepared."""
-        sent = os.write(self._write_fd, data)
-        while sent < len(data):
-            sent += os.write(self._write_fd, memoryview(data)[sent:])
+        """Send a message that `encode` has prepared. One that Ctrl-C cut short is ended first."""
+        if self._outgoing:
+            self._flush(*self._outgoing)
+        if len(data) <= select.PIPE_BUF:  # which is written whole or not at all
+            os.write(self._write_fd, data)
+        else:
+            self._outgoing = memoryview(data), []
+            self._flush(*self._outgoing)
+
+    def _flush(self, data: memoryview, counts: list[int]) -> None:
+        while (sent := sum(counts)) < len(data):
+            # In one call, so that no interrupt comes between the write and the note of it.
+            counts.extend(map(os.write, [self._write_fd], [data[sent:]]))
+        self._outgoing = None
 
     def ready(self, seconds: float) -> bool:
         """Wait up to `seconds` for a message to begin."""
@@ -82,6 +94,11 @@ class Channel:
             data = self._read_up_to(end, data)
         self._pending = data[end:]
         return pickle.loads(data[_HEADER:end])
+
+    def receive_bytes(self) -> bytes:
+        """Return whatever comes next, which need not be a message. It is empty once all has."""
+        data, self._pending = self._pending, b""
+        return data or os.read(self._read_fd, 2**16)
 
     def close(self) -> None:
         """Close both pipes."""
@@ -162,6 +179,8 @@ def _serve(channel: Channel) -> None:
             channel.send(ChildError.of(error))
             continue
         if method == "close":
+            with contextlib.suppress(BrokenPipeError):
+                channel.send(CLOSING)
             held.close()
             return
         try:

@@ -6,10 +6,9 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import cloudpickle
-
-from ..errors import BerthError, RequestError, describe
+from ..errors import BerthError, RequestError, describe, without_secrets
 from .parent import ChildLost, keep_open
+from .pickling import dumps
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,12 @@ class JobRunner:
         try:
             result = function()
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or finished work would be done again
-            return Outcome(cloudpickle.dumps(result))
+            return Outcome(dumps(result))
         except Exception as error:
             if isinstance(error, BerthError):
-                print(f"error: {error}", file=sys.stderr)
+                print(f"error: {describe(error)}", file=sys.stderr)
             else:
-                traceback.print_exception(error)
+                sys.stderr.write(without_secrets("".join(traceback.format_exception(error))))
             return Outcome(
                 None, describe(error), not isinstance(error, RequestError), _killed(error)
             )

@@ -17,12 +17,15 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from ..errors import BerthError
-from .child import STACK_SIGNAL, Channel, ChildError, encode
+from .child import CLOSING, STACK_SIGNAL, Channel, ChildError, encode
 
 log = logging.getLogger(__name__)
 
 # How many seconds a silent process gets before the user is shown where it is.
 PATIENCE = float(os.environ.get("BERTH_PATIENCE", 60))
+# How many seconds each env has to close, and a child to finish what it is doing before that.
+CLOSE_SECONDS = PATIENCE / 2
+_BUSY_SECONDS = 5.0
 
 T = TypeVar("T")
 Variables = Mapping[str, str | None]  # None removes a variable
@@ -194,6 +197,15 @@ class Child:
         self.request(method, *arguments)
         return self.result()
 
+    def skip_to(self, answer: object, timeout: float | None) -> None:
+        """Read up to the end of this answer, though an interrupt has left half a message."""
+        end, seen = encode(answer), b""
+        while not seen.endswith(end):
+            self._wait_for_answer(timeout)
+            if not (more := self.channel.receive_bytes()):
+                raise self._death()
+            seen = seen[-len(end) :] + more
+
     def terminate(self) -> None:
         """Ask the child to stop, with SIGTERM."""
         self._process.terminate()
@@ -252,24 +264,44 @@ class Child:
         return loss
 
 
-def close_all(children: Sequence[Child], seconds: float = 5.0) -> None:
-    """Have each child call its object's `close` and exit, and kill those that take too long."""
-    deadline = time.monotonic() + seconds
+def close_all(children: Sequence[Child], seconds: float = CLOSE_SECONDS) -> None:
+    """Have each child call its object's `close` and exit, and kill those that take too long.
+
+    Each has `seconds` from when it begins to close.
+    """
     try:
-        living = [child for child in children if child.wait(0) is None]
+        living = [child for child in children if seconds and child.wait(0) is None]
         for child in living:
             child.request("close")
-        for child in living:
-            code = child.wait(max(0, deadline - time.monotonic()))
-            if code:
-                log.warning("The %s %s as it closed.", child.name, describe_exit(code))
-            elif code is None and seconds:
-                log.warning(
-                    "The %s did not close, and is killed at:\n%s", child.name, child.stack()
-                )
+        closing = [_Closing(child, seconds) for child in living]
+        while closing := [each for each in closing if not each.is_over()]:
+            closing[0].child.wait(0.01)
     finally:
         for child in children:
             child.kill()
+
+
+class _Closing:
+    """Follows a child that has been told to close. It may first have answers to get rid of."""
+
+    def __init__(self, child: Child, seconds: float) -> None:
+        self.child, self._seconds = child, seconds
+        self._deadline = time.monotonic() + _BUSY_SECONDS
+        self._seen = b""
+
+    def is_over(self) -> bool:
+        child, sign = self.child, encode(CLOSING)
+        while child.channel.ready(0) and (more := child.channel.receive_bytes()):
+            self._seen = self._seen[-len(sign) :] + more
+            if self._seen.endswith(sign):
+                self._deadline = time.monotonic() + self._seconds + _BUSY_SECONDS
+        if (code := child.wait(0)) is None and time.monotonic() < self._deadline:
+            return False
+        if code:
+            log.warning("The %s %s as it closed.", child.name, describe_exit(code))
+        elif code is None:
+            log.warning("The %s did not close, and is killed at:\n%s", child.name, child.stack())
+        return True
 
 
 def describe_exit(code: int | None) -> str:

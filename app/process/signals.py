@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+import math
 import os
 import select
 import signal
@@ -16,8 +17,11 @@ from ..errors import Stopped
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# What `checkpoint.grace=auto` gives a single run, since `docker stop` allows 10.
+# What `checkpoint.grace=auto` gives after a SIGTERM from outside, since `docker stop` allows 10.
 _GRACE_SECONDS = 8.0
+# How long a stop waits for the update that is under way, before it saves the one before.
+_FINISH_SECONDS = 3.0
+_TICK_SECONDS = 0.05
 _EXIT_SECONDS = 3.0  # for leftover threads to end, and then for the exit handlers
 
 
@@ -34,6 +38,26 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, earlier in before.items():
             signal.signal(number, earlier)
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise `TimeoutError` in a block that takes too long. Off the main thread it does nothing."""
+    in_use = signal.getitimer(signal.ITIMER_REAL)[0]
+    if in_use or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def expire(*_: object) -> None:
+        raise TimeoutError(f"It did not end in {seconds:g} s. BERTH_PATIENCE sets twice that time.")
+
+    earlier = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
 
 
 def stop_now(number: int) -> None:
@@ -61,17 +85,38 @@ class StopRequest:
 
 
 class GracePeriod(StopRequest):
-    """After a signal, gives the main thread `seconds` to stop, and then ends the process.
+    """After a signal, sees to it that the work is saved and that the process ends.
 
-    It calls `on_expiry` first. A thread keeps the time, since the main one may be deep in a
-    compiler or a stuck env. Every file is written atomically, so the process may end at any moment.
+    The main thread should `check()`. A thread keeps the time, since the main one may be deep in a
+    compiler or a stuck env: it then saves by itself, and calls `on_expiry` before it ends the
+    process. Every file is written atomically, so that may be at any moment.
     """
 
-    def __init__(self, on_expiry: Callable[[Stopped], None]) -> None:
+    def __init__(self, on_expiry: Callable[[Stopped], None], asked: Callable[[], bool]) -> None:
+        """`asked` says whether a SIGTERM is Berth's own, which nothing presses to end in time."""
         super().__init__()
-        # Until training begins, there is nothing to save. None is `checkpoint.grace=auto`.
-        self.seconds: float | None = 0.0
-        self._on_expiry = on_expiry
+        self._seconds: float | None = 0.0  # until training begins, there is nothing to save
+        self._on_expiry, self._asked = on_expiry, asked
+        self._save: Callable[[], bool] = lambda: False
+        self._signalled_at = math.inf
+        self._interrupts = False  # whether the next signal raises
+        self._heeded = False  # whether the main thread is on its way out
+
+    def protect(self, seconds: float | None, save: Callable[[], bool]) -> None:
+        """Allow `seconds` from now on; None is `checkpoint.grace=auto`.
+
+        `save` is called if the main thread does not stop, until it returns True.
+        """
+        self._seconds, self._save = seconds, save
+
+    def is_overdue(self, factor: float = 1.0) -> bool:
+        """Say whether a stop has waited long enough for the current update."""
+        patience = min(_FINISH_SECONDS, (self._seconds or math.inf) * 0.4)
+        return time.monotonic() - self._signalled_at > patience * factor
+
+    def check(self) -> None:
+        self._heeded = self._heeded or self.number is not None
+        super().check()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -96,24 +141,44 @@ class GracePeriod(StopRequest):
     def receive(self, number: int) -> None:
         """Remember the signal. The watching thread deals with a second Ctrl-C."""
         self.number = self.number or number
+        if self._interrupts:
+            self._interrupts = False
+            self.check()
 
     def _watch(self, reader: int) -> None:
-        first, deadline = 0, None
+        first, deadline, saved_at = 0, math.inf, None
         poll = select.poll()
         poll.register(reader, select.POLLIN)
-        while poll.poll(deadline and max(0, deadline - time.monotonic()) * 1000):
-            [number] = os.read(reader, 1)
-            if number == 0:
-                return
-            if first and number == signal.SIGINT:
+        while time.monotonic() < deadline:
+            if poll.poll(_TICK_SECONDS * 1000 if first else None):
+                [number] = os.read(reader, 1)
+                if number == 0:
+                    return
+                if first and number == signal.SIGINT:
+                    break
+                if not first and number in _SIGNALS:
+                    first, self._signalled_at = number, time.monotonic()
+                    deadline = self._signalled_at + self._allowed(number)
+            elif saved_at is None and self.is_overdue(1.3) and self._save():
+                saved_at = time.monotonic()
+                self._interrupt()
+            elif saved_at and not self._heeded and time.monotonic() > saved_at + _EXIT_SECONDS:
                 break
-            if not first and number in _SIGNALS:
-                seconds = _GRACE_SECONDS if self.seconds is None else self.seconds
-                first, deadline = number, time.monotonic() + seconds
         try:
             self._on_expiry(Stopped(first))
         finally:
             os._exit(128 + first)
+
+    def _allowed(self, number: int) -> float:
+        if self._seconds is not None:
+            return self._seconds
+        return _GRACE_SECONDS if number == signal.SIGTERM and not self._asked() else math.inf
+
+    def _interrupt(self) -> None:
+        """Have the main thread leave what it waits for, so that envs and trackers are closed."""
+        if not self._heeded:
+            self._interrupts = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def _forget_handlers() -> None:

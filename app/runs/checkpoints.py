@@ -20,14 +20,28 @@ from numpy.typing import NDArray
 
 from ..errors import BerthError, RequestError, describe
 from .atomic import atomic_files
+from .typed_json import from_json, to_json
+from .upgrade import upgrade
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 State = dict[str, Any]
 _STATE_FILE = "state.json"
 _CHUNK = 2**22
 _CLEANED = "cleaned"
+_POLICIES = "policies"
+
+
+def kept_policy(timesteps: int) -> str:
+    """Return the folder, within a run's, of the policy that is kept of a timestep."""
+    return f"{_POLICIES}/{timesteps}"
+
+
+def kept_policies(run: Path) -> list[int]:
+    """List the timesteps whose policies a run keeps."""
+    names = (model.parent.name for model in run.glob(f"{_POLICIES}/*/model.zip"))
+    return sorted(int(name) for name in names if name.isdecimal())
 
 
 class Checkpoints:
@@ -40,10 +54,10 @@ class Checkpoints:
 
     def write_config(self, values: dict[str, Any]) -> None:
         """Store the run's config, which a resume reads back."""
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
         for partial in self._folder.glob(".*.partial"):  # from a writer that was killed
             partial.unlink()
-        text = json.dumps({"format": FORMAT, "config": values}, indent=2, default=str)
+        text = to_json({"format": FORMAT, "config": values}, indent=2)
         for path in self._configs:
             with atomic_files(path) as [file]:
                 file.write(text.encode())
@@ -54,7 +68,7 @@ class Checkpoints:
         # Another program's folder may have a config.json too.
         path = own if own.exists() or not copy.with_name("run.json").exists() else copy
         try:
-            stored = json.loads(path.read_bytes())
+            stored = from_json(path.read_bytes())
             _check_format(stored["format"], path)
             return dict(stored["config"])
         except (FileNotFoundError, NotADirectoryError):
@@ -89,7 +103,7 @@ class Checkpoints:
             _check_format(version, path)
             for damaged in files[:position]:  # or they would count among those to keep
                 damaged.replace(damaged.with_suffix(".damaged"))
-            return state
+            return upgrade(state)
         if files:
             raise RequestError(
                 f"Every checkpoint in {self._folder} is damaged. Restore one from a copy, or "
@@ -146,7 +160,7 @@ def _read(path: Path) -> State:
 
 
 def _check_format(version: object, path: Path) -> None:
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise RequestError(f"{path} has format {version}, from a later Berth. Upgrade Berth.")
 
 

@@ -8,22 +8,30 @@ import platform
 import secrets
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import RequestError, Stopped, describe, explaining_storage
 from .atomic import atomic_files
-from .checkpoints import unreadable
+from .checkpoints import Checkpoints, unreadable
+from .code_version import CodeVersion, code_history
+from .followed import Followed
 
-FORMAT = 1
+FORMAT = 2
 
 _PACKAGES = ("berth-rl", "stable-baselines3", "torch", "gymnasium", "numpy", "hydra-core")
 RECORD = "run.json"
 # Space that is held back, so that run.json can still say that the disk is full.
 _RESERVE = ".reserve"
+# What a run writes without looking. It only adds to its logs.
+_WRITTEN = (
+    *(RECORD, "config.json", "plan.json", "metrics.jsonl", "wandb.json", "evaluations.json"),
+    *("vecnormalize.pkl", "best/model.zip", "best/vecnormalize.pkl", "policies/[0-9]*/*"),
+    *("videos/[0-9]*.mp4", "checkpoints/config.json", ".hydra/config.yaml", "init_from.zip"),
+)
 _KEPT_ON_RESUME = (
     *("id", "started", "command", "working_dir", "stays", "exact", "timesteps", "saved_timesteps"),
     *("train_return", "eval_return", "best_return"),
@@ -42,15 +50,6 @@ def versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
-
-
-@dataclass(frozen=True)
-class CodeVersion:
-    """Which version of the user's code a process runs. None is for what is not known."""
-
-    code_hash: str | None = None
-    git_commit: str | None = None
-    git_dirty: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -76,9 +75,12 @@ class RunRecord:
     stays: list[dict[str, Any]] = field(default_factory=list)
     host: str = field(default_factory=platform.node)
     versions: dict[str, str] = field(default_factory=versions)
-    code_hash: str | None = None  # of the user's source, as it last trained
+    finished_with: int | None = None  # the total that it had finished, while it waits to go on
+    code_hash: str | None = None  # of the user's files that it has used, as it last trained
     git_commit: str | None = None
     git_dirty: bool | None = None
+    snapshot: str | None = None
+    code_files: dict[str, str] | None = None
     code_history: list[dict[str, Any]] = field(default_factory=list)  # each `CodeVersion` in turn
 
 
@@ -98,29 +100,22 @@ def read_record(path: Path, *, strict: bool = False) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
-def code_history(record: Mapping[str, Any]) -> list[CodeVersion]:
-    """List the versions of the user's code that have trained a run, from its record."""
-    entries = record.get("code_history") or ([record] if record else [])
-    return [CodeVersion(*(entry.get(f.name) for f in fields(CodeVersion))) for entry in entries]
-
-
 @contextlib.contextmanager
 def queued(path: Path, total_timesteps: int, code: CodeVersion) -> Iterator[None]:
-    """Mark a run as waiting for its GPU during the block. One that has finished stays so."""
-    record = read_record(path, strict=True)
-    if record.get("status") == "finished":
-        yield
-        return
+    """Mark a run as waiting for its GPU during the block. A finished one is then so no longer."""
     folder = RunFolder(path, RunRecord(total_timesteps=total_timesteps, **asdict(code)))
-    record = record or asdict(folder.record)
-    folder.write_json(RECORD, record | {"status": "queued"})
+    record = read_record(path, strict=True) or asdict(folder.record)
+    waiting = record | {"status": "queued", "total_timesteps": total_timesteps}
+    if record["status"] == "finished":
+        waiting["finished_with"] = record["total_timesteps"]
+    folder.write_json(RECORD, waiting)
     try:
         yield
     except BaseException as error:
         cause = None if isinstance(error, Stopped) else describe(error)
         ending = {"status": "failed" if cause else "stopped", "error": cause, "ended": now()}
         with contextlib.suppress(OSError):
-            folder.write_json(RECORD, record | ending)
+            folder.write_json(RECORD, waiting | ending)
         raise
 
 
@@ -136,6 +131,16 @@ def check_unused(path: Path) -> None:
         raise RequestError(
             f"{path} holds a run already, and training never overwrites one. "
             "Continue it with `berth resume`, or choose another folder with hydra.run.dir."
+        )
+    if (path / "checkpoints/config.json").exists() or "total_timesteps" in read_record(path):
+        with contextlib.suppress(RequestError):
+            if Checkpoints(path).read_config():  # an attempt that never trained has left them
+                return
+    present = (file for pattern in _WRITTEN for file in path.glob(pattern))
+    if file := next(present, None):
+        raise RequestError(
+            f"A run would replace {file}, which Berth did not write. Move it away, or "
+            "choose another folder with hydra.run.dir."
         )
 
 
@@ -168,25 +173,40 @@ class RunFolder:
     """Writes a running run's files, and keeps its run.json up to date."""
 
     def __init__(self, path: Path, record: RunRecord) -> None:
-        self.path, self.record = path, record
+        self._started_in, self._folder = path.absolute(), Followed(path)
+        self.record = record
+        self._code: Callable[[], list[CodeVersion]] | None = None
         self._writing = threading.RLock()
         self._stay: dict[str, Any] = {}
         self._finished: dict[str, Any] = {}  # the earlier record, if it had finished
 
     @classmethod
-    def open(cls, path: Path, total_timesteps: int, code: CodeVersion) -> "RunFolder":
-        """Start a new record, keeping the history of the earlier one if the run has trained."""
+    def open(
+        cls, path: Path, total_timesteps: int, code: Callable[[], list[CodeVersion]]
+    ) -> "RunFolder":
+        """Start a new record, keeping the history of the earlier one if the run has trained.
+
+        `code` lists the versions of the user's code that have trained it so far.
+        """
         earlier = read_record(path, strict=True)
+        if total := earlier.get("finished_with"):
+            earlier |= {"status": "finished", "total_timesteps": total}
         trained = earlier.get("timesteps") or earlier.get("saved_timesteps")
         kept = {key: earlier[key] for key in _KEPT_ON_RESUME if trained and key in earlier}
-        # Steps that were never saved are trained again, so their code has left no trace.
-        history = code_history(earlier) if earlier.get("saved_timesteps") else []
-        if not history or history[-1].code_hash != code.code_hash:
-            history.append(code)
-        kept |= asdict(code) | {"code_history": list(map(asdict, history))}
-        folder = cls(path, RunRecord(total_timesteps=total_timesteps, **kept))
+        folder = cls(path, RunRecord(total_timesteps=total_timesteps, **kept, **_fields(code())))
+        folder._code = code
         folder._finished = earlier if earlier.get("status") == "finished" else {}
         return folder
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now. It may be renamed while the run goes on."""
+        return self._folder.path
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the folder is no longer where the run started."""
+        return self.path != self._started_in
 
     @property
     def extends_finished_run(self) -> bool:
@@ -200,14 +220,19 @@ class RunFolder:
             self._stay["until"] = now()
             self.write_json(RECORD, asdict(self.record))
 
+    def note_code(self, **changes: Any) -> None:
+        """Do as `update` does, and also record which of the user's files are in use by now."""
+        self.update(**(_fields(self._code()) if self._code else {}) | changes)
+
     def write_json(self, name: str, document: object) -> None:
         """Write a JSON file into the folder, atomically."""
         self.write_files({name: json.dumps(document, indent=2).encode() + b"\n"})
 
     def write_files(self, contents: Mapping[str, bytes], subfolder: str = "") -> None:
         """Write several files, given by name. None is replaced until all are on the disk."""
-        (self.path / subfolder).mkdir(exist_ok=True)
-        with atomic_files(*(self.path / subfolder / name for name in contents)) as files:
+        folder = self.path / subfolder
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_files(*(folder / name for name in contents)) as files:
             for file, content in zip(files, contents.values(), strict=True):
                 file.write(content)
 
@@ -221,7 +246,7 @@ class RunFolder:
                 (self.path / _RESERVE).write_bytes(bytes(2**16))
                 yield
         except Stopped:
-            self._end(status="stopped")
+            self._end(status="stopped", timesteps=self.record.saved_timesteps)
             raise
         except BaseException as error:
             with contextlib.suppress(OSError):
@@ -242,10 +267,14 @@ class RunFolder:
         cause = f"Training on to {self.record.total_timesteps:,} steps failed: {cause}"
         result = ("timesteps", "total_timesteps", "train_return", "eval_return", "exact")
         kept = {key: self._finished[key] for key in result if key in self._finished}
-        history = list(map(asdict, code_history(self._finished)))
-        kept |= history[-1] | {"code_history": history}
+        kept |= _fields(code_history(self._finished))
         self._end(status="finished", error=cause, **kept)
 
     def _end(self, **changes: Any) -> None:
         (self.path / _RESERVE).unlink(missing_ok=True)
-        self.update(ended=now(), **changes)
+        self.note_code(ended=now(), **changes)
+
+
+def _fields(history: Sequence[CodeVersion]) -> dict[str, Any]:
+    """Return the fields of a record that say which code has trained it."""
+    return asdict(history[-1]) | {"code_history": list(map(asdict, history))}

@@ -1,31 +1,31 @@
 """sweep.jsonl: what happened to a sweep's jobs, one event a line.
 
-The first line is `{"format": 1}`. Each other line has a job's number, the time, and the fields of
+The first line is `{"format": 2}`. Each other line has a job's number, the time, and the fields of
 that job that changed then.
 """
 
 import contextlib
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .folder import now
+from .typed_json import from_json, to_json
 
 JOURNAL = "sweep.jsonl"
 STUDY = "study.jsonl"  # beside it, in a search
-FORMAT = 1
+FORMAT = 2
 
 
 def append_event(sweep: Path, job: int, **changes: Any) -> None:
     """Add a line to the sweep's journal, with the fields of a job that have changed."""
     with (sweep / JOURNAL).open("a+") as file:
         if file.tell() == 0:
-            file.write(json.dumps({"format": FORMAT}) + "\n")
+            file.write(to_json({"format": FORMAT}) + "\n")
         elif os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":  # its last writer was killed
             file.write("\n")
-        file.write(json.dumps({"job": job, "time": now(), **changes}, default=str) + "\n")
+        file.write(to_json({"job": job, "time": now(), **changes}) + "\n")
 
 
 def job_names(overrides: Sequence[Sequence[str]]) -> list[str]:
@@ -44,7 +44,7 @@ def read_jobs(sweep: Path) -> list[dict[str, Any]]:
         for line in file:
             # The header has no job, and a launcher that was killed may leave half a line.
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                event = json.loads(line)
+                event = from_json(line)
                 jobs.setdefault(event["job"], {}).update(event)
     return [jobs[number] for number in sorted(jobs)]
 

@@ -19,13 +19,14 @@ import signal
 import threading
 import time
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
 from ..errors import RequestError
+from .followed import Followed
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ _LISTEN_SECONDS = 0.2
 # Well past the minute for which NFS may show an old time.
 STALE_SECONDS = 120.0
 _HEARTBEAT_NAME = re.compile(r"\.writer-(\w+)-(\d+)-(\d{1,9})-\w+")
+
+asked_to_stop = threading.Event()  # set just before this process signals itself
 
 
 @dataclass(frozen=True)
@@ -195,7 +198,12 @@ def beating(folder: Path) -> Iterator[Heartbeat]:
     name = "-".join(map(str, (".writer", *who, secrets.token_hex(4))))
     own, ended = Heartbeat(folder.absolute() / name, *who), threading.Event()
     own.path.touch()
-    thread = threading.Thread(target=_beat, args=[own, ended], daemon=True)
+    followed = Followed(folder)
+
+    def where_now() -> Heartbeat:
+        return replace(own, path=followed.path / name)
+
+    thread = threading.Thread(target=_beat, args=[where_now, ended], daemon=True)
     thread.start()
     try:
         yield own
@@ -203,14 +211,17 @@ def beating(folder: Path) -> Iterator[Heartbeat]:
         ended.set()
         if os.getpid() == own.pid:  # and not a process that an env has forked
             thread.join()
-            _remove(own)
+            _remove(where_now())
 
 
-def _beat(own: Heartbeat, ended: threading.Event) -> None:
-    path, beaten_at, told = own.path, time.monotonic(), False
+def _beat(where_now: Callable[[], Heartbeat], ended: threading.Event) -> None:
+    beaten_at, told = time.monotonic(), False
     while not ended.wait(min(_LISTEN_SECONDS, BEAT_SECONDS)):
+        own = where_now()
+        path = own.path
         if not told and os.path.exists(own.stop_request):
             told = True
+            asked_to_stop.set()
             os.kill(own.pid, signal.SIGTERM)
         if time.monotonic() - beaten_at < BEAT_SECONDS:
             continue
@@ -218,7 +229,7 @@ def _beat(own: Heartbeat, ended: threading.Event) -> None:
         with contextlib.suppress(OSError):
             if path.exists():
                 os.utime(path)
-            elif any(other.path != path for other in heartbeats(path.parent)):
+            elif any(other.path.name != path.name for other in heartbeats(path.parent)):
                 # It was suspended, and taken for dead. To save now would overwrite the new writer.
                 log.error("Another process has taken over %s, so this one ends.", path.parent)
                 os._exit(1)

@@ -4,17 +4,17 @@ import contextlib
 import json
 import os
 from pathlib import Path
+from typing import TextIO
 
 METRICS = "metrics.jsonl"
 EVAL_RETURN = "eval/mean_reward"
 TRAIN_RETURN = "rollout/ep_rew_mean"
 
 
-def sync_metrics(folder: Path) -> int:
+def sync_metrics(file: TextIO) -> int:
     """Flush the rows so far to the disk, and return their size in bytes."""
-    with (folder / METRICS).open("ab") as file:
-        os.fsync(file.fileno())
-        return file.tell()
+    os.fsync(file.fileno())
+    return os.fstat(file.fileno()).st_size
 
 
 def cut_metrics(folder: Path, size: int) -> None:

@@ -1,10 +1,17 @@
-"""Tell which algorithm saved an SB3 file, without loading it."""
+"""Tell which algorithm saved an SB3 file, and find its statistics, without loading it."""
 
 import json
+import re
 import zipfile
 from pathlib import Path
 
 from ..errors import RequestError, describe
+
+MODEL = "model.zip"
+NORMALIZER = "vecnormalize.pkl"
+# The run's own copy of the model that it started from, from which a resume rebuilds the networks.
+WARM_START_COPY = "init_from.zip"
+WARM_START_NORMALIZER = "init_from_vecnormalize.pkl"
 
 # The first of these that a file's attributes or its policy's module have.
 _SIGNS = {
@@ -36,3 +43,17 @@ def algorithm_of(file: Path) -> str:
             "or a run's folder."
         ) from None
     return next((algo for sign, algo in _SIGNS.items() if sign in signs), "ppo")
+
+
+def normalizer_of(model: Path, env_id: str) -> Path | None:
+    """Find the VecNormalize file that Berth, SB3's callback or RL Zoo saved with a model."""
+    folder = model.parent
+    places = [folder / (WARM_START_NORMALIZER if model.name == WARM_START_COPY else NORMALIZER)]
+    if numbered := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
+        places.insert(0, folder / f"{numbered[1]}_vecnormalize_{numbered[2]}.pkl")
+    # RL Zoo keeps it, with its arguments, in a folder that is named after the env, as its last
+    # model is.
+    names = model.stem, env_id.rpartition(":")[2].replace("/", "-")
+    places += [folder / name / NORMALIZER for name in names if name != "best"]
+    zoo = [path.with_name(NORMALIZER) for path in folder.glob("*/args.yml")]
+    return next(filter(Path.is_file, [*places, *(zoo if len(zoo) == 1 else [])]), None)

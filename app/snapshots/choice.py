@@ -1,19 +1,21 @@
 """Choose the code that a command runs: the working copy as it is now, or a folder's snapshot."""
 
-import importlib.util
 import logging
+import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ..errors import RequestError
-from ..runs.folder import CodeVersion, code_history, read_record
-from ..runs.journal import find_job
-from .imports import active_snapshot, import_from
-from .source import Source, read_source
+from ..runs.code_version import CodeVersion, code_history, digest_of, hash_of
+from ..runs.folder import read_record
+from ..runs.journal import JOURNAL, find_job, read_jobs
+from .imports import active_reader, read_through
+from .reader import Reader
+from .source import Project, Source, find_project, read_source
 from .store import Snapshot, read_snapshots, save_snapshot
 
 log = logging.getLogger(__name__)
@@ -28,100 +30,202 @@ class Code:
 
     source: Source | None = None  # None if there is nothing to copy
     fresh: bool = False  # whether its folder is a new one
-    code_hash: str | None = None  # of the code that was chosen for a stored run
 
     def freeze(self, folder: Path) -> None:
-        """Copy the source into a locked folder, and import from that copy from now on."""
+        """Copy the source into a locked folder, and read from that copy from now on."""
         source, self.source = self.source, None
-        for cause in source.too_large if source else ():
-            log.warning(
-                "%s, which is past the limit for a snapshot. Its code is not frozen, so edits to "
-                "it will reach jobs and workers that start later. Have git ignore what is not "
-                "yours, start from a smaller folder, or set snapshot=false.",
-                cause,
-            )
-        if source and source.files:
-            import_from(save_snapshot(source, folder, fresh=self.fresh))
+        if source:
+            read_through(Reader(source.project, save_snapshot(source, folder, fresh=self.fresh)))
 
 
 def submitted_code(snapshot: bool) -> Code:
     """Read the working copy for a new run or sweep, if it is to have a snapshot."""
-    return Code(read_source(Path.cwd()) if snapshot else None, fresh=True)
+    return Code(read_source(find_project(Path.cwd())) if snapshot else None, fresh=True)
 
 
-def running_version() -> CodeVersion:
-    """Return the version of the user's code that this process imports."""
-    snapshot = active_snapshot()
-    return snapshot.version if snapshot else read_source(Path.cwd()).version
+def submitted_version() -> CodeVersion:
+    """Return what is known of this process's code before a run has used any of it."""
+    reader = active_reader()
+    project = reader.project if reader else find_project(Path.cwd())
+    snapshot = reader.snapshot.name if reader and reader.snapshot else None
+    return CodeVersion(hash_of({}), project.git_commit, project.git_dirty, snapshot, {})
 
 
-def code_for_stored(
-    folder: Path, config: object, snapshot: bool | str, ran_in: Sequence[str]
-) -> Code:
-    """Choose the code for a stored run or sweep, and say if it is not what that trained with.
+class CodeInUse:
+    """Follows which of the user's files a run's processes use, from now on."""
 
-    `config` is any plain values that name its modules, and `ran_in` is where it was started.
-    """
-    history, kept = code_history(read_record(folder)), _snapshots_for(folder)
-    history = history or [each.version for each in kept[:1]]
-    wanted = {version.code_hash for version in history[:1]}
-    original = next((each for each in kept if each.version.code_hash in wanted), None)
-    names = list(_modules_in(config))
-    if snapshot == "original":
-        if original is None:
-            raise RequestError(
-                f"snapshot=original, but {folder} keeps no copy of the code that it started with: "
-                "it had no source to copy, had snapshot=false, or is from an earlier Berth. "
-                "Leave that out, to use your working copy."
+    def __init__(self, folder: Path, variables: Mapping[str, str]) -> None:
+        """`variables` are those that the user's arguments come from. They count as files do."""
+        # Enough of a digest to tell two values apart, and too little to find a secret by.
+        self._variables = {f"${n}": digest_of(os.fsencode(v))[:4] for n, v in variables.items()}
+        read_through(active_reader() or Reader(find_project(Path.cwd())))
+        reader = active_reader()
+        assert reader is not None
+        self._reader = reader.for_run(folder)
+        read_through(self._reader)
+        record = read_record(folder, strict=True)
+        # Steps that were never saved are trained again, so their code has left no trace.
+        self._earlier = code_history(record) if record.get("saved_timesteps") else []
+        self._version = submitted_version()
+        self.changed: list[str] = []  # the files that are not those that the run has trained with
+        if self._earlier:
+            self._go_on_from(self._earlier[-1])
+
+    def history(self) -> list[CodeVersion]:
+        """List the versions that have trained the run, the present one last."""
+        if self._version.code_files is None:
+            return [*self._earlier, self._version]
+        used = self._version.code_files | self._reader.used() | self._variables
+        files = dict(sorted(used.items()))
+        return [*self._earlier, replace(self._version, code_hash=hash_of(files), code_files=files)]
+
+    def check_models(self, config: object) -> None:
+        """Refuse the run if a simulator has been given a model file that has changed."""
+        self._reader.check_models(repr(config))
+
+    def _go_on_from(self, last: CodeVersion) -> None:
+        if last.code_files is None:  # it does not say what it used, so only its copy is the same
+            if last.snapshot and last.snapshot == self._version.snapshot:
+                self._version = self._earlier.pop()
+            return
+        self.changed = _changed(last.code_files, self._reader)
+        earlier = last.code_files
+        self.changed += [name for name, v in self._variables.items() if earlier.get(name, v) != v]
+        if not self.changed:
+            self._version = replace(self._earlier.pop(), snapshot=self._version.snapshot)
+
+
+class StoredCode:
+    """The code of a stored run or sweep, beside the working copy."""
+
+    def __init__(self, folder: Path, config: object, ran_in: Sequence[str]) -> None:
+        """`config` is any plain values that name its modules. `ran_in` is where it was started."""
+        self._folder, self._modules = folder, list(_modules_in(config))
+        job = find_job(folder)
+        self._kept = [*(read_snapshots(job[0]) if job else ()), *read_snapshots(folder)]
+        self._history = code_history(read_record(folder))
+        here = str(Path.cwd())
+        tops = [name.partition(".")[0] for name in self._modules]
+        self._is_here = any(PathFinder.find_spec(top, [here]) for top in tops)
+        there = (path for path in ran_in if Path(path).is_dir())
+        home = here if self._is_here else next(there, here)
+        self._project = find_project(Path(home), {here, *ran_in} - {home})
+
+    def to_resume(self, snapshot: bool | str, *, typed: bool) -> Code:
+        """Choose the code to go on with. Unless the resume was `typed`, nobody can be asked."""
+        if snapshot == "original":
+            self._use(self._original())
+            return Code()
+        last = self._last()
+        if snapshot != "current" and (typed or not snapshot or not last):
+            self._refuse_changes(last)
+        if snapshot == "current" or (snapshot and not last):
+            return Code(read_source(self._project))
+        if not (snapshot and last):
+            return self.unfrozen()
+        self._use(last)
+        return Code()
+
+    def unfrozen(self) -> Code:
+        """Take the working copy, and make no copy of it."""
+        read_through(Reader(self._project))
+        return Code()
+
+    def to_play(self, snapshot: bool | str) -> str | None:
+        """Choose the code to evaluate a run's policy with, and return its hash."""
+        last = self._last()
+        if snapshot == "original":
+            self._use(self._original())
+            return next((version.code_hash for version in self._history), None)
+        trained_with = next((version.code_hash for version in reversed(self._history)), None)
+        files, working = self._in_use(last), Reader(self._project)
+        if last and (gone := [n for n in files if n.endswith(".py") and not working.digests(n)]):
+            log.warning(
+                "%s is no longer to be found, so the copy in %s is used.", gone[0], last.copy
             )
-        return _use(original)
-    # Of several copies, the last is the one that the saved model goes with.
-    last = next((e for e in kept if history and e.version.code_hash == history[-1].code_hash), None)
-    if last and (gone := next((name for name in names if _has_gone(name, last)), None)):
-        log.warning("%s is no longer to be found, so the copy in %s is used.", gone, last.copy)
-        return _use(last)
-    here = str(Path.cwd())
-    has_modules = any(PathFinder.find_spec(name.partition(".")[0], [here]) for name in names)
-    there = (path for path in ran_in if Path(path).is_dir())
-    home = here if has_modules else next(there, here)
-    source = read_source(Path(home), {here, *ran_in} - {home})
-    if history and (difference := _difference(history[-1], last, source)):
-        remedy = " To use the copy that it started with, add snapshot=original." if original else ""
+            self._use(last)
+            return trained_with
+        if not (changed := _changed(files, working)):
+            return trained_with
+        remedy = " To use the copy that it started with, add snapshot=original." if last else ""
         log.warning(
-            "Your working copy is used, and its code differs from what %s ran with (%s).%s",
-            folder,
-            difference,
+            "Your working copy is used, and it differs from what %s ran with (%s).%s",
+            self._folder,
+            _listed(changed),
             remedy,
         )
-    return Code(source if snapshot else None, code_hash=source.version.code_hash)
+        return hash_of(files | {name: working.digests(name)[0] for name in changed})
+
+    def _refuse_changes(self, last: Snapshot | None) -> None:
+        if changed := _changed(self._in_use(last), Reader(self._project)):
+            frozen = "snapshot=original for the copy that it started with, or " if last else ""
+            raise RequestError(
+                f"{_listed(changed)} has changed since {self._folder} used it. Resume with "
+                f"{frozen}snapshot=current for your files as they are now."
+            )
+
+    def _in_use(self, last: Snapshot | None) -> dict[str, str]:
+        """The digests of the files that the run, or any job of the sweep, has used."""
+        versions = self._history[-1:]
+        if (self._folder / JOURNAL).exists():
+            folders = (self._folder / job.get("folder", "") for job in read_jobs(self._folder))
+            latest = (
+                version for each in folders for version in code_history(read_record(each))[-1:]
+            )
+            versions = [each for each in latest if not last or each.snapshot == last.name]
+        files: dict[str, str] = {}
+        for version in versions:
+            files |= version.code_files or {}
+        if last and any(version.code_files is None for version in versions):
+            copied = {last.project.name_of(k): digest_of(v) for k, v in last.files().items()}
+            stems = [name.replace(".", "/") for name in self._modules]
+            if any({f"{stem}.py", f"{stem}/__init__.py"} & copied.keys() for stem in stems):
+                files |= copied  # it does not say which of them it used
+        return files
+
+    def _last(self) -> Snapshot | None:
+        return self._named(self._history[-1:], self._kept[-1:])
+
+    def _original(self) -> Snapshot:
+        if (original := self._named(self._history[:1], self._kept[:1])) is None:
+            raise RequestError(
+                f"snapshot=original, but {self._folder} keeps no copy of the code that it started "
+                "with. Give snapshot=current, to use your working copy."
+            )
+        return original
+
+    def _named(self, versions: list[CodeVersion], otherwise: list[Snapshot]) -> Snapshot | None:
+        if not versions:
+            return next(iter(otherwise), None)
+        return next((each for each in self._kept if each.name == versions[0].snapshot), None)
+
+    def _use(self, snapshot: Snapshot) -> None:
+        if not snapshot.is_intact():
+            raise RequestError(
+                f"{snapshot.copy} is no longer the code that was copied there. Restore it, or "
+                "give snapshot=current to use your working copy."
+            )
+        if self._is_here or not Path(snapshot.project.roots[0]).exists():
+            snapshot = replace(snapshot, project=_moved_here(snapshot.project))
+        sys.path[:0] = snapshot.project.path
+        read_through(Reader(snapshot.project, snapshot))
 
 
-def _snapshots_for(folder: Path) -> list[Snapshot]:
-    job = find_job(folder)
-    return [*read_snapshots(folder), *(read_snapshots(job[0]) if job else ())]
+def _moved_here(project: Project) -> Project:
+    """If the project has moved, or this is another checkout, its large data is here too."""
+    old, here = Path(project.roots[0]), Path.cwd()
+    if here.is_relative_to(old) or str(here) in project.path:
+        return project
+    started_in = Path(next(iter(project.path), old))
+    depth = len(started_in.relative_to(old).parts) if started_in.is_relative_to(old) else 0
+    new = [here, *here.parents][: depth + 1][-1]
 
+    def moved(path: str) -> str:
+        return str(new / Path(path).relative_to(old)) if Path(path).is_relative_to(old) else path
 
-def _use(snapshot: Snapshot) -> Code:
-    if not snapshot.is_intact():
-        raise RequestError(
-            f"{snapshot.copy} is no longer the code that was copied there. Restore it, or put "
-            "your own source back and leave snapshot=original out."
-        )
-    old = Path(snapshot.roots[0])
-    if not old.exists():  # the project has moved, and if its data is anywhere it is here
-        started_in = Path(next(iter(snapshot.path), old))
-        depth = len(started_in.relative_to(old).parts) if started_in.is_relative_to(old) else 0
-        new = [Path.cwd(), *Path.cwd().parents][: depth + 1][-1]
-
-        def moved(paths: list[str]) -> list[str]:
-            inside = (Path(path).is_relative_to(old) for path in paths)
-            pairs = zip(paths, inside, strict=True)
-            return [str(new / Path(p).relative_to(old)) if within else p for p, within in pairs]
-
-        snapshot = replace(snapshot, roots=moved(snapshot.roots), path=moved(snapshot.path))
-    sys.path[:0] = snapshot.path
-    import_from(snapshot)
-    return Code(code_hash=snapshot.version.code_hash)
+    return replace(
+        project, roots=list(map(moved, project.roots)), path=list(map(moved, project.path))
+    )
 
 
 def _modules_in(values: object) -> Iterator[str]:
@@ -135,28 +239,12 @@ def _modules_in(values: object) -> Iterator[str]:
         yield match[0]
 
 
-def _has_gone(module: str, snapshot: Snapshot) -> bool:
-    """Whether the snapshot has a module that can no longer be imported. It imports nothing."""
-    stem = module.replace(".", "/")
-    files = (f"{stem}.py", f"{stem}/__init__.py")
-    copies = (c for path in snapshot.path for f in files for c in snapshot.copies_of(Path(path, f)))
-    if not any(map(Path.is_file, copies)):
-        return False
-    if (top := importlib.util.find_spec(module.partition(".")[0])) is None:
-        return True
-    places = [Path(place).parent for place in top.submodule_search_locations or ()]
-    return bool(places) and not any((place / file).is_file() for place in places for file in files)
+def _changed(files: dict[str, str], reader: Reader) -> list[str]:
+    """Name the files that a reader would give with other contents. One that has gone is not."""
+    found = {name: reader.digests(name) for name in files}
+    return [name for name, digests in found.items() if digests and files[name] not in digests]
 
 
-def _difference(before: CodeVersion, copy: Snapshot | None, source: Source) -> str | None:
-    now = source.version
-    if not (before.code_hash and now.code_hash):
-        differs = before.git_commit and now.git_commit and before.git_commit != now.git_commit
-        return f"commit {now.git_commit:.10}, not {before.git_commit:.10}" if differs else None
-    if before.code_hash == now.code_hash:
-        return None
-    then = copy.files() if copy else source.files
-    names = sorted(name for name in then | source.files if then.get(name) != source.files.get(name))
-    shown = [name.partition("/")[2] for name in names[:_NAMED_FILES]]
-    shown += [f"{len(names) - len(shown):,} more"] if len(names) > len(shown) else []
-    return ", ".join(shown) or f"hash {now.code_hash}, not {before.code_hash}"
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED_FILES:,} more" if len(names) > _NAMED_FILES else ""
+    return f"{', '.join(names[:_NAMED_FILES])}{more}"

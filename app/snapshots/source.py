@@ -1,4 +1,4 @@
-"""Find and read the user's source: the Python files of their project, and no installed ones."""
+"""Find and read the user's source: their project's modules and small data files."""
 
 import contextlib
 import hashlib
@@ -8,47 +8,86 @@ import os
 import subprocess
 import sys
 import sysconfig
-from collections import Counter, deque
+import time
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from ..runs.folder import RECORD, CodeVersion
-from ..runs.journal import JOURNAL
-
+# How much is copied at submission. Any other file is copied when a job first uses it.
 MAX_FILES = 5000
 MAX_BYTES = 50 * 2**20
-MAX_LOOKED_AT = 1_000_000
+MAX_LOOKED_AT = 100_000
+MAX_DATA_BYTES = 2**20  # of one file
 FOLDER, INDEX = "snapshot", "snapshots.json"  # in a run's or a sweep's folder, and in that
+USES = ".code-used"  # in a run's folder: a line for each file that one of its processes has used
 
-_BERTH = Path(__file__).parents[1]
+# Simulators read these in native code, where Berth cannot hand them a copy.
+MODELS = (".xml", ".urdf", ".mjcf", ".sdf", ".xacro")
+DATA = (*MODELS, ".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
+
+_BERTH = Path(__file__).resolve().parents[1]
+_BERTHS_OWN = (_BERTH, _BERTH.parent / "conf", _BERTH.parent / "hydra_plugins/berth_launcher")
 # Folders with these names hold no source, unless they are packages.
 _NOT_SOURCE = ("__pycache__", "node_modules", "outputs", "multirun", "wandb")
 _INSTALLED = ("site-packages", "dist-packages")
-# Nor does a folder that has one of these in it.
-_MARKS = {"pyvenv.cfg", "conda-meta", RECORD, JOURNAL, INDEX}
+# Nor does a folder that has one of these in it: an environment's, a run's or a sweep's.
+_MARKS = ("pyvenv.cfg", "conda-meta", "run.json", "sweep.jsonl", INDEX)
+_RUNS_OWN = (
+    *("run.json", "config.json", "plan.json", "wandb.json", "evaluations.json"),
+    *("best.yaml", "multirun.yaml", ".hydra-job.yaml"),
+)
+_PYTHONS_OWN = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib")}
 
 Files = dict[str, bytes]  # by the number of its root, a slash, and its path under that root
+
+
+@dataclass(frozen=True)
+class Project:
+    """Where the user's source is, and how it stood in git."""
+
+    roots: list[str]  # the folders that it is in; the first is the project's own
+    path: list[str]  # the folders within those that modules are imported from
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+
+    def place_of(self, file: Path) -> str | None:
+        """Return a file's key in `Files`, or None if it is not the user's source."""
+        if _is_a_runs(file):
+            return None
+        for number, root in enumerate(self.roots):
+            if file.is_relative_to(root) and _holds_source(file.parent, Path(root)):
+                return f"{number}/{file.relative_to(root)}"
+        return None
+
+    def file_at(self, place: str) -> Path:
+        """Undo `place_of`."""
+        number, _, name = place.partition("/")
+        return Path(self.roots[int(number)], name)
+
+    def name_of(self, place: str) -> str:
+        """Name a file as its importer would, so that the name is the same in any checkout."""
+        file = self.file_at(place)
+        names = (str(file.relative_to(each)) for each in self.path if file.is_relative_to(each))
+        return min(names, key=len, default=place.partition("/")[2])
+
+    def files_named(self, name: str) -> list[Path]:
+        """List where a file of that name may be."""
+        return [Path(folder, name) for folder in dict.fromkeys([*self.path, *self.roots])]
 
 
 @dataclass(frozen=True)
 class Source:
     """The user's source at one moment."""
 
-    roots: list[str]  # the folders that it is in; the first is the project's
-    path: list[str]  # the folders within those that modules are imported from
-    files: Files
-    version: CodeVersion
-    too_large: list[str]  # a sentence about each folder that was left out
+    project: Project
+    files: Files = field(default_factory=dict)
+    submitted: int = field(default_factory=time.time_ns)
 
 
-class _TooLarge(Exception):
-    pass
-
-
-def read_source(home: Path, skip: Collection[str] = ()) -> Source:
-    """Read the project that `home` is in, and the folders on `sys.path` or installed editable.
+def find_project(home: Path, skip: Collection[str] = ()) -> Project:
+    """Find the project that `home` is in, and the folders on `sys.path` or installed editable.
 
     `skip` are entries of `sys.path` to leave out.
     """
@@ -58,28 +97,35 @@ def read_source(home: Path, skip: Collection[str] = ()) -> Source:
     entries = [Path(entry).resolve() for entry in sys.path if type(entry) is str]
     listed = [path for path in entries if str(path) not in skip and not _is_installed(path)]
     listed = list(dict.fromkeys([home, *listed, *_editable()]))
-    roots: list[str] = []
-    files: Files = {}
-    seen, too_large = {_BERTH}, {}
-    for root in dict.fromkeys([project, *listed]):
-        if root == _BERTH.parent and root != project:  # a checkout of Berth
-            continue
-        try:
-            found = _read(root, visited := set(seen), files)
-        except _TooLarge as cause:
-            too_large[root] = f"{root} has {cause}"
-            continue
-        seen = visited
-        if found or not roots:
-            files |= {f"{len(roots)}/{name}": content for name, content in found.items()}
-            roots.append(str(root))
+    roots = [project]
+    for folder in listed:
+        inside = any(folder.is_relative_to(r) and _holds_source(folder, r) for r in roots)
+        if not inside and folder not in (*_BERTHS_OWN, _BERTH.parent):
+            roots.append(folder)
     path = [str(entry) for entry in listed if any(map(entry.is_relative_to, roots))]
-    own = (
-        [name[2:] for name in files if name.startswith("0/")] if roots[:1] == [str(project)] else []
-    )
-    digest = None if home in too_large else code_hash(files)
-    version = CodeVersion(digest, *_git_state(project if top else home, own))
-    return Source(roots, path, files, version, list(too_large.values()))
+    return Project(list(map(str, roots)), path, *_git_state(project if top else home))
+
+
+def read_source(project: Project) -> Source:
+    """Read as much of the project as the limits allow, the files nearest to its top first."""
+    source, room = Source(project), MAX_BYTES
+    for place in _places(project):
+        most = room if place.endswith(".py") else min(room, MAX_DATA_BYTES)
+        with contextlib.suppress(OSError), project.file_at(place).open("rb") as file:
+            if len(content := file.read(most + 1)) <= most:
+                source.files[place] = content
+                room -= len(content)
+        if len(source.files) >= MAX_FILES:
+            break
+    return source
+
+
+def models_in(project: Project) -> Iterator[str]:
+    """Yield the place of each XML or URDF file in the project."""
+    seen = set(_BERTHS_OWN)
+    for number, root in enumerate(map(Path, project.roots)):
+        files = (file for file, _ in _files_under(root, seen) if file.suffix in MODELS)
+        yield from (f"{number}/{file.relative_to(root)}" for file in files)
 
 
 def code_hash(files: Mapping[str, bytes]) -> str:
@@ -90,30 +136,23 @@ def code_hash(files: Mapping[str, bytes]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _read(root: Path, seen: set[Path], so_far: Files) -> Files:
-    found: Files = {}
-    room = MAX_BYTES - sum(map(len, so_far.values()))
-    sizes: Counter[str] = Counter()
-    for path in _python_files(root, seen):
-        with (
-            contextlib.suppress(OSError),
-            path.open("rb") as file,
-        ):  # it could not be imported either
-            name = path.relative_to(root)
-            found[str(name)] = content = file.read(room + 1)
-            sizes[name.parts[0]] += len(content) + MAX_BYTES // MAX_FILES
-            room -= len(content)
-        if room < 0 or len(so_far) + len(found) > MAX_FILES:
-            limit = (
-                f"{MAX_BYTES >> 20} MiB of Python" if room < 0 else f"{MAX_FILES:,} Python files"
-            )
-            raise _TooLarge(f"more than {limit}, most of all in {sizes.most_common(1)[0][0]}")
-    return found
+def _places(project: Project) -> Iterator[str]:
+    """The top comes first. A data file that git ignores may be a secret, and is left."""
+    found = []
+    seen = set(_BERTHS_OWN)
+    for number, root in enumerate(map(Path, project.roots)):
+        for file, ignored in _files_under(root, seen):
+            is_data = file.suffix != ".py"
+            if not (ignored and is_data):
+                relative = file.relative_to(root)
+                found.append((ignored, len(relative.parts), is_data, f"{number}/{relative}"))
+    return (place for *_, place in sorted(found))
 
 
-def _python_files(root: Path, seen: set[Path]) -> Iterator[Path]:
+def _files_under(root: Path, seen: set[Path]) -> Iterator[tuple[Path, bool]]:
+    """Yield each module and data file, and whether git ignores it."""
     folders, ignored, looked_at = deque([root]), _ignored(root), 0
-    while folders:
+    while folders and looked_at < MAX_LOOKED_AT:
         folder = folders.popleft()
         if (real := folder.resolve()) in seen:
             continue
@@ -122,21 +161,46 @@ def _python_files(root: Path, seen: set[Path]) -> Iterator[Path]:
         except OSError:
             continue
         names = {entry.name for entry in entries}
-        if (looked_at := looked_at + len(names)) > MAX_LOOKED_AT:
-            raise _TooLarge(f"more than {MAX_LOOKED_AT:,} files to look through")
+        looked_at += len(names)
         if folder != root and "__init__.py" not in names:
             elsewhere = folder.is_symlink() and not any(name.endswith(".py") for name in names)
-            if elsewhere or folder.name in _NOT_SOURCE or names & _MARKS or _is_installed(folder):
+            marked = not names.isdisjoint(_MARKS)
+            if elsewhere or marked or folder.name in _NOT_SOURCE or _is_installed(folder):
                 continue
         seen.add(real)
         if folder != root and ".git" in names:  # a submodule has its own rules
             ignored |= _ignored(folder)
-        for entry in sorted(entries, key=lambda entry: entry.name):
-            if not entry.name.startswith(".") and entry.path not in ignored:
-                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                    folders.append(Path(entry.path))
-                elif entry.name.endswith(".py") and os.path.isfile(entry):
-                    yield Path(entry.path)
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            if str(folder) in ignored:
+                ignored.add(entry.path)
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                folders.append(Path(entry.path))
+            elif entry.name.lower().endswith((".py", *DATA)) and os.path.isfile(entry):
+                yield Path(entry.path), entry.path in ignored
+
+
+def _holds_source(folder: Path, root: Path) -> bool:
+    """Say whether a folder under a root is the user's, and not a run's, a tool's or a cache."""
+    if folder == root:
+        return True
+    if folder in _BERTHS_OWN or folder.name.startswith(".") or folder.name in _INSTALLED:
+        return False
+    is_package = os.path.exists(folder / "__init__.py")
+    if not is_package and _is_marked(folder):
+        return False
+    return str(folder) not in _PYTHONS_OWN and _holds_source(folder.parent, root)
+
+
+def _is_marked(folder: Path) -> bool:
+    return any(os.path.exists(folder / mark) for mark in (*_MARKS, USES, f"{FOLDER}/{INDEX}"))
+
+
+def _is_a_runs(file: Path) -> bool:
+    """A run's folder may be the project's own."""
+    folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
+    return file.name in _RUNS_OWN and _is_marked(folder)
 
 
 def _is_installed(folder: Path) -> bool:
@@ -165,14 +229,16 @@ def _ignored(folder: Path) -> set[str]:
     return {str(folder / name) for name in names or ()}
 
 
-def _git_state(project: Path, names: Collection[str]) -> tuple[str | None, bool | None]:
-    """The commit, and whether a tracked file has changed or one of `names` is not tracked."""
+def _git_state(project: Path) -> tuple[str | None, bool | None]:
+    """The commit, and whether a tracked file has changed or a module is not tracked."""
     if not (commit := _git(project, "rev-parse", "HEAD")):
         return None, None
     changed = _git(project, "status", "-z", "--porcelain", "--untracked-files=no")
-    tracked = _git(project, "ls-files", "-z", "--recurse-submodules")
-    known = changed is not None and tracked is not None
-    return commit[0].strip(), bool(changed or set(names) - set(tracked or ())) if known else None
+    others = _git(project, "ls-files", "-z", "--others", "--exclude-standard", "*.py")
+    if changed is None or others is None:
+        return commit[0].strip(), None
+    untracked = (name for name in others if _holds_source((project / name).parent, project))
+    return commit[0].strip(), bool(changed or any(untracked))
 
 
 def _git(folder: Path, *arguments: str) -> list[str] | None:

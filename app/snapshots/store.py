@@ -1,61 +1,82 @@
 """snapshot/: a copy of each version of the user's source that a run or a sweep was given.
 
 snapshots.json lists them, the first first. A copy is in a folder named after its hash, with a
-numbered subfolder for each root.
+numbered subfolder for each root. Beside it is a folder for the files that jobs have added.
 """
 
 import json
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from ..errors import RequestError, describe
 from ..runs.atomic import atomic_files
-from ..runs.folder import CodeVersion
-from .source import FOLDER, INDEX, Files, Source, code_hash
+from ..runs.private import make_folder_like, write_copy
+from .source import FOLDER, INDEX, Files, Project, Source, code_hash
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A stored copy of the user's source, and the folders that it stands in for."""
+    """A stored copy of the user's source, and the project that it stands in for."""
 
     copy: Path
-    roots: list[str]
-    path: list[str]
-    version: CodeVersion
+    project: Project
+    submitted: int | None  # in nanoseconds, if it is known
+
+    @property
+    def name(self) -> str:
+        """What tells it from every other, even one of the same files."""
+        return f"{self.copy.name}-{self.submitted}" if self.submitted else self.copy.name
+
+    @property
+    def added(self) -> Path:
+        """The folder of the files that were copied only when a job used them."""
+        return self.copy.with_name(f"{self.name}-added")
 
     def files(self) -> Files:
-        """Read the copy."""
-        found = (path for path in self.copy.rglob("*.py") if path.is_file())
+        """Read what was copied at submission."""
+        found = (p for p in self.copy.rglob("*") if p.is_file() and p.parent.name != "__pycache__")
         return {str(path.relative_to(self.copy)): path.read_bytes() for path in found}
 
     def is_intact(self) -> bool:
         """Say whether the copy still has the hash that it is named after."""
-        return code_hash(self.files()) == self.copy.name
+        return self.copy.is_dir() and code_hash(self.files()) == self.copy.name
+
+    def copy_at(self, place: str) -> Path | None:
+        """Return the copy of one file, if there is one."""
+        return next(filter(Path.is_file, (self.copy / place, self.added / place)), None)
 
     def copies_of(self, path: Path) -> list[Path]:
         """List where the copy would have a file or a folder of the user's."""
-        within = ((n, root) for n, root in enumerate(self.roots) if path.is_relative_to(root))
-        return [self.copy / str(number) / path.relative_to(root) for number, root in within]
+        roots = enumerate(self.project.roots)
+        places = [f"{n}/{path.relative_to(root)}" for n, root in roots if path.is_relative_to(root)]
+        return [folder / place for folder in (self.copy, self.added) for place in places]
+
+    def write(self, folder: Path, place: str, content: bytes) -> None:
+        """Put a file into the `copy` or the `added` folder."""
+        original = self.project.file_at(place)
+        folder.mkdir(exist_ok=True)
+        make_folder_like(original.parent, (folder / place).parent)
+        write_copy(original, content, folder / place)
 
 
 def save_snapshot(source: Source, folder: Path, *, fresh: bool) -> Snapshot:
     """Copy the source into a locked folder. With `fresh`, it becomes the first of its snapshots."""
     copy = folder / FOLDER / code_hash(source.files)
-    snapshot = Snapshot(copy, source.roots, source.path, source.version)
-    earlier = [] if fresh else read_snapshots(folder)
-    listed = earlier if any(other.copy == copy for other in earlier) else [*earlier, snapshot]
+    snapshot = Snapshot(copy, source.project, source.submitted)
+    listed = [*([] if fresh else read_snapshots(folder)), snapshot]
     copy.parent.mkdir(exist_ok=True)
     with atomic_files(copy.parent / INDEX) as [file]:  # first, as it marks this as not source
         entries = [asdict(each) | {"copy": each.copy.name} for each in listed]
         file.write(json.dumps({"format": FORMAT, "snapshots": entries}, indent=2).encode())
     if not snapshot.is_intact():
         shutil.rmtree(copy, ignore_errors=True)
-        for name, content in source.files.items():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            (copy / name).write_bytes(content)
+        copy.mkdir()
+        for place, content in source.files.items():
+            snapshot.write(copy, place, content)
     return snapshot
 
 
@@ -64,11 +85,11 @@ def read_snapshots(folder: Path) -> list[Snapshot]:
     path = folder / FOLDER / INDEX
     try:
         index = json.loads(path.read_bytes())
-        if index["format"] != FORMAT:
+        if index["format"] not in range(1, FORMAT + 1):
             raise RequestError(f"{path} has format {index['format']}, from a later Berth. Upgrade.")
         return [
-            Snapshot(path.with_name(e["copy"]), e["roots"], e["path"], CodeVersion(**e["version"]))
-            for e in index["snapshots"]
+            Snapshot(path.with_name(entry["copy"]), Project(**entry["project"]), entry["submitted"])
+            for entry in upgrade(index)["snapshots"]
         ]
     except (FileNotFoundError, NotADirectoryError):
         return []
@@ -77,3 +98,15 @@ def read_snapshots(folder: Path) -> list[Snapshot]:
             f"{path} is damaged ({describe(error)}). Restore it, or remove it to go on with your "
             "working copy."
         ) from None
+
+
+def upgrade(index: dict[str, Any]) -> dict[str, Any]:
+    """Return the contents of snapshots.json in today's format."""
+    if index["format"] > 1:
+        return index
+    entries = []
+    for entry in index["snapshots"]:
+        project = {key: entry[key] for key in ("roots", "path")}
+        project |= {key: entry["version"][key] for key in ("git_commit", "git_dirty")}
+        entries.append({"copy": entry["copy"], "project": project, "submitted": None})
+    return {"format": 2, "snapshots": entries}

@@ -35,7 +35,7 @@ class Task(ABC):
     def score(self, result: object) -> object:
         """Pick from that function's result the value to show in the sweep's table."""
 
-    def accept(self) -> None:  # noqa: B027 (most tasks have nothing to do here)
+    def accept(self, sweep: Path) -> None:  # noqa: B027 (most tasks have nothing to do here)
         """Write what must outlast the sweep's process. Called as the job is queued."""
 
     def advice(self, folder: Path) -> str | None:

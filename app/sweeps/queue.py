@@ -12,6 +12,7 @@ from ..devices.inventory import DriverLost
 from ..errors import BerthError
 from ..process import output
 from ..process.signals import StopRequest, handling
+from ..runs.followed import Followed
 from ..runs.journal import append_event
 from ..runs.stop_requests import take_job_stops
 from .display import Display
@@ -66,7 +67,8 @@ class Queue:
     """Starts waiting jobs as the executor has room, retries failed ones, and keeps the journal."""
 
     def __init__(self, executor: Executor, sweep: Path, display: Display) -> None:
-        self._executor, self._sweep, self.display = executor, sweep, display
+        self._executor, self.display = executor, display
+        self._started_in, self._folder = sweep, Followed(sweep)
         # A line for each kind of need, so that a job waiting for its card holds up no other.
         self._lines: dict[Needs, deque[Job]] = {}
         self._attempts: list[Attempt] = []
@@ -75,6 +77,10 @@ class Queue:
         self._stopped: set[Job] = set()  # by `berth stop`
         self._stops_at, self._advice_at = 0.0, time.monotonic() + _ADVICE_SECONDS
         self.halted: str | None = None  # why no more jobs are started
+
+    @property
+    def _sweep(self) -> Path:
+        return self._folder.path
 
     @property
     def room(self) -> int:
@@ -86,10 +92,10 @@ class Queue:
         """Queue jobs, and write them into the journal."""
         self.display.add(jobs)
         for job in jobs:
-            job.task.accept()
+            job.task.accept(self._sweep)
             self._jobs[job.number] = job
             self._lines.setdefault(job.task.needs, deque()).append(job)
-            folder = os.path.relpath(job.folder, self._sweep)
+            folder = os.path.relpath(job.folder, self._started_in)
             self._note(
                 job,
                 overrides=job.overrides,
@@ -110,6 +116,8 @@ class Queue:
             while True:
                 if stop.number is not None:
                     self._halt(f"{signal.Signals(stop.number).name} arrived", stop_running=True)
+                if self._sweep != self._started_in.absolute():
+                    self._halt(f"its folder has moved. To go on: berth resume {self._sweep}")
                 self._heed_stops()
                 for attempt in list(self._attempts):
                     self._follow(attempt)

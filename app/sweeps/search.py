@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import optuna
 import yaml
+from omegaconf import OmegaConf
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
@@ -19,6 +20,7 @@ from optuna.trial import TrialState
 from ..config.fields import Count, CountOrZero, Mark, MaybeArguments, one_of, whole
 from ..config.presets import CONF
 from ..config.schema import Config, escaped
+from ..config.variables import map_texts
 from ..devices.allocation import Needs
 from ..errors import BerthError, RequestError
 from ..runs.atomic import atomic_files
@@ -285,7 +287,8 @@ class Trials(JobSource):
         if values := Checkpoints(folder).read_config():
             personal = Config.keys_with(Mark.PERSONAL)
             kept = {key: value for key, value in values.items() if key not in personal}
-            text = yaml.safe_dump({"preset": "none", **kept}, sort_keys=False, allow_unicode=True)
+            # OmegaConf's writer quotes the text that its reader would take for a number.
+            text = OmegaConf.to_yaml({"preset": "none", **map_texts(kept, escaped)})
             with atomic_files(self._sweep / WINNER) as [file]:
                 file.write(f"# Trial {best.number}, with a return of {best.value:.6g}.\n".encode())
-                file.write(escaped(text).encode())
+                file.write(text.encode())

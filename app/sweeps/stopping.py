@@ -81,14 +81,8 @@ def _stop_job(folder: Path, sweep: Path) -> bool:
 
 
 def _writers(folder: Path) -> list[Heartbeat]:
-    """The heartbeats in a folder that is in use."""
-    deadline = time.monotonic() + 2  # the lock comes a moment before the first beat
+    """The heartbeats in a folder that is in use. The lock comes a moment before the first beat."""
     while not (living := [w for w in heartbeats(folder) if w.seems_alive()]) and in_use(folder):
-        if time.monotonic() > deadline:
-            raise RequestError(
-                f"{folder} is run by an earlier Berth, which does not listen for `stop`. Send "
-                "that command a Ctrl-C or a SIGTERM, and it will save and stop."
-            )
         time.sleep(_POLL_SECONDS)
     return living
 

@@ -7,7 +7,6 @@ import math
 import time
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
@@ -30,16 +29,16 @@ class MetricsFile(Tracker):
 
     format = "json"
 
-    def __init__(self, folder: Path, *, resuming: bool) -> None:
-        self._folder, self._file = folder, (folder / METRICS).open("a", buffering=1)
+    def __init__(self, folder: RunFolder, *, resuming: bool) -> None:
+        self._folder, self._file = folder, (folder.path / METRICS).open("a", buffering=1)
         if not resuming:
             self._file.truncate(0)
 
     def state_dict(self) -> State:
-        return {"metrics_size": sync_metrics(self._folder)}
+        return {"metrics_size": sync_metrics(self._file)}
 
     def load_state_dict(self, state: State) -> None:
-        cut_metrics(self._folder, state["metrics_size"])  # later rows will be written again
+        cut_metrics(self._folder.path, state["metrics_size"])  # later rows will be written again
 
     def log(self, row: Row) -> None:
         # JSON has no NaN, and SB3 does log it: the explained variance of a constant return, say.

@@ -7,14 +7,16 @@ import json
 import logging
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..config.schema import TrackerConfig
+from ..config.variables import variables_in, with_references, with_variables
 from ..devices.gpu import Gpu
 from ..errors import RequestError, Stopped
+from ..runs.code_version import digest_of
 from ..runs.folder import RunFolder
 from .tracker import Clip, Ending, Histogram, Hyperparameters, Media, Picture, Row, Tracker
 
@@ -29,6 +31,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 _NOT_ONLINE = ("offline", "dryrun", "disabled")
 _IDENTITY_FILE = "wandb.json"
+_SENT_FILE = ".wandb-sent"
 _VARIABLES = {"project": "WANDB_PROJECT", "entity": "WANDB_ENTITY", "group": "WANDB_RUN_GROUP"}
 
 
@@ -39,7 +42,12 @@ class WeightsAndBiases(Tracker):
     shows_media = True
 
     def __init__(
-        self, config: TrackerConfig, described: dict[str, Any], gpus: Sequence[Gpu], run: RunFolder
+        self,
+        config: TrackerConfig,
+        described: dict[str, Any],
+        gpus: Sequence[Gpu],
+        run: RunFolder,
+        resumed_at: int = 0,
     ) -> None:
         import wandb  # takes most of a second
 
@@ -84,18 +92,25 @@ class WeightsAndBiases(Tracker):
                 _end_service(0)
         if obstacle:
             self._run = start("offline")
-        self._wandb, self._folder, self._save_model = wandb, run.path, config.save_model
+        self._wandb, self._folder, self._save_model = wandb, run, config.save_model
+        self._sent = _Sent(run, identity, resumed_at)
         self._hyperparameters: dict[str, Any] = {}
         if obstacle:
             log.warning("W&B %s, so this run is logged offline. %s", obstacle, self._how_to_sync())
         if mode != "disabled":
             # The server has named the entity by now, if no one else did.
-            replace(identity, entity=self._run.entity or identity.entity).save(run)
+            named_by_server = replace(identity, entity=self._run.entity or identity.entity)
+            named_by_server.save(run, variables_in(described.get("tracker")))
         # As a metric rather than as W&B's step, which drops rows that do not advance it.
         self._run.define_metric("*", step_metric="timesteps")
 
     def log(self, row: Row) -> None:
-        self._run.log(dict(row))
+        self._log(dict(row))
+
+    def _log(self, row: dict[str, Any]) -> None:
+        if new := self._sent.unsent(row):
+            self._run.log(new)
+            self._sent.note(new)
 
     def show(self, timesteps: int, name: str, media: Media) -> None:
         shown: Any = media
@@ -112,11 +127,11 @@ class WeightsAndBiases(Tracker):
                 shown = self._wandb.Image(PIL.Image.fromarray(pixels))
             case Clip(gif):
                 shown = self._wandb.Video(io.BytesIO(gif), format="gif")
-        self._run.log({"timesteps": timesteps, name: shown})
+        self._log({"timesteps": timesteps, name: shown})
 
     def video(self, timesteps: int, path: Path) -> None:
         clip = self._wandb.Video(str(path), format="mp4")
-        self._run.log({"timesteps": timesteps, "eval/video": clip})
+        self._log({"timesteps": timesteps, "eval/video": clip})
 
     def close(self, ending: Ending) -> None:
         sync_dir = shlex.quote(self._run.settings.sync_dir)
@@ -140,9 +155,10 @@ class WeightsAndBiases(Tracker):
 
     def _log_model(self) -> None:
         artifact = self._wandb.Artifact(f"model-{self._run.id}", type="model")
+        folder = self._folder.path
         for name in ("model.zip", "vecnormalize.pkl"):
-            for path in filter(Path.exists, (self._folder / name, self._folder / "best" / name)):
-                artifact.add_file(str(path), str(path.relative_to(self._folder)))
+            for path in filter(Path.exists, (folder / name, folder / "best" / name)):
+                artifact.add_file(str(path), str(path.relative_to(folder)))
         try:
             self._run.log_artifact(artifact)
         except self._wandb.Error as error:  # it asks the server first
@@ -157,6 +173,36 @@ class WeightsAndBiases(Tracker):
             return ""
         pattern = f"{shlex.quote(str(folder))}/offline-run-*-{shlex.quote(id_)}*"
         return f"To upload all that was logged offline: wandb sync {pattern}"
+
+
+class _Sent:
+    """The last timestep at which W&B got each metric. A resume trains some steps a second time."""
+
+    def __init__(self, run: RunFolder, identity: "Identity", resumed_at: int) -> None:
+        self._run, self._resumed_at = run, resumed_at
+        self._id = digest_of(f"{identity.project}/{identity.id}".encode())
+        self._earlier: dict[str, int] = {}
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            self._earlier = json.loads((run.path / _SENT_FILE).read_bytes())[self._id]
+        self._latest = dict(self._earlier)
+
+    def unsent(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return what no earlier process has sent of a row. It is empty if that is nothing."""
+        step = row["timesteps"]
+        repeated = {
+            name for name, last in self._earlier.items() if self._resumed_at <= step <= last
+        }
+        new = {name: value for name, value in row.items() if name not in repeated}
+        return new if len(new) > 1 else {}
+
+    def note(self, row: dict[str, Any]) -> None:
+        """Note that a row has been sent. It is not synced, as W&B's own file is not."""
+        step = int(row["timesteps"])
+        for name in row.keys() - {"timesteps"}:
+            self._latest[name] = max(step, self._latest.get(name, step))
+        folder = self._run.path
+        (folder / f"{_SENT_FILE}.partial").write_text(json.dumps({self._id: self._latest}))
+        (folder / f"{_SENT_FILE}.partial").replace(folder / _SENT_FILE)
 
 
 def _end_service(code: int) -> None:
@@ -218,16 +264,18 @@ class Identity:
         asked = {key: getattr(config, key) for key in _VARIABLES}
         return replace(identity, **{key: value for key, value in asked.items() if value})
 
-    def save(self, run: RunFolder) -> None:
-        """Store the identity in the run's folder."""
-        run.write_json(_IDENTITY_FILE, {"run": run.record.id, "wandb": asdict(self)})
+    def save(self, run: RunFolder, variables: Mapping[str, str]) -> None:
+        """Store the identity in the run's folder, with references for these variables' text."""
+        names = {key: getattr(self, key) for key in (*_VARIABLES, "name")}
+        stored = asdict(self) | with_references(names, variables)
+        run.write_json(_IDENTITY_FILE, {"run": run.record.id, "wandb": stored})
 
 
 def _stored_identity(run: RunFolder) -> Identity | None:
     with contextlib.suppress(FileNotFoundError):
         stored = json.loads((run.path / _IDENTITY_FILE).read_bytes())
         if stored["run"] == run.record.id:  # not that of an attempt that never trained
-            return Identity(**stored["wandb"])
+            return Identity(**with_variables(stored["wandb"]))
     return None
 
 

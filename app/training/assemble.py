@@ -13,7 +13,6 @@ from ..algorithms.audit import audit, enforce
 from ..algorithms.build import build_callbacks, build_model, set_up_torch
 from ..algorithms.compatibility import check_fits, choose_policy
 from ..algorithms.observation_groups import restrict_observations
-from ..algorithms.saving import WARM_START_COPY
 from ..algorithms.startup_check import step_down_until_right
 from ..algorithms.warm_start import WarmStart
 from ..config.schema import Config
@@ -23,8 +22,11 @@ from ..devices.planner import settle
 from ..devices.verification import PlacementMonitor
 from ..engine.program import Backend
 from ..envs.batched import SPENDS_RESET_STEPS
+from ..envs.own_files import OwnFiles
 from ..envs.vecenv import is_simulator, settled, vec_env_over, wrap
 from ..errors import RequestError
+from ..runs.sb3_file import WARM_START_COPY
+from ..snapshots.warm_start import copy_warm_start
 from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb
 from .checkpointer import Checkpointer
@@ -44,7 +46,9 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     """Yield the run's trainer, and close what was opened for it afterwards."""
     plan, folder, bare = run.plan, run.folder, vec_env_over(run.pool, run.config)
     run = replace(run, config=settled(run.config, bare))
-    envs = wrap(bare, run.config, training=True)
+    files = OwnFiles.of(run.config) if run.checkpoint else OwnFiles()
+    with files.kept():
+        envs = wrap(bare, run.config, training=True)
     start = _read_warm_start(run)
     config = start.adopted(run.config) if start else run.config
     policy = choose_policy(config, envs.observation_space)
@@ -73,7 +77,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         backend = Backend(engine.backend, engine.graphs) if engine.backend else None
         model = build_model(config, envs, policy, device, backend)
         if start and not run.checkpoint:
-            start.load_into(model, config.env.id)
+            start.load_into(model)
             restrict_observations(model.policy, config.policy, fresh=False)
         # Berth's own classes have given the audit's warnings already.
         enforce([found for found in audit(model) if found.misplaced or not engine_of(model)])
@@ -82,9 +86,10 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         _check_engine(model, backend, placement)
         placement.check()
 
-        metrics = MetricsFile(folder.path, resuming=run.checkpoint is not None)
+        metrics = MetricsFile(folder, resuming=run.checkpoint is not None)
         tracker = stack.enter_context(tracking(model, run, metrics, placement.as_json()))
-        with needing_wandb(config.tracker):  # W&B's own callback looks for an open run
+        # W&B's own callback looks for an open run.
+        with needing_wandb(config.tracker), files.kept():
             callbacks = build_callbacks(config)
         native = config.vecenv.name == "native" and not config.algo.population_based
         if native and bare.get_attr(SPENDS_RESET_STEPS, 0)[0]:
@@ -98,10 +103,10 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
 def _read_warm_start(run: RunContext) -> WarmStart | None:
     if (typed := run.config.init_from) is None:
         return None
-    original = Path(typed).expanduser()
-    if not run.checkpoint and original.is_file():
-        run.folder.write_files({WARM_START_COPY: original.read_bytes()})
-    return WarmStart.read(typed, run.folder.path / WARM_START_COPY)
+    copy = run.folder.path / WARM_START_COPY
+    if not copy.exists():
+        copy_warm_start(Path(typed).expanduser(), run.config.env.id, run.folder.path)
+    return WarmStart.read(typed, copy)
 
 
 def _set_up_learner(config: Config, run: RunContext, policy: str) -> tuple[LearnerSetup, str]:

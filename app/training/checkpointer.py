@@ -1,9 +1,11 @@
 """Save and restore checkpoints. `Checkpointer.__init__` lists everything that one holds."""
 
 import contextlib
+import copy
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -13,9 +15,9 @@ from ..algorithms.accelerated import synchronise
 from ..algorithms.saving import policy_files
 from ..devices.learner_setup import LearnerSetup
 from ..errors import BerthError, RequestError, describe
-from ..runs.checkpoints import Checkpoints, State
+from ..runs.checkpoints import Checkpoints, State, kept_policy
 from ..runs.run_status import model_timesteps
-from .exactness import EnvEpisodes, Exactness, unsaved_states
+from .exactness import EnvStates, Exactness
 from .health import check_weights
 from .model_state import Logs, Networks, Progress, ReplayBuffer, RngState, Wrappers
 from .run import RunContext
@@ -26,6 +28,20 @@ log = logging.getLogger(__name__)
 _AUTO_STEPS = 100_000
 # Unless a number of steps was asked for, saving may take one part in this many of the time.
 _BUDGET = 50
+# Copies in memory may take one part in this many of the time, and this many seconds in a burst.
+_HOLD_BUDGET = 100
+_HOLD_SECONDS = 0.1
+_ENDED_MID_STEP = "a callback ended the run in the middle of a step"
+_STOPPED_MID_ROLLOUT = "the run was stopped in the middle of a long rollout"
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A checkpoint that is not written yet."""
+
+    timesteps: int
+    state: State | None  # None under `checkpoint.every=0`
+    files: dict[str, bytes]  # the policy's
 
 
 class Stateful(Protocol):
@@ -52,13 +68,17 @@ class Checkpointer:
         """`others` are the periodic evaluation and the metrics file."""
         self._config, self._folder, self._model = run.config, run.folder, model
         self._rng = RngState(model)
-        self._episodes = EnvEpisodes(run.config, run.pool)
-        users = UsersObjects(run.config, model, callbacks)
-        kinds = (Networks, Progress, Wrappers, Logs, ReplayBuffer)
-        self._model_parts: list[Stateful] = [users, *(kind(model) for kind in kinds), self._rng]
+        self._envs = EnvStates(run.pool)
+        self._users = UsersObjects(model, callbacks, run.pool.neighbours())
+        self._learned: list[Stateful] = [kind(model) for kind in (Networks, Progress, Wrappers)]
+        self._replay = ReplayBuffer(model)
+        self._model_parts: list[Stateful] = [self._users, *self._learned, Logs(model), self._rng]
         self._others = others
-        self._exactness = Exactness(run, setup, model, self._episodes, users)
-        self._warned: set[str] = set()
+        self._exactness = Exactness(run, setup, model)
+        self._has_replay = getattr(model, "replay_buffer", None) is not None
+        self._held: Copy | None = None
+        self._updated_at = 0  # the timesteps of the last finished update
+        self._hold_after = 0.0
         self._saved_steps, self._saved_at, self._cost = 0, time.monotonic(), 0.0
         # A resume may start from before this: after an env's failure, or a damaged checkpoint.
         self._model_steps = model_timesteps(run.folder.path)
@@ -79,23 +99,85 @@ class Checkpointer:
 
         A callback that ends training leaves it `mid_step`: the envs have moved, and SB3 has not.
         """
-        start, steps = time.monotonic(), self._model.num_timesteps
+        start = time.monotonic()
+        self._rng.noise_drawn &= not last
+        self._held = self._copy(_ENDED_MID_STEP if mid_step else None)
+        self._write(self._held)
+        self._cost = self._saved_at - start
+        log.debug("Saved at %s steps in %.3f s", f"{self._saved_steps:,}", self._cost)
+
+    def on_update(self) -> None:
+        """Note that an update has finished."""
+        self._updated_at = self._model.num_timesteps
+
+    def hold(self) -> None:
+        """Between updates, keep a checkpoint in memory for `save_last_update`, if that is cheap."""
+        start = time.monotonic()
+        if start < self._hold_after or (self._held and self._held.timesteps == self._updated_at):
+            return
+        self._held = self._copy(None)
+        cost = time.monotonic() - start
+        self._hold_after = max(self._hold_after, start - _HOLD_SECONDS * _HOLD_BUDGET)
+        self._hold_after += cost * _HOLD_BUDGET
+
+    def save_last_update(self, *, updating: bool) -> bool:
+        """Save the last finished update, though training has gone on. Any thread may call it.
+
+        It calls no env. While the networks are `updating` it may be unable to, and returns False.
+        """
+        held = self._held
+        is_current = held is not None and held.timesteps == self._updated_at
+        if self._updated_at == self._saved_steps:
+            return True
+        if held and is_current and not self._has_replay:
+            self._write(held)
+            return True
+        if held is None or updating:
+            return False
+        self._write(self._brought_up_to_date(held))
+        return True
+
+    def _brought_up_to_date(self, held: Copy) -> Copy:
+        """Put what has been learned since into an earlier copy, whose episodes are then void."""
+        model = self._model
+        synchronise(model)
+        if not self._has_replay:  # the rollout is dropped, where a replay buffer keeps its steps
+            model.num_timesteps = self._updated_at
+        state = None
+        if held.state is not None:
+            parts = held.state["model"] | _state_of([self._users, *self._learned])
+            state = held.state | {"model": parts, "cut_short": _STOPPED_MID_ROLLOUT}
+            state |= _state_of(self._others)
+        return Copy(model.num_timesteps, state, policy_files(model))
+
+    def _copy(self, cut_short: str | None) -> Copy:
+        """The replay buffer is too large to copy, so `_write` adds it."""
         synchronise(self._model)
         check_weights(self._model)
+        state = None
         if self._config.checkpoint.every != 0:
-            self._rng.noise_drawn &= not last
-            state = {"model": _state_of(self._model_parts), "mid_step": mid_step}
-            state |= _state_of([self._episodes, *self._others, self._exactness])
-            for problem in set(unsaved_states(state)) - self._warned:
-                self._warned.add(problem)
-                log.warning("%s. Checkpoints leave it out, so a resume will not be exact.", problem)
-            Checkpoints(self._folder.path).save(steps, state, self._config.checkpoint.keep)
+            self._users.claim()
+            state = _state_of([self._envs, *self._others]) | self._exactness.state_dict()
+            users, *others = self._model_parts
+            state["model"] = users.state_dict() | copy.deepcopy(_state_of(others))
+            state["cut_short"] = cut_short
+        return Copy(self._model.num_timesteps, state, policy_files(self._model))
+
+    def _write(self, written: Copy) -> None:
+        steps, settings = written.timesteps, self._config.checkpoint
+        if settings.every and steps // settings.every > self._saved_steps // settings.every:
+            self._folder.write_files(written.files, kept_policy(steps))
+        if written.state is not None:
+            self._exactness.name_gaps(written.state)
+            state = written.state | {"model": written.state["model"] | self._replay.state_dict()}
+            checkpoints = Checkpoints(self._folder.path)
+            if checkpoints.read_config() is None:  # the folder has gone to another file system
+                checkpoints.write_config(self._config.written)
+            checkpoints.save(steps, state, settings.keep)
         if steps >= self._model_steps:
-            self._folder.write_files(policy_files(self._model))
-        self._folder.update(timesteps=steps, saved_timesteps=steps)
+            self._folder.write_files(written.files)
+        self._folder.note_code(timesteps=steps, saved_timesteps=steps)
         self._saved_steps, self._saved_at = steps, time.monotonic()
-        self._cost = self._saved_at - start
-        log.debug("Saved at %s steps in %.3f s", f"{steps:,}", self._cost)
 
     @contextlib.contextmanager
     def restoring(self, state: State | None) -> Iterator[None]:
@@ -105,22 +187,28 @@ class Checkpointer:
         """
         if state is None:
             yield
+            self._users.keeper.started()
             return
-        self._episodes.load_state_dict(state)  # first, since envs may draw random numbers
+        self._users.claim()
+        self._envs.load_state_dict(state)  # first, since envs may draw random numbers
         self._restore_model(state)
         for part in self._others:
             part.load_state_dict(state)
         yield
+        self._users.keeper.started()
         if self._config.callbacks:
-            self._episodes.load_env_states(state)
+            self._users.claim()
+            self._envs.load_again(state)
             self._restore_model(state)
-        self._exactness.load_state_dict(state)
+        self._users.claim()
+        now = self._envs.state_dict() | {"model": self._users.state_dict()}
+        self._exactness.conclude(state, now, self._envs.obstacle)
         self._saved_steps = self._model.num_timesteps
         self._folder.update(timesteps=self._saved_steps, saved_timesteps=self._saved_steps)
 
     def _restore_model(self, state: State) -> None:
         try:
-            for part in self._model_parts:
+            for part in (*self._model_parts, self._replay):
                 part.load_state_dict(state["model"])
         except (RuntimeError, ValueError, KeyError) as error:
             raise RequestError(

@@ -85,6 +85,9 @@ class LearnSteps:
         model = self._model
         if self._on_policy:
             model._update_current_progress_remaining(model.num_timesteps, self._total)
+        # The last rollout runs past the total. A schedule that a callback sets must not see that.
+        model._current_progress_remaining = max(model._current_progress_remaining, 0.0)
+        if self._on_policy:
             model.train()
         elif model.num_timesteps > model.learning_starts:
             count = model.gradient_steps if model.gradient_steps >= 0 else self._collected

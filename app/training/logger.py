@@ -78,7 +78,8 @@ def tracking(
         if isinstance(shielded.inner, TensorBoard):
             folder, board = run.path / "tensorboard", shielded.inner
     if "wandb" in config.tracker.name:
-        each.append(Shielded("W&B", lambda: WeightsAndBiases(config.tracker, described, gpus, run)))
+        settings = config.tracker, described, gpus, run, start
+        each.append(Shielded("W&B", lambda: WeightsAndBiases(*settings)))
     each.append(Shielded("The console", lambda: console_tracker(config.rounded_timesteps)))
     trackers = Trackers(each)
     with trackers.closing():

@@ -29,6 +29,12 @@ _COUNTERS = (
 )
 _SDE = ("exploration_mat", "exploration_matrices")
 _OBSERVATIONS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+# The attributes of a model that the parts here save.
+MODEL_ATTRIBUTES = (
+    *_COUNTERS,
+    *_OBSERVATIONS,
+    *("start_time", "ep_info_buffer", "ep_success_buffer", "weights", "_last_lstm_states"),
+)
 
 
 class _Part:
@@ -84,11 +90,11 @@ class Wrappers(_Part):
     """The normaliser's statistics, the stacked frames, and the action noise."""
 
     def state_dict(self) -> State:
-        holders = _holders(self._model)
-        return {"wrappers": [{n: getattr(owner, n) for n in names} for owner, names in holders]}
+        found = holders(self._model)
+        return {"wrappers": [{n: getattr(owner, n) for n in names} for owner, names in found]}
 
     def load_state_dict(self, state: State) -> None:
-        for (owner, _), saved in zip(_holders(self._model), state["wrappers"], strict=True):
+        for (owner, _), saved in zip(holders(self._model), state["wrappers"], strict=True):
             vars(owner).update(copy.deepcopy(saved))
 
 
@@ -109,7 +115,7 @@ class Logs(_Part):
             buffer.clear()
             buffer.extend(saved)
         for name, value in state["unlogged"].items():
-            exclude = tuple(state.get("excluded", {}).get(name, ()))  # older checkpoints lack it
+            exclude = tuple(state["excluded"].get(name, ()))
             model.logger.record(name, int(value) if name == "train/n_updates" else value, exclude)
 
 
@@ -122,7 +128,7 @@ class ReplayBuffer(_Part):
         buffer = buffer.on_host() if isinstance(buffer, DeviceBuffer) else buffer
         rows = buffer.size() + 1  # `optimize_memory_usage` keeps the next observation one row ahead
         shape = buffer.buffer_size, buffer.n_envs
-        arrays = {k: Bulk(a[:rows] if a.shape[:2] == shape else a) for k, a in _arrays_of(buffer)}
+        arrays = {k: Bulk(a[:rows] if a.shape[:2] == shape else a) for k, a in arrays_of(buffer)}
         return {"replay": {"pos": buffer.pos, "full": buffer.full, "arrays": arrays}}
 
     def load_state_dict(self, state: State) -> None:
@@ -131,11 +137,12 @@ class ReplayBuffer(_Part):
             if (buffer.pos, buffer.full) == (replay["pos"], replay["full"]):
                 return  # it has been read already, or is empty
             buffer.pos, buffer.full = replay["pos"], replay["full"]
-            for name, array in _arrays_of(buffer):
+            for name, array in arrays_of(buffer):
                 replay["arrays"][name].read_into(array)
 
 
-def _arrays_of(buffer: object) -> Iterator[tuple[str, np.ndarray]]:
+def arrays_of(buffer: object) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield a buffer's arrays, each under its attribute and any key."""
     for name, value in vars(buffer).items():
         for key, array in value.items() if isinstance(value, dict) else [("", value)]:
             if isinstance(array, np.ndarray) and array.ndim and not array.dtype.hasobject:
@@ -186,8 +193,8 @@ def _as_arrays(tensors: State) -> State:
     return arrays
 
 
-def _holders(model: Any) -> Iterator[tuple[Any, tuple[str, ...]]]:
-    """The objects around the model that have state, each with the attributes that hold it."""
+def holders(model: Any) -> Iterator[tuple[Any, tuple[str, ...]]]:
+    """Yield the objects around the model that have state, each with the attributes that hold it."""
     envs = model.env
     while isinstance(envs, VecEnvWrapper):
         if isinstance(envs, VecNormalize):

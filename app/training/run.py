@@ -11,9 +11,11 @@ from pathlib import Path
 
 from .. import terminal
 from ..config.schema import Config
+from ..config.variables import variables_in
 from ..devices.device_plan import Plan
 from ..devices.diagnose import diagnose
 from ..devices.inventory import Inventory
+from ..envs.own_files import OwnFiles
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
 from ..errors import BerthError, Stopped, describe
@@ -22,8 +24,9 @@ from ..process.parent import set_planned_variables
 from ..process.signals import GracePeriod
 from ..runs.checkpoints import Checkpoints, State
 from ..runs.folder import RunFolder
+from ..runs.lock import asked_to_stop
 from ..runs.metrics import cut_metrics
-from ..snapshots.choice import running_version
+from ..snapshots.choice import CodeInUse
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class RunContext:
     inventory: Inventory
     plan: Plan
     folder: RunFolder
+    code: CodeInUse
     stop: GracePeriod
     pool: Pool
     eval_pool: Callable[[], Pool]  # starts it, unless it has been started
@@ -55,14 +59,15 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
         threads = saved["conditions"]["device.threads"]
         config = replace(config, device=replace(config.device, threads=threads))
     set_planned_variables(plan.learner.variables)
-    folder = RunFolder.open(path, config.total_timesteps, running_version())
+    code = CodeInUse(path, variables_in(config.written | {"tracker": None}))
+    folder = RunFolder.open(path, config.total_timesteps, code.history)
 
     def last_words(stopped: Stopped) -> None:
         folder.abandon()
         terminal.out.show_cursor()
         log.info("%s The last save is at %s steps.", stopped, f"{folder.record.timesteps:,}")
 
-    stop, cores = GracePeriod(last_words), plan.allocation.cores
+    stop, cores = GracePeriod(last_words, asked_to_stop.is_set), plan.allocation.cores
     with (
         stop.watching(),
         _undoing_a_failed_extension(folder, config, saved),
@@ -72,7 +77,8 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
     ):
         folder.write_json("plan.json", plan.as_json(plan.expected))
         detach(path)
-        pool = start_pool(config, config.vecenv.n_envs, plan.workers, cores=cores)
+        n_envs = config.vecenv.n_envs
+        pool = start_pool(config, n_envs, plan.workers, cores=cores, resumes=bool(saved))
         pools.push(pool)
 
         @functools.cache
@@ -82,12 +88,15 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
             pools.push(eval_pool)
             return eval_pool
 
-        # Now, so that its worker starts while torch loads. But a simulator may need none.
-        if plan.eval_envs and plan.evaluator is None and config.vecenv.name != "native":
+        # Now, so that its worker starts while torch loads. But a simulator may need none, and
+        # training's envs must be the first to open any file.
+        early = config.vecenv.name != "native" and not OwnFiles.of(config).starts
+        if plan.eval_envs and plan.evaluator is None and early:
             start_eval_pool()
-        context = config, inventory, plan, folder, stop, pool, start_eval_pool, saved
+        context = config, inventory, plan, folder, code, stop, pool, start_eval_pool, saved
         import_and_train(RunContext(*context))
-    log.info("Finished %s steps. Saved %s", f"{folder.record.timesteps:,}", path / "model.zip")
+    steps = f"{folder.record.timesteps:,}"
+    log.info("Finished %s steps. Saved %s", steps, folder.path / "model.zip")
     return folder.record.eval_return
 
 

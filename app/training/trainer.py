@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import shlex
+import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,7 +16,8 @@ from ..algorithms.audit import audit_optimizers, enforce
 from ..config.algorithms import OnPolicy
 from ..devices.verification import PlacementMonitor
 from ..envs.failures import EnvFailed
-from ..errors import BerthError, RequestError, Stopped
+from ..envs.own_files import OwnFiles
+from ..errors import BerthError, RequestError
 from ..tracking.tracker import Tracker
 from .checkpointer import Checkpointer
 from .health import check_losses, check_not_from_nan
@@ -28,6 +30,10 @@ log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 0.25
 _PLACEMENT_SECONDS = 15.0
+
+
+class _CutShort(BaseException):
+    """A stop has ended an evaluation."""
 
 
 @dataclass(eq=False)
@@ -44,6 +50,10 @@ class Trainer:
     simulation: Simulation
     _next_progress = _next_placement_check = 0.0
     _optimizers_audited = _collecting = False
+    # Held to save, or to change `_updating`, since a stop may save from another thread.
+    _turn: threading.RLock = field(default_factory=threading.RLock)
+    _updating = False
+    _stopping = False  # once a stop has its save, or training is over
 
     def train(self) -> None:
         """Train to the config's total, or until a callback or a signal ends the run."""
@@ -57,6 +67,9 @@ class Trainer:
         except Exception as error:
             self._explain(error)
             raise
+        finally:
+            with self._turn:
+                self._stopping = True
 
     def _loop(self) -> None:
         hooks = Hooks(step=self._on_step, rollout_start=self.checkpointer.on_rollout_start)
@@ -75,11 +88,16 @@ class Trainer:
     def _between_updates(self) -> None:
         """The last update is complete here, and the next rollout has not begun."""
         self._check_update()
-        with contextlib.suppress(Stopped):  # a resume will make this evaluation
-            self.evaluation.evaluate_if_due(self.model, self.run.stop.check)
-        if self.run.stop.number is not None or self.checkpointer.due():
-            self.checkpointer.save()
-            self._stop_if_asked()
+        with self._own_turn():
+            self._updating = False
+            self.checkpointer.on_update()
+        with contextlib.suppress(_CutShort):  # a resume will make this evaluation
+            self.evaluation.evaluate_if_due(self.model, self._check_evaluation)
+        with self._own_turn():
+            if self.run.stop.number is not None or self.checkpointer.due():
+                self.checkpointer.save()
+                self._stop_if_asked()
+            self.checkpointer.hold()
         self._verify_placement_if_due()
         self._collecting = True
 
@@ -102,21 +120,49 @@ class Trainer:
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
-        with self.checkpointer.restoring(self.run.checkpoint):
+        files = OwnFiles.of(self.run.config) if self.run.checkpoint else OwnFiles()
+        with self.checkpointer.restoring(self.run.checkpoint), files.kept():
             yield
         if data := self.simulation.start():
             self.placement.record("data", data)
         self.checkpointer.on_rollout_end()
-        self.run.stop.seconds = self.run.config.checkpoint.grace
+        self.run.code.check_models(self.run.config.written)  # which a first reset may have loaded
+        self.run.folder.note_code()
+        self.run.stop.protect(self.run.config.checkpoint.grace, self._save_for_stop)
+
+    @contextlib.contextmanager
+    def _own_turn(self) -> Iterator[None]:
+        """Keep a stop's thread from saving within the block. If it has saved, stop."""
+        with self._turn:
+            if self._stopping:
+                self.run.stop.check()
+            yield
+
+    def _save_for_stop(self) -> bool:
+        """Save the last finished update, for a stop that cannot wait for the next."""
+        with self._turn:
+            if not self._stopping and self.checkpointer.save_last_update(updating=self._updating):
+                self._stopping = True
+                self._say_saved()
+                return True
+        return False
+
+    def _check_evaluation(self) -> None:
+        if self.run.stop.number is not None:
+            raise _CutShort
 
     def _on_step(self) -> None:
+        if self.run.stop.number is not None and self.run.stop.is_overdue():
+            self._save_for_stop()
+            self.run.stop.check()
         if (now := time.monotonic()) >= self._next_progress:
             self._next_progress = now + _PROGRESS_SECONDS
             self.tracker.progress(self.model.num_timesteps)
             self._verify_placement_if_due()  # since a rollout may take hours
 
     def _after_rollout(self) -> None:
-        self._collecting = False
+        with self._own_turn():
+            self._collecting, self._updating = False, True
         self.checkpointer.on_rollout_end()
         self.simulation.log_metrics()
         # SB3 would count these iterations from the last resume, and so log at other steps.
@@ -144,24 +190,37 @@ class Trainer:
         if self.model.logger.name_to_value:  # the last update's metrics
             self.model.dump_logs()
         self.tracker.progress(self.model.num_timesteps)
+        with self._own_turn():
+            self._updating = False
+            self.checkpointer.on_update()
         evaluated = False
-        with contextlib.suppress(Stopped):
-            self.evaluation.finish(self.model, self.run.stop.check)
+        with contextlib.suppress(_CutShort):
+            self.evaluation.finish(self.model, self._check_evaluation)
             evaluated = True
-        self.checkpointer.save(last=True, mid_step=self._collecting)
+        with self._own_turn():
+            self.checkpointer.save(last=True, mid_step=self._collecting)
+            self._stopping = True
         if not evaluated:
             self._stop_if_asked()
         self.placement.check()
 
     def _stop_if_asked(self) -> None:
         if self.run.stop.number is not None:
-            steps, folder = f"{self.model.num_timesteps:,}", shlex.quote(str(self.run.folder.path))
-            log.info("Saved at %s steps. To go on: berth resume %s", steps, folder)
+            self._stopping = True
+            self._say_saved()
             self.run.stop.check()
+
+    def _say_saved(self) -> None:
+        folder = self.run.folder
+        steps, path = f"{folder.record.saved_timesteps:,}", shlex.quote(str(folder.path))
+        log.info("Saved at %s steps. To go on: berth resume %s", steps, path)
 
     def _explain(self, error: Exception) -> None:
         """Raise a clearer error where the cause is known, and keep the model if an env failed."""
         model, folder = self.model, self.run.folder
+        if folder.has_moved:  # the user's own code may have failed to find it
+            with self._turn:
+                self.checkpointer.save_last_update(updating=self._updating)
         reached = max(model.num_timesteps, folder.record.saved_timesteps)
         folder.record = replace(folder.record, timesteps=reached)
         if "before the end of the first episode" in str(error):  # SB3's has no class of its own

@@ -12,8 +12,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import cloudpickle
-
 from ...devices import host
 from ...devices.allocation import Allocation, Needs
 from ...devices.gpu import GIB, MASK, Gpu
@@ -21,6 +19,7 @@ from ...devices.inventory import Inventory, take_inventory
 from ...devices.planner import THREADS
 from ...errors import RequestError
 from ...process.parent import replace_inherited
+from ...process.pickling import dumps
 from ...runs.atomic import atomic_files
 from ...runs.folder import read_record, record_death
 from ..job import Job
@@ -73,7 +72,7 @@ class SchedulerExecutor(Executor):
         for name in (BEGUN, STOP):
             (job.folder / name).unlink(missing_ok=True)
         return JobOrder(
-            job=cloudpickle.dumps(job),
+            job=dumps(job),
             working_dir=os.getcwd(),
             path=sys.path,
             threads={name: os.environ.get(name) for name in THREADS},
@@ -170,7 +169,7 @@ def run_agent(order: JobOrder, interrupted: Callable[[], bool]) -> tuple[Job, bo
 
 def ending(job: Job, again: bool) -> bytes:
     """Pack how a job ended, for the agent to return to the sweep."""
-    return bytes(cloudpickle.dumps((job.status, job.error, job.result, again)))
+    return dumps((job.status, job.error, job.result, again))
 
 
 def _granted(order: JobOrder) -> tuple[Inventory, Allocation]:

@@ -148,7 +148,12 @@ class _Process(Attempt):
         self._outcome: Outcome | None = None
         self._unsent: Callable[[], object] | None = function
         self._grace, self._deadline = grace, float("inf")
-        variables = {**variables, **as_holder(leases), "WANDB_SERVICE": None, "PYTHONUNBUFFERED": "1"}
+        variables = {
+            **variables,
+            **as_holder(leases),
+            "WANDB_SERVICE": None,
+            "PYTHONUNBUFFERED": "1",
+        }
         job.folder.mkdir(parents=True, exist_ok=True)
         with job.log.open("ab") as log:
             name = f"job {job.number}"

@@ -1,0 +1,61 @@
+"""Make copies that nobody can read who could not read their source."""
+
+import contextlib
+import functools
+import os
+import secrets
+import stat
+from pathlib import Path
+
+
+def write_copy(source: Path, content: bytes, target: Path) -> None:
+    """Write the contents of `source` to `target`, which is either whole or as it was."""
+    partial = target.with_name(f".{secrets.token_hex(4)}.partial")
+    mode = _mode_for(source, _group_of_new_files(target.parent), 0o644)
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def make_folder_like(source: Path, target: Path) -> None:
+    """Make the folder `target` for copies from the folder `source`, and likewise those above it."""
+    if not target.is_dir():
+        make_folder_like(source.parent, target.parent)
+        target.mkdir(_mode_for(source, _group_of_new_files(target.parent), 0o777), exist_ok=True)
+
+
+def _group_of_new_files(folder: Path) -> int:
+    status = folder.stat()
+    return status.st_gid if status.st_mode & stat.S_ISGID else os.getegid()
+
+
+def _mode_for(source: Path, group: int, most: int) -> int:
+    """Give the group and the others `most`, if they can read `source` and get to it."""
+    real = source.resolve()
+    readers = _allowed(real, group, stat.S_IROTH)
+    for folder in real.parents:
+        readers &= _entered(folder, group)
+    return most & (0o700 | readers)
+
+
+@functools.cache
+def _entered(folder: Path, group: int) -> int:
+    return _allowed(folder, group, stat.S_IXOTH)
+
+
+def _allowed(path: Path, group: int, right: int) -> int:
+    """Return the permission bits of those who have a right: 0o070 for `group`, 0o007 for others."""
+    try:
+        status = path.stat()
+    except OSError:
+        return 0
+    with contextlib.suppress(OSError, AttributeError):
+        if "system.posix_acl_access" in os.listxattr(path):  # the bits do not tell, then
+            return 0
+    for_group = bool(status.st_mode & right << 3)
+    if status.st_mode & right and for_group:
+        return 0o077
+    return 0o070 if for_group and status.st_gid == group else 0
