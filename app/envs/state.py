@@ -13,7 +13,7 @@ _NOT_STATE = (
     *("_ezpickle_args", "_ezpickle_kwargs"),
 )
 _LIBRARIES_NOT_STATE = (
-    *("t_start", "episode_start_time", "_started", "recorder", "latest"),
+    *("t_start", "episode_start_time", "_started", "recorder", "latest", "finished"),
     *("mujoco_renderer", "screen", "clock", "surf"),
 )
 

@@ -111,7 +111,7 @@ class Graph:
 
     def checksums(self) -> dict[str, int]:
         """Return a checksum of all that is under each label."""
-        sums: Counter[str] = Counter()
+        sums: Counter[str] = Counter({self.nodes[name].label: 0 for name in self._view.roots})
         for key, node in self.nodes.items():
             if self.is_top(key):
                 for name, value in node.attributes.items():
@@ -219,6 +219,8 @@ class Graph:
             return
         scope, code = function.__globals__, function.__code__
         if code in self._read_code or not self._ownership.owns(scope.get("__name__")):
+            return
+        if code.co_filename.startswith("<"):  # such as a dataclass's own methods
             return
         self._read_code.add(code)
         names = names_in(code)

@@ -65,7 +65,8 @@ class Keeper:
     ) -> None:
         self._name, self._view, self._neighbours = name, view, neighbours
         first = view()
-        self._ownership = Ownership({package_of(type(r).__module__) for r in first.roots.values()})
+        classes = (base for root in first.roots.values() for base in type(root).__mro__)
+        self._ownership = Ownership({package_of(each.__module__) for each in classes})
         made = Graph(first, self._ownership)
         self._made = {key: _kept(node, _MOST_COPIED) for key, node in made.nodes.items()}
         self._originals = {key: _reference(made, key) for key in made.nodes}

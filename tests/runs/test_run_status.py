@@ -1,22 +1,14 @@
 import errno
 import json
-import random
-import threading
 import zipfile
 from pathlib import Path
 
-import gymnasium as gym
-import numpy as np
 import pytest
-import torch
 
-from berth.algorithms.saving import normalizer_of
 from berth.errors import BerthError
 from berth.runs.checkpoints import Checkpoints
-from berth.runs.fingerprint import differing, fingerprint
 from berth.runs.run_status import run_status
-
-LEVELS = {"reached": 0}
+from berth.runs.sb3_file import normalizer_of
 
 
 @pytest.mark.parametrize(
@@ -59,34 +51,6 @@ def test_an_io_error_does_not_mark_a_checkpoint_as_damaged(tmp_path, monkeypatch
     assert (checkpoints.latest()["steps"], len(checkpoints.files())) == (2, 2)
 
 
-class Holder:
-    made = 0
-
-    def __init__(self):
-        self.numbers, self.tensor, self.lock = np.zeros(3), torch.zeros(2), threading.Lock()
-        self.nested, self.draws, self.itself = {"deep": [[0]]}, random.Random(0), self
-
-
-@pytest.mark.parametrize(
-    ("change", "name"),
-    [
-        (lambda holder: holder.numbers.fill(1), "Holder.numbers"),
-        (lambda holder: holder.tensor.add_(1), "Holder.tensor"),
-        (lambda holder: holder.nested["deep"][0].append(0), "Holder.nested"),
-        (lambda holder: holder.draws.random(), "Holder.draws"),
-        (lambda holder: setattr(holder, "made", -1), "Holder.made"),
-        (lambda holder: setattr(holder, "late", 0), "Holder.late"),
-        (lambda holder: setattr(Holder, "made", Holder.made + 1), "Holder.made"),
-        (lambda holder: LEVELS.update(reached=LEVELS["reached"] + 1), ".LEVELS"),
-    ],
-)
-def test_a_fingerprint_names_what_has_changed_and_nothing_else(change, name):
-    before, holder = fingerprint(Holder()), Holder()
-    change(holder)
-    [found] = differing(before, fingerprint(holder))
-    assert found.endswith(name)
-
-
 @pytest.mark.parametrize(
     ("model", "files", "expected"),
     [
@@ -106,9 +70,3 @@ def test_init_from_takes_the_models_own_normalisation(tmp_path, model, files, ex
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert normalizer_of(tmp_path / model, "Ant-v5") == (expected and tmp_path / expected)
-
-
-def test_printing_a_space_is_no_change_of_state():
-    env = gym.make("Pendulum-v1").unwrapped
-    before = fingerprint(env)
-    assert "Box" in repr(env.observation_space) and fingerprint(env) == before

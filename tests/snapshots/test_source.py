@@ -1,11 +1,14 @@
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from berth.snapshots import source
-from berth.snapshots.source import read_source
+from berth.snapshots.source import find_project, read_source
 from tests.running import ROOT
 
 
@@ -26,41 +29,129 @@ def nothing_else_on_the_path(monkeypatch):
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if "/tests" not in entry])
 
 
-def test_only_source_is_taken(tmp_path):
-    wanted = ["env.py", "pkg/__init__.py", "pkg/outputs/__init__.py", "third-party/lib.py"]
-    others = ["data.csv", ".hidden/a.py", "outputs/a.py", "ignored/a.py", "secret.py"]
-    others += ["venv/pyvenv.cfg", "venv/a.py", "exp/run.json", "exp/a.py", "third-party/local.py"]
-    write(tmp_path, dict.fromkeys([*wanted, *others], ""))
-    write(tmp_path, {".gitignore": "ignored/\nsecret.py", "third-party/.gitignore": "local.py"})
+def files_in(folder):
+    return sorted(read_source(find_project(folder)).files)
+
+
+def test_modules_and_small_data_are_taken(tmp_path):
+    wanted = ["env.py", "ignored/a.py", "pkg/__init__.py", "pkg/outputs/__init__.py", "task.yaml"]
+    others = ["data.csv", ".hidden/a.py", "outputs/a.py", "ignored/keys.json", "lib/local.json"]
+    others += ["venv/pyvenv.cfg", "venv/a.py", "exp/run.json", "exp/a.py"]
+    write(tmp_path, dict.fromkeys([*wanted, *others], "") | {"large.json": " " * 2**21})
+    write(tmp_path, {".gitignore": "ignored/", "lib/.gitignore": "local.json"})
     (tmp_path / "pkg/loop").symlink_to(tmp_path)
     git(tmp_path, "init")
-    git(tmp_path / "third-party", "init")
-    assert sorted(read_source(tmp_path / "pkg").files) == [f"0/{name}" for name in wanted]
-    assert "1/a.py" in read_source(tmp_path / "ignored").files
+    git(tmp_path / "lib", "init")
+    assert files_in(tmp_path / "pkg") == [f"0/{name}" for name in wanted]
+    assert "1/a.py" in files_in(tmp_path / ".hidden")
 
 
-def test_the_version(tmp_path):
-    project = write(tmp_path / "project", {"env.py": "A = 1", "notes.txt": ""})
-    plain = read_source(project).version
-    assert (plain.git_commit, plain.git_dirty) == (None, None)
+def test_how_the_project_stands_in_git(tmp_path):
+    def state():
+        project = find_project(tmp_path)
+        return project.git_commit and len(project.git_commit), project.git_dirty
+
+    write(tmp_path, {"env.py": "A = 1"})
+    assert state() == (None, None)
     for command in (["init"], ["add", "."], ["commit", "-m", "first"]):
-        git(project, *command)
-    clean = read_source(write(project, {"results.csv": ""})).version
-    assert (clean.code_hash, len(clean.git_commit), clean.git_dirty) == (plain.code_hash, 40, False)
-    project = project.rename(tmp_path / "moved")
-    assert read_source(project).version == clean
+        git(tmp_path, *command)
+    write(tmp_path, {"results.csv": "", "run/run.json": "", "run/copy.py": ""})
+    assert state() == (40, False)
     for name in ("new.py", "env.py"):
-        changed = read_source(write(project, {name: "A = 2"})).version
-        assert changed.git_dirty and changed.code_hash != clean.code_hash
-        (project / "new.py").unlink(missing_ok=True)
+        write(tmp_path, {name: "A = 2"})
+        assert state() == (40, True)
+        (tmp_path / "new.py").unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_BYTES", "MAX_LOOKED_AT"])
-def test_past_a_limit_nothing_is_claimed(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(source, limit, 3)
-    found = read_source(write(tmp_path, {f"vendor/m{n}.py": "A = 1" for n in range(5)}))
-    assert (found.files, found.version.code_hash) == ({}, None)
-    assert str(tmp_path) in found.too_large[0]
+def test_past_a_limit_the_top_of_the_project_is_taken(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "MAX_FILES", 2)
+    write(tmp_path, dict.fromkeys(["a/m1.py", "a/m2.py", "task.py", "task.yaml"], ""))
+    assert files_in(tmp_path) == ["0/task.py", "0/task.yaml"]
+
+
+def frozen(folder, script, before=""):
+    """What a script prints that runs as a job does, on the folder as it is now."""
+    start = f"""
+        import os, pathlib, sys
+        from berth.errors import RequestError
+        from berth.snapshots import source
+        from berth.snapshots.choice import CodeInUse, submitted_code
+
+        def refused(action):
+            try:
+                action()
+            except RequestError as error:
+                return pathlib.Path(str(error).split()[0]).name
+
+        {before}
+        sys.path += [".", "src"]
+        run = pathlib.Path("run").absolute()
+        run.mkdir()
+        submitted_code(True).freeze(run)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(start) + textwrap.dedent(script)]
+    said = subprocess.check_output(command, cwd=folder, env={"PYTHONPATH": str(ROOT)}, text=True)
+    return said.splitlines()
+
+
+def test_data_is_read_as_submitted_unless_the_job_writes_it(tmp_path):
+    write(tmp_path, dict.fromkeys(["a.yaml", "b.json", "c.json", "unread.json"], "old"))
+    script = """
+        assert not os.system("echo edited > a.yaml")
+        code = CodeInUse(run, {})
+        print(open("a.yaml").read(), pathlib.Path("a.yaml").read_text(), open("a.yaml").name)
+        print(os.read(os.open("a.yaml", os.O_RDONLY), 9).decode())
+        pathlib.Path("b.json").write_text("own")
+        pathlib.Path("c.part").write_text("moved"), os.replace("c.part", "c.json")
+        print(open("b.json").read(), open("c.json").read(), *code.history()[-1].code_files)
+    """
+    assert frozen(tmp_path, script) == ["old old a.yaml", "old", "own moved a.yaml"]
+
+
+def test_what_was_not_copied_is_copied_at_first_use_or_refused(tmp_path):
+    write(tmp_path, dict.fromkeys(["same.py", "edited.py", "same.json", "edited.json"], "A = 1"))
+    script = """
+        assert not os.system("sleep 0.05; echo A = 2 | tee edited.py edited.json new.py >/dev/null")
+        CodeInUse(run, {})
+        import same
+        open("same.json").read()
+        assert not os.system("echo A = 2 | tee same.py same.json >/dev/null")
+        print(__import__("importlib").reload(same).A, open("same.json").read())
+        print(*(refused(lambda: __import__(name)) for name in ("edited", "new")))
+        print(refused(lambda: open("edited.json")))
+    """
+    said = frozen(tmp_path, script, before="source.MAX_BYTES = 0")
+    assert said == ["1 A = 1", "edited.py new.py", "edited.json"]
+
+
+@pytest.mark.parametrize(
+    ("edited", "refusal"), [("arm.urdf", "arm.urdf"), ("hand.xml", "hand.xml"), ("x.xml", "None")]
+)
+def test_a_model_that_native_code_reads_must_be_unchanged(tmp_path, edited, refusal):
+    files = {"env.py": "MODEL = 'models/arm.urdf'", "models/arm.urdf": "<include file='hand.xml'/>"}
+    write(tmp_path, files | {"models/hand.xml": "", "models/x.xml": ""})
+    script = f"""
+        assert not os.system("echo >> models/{edited}")
+        code = CodeInUse(run, {{}})
+        import env
+        print(refused(lambda: code.check_models({{}})))
+    """
+    assert frozen(tmp_path, script) == [refusal]
+
+
+def test_a_copy_is_no_more_readable_than_its_source():
+    top = Path(tempfile.mkdtemp())  # pytest's own folders are private
+    try:
+        top.chmod(0o755)
+        write(top, dict.fromkeys(["open.py", "own.py", "group.py", "private/inside.py"], ""))
+        for name, mode in {"own.py": 0o600, "group.py": 0o640, "private": 0o700}.items():
+            (top / name).chmod(mode)
+        frozen(top, "", before="os.umask(0o022)")
+        modes = {p.name: p.stat().st_mode & 0o777 for p in top.glob("run/snapshot/*/0/**/*")}
+    finally:
+        shutil.rmtree(top)
+    expected = {"open.py": 0o644, "own.py": 0o600, "group.py": 0o640, "inside.py": 0o600}
+    assert modes == expected | {"private": 0o700}
 
 
 def test_imports_come_from_the_copy_and_data_from_where_it_was(tmp_path):
@@ -68,13 +159,9 @@ def test_imports_come_from_the_copy_and_data_from_where_it_was(tmp_path):
     files = {"pkg/__init__.py": "", "pkg/env.py": f"{reads}def value(): return 'frozen'"}
     files |= {"pkg/data.txt": "data", "space/gone.py": "A = 'kept'", "src/far.py": "A = 'far'"}
     script = """
-        import inspect, multiprocessing, pathlib, pkgutil, shutil, sys
-        from berth.snapshots.choice import submitted_code
+        import importlib.util, inspect, multiprocessing, pkgutil, shutil
 
-        sys.path += [".", "src"]
-        pathlib.Path("run").mkdir()
-        submitted_code(True).freeze(pathlib.Path("run").absolute())
-        pathlib.Path("pkg/env.py").write_text("def value(): return 'edited'")
+        assert not os.system("echo 'def value(): return 2' > pkg/env.py")
         pathlib.Path("pkg/generated.py").write_text("A = 'new'")
         shutil.rmtree("space"), shutil.rmtree("src")
         import far, pkg.env, pkg.generated, space.gone
@@ -83,8 +170,9 @@ def test_imports_come_from_the_copy_and_data_from_where_it_was(tmp_path):
             print(pool.apply(pkg.env.value), "frozen" in inspect.getsource(pkg.env.value))
         print(pkg.env.DATA, pkg.generated.A, space.gone.A, far.A)
         print(*(module.name for module in pkgutil.iter_modules(pkg.__path__)))
+        spec = importlib.util.spec_from_file_location("by_path", "pkg/env.py")
+        spec.loader.exec_module(by_path := importlib.util.module_from_spec(spec))
+        print(by_path.value())
     """
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    options = {"cwd": write(tmp_path, files), "env": {"PYTHONPATH": str(ROOT)}, "text": True}
-    said = subprocess.check_output(command, **options)
-    assert said.splitlines() == ["frozen True", "data new kept far", "env generated"]
+    said = frozen(write(tmp_path, files), script)
+    assert said == ["frozen True", "data new kept far", "env generated", "frozen"]
