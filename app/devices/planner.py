@@ -155,13 +155,14 @@ def _eval_worker_count(config: Config, has_workers: bool, has_evaluator: bool) -
     """With none, evaluation's envs are in the process that runs its policy."""
     if not config.eval.every:
         return 0
-    count = _worker_count(config, config.eval_env, eval_envs(config), cores=1)
+    is_own = not is_standard(config.eval_env)
+    count = _worker_count(config, config.eval_env, eval_envs(config), 1) if is_own else 1
     may_share = config.vecenv.name == "dummy" or config.vecenv.batched
     if has_evaluator:
         return 0 if may_share or count == 1 else count
     if has_workers:
         return count
-    return 0 if may_share or is_standard(config.eval_env) else count
+    return count if is_own and not may_share else 0
 
 
 def _users_threads(environ: Mapping[str, str]) -> int | None:

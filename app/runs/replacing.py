@@ -12,7 +12,7 @@ _LOOKED_AT = 2**24
 _SIGNS = {
     "report.csv": rb"\A(\xef\xbb\xbf)?row,env,rank,settings,finished,",
     "curves.csv": rb"\A(\xef\xbb\xbf)?env,label,run,seed,metric,timesteps,seconds,value",
-    "report.html": rb"Okabe and Ito's colours, which colour-blind readers|<g class=\"c\w\" data-group=",
+    "report.html": rb"/\* Okabe and Ito's colours, which colour-blind readers can tell apart",
     "table.tex": rb"\A% .*: the IQM over seeds, its 95",
     "aggregate.tex": rb"\A% Normalised by .*, with 95",
     "best.yaml": rb"\A# Trial \d+, with a return of",

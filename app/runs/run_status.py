@@ -141,7 +141,15 @@ def _record_outranks_journal(
         return False
     began = record["stays"][-1].get("from", "") if record.get("stays") else ""
     since = began > job.get("time", "") or job.get("status") == "finished"
+    if status == "finished" and not since and job.get("status") != "failed":
+        return not _asks_for_more(job, record)
     return since or status in ("queued", "running", "finished")
+
+
+def _asks_for_more(job: Mapping[str, Any], record: Mapping[str, Any]) -> bool:
+    """Say whether a sweep has queued a finished run to train further."""
+    total = float((job.get("config") or {}).get("total_timesteps", 0))
+    return bool(total > max(record.get("timesteps") or 0, record.get("total_timesteps") or 0))
 
 
 def find_runs_and_sweeps(

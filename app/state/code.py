@@ -3,6 +3,7 @@
 import dis
 import functools
 import importlib
+import inspect
 import itertools
 import sys
 import sysconfig
@@ -123,8 +124,8 @@ def signature(code: CodeType) -> int:
 
 def find_code(module: ModuleType, wanted: int) -> CodeType:
     """Find the code of a lambda or an inner function in its module, by its `signature`."""
-    loader: Any = module.__loader__
-    found = {signature(code): code for code in nested_code(loader.get_code(module.__name__))}
+    whole = compile(inspect.getsource(module), str(module.__file__), "exec", dont_inherit=True)
+    found = {signature(code): code for code in nested_code(whole)}
     return found[wanted]
 
 

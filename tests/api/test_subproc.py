@@ -108,3 +108,62 @@ def test_a_step_that_was_abandoned_does_not_answer_a_later_call():
 def test_what_cannot_work_is_refused(env_fns, options, message):
     with pytest.raises(berth.BerthError, match=message):
         berth.SubprocVecEnv(env_fns, **options)
+
+
+def test_only_the_standard_suites_share_a_process_unasked():
+    class Own(gym.Wrapper):
+        pass
+
+    def processes(makers, **options):
+        envs = berth.SubprocVecEnv(makers, **options)
+        found = envs._apply(lambda env: (os.getpid(), isinstance(env, Own)), None)
+        envs.reset()
+        envs.close()
+        return found
+
+    count = len(os.sched_getaffinity(0)) + 1
+    standard, own = lambda: gym.make("CartPole-v1"), lambda: Own(gym.make("CartPole-v1"))
+    assert len(set(processes([standard] * count))) < count
+    assert len(set(processes([own] * 2, workers=1))) == 1
+    mixed = processes([standard, *[own] * count])
+    assert [is_own for _, is_own in mixed] == [False, *[True] * count]
+    assert len(set(mixed[1:])) == count
+
+
+def test_envs_that_share_a_worker_get_their_own_arguments_and_no_class_is_redefined():
+    class Event:
+        scale = 1
+
+    class Noting(gym.Wrapper):
+        def note(self, events):
+            events.append(Event())
+            return events
+
+    envs = berth.SubprocVecEnv([lambda: Noting(gym.make("CartPole-v1"))] * 2, workers=1)
+    Event.scale = 10
+    answers = envs.env_method("note", [])
+    envs.close()
+    assert [[type(event) for event in events] for events in answers] == [[Event], [Event]]
+    assert Event.scale == 10
+
+
+def test_half_a_message_is_read_past_and_every_env_is_closed(tmp_path, monkeypatch):
+    class Large(gym.Wrapper):
+        def step(self, action):
+            return *super().step(action)[:4], {"frame": bytes(300_000)}
+
+        def close(self):
+            if not (tmp_path / "hung").exists():
+                (tmp_path / "hung").touch()
+                threading.Event().wait()
+            (tmp_path / "closed").touch()
+
+    monkeypatch.setenv("BERTH_PATIENCE", "1")
+    envs = berth.SubprocVecEnv([lambda: Large(gym.make("CartPole-v1"))] * 2, workers=1)
+    envs.reset()
+    envs.step_async(np.zeros(2, int))
+    assert envs.pool._workers[0].channel.receive_bytes()  # as Ctrl-C would have left it
+    assert envs.reset().shape == (2, 4)
+    envs.step_async(np.zeros(2, int))  # whose answer fills the pipe
+    envs.close()
+    assert (tmp_path / "closed").exists()

@@ -188,8 +188,8 @@ def held(*indices):
     return {card(index): [Holder("ada", 1, "node", "/runs/a")] for index in indices}
 
 
-def test_auto_takes_a_free_card_then_shares_the_emptiest_then_takes_the_cpu():
-    settings = config("algo=sac", "env=Pendulum-v1")
+def test_auto_takes_a_free_card_then_shares_the_emptiest_if_it_may_then_takes_the_cpu():
+    settings = config("algo=sac", "env=Pendulum-v1", "device.share=true")
     assert learner(plan_for(settings, node(holders=held(0, 1, 3)))).device == "cuda:2"
     gpus = [replace(gpu, used_memory=(30, 70, 10, 20)[gpu.index] * GIB) for gpu in cards()]
     sharing = plan_for(settings, node(gpus, holders=held(0, 2, 3)))
@@ -198,7 +198,25 @@ def test_auto_takes_a_free_card_then_shares_the_emptiest_then_takes_the_cpu():
     assert (learner(full).device, learner(full).why) == ("cpu", "auto: every GPU is largely full")
 
 
-def test_only_a_request_for_any_free_gpu_waits():
-    taken = node(holders=held(0, 1, 2, 3))
-    assert plan_for(config("device=cuda"), taken).allocation.waiting
-    assert not plan_for(config("device=cuda:1"), taken).allocation.waiting
+@pytest.mark.parametrize("device", ["auto", "cuda", "cuda:1"])
+def test_every_request_waits_for_a_leased_card_unless_it_shares(device):
+    taken, asked = node(holders=held(0, 1, 2, 3)), (OWN, f"device={device}")
+    assert plan_for(config(*asked), taken).allocation.waiting
+    assert not plan_for(config(*asked, "device.share=true"), taken).allocation.waiting
+
+
+@pytest.mark.parametrize(
+    ("overrides", "training", "evaluation"),
+    [
+        (("vecenv=subproc", "vecenv.n_envs=20"), 8, 1),
+        (("vecenv=subproc", "vecenv.n_envs=20", OWN), 20, 10),
+        (("vecenv.n_envs=20", "env.wrappers=[my_envs.Mine]"), 20, 10),
+        (("vecenv.n_envs=20", "vecenv.workers=2", OWN), 2, 2),
+        (("vecenv.n_envs=3", "eval.background=true", OWN), 3, 3),
+        (("vecenv.n_envs=1", OWN), 0, 1),
+        (("vecenv=dummy", "vecenv.n_envs=3", OWN), 0, 0),
+    ],
+)
+def test_only_the_standard_suites_share_a_process_unasked(overrides, training, evaluation):
+    plan = plan_for(config("device=cpu", *overrides), node())
+    assert (len(plan.workers), len(plan.eval_workers)) == (training, evaluation)

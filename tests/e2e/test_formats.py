@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored must go on opening. Never write these fixtures again."""
+"""What releases 0.1.0 and 0.2.0 stored must go on opening. Never write these fixtures again."""
 
 import csv
 import json
@@ -67,3 +67,26 @@ def test_a_search(berth, stored):
     trials = open_study(search).trials
     assert [(trial.params, trial.value) for trial in trials[:2]] == drawn
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 3
+
+
+def test_a_run_of_0_2_0_with_its_own_code_and_state(berth, stored):
+    run = stored("format-1-own-code")
+    [course] = run.glob("snapshot/*/0/course.py")
+    (berth.cwd / "course.py").write_text(f"{course.read_text()}# an edit\n")
+    assert reported(berth, run) == ["finished"]  # in the place of the report that 0.2.0 wrote
+    further = ("resume", run, "total_timesteps=96", "checkpoint.replay=true")
+    assert "course.py has changed" in berth(*further, code=2).stderr
+    assert "fresh episodes" not in berth(*further, "snapshot=original").stderr
+    rows = [row for row in metrics(run) if "recent" in row]
+    assert [row["recent"] for row in rows] == [2, 5, 8, 11]
+    assert rows[-1]["rollout/ep_rew_mean"] == pytest.approx(13.0)
+    record = read_record(run)
+    assert (record["format"], [each["code_hash"] for each in record["code_history"]]) == (
+        2,
+        [course.parents[1].name],
+    )
+    frozen, now = weights(ROOT / "tests/fixtures/format-1-own-code"), weights(run)
+    assert [name for name in now if now[name] == frozen[name] and "value" in name] == [
+        "value_net.weight",
+        "value_net.bias",
+    ]

@@ -66,7 +66,7 @@ def test_the_store_keeps_the_newest_and_refuses_what_it_cannot_trust(tmp_path):
     for step in (8, 9, 10):
         store.save(step, {"step": step}, keep=2)
     assert ([int(f.stem) for f in store.files()], store.latest()["step"]) == ([10, 9], 10)
-    store.save(11, {"format": 2}, keep=2)
+    store.save(11, {"format": 3}, keep=2)
     with pytest.raises(RequestError, match="Upgrade Berth"):
         store.latest()
     for file in store.files():

@@ -45,11 +45,12 @@ template: |
 
   Keys
     device.learner, device.envs, device.eval       a device for one role
+    device.share                                   run on a card that another job has leased
     vecenv.n_envs, vecenv.workers                  how many envs, in how many processes
     algo.<name>, policy.<name>                     SB3's hyperparameters and policy_kwargs
     env.kwargs, env.wrappers, env.normalize, env.frame_stack
     eval.every, eval.episodes, eval.max_steps, eval.video, eval.background
-    checkpoint.every, checkpoint.keep, resume, vecenv.step_timeout, vecenv.restarts
+    checkpoint.every, .keep, .replay, resume, vecenv.step_timeout, vecenv.restarts
     algo.class, policy.class, callbacks, init_from   your own classes, or a model to start from
     total_timesteps, seed, snapshot, hydra.run.dir
     hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast, .preemptible
