@@ -62,8 +62,7 @@ class Launcher:
     def launch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         """Run one batch of the sweeper's jobs. Hydra itself calls the sweep's callbacks."""
         jobs = [self._composer.job(n, list(each)) for n, each in enumerate(batch, first_number)]
-        with locked(self._sweep.folder):
-            self._sweep.code.freeze(self._sweep.folder)
+        with locked(self._sweep.folder), self._sweep.code.frozen(self._sweep.folder):
             run_sweep(source := JobSource(jobs), self._sweep.executor, self._sweep.folder)
         return [_job_return(job, source) for job in jobs]
 

@@ -1,5 +1,6 @@
 """Choose the code that a command runs: the working copy as it is now, or a folder's snapshot."""
 
+import contextlib
 import logging
 import os
 import re
@@ -13,7 +14,7 @@ from ..errors import RequestError
 from ..runs.code_version import CodeVersion, code_history, digest_of, hash_of
 from ..runs.folder import read_record
 from ..runs.journal import JOURNAL, find_job, read_jobs
-from .imports import active_reader, read_through
+from .imports import active_reader, read_directly, read_through
 from .reader import Reader
 from .source import Project, Source, find_project, read_source
 from .store import Snapshot, read_snapshots, save_snapshot
@@ -30,12 +31,24 @@ class Code:
 
     source: Source | None = None  # None if there is nothing to copy
     fresh: bool = False  # whether its folder is a new one
+    _reader: Reader | None = None
 
     def freeze(self, folder: Path) -> None:
         """Copy the source into a locked folder, and read from that copy from now on."""
         source, self.source = self.source, None
         if source:
-            read_through(Reader(source.project, save_snapshot(source, folder, fresh=self.fresh)))
+            self._reader = Reader(source.project, save_snapshot(source, folder, fresh=self.fresh))
+        if self._reader:
+            read_through(self._reader)
+
+    @contextlib.contextmanager
+    def frozen(self, folder: Path) -> Iterator[None]:
+        """Do as `freeze` does, but only within a block, for a process that is not Berth's own."""
+        self.freeze(folder)
+        try:
+            yield
+        finally:
+            read_directly()
 
 
 def submitted_code(snapshot: bool) -> Code:

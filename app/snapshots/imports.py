@@ -32,6 +32,14 @@ def read_through(reader: Reader) -> None:
     sys.path[:] = [*(e for e in sys.path if not isinstance(e, _PathEntry)), _activated(reader)]
 
 
+def read_directly() -> None:
+    """Undo `read_through` in this process."""
+    global _active
+    _active = None
+    sys.path[:] = [entry for entry in sys.path if not isinstance(entry, _PathEntry)]
+    sys.path_importer_cache.clear()
+
+
 def active_reader() -> Reader | None:
     """Return the reader that this process has, if it has one."""
     return _active
@@ -52,8 +60,7 @@ class _PathEntry(str):
 
 def _activated(reader: Reader) -> _PathEntry:
     global _active
-    if _active is None:
-        _install()
+    _install()
     if _active is None or reader.snapshot != _active.snapshot:
         sys.path_importer_cache.clear()
     _active = reader
@@ -72,6 +79,7 @@ def _may_be_source(file: object, reader: Reader) -> bool:
     return isinstance(file, str) and file.startswith(tuple(reader.project.roots))
 
 
+@functools.cache
 def _install() -> None:
     sys.path_hooks.insert(0, _FolderFinder)
     loaders: Any = SourceFileLoader, ExtensionFileLoader

@@ -34,7 +34,7 @@ class World(gym.Env):
         WORLD["time"] += 1
         seen = np.float32([WORLD["time"] / 10, np.random.random()])
         theirs = self.rival.predict(seen, deterministic=True)[0] if self.rival else 0
-        return seen + action + theirs, 1.0, WORLD["time"] == 10, False, {}
+        return np.float32(seen + action + theirs), 1.0, WORLD["time"] == 10, False, {}
 
 
 class League(BaseCallback):
@@ -53,7 +53,8 @@ class League(BaseCallback):
             self.rival = ActorCriticPolicy(*spaces, lambda _: 0.0, net_arch=[64, 64])
             groups = [{"params": [parameter]} for parameter in model.policy.parameters()]
             model.policy.optimizer = torch.optim.RMSprop(groups)
-            model.lr_schedule = lambda _: 0.01 / self.rounds
+            rate = 0.01 / self.rounds
+            model.lr_schedule = lambda _: rate
         if self.rounds >= 2:
             self.rival.load_state_dict(copy.deepcopy(model.policy.state_dict()))
             self.rival.action_net.bias.data[self.rounds % 2] += 9
