@@ -37,6 +37,7 @@ from .kinds import (
 )
 
 NAMED, GLOBAL = "named ", "global "  # how the keys start of what is found again by its name
+NEW = "+"  # and of what was not there at the first walk
 _NOT_IN_TRAINING = ("__init__", "__post_init__", "__del__", "__repr__", "close", "render")
 _DRAWS = ("random", "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal")
 
@@ -200,7 +201,7 @@ class Graph:
     def _new_key(self, way: str) -> str:
         """The keys of a first walk differ from all later ones, so that no two objects share one."""
         digest = hashlib.blake2s(way.encode(errors="replace"), digest_size=8).hexdigest()
-        return digest if self._origins is None else f"+{digest}"
+        return digest if self._origins is None else NEW + digest
 
     def _follow_class(self, kind: type, key: str) -> None:
         for number, base in enumerate(kind.__bases__):

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import RequestError, describe
 from .code import Ownership, package_of
-from .graph import GLOBAL, NAMED, Graph, Node, View, anchors_of
+from .graph import GLOBAL, NAMED, NEW, Graph, Node, View, anchors_of
 from .rebuild import Rebuild, is_same
 
 Saved = dict[str, Any]  # plain values and arrays, as a checkpoint holds them
@@ -26,27 +26,34 @@ _READS = {"read", "readline", "readlines", "read_text", "read_bytes", "load", "g
 
 
 class Neighbours:
-    """The objects of the other keepers in a process. Each is saved by one keeper alone."""
+    """The objects of the keepers in one process, so that what they share is shared again.
+
+    What one keeper had from the start is an anchor for the others. What training has made is saved
+    by each that holds it, since a resume may put them into different processes.
+    """
 
     def __init__(self) -> None:
-        self.objects: dict[str, object] = {}
-        self.names: dict[int, str] = {}
+        self.objects: dict[str, object] = {}  # by name
+        self.originals: dict[int, str] = {}  # the names, by id
+        self.made: dict[int, str] = {}
         self._of: dict[str, list[str]] = {}  # the names that each keeper has added
 
     def add(self, keeper: str, objects: Mapping[str, object]) -> None:
-        """Note the objects that a keeper saves."""
+        """Note the objects that a keeper saves, by their keys."""
         for key, thing in objects.items():
             if not key.startswith((NAMED, GLOBAL)):
                 name = f"{keeper}/{key}"
                 self.objects[name] = thing
-                self.names.setdefault(id(thing), name)
+                (self.made if key.startswith(NEW) else self.originals).setdefault(id(thing), name)
                 self._of.setdefault(keeper, []).append(name)
 
     def drop(self, keeper: str) -> None:
         """Forget one keeper's objects."""
         for name in self._of.pop(keeper, ()):
-            if self.names.get(key := id(self.objects.pop(name, None))) == name:
-                del self.names[key]
+            key = id(self.objects.pop(name, None))
+            for names in (self.originals, self.made):
+                if names.get(key) == name:
+                    del names[key]
 
     def clear(self) -> None:
         """Forget them all."""
@@ -105,8 +112,12 @@ class Keeper:
         now = self._walk()
         others = self._neighbours or Neighbours()
         anchors = ChainMap(anchors_of(view), others.objects)
-        known = self.originals() | dict(view.roots)
-        taken = ChainMap({id(anchor): "" for anchor in view.anchors.values()}, others.names)
+        shared = saved["shared"].items()
+        known = {key: others.objects[name] for key, name in shared if name in others.objects}
+        known |= self.originals() | dict(view.roots)
+        taken = ChainMap(
+            dict.fromkeys(map(id, view.anchors.values()), ""), others.originals, others.made
+        )
         rebuild = Rebuild(partial(self._node, saved=saved), known, anchors, taken, self._ownership)
         named = [key for key in (*self._made, *saved["nodes"]) if now.is_top(key)]
         rebuild.gather([*view.roots, *named])
@@ -125,7 +136,7 @@ class Keeper:
         names = None
         if self._neighbours:
             self._neighbours.drop(self._name)
-            names = self._neighbours.names
+            names = self._neighbours.originals
         return Graph(self._view(), self._ownership, origins, names)
 
     def _changes(self, graph: Graph) -> Saved:
@@ -144,13 +155,18 @@ class Keeper:
             cannot_be_made = node.kind == "native" or (node.kind == "class" and made is None)
             if cannot_be_made and (node.label, node.checksum) not in self._remade:
                 unsaved.add(node.label)
+        shared = {}
         if self._neighbours:
+            made_ids = ((key, id(graph.objects[key])) for key in nodes if key.startswith(NEW))
+            names = self._neighbours.made
+            shared = {key: names[at] for key, at in made_ids if at in names}
             self._neighbours.add(self._name, graph.objects)
         outside = set(map(package_of, graph.outside))
         if graph.used_names & _WRITES and graph.used_names & _READS:
             outside.add("the files that it writes and reads")
         return {
             "nodes": nodes,
+            "shared": shared,
             "checksums": graph.checksums(),
             "changed": sorted(changed),
             "unsaved": sorted(unsaved - unknown - _in_state_dicts(self._view())),
@@ -181,7 +197,7 @@ class Keeper:
 def nothing_saved() -> Saved:
     """Return what `save` would for no objects."""
     labels: Saved = {"changed": [], "unsaved": [], "unknown": [], "outside": []}
-    return {"nodes": {}, "state_dicts": {}, "checksums": {}, "draws": False, **labels}
+    return {"nodes": {}, "shared": {}, "state_dicts": {}, "checksums": {}, "draws": False, **labels}
 
 
 def differing(saved: Saved, now: Saved) -> list[str]:

@@ -193,7 +193,7 @@ class _Sent:
             name for name, last in self._earlier.items() if self._resumed_at <= step <= last
         }
         new = {name: value for name, value in row.items() if name not in repeated}
-        return new if len(new) > 1 else {}
+        return {} if len(new) == 1 < len(row) else new
 
     def note(self, row: dict[str, Any]) -> None:
         """Note that a row has been sent. It is not synced, as W&B's own file is not."""

@@ -70,7 +70,8 @@ def test_a_users_own_algorithm_policy_and_callback(berth):
     assert (berth.cwd / "diary").read_text() == "64 64"
     assert {row.get("train/volume") for row in metrics(berth.out)} == {None, 11}
     resumed = berth("resume", "run", "total_timesteps=96")
-    assert "not exact: no checkpoint holds Diary.rewards" in resumed.stderr
+    assert "Resuming exactly" in resumed.stdout
+    assert (berth.cwd / "diary").read_text() == "96 96"
     assert "'tint'" in berth.train(*own, "hydra.run.dir=other", code=2).stderr
 
 

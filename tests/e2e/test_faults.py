@@ -78,6 +78,7 @@ def test_a_worker_that_hangs_or_dies(berth, name, at, messages):
     [("hang", "did not close, and is killed at"), ("raise", "failed in close"), ("exit", "code 9")],
 )
 def test_a_worker_that_will_not_close_does_not_spoil_the_run(berth, name, message):
+    berth.env["BERTH_PATIENCE"] = "4"
     assert message in berth.train(*FAULTY, *WORKERS, *fault(name, "close"), "eval.every=0").stderr
     assert berth.read("run.json")["status"] == "finished"
     assert_all_end(berth.seen())

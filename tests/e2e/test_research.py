@@ -42,28 +42,33 @@ def test_it_keeps_the_engine_and_resumes_to_the_same_bits(berth, overrides):
 
 
 @pytest.mark.parametrize(
-    ("change", "overrides", "named"),
+    ("change", "overrides"),
     [
-        ("noise", "algo=td3 env=Pendulum-v1 algo.action_noise.std=0.1", "the action noise"),
-        ("normaliser", "env.normalize=true", "VecNormalize.training"),
-        ("hook", "", "the hooks on action_net.bias"),
-        ("data", "env=Swimmer-v5", "init_qpos"),
-        (None, "algo.learning_rate=my_research.counting", "CALLS (in lr_schedule)"),
+        ("noise", "algo=td3 env=Pendulum-v1 algo.action_noise.std=0.1 algo.learning_starts=8"),
+        ("normaliser", "env.normalize=true algo.learning_rate=my_research.counting"),
+        (
+            "hook",
+            "env.wrappers=[my_levels.Forgetful] policy.features_extractor_class=my_nets.Fading",
+        ),
+        ("data", "env=Swimmer-v5 env.kwargs.max_episode_steps=5"),
     ],
 )
-def test_a_resume_names_what_a_callback_or_schedule_has_changed(berth, change, overrides, named):
-    callbacks = f"callbacks=[{{my_research.Once:{{change:{change}}}}}]" if change else ""
-    usual = "device=cpu vecenv=dummy vecenv.n_envs=2 total_timesteps=16 eval.every=0 preset=none"
-    short = "" if "td3" in overrides else "algo.n_steps=8 algo.batch_size=16"
+def test_a_resume_keeps_what_a_callback_or_schedule_has_changed(berth, change, overrides):
+    callbacks = f"callbacks=[{{my_research.Once:{{change:{change}}}}}]"
+    usual = "device=cpu vecenv=dummy vecenv.n_envs=2 total_timesteps=48 eval.every=0 preset=none"
+    usual += " algo.batch_size=16 checkpoint.every=16 checkpoint.keep=9 policy.net_arch=[8]"
+    short = "" if "td3" in overrides else "algo.n_steps=8"
     berth(*f"{usual} {short} {callbacks} {overrides} hydra.run.dir=run".split())
-    assert named in berth("resume", "run", "total_timesteps=32").stderr
-    assert berth.read("run.json")["exact"] is not True
+    copy = cut_short(berth.out, berth.cwd / "copy", 1)
+    said = berth("resume", copy)
+    assert "Resuming exactly" in said.stdout, said.stderr
+    assert weights(copy) == weights(berth.out)
 
 
 def test_a_state_dict_that_cannot_be_stored_costs_only_the_exactness(berth):
     said = berth.train("callbacks=[my_research.Unsaveable]")
-    assert said.stderr.count("Unsaveable.state_dict() could not be saved") == 1
-    assert "it holds a object" in berth("resume", "run", "total_timesteps=96").stderr
+    assert said.stderr.count("cannot hold Unsaveable.state_dict()") == 1
+    assert "it holds a StringIO" in berth("resume", "run", "total_timesteps=96").stderr
     assert berth.read("run.json")["exact"] is False
 
 

@@ -76,12 +76,9 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "resume", "why"),
     [
-        ("env=my_envs:Endless-v0", "", "env 0 did not repeat its episode"),
+        ("env=my_envs:Endless-v0", "checkpoint.replay=true", "env 0 did not repeat its episode"),
         ("env=Pendulum-v1 checkpoint.replay_steps=5", "", "longer than checkpoint.replay_steps"),
-        ("env.wrappers=[my_levels.Forgetful]", "", "Forgetful.steps"),
-        ("callbacks=[my_research.Tally]", "", "Tally.rollouts"),
-        ("policy.features_extractor_class=my_nets.Fading", "", "Fading.gain"),
-        ("checkpoint.replay_steps=0", "", "checkpoint.replay_steps is 0"),
+        ("env=Swimmer-v5 checkpoint.replay=false", "", "checkpoint.replay is false"),
         ("", "device.threads=2", "device.threads was 1, and is now 2"),
         ("", "engine.backend=eager", "the engine was tape, and is now eager"),
     ],

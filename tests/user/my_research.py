@@ -1,5 +1,7 @@
 """A researcher's code for the learner: curricula, vec-envs, wrappers, schedules and subclasses."""
 
+import io
+
 import stable_baselines3 as sb3
 import torch
 from my_levels import Reacher
@@ -65,7 +67,7 @@ class Generous(stock.BaseCallback):
 
 class Unsaveable(Tally):
     def state_dict(self):
-        return {"lock": object()}
+        return {"text": io.StringIO()}
 
     def load_state_dict(self, state):
         raise AssertionError("there is nothing to load")
@@ -164,7 +166,7 @@ def counting(remaining):
 
 
 class Once(stock.BaseCallback):
-    """It changes something once, in a place that no checkpoint holds."""
+    """It changes something once, deep in the model or an env."""
 
     def __init__(self, change):
         super().__init__()

@@ -109,10 +109,10 @@ class Reach(gym.Env):
 
 
 class SlowJudge(Walk):
-    """In the evaluator's process, it stands still until the file `go` exists."""
+    """In evaluation's processes, it stands still until the file `go` exists."""
 
     def step(self, action):
-        while b"berth evaluator" in Path("/proc/self/cmdline").read_bytes():
+        while b"berth eval" in Path("/proc/self/cmdline").read_bytes():
             if Path("go").exists():
                 break
             time.sleep(0.02)
