@@ -15,7 +15,7 @@ from ..reports.report import Report, make_report
 from ..reports.scoring import SECONDS, STEPS, Scoring
 from ..reports.tables import as_csv, curves_as_csv, for_terminal
 from ..runs.atomic import atomic_files
-from ..runs.replacing import check_replaceable, is_foreign
+from ..runs.replacing import check_replaceable
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +82,9 @@ def _write_all(report: Report, folders: list[Path], out: Path | None) -> None:
         from ..reports.figures import FIGURE_NAME, figures
 
         _write(out, drawn := figures(report))
-        for path in out.iterdir():  # an earlier report's figure would pass for this one's
-            if FIGURE_NAME.fullmatch(path.name) and path.name not in drawn and not is_foreign(path):
-                log.warning("%s is an earlier report's figure. Remove it.", path)
+        there = (p.name for p in out.iterdir() if FIGURE_NAME.fullmatch(p.name))
+        if stale := ", ".join(sorted(set(there) - drawn.keys())):
+            log.warning("%s also holds an earlier report's figures: %s. Remove them.", out, stale)
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..state.keeper import Keeper, Neighbours, differing
 from ..state.rebuild import is_same
 from .api import Env, FirstResults
 from .episode_replay import EpisodeRecorder
-from .make import EpisodeMeter, Recipe
+from .make import EpisodeMeter, Purpose, Recipe
 from .state import layers_of, view_of, view_of_batch
 
 _TO_REPLAY = "checkpoint.replay=true would replay the episode's actions into it"
@@ -31,6 +32,8 @@ class ResumableEnv:
         self._standard = is_standard(recipe.env)
         self._in_suite = bool(suite_of(recipe.env.id))
         view = view_of([layer for layer in layers_of(env) if type(layer) is not FirstResults])
+        if not recipe.in_worker:  # the learner samples this very space, and saves its generator
+            view = replace(view, skipped={**view.skipped, id(env.action_space): {"_np_random"}})
         self._bare = type(env.unwrapped).__name__
         reached = recipe.reached or not self._standard
         self._keeper = None
@@ -169,7 +172,7 @@ class ResumableBatch:
     _keeper: Keeper | None = None
 
     def _keep(self, layers: Sequence[Any]) -> None:
-        if self._recipe.checkpointed and layers:
+        if self._recipe.purpose is Purpose.TRAINING and layers:  # evaluation may borrow them
             view = view_of_batch(layers)
             self._keeper = Keeper("the envs", lambda: view)
 

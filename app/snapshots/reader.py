@@ -85,10 +85,9 @@ class Reader:
         except OSError:
             return None
         if snapshot and snapshot.submitted and changed_at > snapshot.submitted:
-            # Data that appears while a job runs may be made for it, by a program that it starts.
-            if changed_at < self.started or place.endswith((".py", ".so")):
+            if changed_at < self.started or snapshot.has_left_out(place):
                 raise self._refusal(place)
-            self._note(place, None)
+            self.on_write(place)  # a compiler or another program of the job's has made it
             return None
         self._note(place, digest_of(content))
         with contextlib.suppress(OSError):
@@ -201,7 +200,8 @@ class Reader:
         return RequestError(
             f"{self.project.file_at(place)} has changed since this job was submitted, and the job "
             "cannot be given it as it was. Submit the job again, or take your files as they are "
-            "now with `berth resume FOLDER snapshot=current`."
+            "now with `berth resume FOLDER snapshot=current`. If a program that the job starts "
+            "writes it, have that write outside the project."
         )
 
 

@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlparse
 # How much is copied at submission. Any other file is copied when a job first uses it.
 MAX_FILES = 5000
 MAX_BYTES = 50 * 2**20
-MAX_LOOKED_AT = 100_000
+MAX_LOOKED_AT = 1_000_000
 MAX_DATA_BYTES = 2**20  # of one file
 FOLDER, INDEX = "snapshot", "snapshots.json"  # in a run's or a sweep's folder, and in that
 USES = ".code-used"  # in a run's folder: a line for each file that one of its processes has used
@@ -83,6 +83,7 @@ class Source:
 
     project: Project
     files: Files = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # the places of the other files that it has
     submitted: int = field(default_factory=time.time_ns)
 
 
@@ -109,14 +110,15 @@ def find_project(home: Path, skip: Collection[str] = ()) -> Project:
 def read_source(project: Project) -> Source:
     """Read as much of the project as the limits allow, the files nearest to its top first."""
     source, room = Source(project), MAX_BYTES
-    for place in _places(project):
+    for place, wanted in _places(project):
         most = room if place.endswith(".py") else min(room, MAX_DATA_BYTES)
-        with contextlib.suppress(OSError), project.file_at(place).open("rb") as file:
-            if len(content := file.read(most + 1)) <= most:
-                source.files[place] = content
-                room -= len(content)
-        if len(source.files) >= MAX_FILES:
-            break
+        if wanted and len(source.files) < MAX_FILES:
+            with contextlib.suppress(OSError), project.file_at(place).open("rb") as file:
+                if len(content := file.read(most + 1)) <= most:
+                    source.files[place] = content
+                    room -= len(content)
+        if place not in source.files:
+            source.left_out.append(place)
     return source
 
 
@@ -136,17 +138,19 @@ def code_hash(files: Mapping[str, bytes]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _places(project: Project) -> Iterator[str]:
-    """The top comes first. A data file that git ignores may be a secret, and is left."""
+def _places(project: Project) -> Iterator[tuple[str, bool]]:
+    """Yield each file's place, the top first, and whether to copy it before it is used.
+
+    A data file that git ignores may be a secret.
+    """
     found = []
     seen = set(_BERTHS_OWN)
     for number, root in enumerate(map(Path, project.roots)):
         for file, ignored in _files_under(root, seen):
-            is_data = file.suffix != ".py"
-            if not (ignored and is_data):
-                relative = file.relative_to(root)
-                found.append((ignored, len(relative.parts), is_data, f"{number}/{relative}"))
-    return (place for *_, place in sorted(found))
+            wanted = file.suffix == ".py" or not (ignored or file.suffix == ".so")
+            relative = file.relative_to(root)
+            found.append((ignored, len(relative.parts), f"{number}/{relative}", wanted))
+    return ((place, wanted) for *_, place, wanted in sorted(found))
 
 
 def _files_under(root: Path, seen: set[Path]) -> Iterator[tuple[Path, bool]]:
@@ -177,7 +181,7 @@ def _files_under(root: Path, seen: set[Path]) -> Iterator[tuple[Path, bool]]:
                 ignored.add(entry.path)
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 folders.append(Path(entry.path))
-            elif entry.name.lower().endswith((".py", *DATA)) and os.path.isfile(entry):
+            elif entry.name.lower().endswith((".py", ".so", *DATA)) and os.path.isfile(entry):
                 yield Path(entry.path), entry.path in ignored
 
 

@@ -5,6 +5,7 @@ numbered subfolder for each root. Beside it is a folder for the files that jobs 
 """
 
 import json
+import os
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,10 +13,12 @@ from typing import Any
 
 from ..errors import RequestError, describe
 from ..runs.atomic import atomic_files
+from ..runs.code_version import digest_of
 from ..runs.private import make_folder_like, write_copy
 from .source import FOLDER, INDEX, Files, Project, Source, code_hash
 
 FORMAT = 2
+_LEFT_OUT = "left-out"  # digests, since even a file's name may be private
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class Snapshot:
         """Return the copy of one file, if there is one."""
         return next(filter(Path.is_file, (self.copy / place, self.added / place)), None)
 
+    def has_left_out(self, place: str) -> bool:
+        """Say whether a file was there at submission, and was not copied."""
+        listed = self.added / _LEFT_OUT
+        return listed.exists() and digest_of(os.fsencode(place)) in listed.read_text().split()
+
     def copies_of(self, path: Path) -> list[Path]:
         """List where the copy would have a file or a folder of the user's."""
         roots = enumerate(self.project.roots)
@@ -77,6 +85,10 @@ def save_snapshot(source: Source, folder: Path, *, fresh: bool) -> Snapshot:
         copy.mkdir()
         for place, content in source.files.items():
             snapshot.write(copy, place, content)
+    if source.left_out:
+        snapshot.added.mkdir(exist_ok=True)
+        digests = (digest_of(os.fsencode(place)) for place in source.left_out)
+        (snapshot.added / _LEFT_OUT).write_text("\n".join(digests))
     return snapshot
 
 

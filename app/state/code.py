@@ -76,7 +76,8 @@ class Ownership:
     def is_outside(self, module: object) -> bool:
         """Say whether a module may keep state where no checkpoint can see it."""
         if is_library(module):
-            return package_of(module) in CONNECTIONS
+            # A library that ctypes has loaded is an object, and is found as one.
+            return package_of(module) in CONNECTIONS and "ctypes" not in str(module)
         return not self.owns(module)
 
 

@@ -39,6 +39,7 @@ from .kinds import (
 NAMED, GLOBAL = "named ", "global "  # how the keys start of what is found again by its name
 NEW = "+"  # and of what was not there at the first walk
 _NOT_IN_TRAINING = ("__init__", "__post_init__", "__del__", "__repr__", "close", "render")
+_CACHES = ("low_repr", "high_repr")  # a Box fills them in when it is printed or unpickled
 _DRAWS = ("random", "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal")
 
 
@@ -120,7 +121,8 @@ class Graph:
                 continue
             items = sorted(map(repr, node.items)) if node.kind in ("set", "dict") else node.items
             form = None if node.kind == "tensor" else node.form  # it may move to another device
-            sums[node.label] += _crc((sorted(node.attributes.items()), items, form, node.checksum))
+            attributes = sorted(pair for pair in node.attributes.items() if pair[1] is not None)
+            sums[node.label] += _crc((attributes, items, form, node.checksum))
         return dict(sums)
 
     def _add(self, key: str, thing: object, kind: str, label: str) -> None:
@@ -143,7 +145,7 @@ class Graph:
         else:
             attributes = attributes_of(thing, node.kind)
         for name, value in attributes.items():
-            if name not in skipped and not (hollow and name == "grad"):
+            if name not in skipped and name not in _CACHES and not (hollow and name == "grad"):
                 label = f"{node.label}.{name}" if self.is_top(key) else node.label
                 node.attributes[name] = self._encode(value, f"{key}.{name}", label)
         node.items = items_of(thing, node.kind)

@@ -146,12 +146,12 @@ class SharedEvaluator(LocalEvaluator):
 
     def result(self, on_step: Callable[[], None]) -> list[Episode]:
         model: Any = self._model
-        state = self._pool.each("save_state", {0: None})  # or a curriculum would count these steps
+        state = self._pool.each("save", {0: None})  # or a curriculum would count these steps
         try:
             episodes = super().result(on_step)
         finally:
             model.env.env_method("take_logs", indices=0)
-            self._pool.each("load_state", state)
+            self._pool.each("restore", state)
         self.cost = max(episode.length for episode in episodes) * model.n_envs
         start_fresh_episodes(
             model, derive_seed(self._config.seed, SeedFor.RESUME, model.num_timesteps)

@@ -75,7 +75,7 @@ def test_a_worker_that_hangs_or_dies(berth, name, at, messages):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("hang", "did not close, and is killed at"), ("raise", "failed in close"), ("exit", "code 9")],
+    [("hang", "It did not end in 2 s"), ("raise", "failed in close"), ("exit", "code 9")],
 )
 def test_a_worker_that_will_not_close_does_not_spoil_the_run(berth, name, message):
     berth.env["BERTH_PATIENCE"] = "4"

@@ -14,7 +14,7 @@ def test_sb3_2116_workers_open_their_contexts_on_the_card_that_was_asked_for(ber
     berth.train(*SIMULATOR, "device=cuda:3")
     learner, *others = [process["observed"] for process in berth.read("plan.json")["processes"]]
     assert node.contexts() == {card(3): {seen["pid"] for seen in others}}
-    assert len(others) == 3
+    assert len(others) == 4
     assert (learner["mask"], learner["cuda_started"]) == ("", False)
     for seen in others:
         assert (seen["contexts"], seen["torch_imported"]) == ([card(3)], False)
@@ -57,8 +57,8 @@ def test_each_process_has_its_own_variables_before_user_code_is_imported(berth):
     berth.train(*SIMULATOR, "env=my_envs:Telltale-v0", "device=2", "device.eval=cpu")
     pids = {p["name"]: p["observed"]["pid"] for p in berth.read("plan.json")["processes"]}
     seen = berth.seen()
-    assert set(seen) == set(pids.values()) - {pids["learner"]}
-    worker, evaluator = seen[pids["env worker 0"]], seen[pids["evaluator"]]
+    assert set(seen) == set(pids.values()) - {pids["learner"], pids["evaluator"]}
+    worker, evaluator = seen[pids["env worker 0"]], seen[pids["eval worker 0"]]
     assert (worker["mask"], evaluator["mask"]) == (card(2), "")
     assert "JAX_PLATFORMS" not in worker["environ"]  # the learner's setting
     assert worker["environ"]["XLA_PYTHON_CLIENT_PREALLOCATE"] == "true"

@@ -11,7 +11,7 @@ def test_plan_imports_neither_torch_nor_user_code_and_writes_nothing(berth):
     (berth.cwd / "trap.py").write_text("raise SystemExit('user code was imported')")
     before = set(berth.cwd.rglob("*"))
     shown = berth("plan", "env=trap:Env-v0", "policy.activation_fn=trap.Fn").stdout
-    assert "learner  decided at start  GPU 0" in shown
+    assert "learner decided at start GPU 0" in " ".join(shown.split())
     assert set(berth.cwd.rglob("*")) == before
     assert berth.node.contexts() == {}
 

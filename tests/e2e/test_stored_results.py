@@ -65,10 +65,10 @@ def test_a_sweeps_job_that_is_extended_by_itself_and_stopped_and_then_cut_back(b
     assert (berth.status()["sweeps"][0]["status"], weights(job)) == ("finished", before)
 
 
-def test_an_env_that_counts_across_episodes_leaves_exactness_unknown(berth):
-    berth.train("env=my_envs:Faulty-v0", "env.kwargs.fault=none", "total_timesteps=256")
-    said = berth("resume", "run", "total_timesteps=288").stderr
-    assert "cannot tell whether it is exact: no checkpoint holds Faulty.steps" in said
+def test_data_that_is_made_differently_each_time_leaves_exactness_unknown(berth):
+    berth.train("env=my_state:Maze", "eval.every=0")
+    said = berth("resume", "run", "total_timesteps=96").stderr
+    assert "cannot tell whether this resume is exact: Maze.walls" in said
     assert berth.read("run.json")["exact"] is None
 
 

@@ -40,7 +40,7 @@ def test_the_bare_command_solves_cartpole_and_stock_sb3_loads_it(berth):
     stdout = berth().stdout
     [berth.out] = (berth.cwd / "outputs").iterdir()
     record = berth.read("run.json")
-    assert (record["format"], record["status"], record["error"]) == (1, "finished", None)
+    assert (record["format"], record["status"], record["error"]) == (2, "finished", None)
     assert record["timesteps"] >= 100_000
     assert record["eval_return"] >= 475
     assert stock_score(berth.out, "ppo", "CartPole-v1") >= 475

@@ -110,6 +110,7 @@ def test_data_is_read_as_submitted_unless_the_job_writes_it(tmp_path):
 
 def test_what_was_not_copied_is_copied_at_first_use_or_refused(tmp_path):
     write(tmp_path, dict.fromkeys(["same.py", "edited.py", "same.json", "edited.json"], "A = 1"))
+    write(tmp_path, {"later.json": "A = 1"})
     script = """
         assert not os.system("sleep 0.05; echo A = 2 | tee edited.py edited.json new.py >/dev/null")
         CodeInUse(run, {})
@@ -119,9 +120,12 @@ def test_what_was_not_copied_is_copied_at_first_use_or_refused(tmp_path):
         print(__import__("importlib").reload(same).A, open("same.json").read())
         print(*(refused(lambda: __import__(name)) for name in ("edited", "new")))
         print(refused(lambda: open("edited.json")))
+        assert not os.system("sleep 0.05; echo A = 3 | tee later.json generated.py >/dev/null")
+        __import__("importlib").invalidate_caches()
+        print(refused(lambda: open("later.json")), __import__("generated").A)
     """
     said = frozen(tmp_path, script, before="source.MAX_BYTES = 0")
-    assert said == ["1 A = 1", "edited.py new.py", "edited.json"]
+    assert said == ["1 A = 1", "edited.py new.py", "edited.json", "later.json 3"]
 
 
 @pytest.mark.parametrize(

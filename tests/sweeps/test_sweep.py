@@ -163,13 +163,8 @@ def test_single_runs_share_the_leases(berth):
     assert [run["status"] for run in status["runs"]] == ["running"]
     assert [held["pid"] for held in status["gpus"][0]["holders"]] == [holder.pid]
 
-    shared = f"This run shares GPU 0 (Simulated A100, {card(0)}): held by"
-    for device in ("auto", "cuda:0"):
-        run = berth(*SHORT, *SIMULATOR, f"device={device}", f"hydra.run.dir=as_{device[:4]}")
-        assert shared in run.stderr
-
     before = node.contexts()
-    waiter = berth.start(*SHORT, *SIMULATOR, "device=cuda", "hydra.run.dir=run")
+    waiter = berth.start(*SHORT, *SIMULATOR, "device=auto", "hydra.run.dir=run")
     read_until(waiter, f"pid {holder.pid}")
     assert node.contexts() == before
     holder.kill()

@@ -37,6 +37,11 @@ class World(gym.Env):
         return np.float32(seen + action + theirs), 1.0, WORLD["time"] == 10, False, {}
 
 
+class Maze(World):
+    def __init__(self):
+        self.walls = np.random.default_rng().random(4)
+
+
 class League(BaseCallback):
     """It installs a rival and an optimiser, and afterwards updates that same rival in place."""
 
