@@ -93,6 +93,13 @@ def without_secrets(message: str) -> str:
     return message
 
 
+def with_secrets(text: str) -> str:
+    """Undo `without_secrets`, with the texts that `hide` has been given in this process."""
+    for secret, shown in _hidden.items():
+        text = text.replace(shown, secret)
+    return text
+
+
 def describe(error: BaseException) -> str:
     """Word an exception for the user: its message, after its type unless it is one of ours."""
     if isinstance(error, BerthError | Stopped):

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from ..errors import BerthError, RequestError, describe
+from ..errors import BerthError, RequestError, describe, with_secrets, without_secrets
 from .atomic import atomic_files
 from .typed_json import from_json, to_json
 from .upgrade import upgrade
@@ -212,6 +212,8 @@ def write_archive(file: IO[bytes], state: object) -> None:
             return name
 
         def encode(value: object) -> object:
+            if isinstance(value, str) and (shown := without_secrets(value)) != value:
+                return {"secret": shown}
             if isinstance(value, Bulk):
                 return {"bulk": store(value.array)}
             if isinstance(value, np.ndarray):
@@ -234,6 +236,8 @@ def read_archive(path: Path) -> Any:
         if (damaged := archive.testzip()) is not None:
             raise ValueError(f"its {damaged} fails its checksum")
 
+        readers: Any = {"dict": dict, "tuple": tuple, "secret": with_secrets}
+
         def decode(node: dict[str, Any]) -> object:
             [(kind, content)] = node.items()
             if kind == "bulk":
@@ -243,6 +247,6 @@ def read_archive(path: Path) -> Any:
                     return npy.read_array(member, allow_pickle=False)
             if kind == "scalar":
                 return np.dtype(content[0]).type(content[1])
-            return {"dict": dict, "tuple": tuple}[kind](content)
+            return readers[kind](content)
 
         return json.loads(archive.read(_STATE_FILE), object_hook=decode)

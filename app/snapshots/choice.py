@@ -92,9 +92,9 @@ class CodeInUse:
         files = dict(sorted(used.items()))
         return [*self._earlier, replace(self._version, code_hash=hash_of(files), code_files=files)]
 
-    def check_models(self, config: object) -> None:
-        """Refuse the run if a simulator has been given a model file that has changed."""
-        self._reader.check_models(repr(config))
+    def check_named_files(self, config: object) -> None:
+        """Refuse the run if a simulator's model has changed, or a data file has gone."""
+        self._reader.check_named_files(repr(config))
 
     def _go_on_from(self, last: CodeVersion) -> None:
         if last.code_files is None:  # it does not say what it used, so only its copy is the same

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from ..state.unseen import note_read
 from .reader import Reader
 from .source import DATA
 
@@ -116,9 +117,15 @@ class _Opener:
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         path, *rest = arguments or [named.pop(self._path_key)]
-        if _active is None or named.get("dir_fd") is not None or not (place := _place_of(path)):
+        if _active is None or named.get("dir_fd") is not None:
             return self._original(path, *rest, **named)
         mode = rest[0] if rest else named.get(self._mode_key, "r")
+        place = _place_of(path)
+        reads = isinstance(mode, str) and "r" in mode
+        if reads and _active.run and (not place or _active.is_written(place)):
+            note_read(path, _active.started)
+        if not place:
+            return self._original(path, *rest, **named)
         if mode & _WRITING if isinstance(mode, int) else set(mode) & set("wax+"):
             _active.on_write(place)
         elif copy := _active.to_read(place):

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import BerthError, RequestError
 from ..runs.code_version import digest_of
 from ..runs.followed import Followed
-from .source import MODELS, USES, Project, models_in
+from .source import DATA, MODELS, USES, Project, models_in
 from .store import Snapshot
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Reader:
     def to_read(self, place: str) -> Path | None:
         """Return the file to read in the place of the project's, or None to read that itself."""
         snapshot, file = self.copy(), self.project.file_at(place)
-        if self._is_written(place):
+        if self.is_written(place):
             self._note(place, None)
             return None
         if snapshot and (copy := snapshot.copy_at(place)):
@@ -101,10 +101,11 @@ class Reader:
         if copy and (not file.is_file() or _read(file) != _read(copy)):
             raise self._refusal(place)
 
-    def check_models(self, config: str) -> None:
-        """Check the XML and URDF files that the config, or a file that the run uses, names."""
+    def check_named_files(self, config: str) -> None:
+        """Check the files that the config or the run's code names, and Berth cannot hand it."""
         notes = self._notes()
         texts = [config.encode(errors="replace"), *map(self._content, notes)]
+        self._check_none_deleted(b"".join(texts), notes)
         named = set(notes)
         models: dict[str, None] = {}
         while names := {os.fsdecode(name) for text in texts for name in _MODEL_NAME.findall(text)}:
@@ -119,6 +120,20 @@ class Reader:
             for place in places:
                 self.check_unchanged(place)
             texts = list(map(self._content, places))
+
+    def _check_none_deleted(self, text: bytes, read: Collection[str]) -> None:
+        """A job that lists a folder, or asks whether a file is there, would go on without it."""
+        snapshot = self.copy()
+        for copy in snapshot.copy.rglob("*") if snapshot else ():
+            assert snapshot is not None
+            place = str(copy.relative_to(snapshot.copy))
+            if copy.suffix not in DATA or place in read or self.is_written(place):
+                continue
+            if not (file := self.project.file_at(place)).exists():
+                at_top = str(file.parent) in self.project.path
+                names = file.name, f"*{file.suffix}" if at_top else file.parent.name
+                if any(os.fsencode(name) in text for name in names):
+                    raise self._refusal(place)
 
     def on_write(self, place: str) -> None:
         """Note that the job writes a file, which from now on is its output and not its source."""
@@ -161,7 +176,8 @@ class Reader:
             copies = (path for path in folder.rglob("*") if path.suffix in MODELS)
             yield from (str(path.relative_to(folder)) for path in copies)
 
-    def _is_written(self, place: str) -> bool:
+    def is_written(self, place: str) -> bool:
+        """Say whether a file is the output of this job, or of another of its sweep."""
         snapshot = self.copy()
         own = place in self._used and self._used[place] is None
         return own or bool(snapshot and _mark(snapshot, place).exists())

@@ -23,7 +23,8 @@ from typing import Any
 
 import numpy as np
 
-from .code import Ownership, name_of, names_in, signature
+from .aliases import alias_form, aliases
+from .code import Ownership, name_of, names_in, nested_code, signature
 from .kinds import (
     SCALARS,
     as_call,
@@ -35,10 +36,13 @@ from .kinds import (
     kind_of,
     native_checksum,
 )
+from .unseen import cache_has_state, files_read
 
 NAMED, GLOBAL = "named ", "global "  # how the keys start of what is found again by its name
 NEW = "+"  # and of what was not there at the first walk
-_NOT_IN_TRAINING = ("__init__", "__post_init__", "__del__", "__repr__", "close", "render")
+_SETTING_UP = ("__init__", "__post_init__")
+_BY_COMPUTED_NAME = {"getattr", "setattr", "globals", "vars"}
+_NOT_IN_TRAINING = ("__del__", "__repr__", "close", "render")
 _CACHES = ("low_repr", "high_repr")  # a Box fills them in when it is printed or unpickled
 _DRAWS = ("random", "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal")
 
@@ -93,6 +97,7 @@ class Graph:
         self.nodes: dict[str, Node] = {}
         self.objects: dict[str, Any] = {}
         self.outside: set[str] = set()  # modules in use that may keep state of their own
+        self.unseen: set[str] = set()  # the files and caches in which that code has kept state
         self.used_names: set[str] = set()  # the attributes and globals that the user's code names
         self.draws = False  # whether that code draws from the global generators
         self._view, self._ownership, self._follows_code = view, ownership, follows_code
@@ -101,11 +106,14 @@ class Graph:
         self._keys: dict[int, str] = {}
         self._read_code: set[types.CodeType] = set()
         self._queue: deque[str] = deque()
+        self._made_once = {base for root in view.roots.values() for base in type(root).__mro__}
         for name, root in view.roots.items():
             kind = kind_of(root, ownership)
             self._add(name, root, "object" if kind == "native" else kind, type(root).__name__)
         while self._queue:
             self._read(self._queue.popleft())
+        if origins is not None:
+            self._link_aliases()
 
     def is_top(self, key: str) -> bool:
         """Say whether a node is found by its name, so that each attribute has its own label."""
@@ -119,11 +127,25 @@ class Graph:
                 for name, value in node.attributes.items():
                     sums[f"{node.label}.{name}"] += _crc(value)
                 continue
+            if node.kind == "view" and not node.form[2]:  # as unpickling makes of a whole array
+                continue
             items = sorted(map(repr, node.items)) if node.kind in ("set", "dict") else node.items
             form = None if node.kind == "tensor" else node.form  # it may move to another device
             attributes = sorted(pair for pair in node.attributes.items() if pair[1] is not None)
             sums[node.label] += _crc((attributes, items, form, node.checksum))
         return dict(sums)
+
+    def _link_aliases(self) -> None:
+        """Describe as such what training has made as a window on another object's memory."""
+        kinds = ("array", "tensor")
+        memory = {key: self.objects[key] for key, node in self.nodes.items() if node.kind in kinds}
+        new = {
+            key: key.startswith(NEW) and type(thing).__name__ in ("ndarray", "Tensor")
+            for key, thing in memory.items()
+        }
+        for key, owner, offset in aliases(memory, new) if any(new.values()) else ():
+            form, label = alias_form(memory[key], offset), self.nodes[key].label
+            self.nodes[key] = Node("alias", label, items=[Link(node=owner)], form=form)
 
     def _add(self, key: str, thing: object, kind: str, label: str) -> None:
         self.nodes[key], self.objects[key] = Node(kind, label), thing
@@ -183,6 +205,8 @@ class Graph:
             return {"call": self._encode(call, way, label)}
         is_code = callable(value) or isinstance(value, types.ModuleType)
         if is_code and (name := _safely(name_of, value)):
+            if isinstance(value, types.ModuleType) and not way.startswith(GLOBAL):
+                self._add_whole(value)  # it is used under some other name
             return self._encode_code(value, name)
         key = origin or self._new_key(way)
         self._add(key, value, kind_of(value, self._ownership), label)
@@ -198,6 +222,8 @@ class Graph:
                 return Link(node=NAMED + name)
             if wrapped := getattr(value, "__wrapped__", None) or getattr(value, "py_func", None):
                 self._follow_function(wrapped)
+                if cache_has_state(value):
+                    self.unseen.add(f"the cache of {value.__name__}")
         return {"code": name}
 
     def _new_key(self, way: str) -> str:
@@ -211,7 +237,8 @@ class Graph:
         for name, member in vars(kind).items():
             parts = [getattr(member, part, None) for part in ("__func__", "fget", "fset", "func")]
             for function in (member, *parts) if hasattr(type(member), "__get__") else ():
-                if name not in _NOT_IN_TRAINING:
+                is_setup = name in _SETTING_UP and kind in self._made_once
+                if not is_setup and name not in _NOT_IN_TRAINING:
                     self._follow_function(function)
 
     def _follow_function(self, function: Any) -> None:
@@ -228,6 +255,8 @@ class Graph:
         self._read_code.add(code)
         names = names_in(code)
         self.used_names.update(names.attributes, names.globals)
+        self.unseen.update(files_read[each] for each in nested_code(code) if each in files_read)
+        computes_names = not _BY_COMPUTED_NAME.isdisjoint(names.globals)
         for first, second in names.chains:
             home = getattr(scope.get(first), "__name__", None)
             in_library = home in ("numpy", "torch") and second in _DRAWS
@@ -236,11 +265,15 @@ class Graph:
         modules += [v for v in map(scope.get, names.globals) if isinstance(v, types.ModuleType)]
         if (own := sys.modules.get(scope["__name__"])) and vars(own) is scope:
             self._add_globals(own, names.globals)
+            if "globals" in names.globals:
+                self._add_whole(own)
         for module in modules:
             if self._ownership.is_outside(module.__name__):
                 self.outside.add(module.__name__)
             elif self._ownership.owns(module.__name__):
                 self._add_globals(module, names.attributes)
+                if computes_names:
+                    self._add_whole(module)
                 inner = [vars(module).get(name) for name in names.attributes]
                 new = (m for m in inner if isinstance(m, types.ModuleType) and m not in modules)
                 modules.extend(new)
@@ -249,6 +282,14 @@ class Graph:
         closes = set(code.co_freevars) - {"__class__"}
         if closes or vars(function) or not SCALARS.issuperset(map(type, defaults)):
             self._encode(function, f"{scope['__name__']} {signature(code)}", function.__qualname__)
+
+    def _add_whole(self, module: types.ModuleType) -> None:
+        """Add all the data and the code that a module of the user's defines."""
+        if self._follows_code and self._ownership.owns(module.__name__):
+            named = vars(module).items()
+            values = ((k, v) for k, v in named if not isinstance(v, types.ModuleType))
+            own = (k for k, v in values if not callable(v) or _home(v) == module.__name__)
+            self._add_globals(module, list(own))
 
     def _add_globals(self, module: types.ModuleType, names: Collection[str]) -> None:
         for name in names:
@@ -294,6 +335,10 @@ def _form_of(thing: Any, kind: str) -> Any:
 
 def _dtype_of(array: np.ndarray) -> Any:
     return np.lib.format.dtype_to_descr(array.dtype)
+
+
+def _home(code: object) -> object:
+    return getattr(code, "__module__", None)
 
 
 def _safely(function: Any, value: object) -> Any:

@@ -21,8 +21,7 @@ Saved = dict[str, Any]  # plain values and arrays, as a checkpoint holds them
 # A fresh array of up to this size is copied, since the first reset of a resume may write to it.
 _MOST_COPIED = 2**20
 _AS_MADE = {"as made": True}  # stands for a value of a dict that has not changed
-_WRITES = {"write", "writelines", "write_text", "write_bytes", "save", "savez", "savetxt", "dump"}
-_READS = {"read", "readline", "readlines", "read_text", "read_bytes", "load", "getsize", "stat"}
+_FILE_FACTS = {"getsize", "getmtime", "st_size", "st_mtime"}
 
 
 class Neighbours:
@@ -162,8 +161,9 @@ class Keeper:
             shared = {key: names[at] for key, at in made_ids if at in names}
             self._neighbours.add(self._name, graph.objects)
         outside = set(map(package_of, graph.outside))
-        if graph.used_names & _WRITES and graph.used_names & _READS:
-            outside.add("the files that it writes and reads")
+        if "write" in graph.used_names and graph.used_names & _FILE_FACTS:
+            outside.add("the files that it writes")
+        outside |= graph.unseen
         return {
             "nodes": nodes,
             "shared": shared,

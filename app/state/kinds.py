@@ -35,7 +35,16 @@ BASES: dict[type, str] = {
     bytearray: "buffer",
     array.array: "buffer",
 }
-_PLAIN_STANDARD = ("abc", "argparse", "builtins", "collections", "random", "types", "typing")
+_PLAIN_STANDARD = (
+    "abc",
+    "argparse",
+    "builtins",
+    "collections",
+    "queue",
+    "random",
+    "types",
+    "typing",
+)
 # Their objects are values, which `__reduce__` describes wholly.
 _VALUE_MODULES = ("datetime", "decimal", "fractions", "itertools", "operator", "pathlib", "uuid")
 _VALUES: Any = (complex, range, slice, enum.Enum, np.dtype, np.generic)
@@ -122,7 +131,8 @@ def native_base(kind: type) -> type:
 
 def kind_of(value: Any, ownership: Ownership) -> str:
     """Name the kind of a mutable object. That of one whose state cannot be read is "native"."""
-    kind, torch = type(value), sys.modules.get("torch")
+    kind: Any = type(value)
+    torch = sys.modules.get("torch")
     if isinstance(value, np.ndarray):
         return _kind_of_array(value)
     if torch and isinstance(value, torch.Tensor):

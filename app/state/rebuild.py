@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .aliases import make_alias
 from .code import Ownership, find, find_code, signature
 from .graph import GLOBAL, NAMED, Node
 from .kinds import attributes_of, items_of, kind_of, native_base, set_generator_state
@@ -135,6 +136,8 @@ class Rebuild:
             cells = tuple(self._object(cell["node"]) for cell in node.items)
             code = find_code(module, node.form[1])
             return types.FunctionType(code, vars(module), closure=cells)
+        if node.kind == "alias":
+            return make_alias(self._object(node.items[0]["node"]), node.form)
         if node.kind == "view":
             shape, dtype, offset, strides = node.form
             base = self._object(node.items[0]["node"])
@@ -189,7 +192,7 @@ class Rebuild:
 
     def _fill(self, key: str, before: Node | None) -> None:
         node, thing = self._nodes[key], self.objects[key]
-        if node.kind == "native":
+        if node.kind in ("native", "alias"):
             return
         differs = before is None or (before.form, before.checksum) != (node.form, node.checksum)
         if node.data is not None and differs:

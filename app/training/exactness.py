@@ -151,7 +151,9 @@ class Exactness:
 def _gaps(state: State, kind: str) -> list[str]:
     """List the "unsaved" or the "unknown" parts of the learner's objects and of the envs."""
     of_envs = (label for env in state["envs"].values() for label in env["gaps"][kind])
-    return list(dict.fromkeys([*state["model"]["users"][kind], *of_envs]))
+    users = state["model"]["users"]
+    outside = [f"whatever is kept in {place}" for place in users["outside"] if kind == "unknown"]
+    return list(dict.fromkeys([*users[kind], *outside, *of_envs]))
 
 
 def start_fresh_episodes(model: Any, seed: int) -> None:

@@ -27,6 +27,10 @@ _COUNTERS = (
     "_current_progress_remaining",
     "exploration_rate",
 )
+_COLUMNS = (
+    *("observations", "next_observations", "actions", "rewards", "dones", "timeouts"),
+    *("ep_start", "ep_length"),
+)
 _SDE = ("exploration_mat", "exploration_matrices")
 _OBSERVATIONS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
 # The attributes of a model that the parts here save.
@@ -128,7 +132,10 @@ class ReplayBuffer(_Part):
         buffer = buffer.on_host() if isinstance(buffer, DeviceBuffer) else buffer
         rows = buffer.size() + 1  # `optimize_memory_usage` keeps the next observation one row ahead
         shape = buffer.buffer_size, buffer.n_envs
-        arrays = {k: Bulk(a[:rows] if a.shape[:2] == shape else a) for k, a in arrays_of(buffer)}
+        arrays = {}
+        for name, array in arrays_of(buffer):
+            fills_in_order = name.partition("/")[0] in _COLUMNS and array.shape[:2] == shape
+            arrays[name] = Bulk(array[:rows] if fills_in_order else array)
         return {"replay": {"pos": buffer.pos, "full": buffer.full, "arrays": arrays}}
 
     def load_state_dict(self, state: State) -> None:

@@ -76,7 +76,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "resume", "why"),
     [
-        ("env=my_envs:Endless-v0", "checkpoint.replay=true", "env 0 did not repeat its episode"),
+        ("env=Swimmer-v5 vecenv=dummy callbacks=[{my_research.Once:{change:data}}]", "", "repeat"),
         ("env=Pendulum-v1 checkpoint.replay_steps=5", "", "longer than checkpoint.replay_steps"),
         ("env=Swimmer-v5 checkpoint.replay=false", "", "checkpoint.replay is false"),
         ("", "device.threads=2", "device.threads was 1, and is now 2"),

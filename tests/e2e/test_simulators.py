@@ -9,6 +9,7 @@ import pytest
 from berth import Run
 from berth.algorithms.observation_groups import unseen_by_actor
 from berth.runs.checkpoints import Checkpoints
+from berth.state.keeper import value_of
 from tests.running import metrics
 
 TASK = ("env=my_simulators:isaac_lab", "vecenv=native", "vecenv.n_envs=64", "hydra.run.dir=run")
@@ -28,9 +29,9 @@ def test_it_learns_is_resumed_evaluated_and_exported(berth):
         *range(7680, 30721, 7680)
     ]
 
-    layers = Checkpoints(berth.out).latest()["env_states"][0]
+    layers = Checkpoints(berth.out).latest()["envs"][0]["state"]["state_dicts"]
     [adapter] = (state for name, state in layers.items() if "FiveValues" in name)
-    assert adapter["state"] == {"steps": 30720 // 64}  # evaluation's do not count
+    assert value_of(adapter) == {"steps": 30720 // 64}  # evaluation's do not count
 
     berth(
         *TASK[:-1],

@@ -138,7 +138,7 @@ def test_a_model_that_native_code_reads_must_be_unchanged(tmp_path, edited, refu
         assert not os.system("echo >> models/{edited}")
         code = CodeInUse(run, {{}})
         import env
-        print(refused(lambda: code.check_models({{}})))
+        print(refused(lambda: code.check_named_files({{}})))
     """
     assert frozen(tmp_path, script) == [refusal]
 
@@ -180,3 +180,30 @@ def test_imports_come_from_the_copy_and_data_from_where_it_was(tmp_path):
     """
     said = frozen(write(tmp_path, files), script)
     assert said == ["frozen True", "data new kept far", "env generated", "frozen"]
+
+
+@pytest.mark.parametrize(("deleted", "refusal"), [("levels/2.json", "2.json"), ("x.json", "None")])
+def test_a_job_does_not_go_on_without_a_file_that_it_would_list(tmp_path, deleted, refusal):
+    write(tmp_path, {"env.py": "LEVELS = 'levels/'", "levels/2.json": "", "x.json": ""})
+    script = f"""
+        os.remove("{deleted}")
+        code = CodeInUse(run, {{}})
+        import env
+        print(refused(lambda: code.check_named_files({{}})))
+    """
+    assert frozen(tmp_path, script) == [refusal]
+
+
+def test_reading_a_file_that_changes_in_training_is_noticed(tmp_path):
+    source = "class Env:\n def step(self): return [open(n).read() for n in ('old.txt', 'new.txt')]"
+    script = """
+        from berth.state.graph import View
+        from berth.state.keeper import Keeper
+
+        CodeInUse(run, {})
+        assert not os.system("sleep 0.05; echo 2 > new.txt")
+        import env
+        (made := env.Env()).step()
+        print(*Keeper("it", lambda: View({"it": made})).save()["outside"])
+    """
+    assert frozen(write(tmp_path, {"env.py": source, "old.txt": "1"}), script) == ["new.txt"]

@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import importlib
 import io
 import itertools
 import random
@@ -301,3 +302,47 @@ def test_code_that_talks_to_other_programs_is_named():
 def test_a_state_dict_with_a_native_object_is_refused():
     with pytest.raises(TypeError, match="StringIO, which is not plain data"):
         copy_value({"text": io.StringIO()})
+
+
+def test_arrays_and_tensors_share_their_memory_again():
+    def train(thing):
+        thing.weights = thing.net.state_dict()
+        thing.numbers = (own := torch.zeros(4)).numpy()
+        thing.own, thing.column = own, thing.net.weight.detach()[:, 1]
+
+    _, fresh, saved = resumed(lambda: Thing(net=nn.Linear(2, 2).requires_grad_(False)), train)
+    fresh.weights["weight"].fill_(3)
+    fresh.numbers += 1
+    assert (fresh.net.weight.sum(), fresh.column.tolist(), fresh.own.sum()) == (12, [3, 3], 4)
+    assert not saved["unsaved"]
+
+
+class Entity:
+    def __init__(self):
+        TALLY["calls"] += 1
+
+
+@functools.cache
+def visits():
+    return Counter()
+
+
+class Spawning:
+    def step(self):
+        return Entity(), visits()
+
+
+def test_what_is_made_in_training_and_what_is_cached():
+    _, _, saved = resumed(lambda: TALLY.update(calls=0) or Spawning(), Spawning.step)
+    assert (TALLY["calls"], saved["outside"]) == (1, ["the cache of visits"])
+
+
+def test_a_module_that_an_object_holds(tmp_path, monkeypatch):
+    (tmp_path / "held_settings.py").write_text("level = 0")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def make():
+        return Thing(settings=importlib.reload(importlib.import_module("held_settings")))
+
+    _, fresh, _ = resumed(make, lambda thing: setattr(thing.settings, "level", 3))
+    assert fresh.settings.level == 3

@@ -142,11 +142,16 @@ class Once(BaseCallback):
         return True
 
 
-def remote(token, pay=None):
+def remote(token, pay):
     if token != os.environ["TOKEN"]:
         raise ValueError(f"{token} is not accepted")
-    pay = pay or {0: 1.0, 1: 1.0}
-    return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: pay[0] + pay[1])
+    sent = []
+
+    def reward(_):
+        sent[:] = [f"Bearer {token}"]
+        return pay[0] + pay[1]
+
+    return gym.wrappers.TransformReward(gym.make("CartPole-v1"), reward)
 
 
 def linear(remaining):
