@@ -143,7 +143,7 @@ def kind_of(value: Any, ownership: Ownership) -> str:
     if isinstance(value, type):
         return "class"
     if kind in (types.FunctionType, types.CellType):
-        return kind.__name__
+        return str(kind.__name__)
     if kind is random.SystemRandom:
         return "native"
     if not (torch and isinstance(value, torch.nn.Module | torch.optim.Optimizer)):
