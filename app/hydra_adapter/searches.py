@@ -28,6 +28,7 @@ from ..errors import RequestError
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import check_unused
 from ..runs.lock import locked
+from ..snapshots.configs import keep_configs, kept_configs
 from ..sweeps.job import Job
 from ..sweeps.search import (
     WINNER,
@@ -82,7 +83,8 @@ class Search:
         """Run the trials that are left. Both lists are stored, for the next resume."""
         folder, changes = self.sweep.folder, parse_overrides(resume_overrides)
         study = open_study(folder)
-        request = {"arguments": arguments, "amendments": resume_overrides, "files": held_files()}
+        keep_configs(texts := held_files(), folder)
+        request = {"arguments": arguments, "amendments": resume_overrides, "files": list(texts)}
         store_request(study, request)
         for corner in self.corners:
             corner.keep_warm_start(folder)
@@ -132,7 +134,7 @@ def resume_search(folder: Path, overrides: list[str], choice: CodeChoice) -> Non
     """Go on with the search in a locked folder. New trials are composed as the first ones were."""
     request = stored_request(open_study(folder))
     if choice.snapshot != "current":
-        hold_files(request.get("files", {}))
+        hold_files(kept_configs(request["files"], folder))
     for_hydra = [o for o in overrides if o.lstrip("+").startswith("hydra")]
     for override in overrides:
         key = override.partition("=")[0].lstrip("+")

@@ -73,7 +73,11 @@ class Keeper:
         first = view()
         classes = (base for root in first.roots.values() for base in type(root).__mro__)
         self._ownership = Ownership({package_of(each.__module__) for each in classes})
-        made = Graph(first, self._ownership)
+        self._failure: Exception | None = None
+        try:
+            made = Graph(first, self._ownership)
+        except Exception as error:  # they are anyone's objects, and may raise anything
+            made, self._failure = Graph(View({}), self._ownership), error
         self._made = {key: _kept(node, _MOST_COPIED) for key, node in made.nodes.items()}
         self._originals = {key: _reference(made, key) for key in made.nodes}
         self._remade: set[tuple[str, int | None]] = set()
@@ -85,8 +89,9 @@ class Keeper:
 
     def started(self) -> None:
         """Note the native objects that starting has made, since a resume makes those too."""
-        natives = (node for node in self._walk().nodes.values() if node.kind == "native")
-        self._remade = {(node.label, node.checksum) for node in natives}
+        with contextlib.suppress(Exception):  # `save` will say why
+            natives = (node for node in self._walk().nodes.values() if node.kind == "native")
+            self._remade = {(node.label, node.checksum) for node in natives}
 
     def save(self) -> Saved:
         """Copy the state. It never raises, so that no object can cost a run its checkpoint.
@@ -106,7 +111,7 @@ class Keeper:
         """Put back what `save` copied, as far as that can be done."""
         view = self._view()
         assign(view, saved)
-        if not saved["checksums"]:
+        if self._failure or not saved["checksums"]:
             return
         now = self._walk()
         others = self._neighbours or Neighbours()
@@ -131,6 +136,8 @@ class Keeper:
             self._neighbours.add(self._name, rebuild.objects)
 
     def _walk(self) -> Graph:
+        if self._failure:
+            raise self._failure
         origins = {id(thing): key for key, thing in self.originals().items()}
         names = None
         if self._neighbours:

@@ -32,7 +32,7 @@ from ..runs.run_status import run_status
 from .job import Job
 from .queue import JobSource, Queue
 
-STUDY_FORMAT = 1
+STUDY_FORMAT = 2
 _NAME = "berth"
 WINNER = "best.yaml"
 _LOOK_SECONDS = 0.25
@@ -142,11 +142,11 @@ def store_request(study: optuna.Study, request: dict[str, Any]) -> None:
 def stored_request(study: optuna.Study) -> dict[str, Any]:
     """Read back what `store_request` kept."""
     request = dict(study.user_attrs.get(_NAME, {}))
-    if request.pop("format", None) != STUDY_FORMAT:
+    if request.pop("format", None) not in range(1, STUDY_FORMAT + 1):
         raise RequestError(
             f"This search's {STUDY} is empty, or from a later Berth. Start it again, or upgrade."
         )
-    return request
+    return {"files": []} | request  # format 1 kept none
 
 
 @dataclass

@@ -133,6 +133,8 @@ class Checkpointer:
             self._write(held)
             return True
         if held is None or updating:
+            if held and held.timesteps > self._saved_steps and not self._has_replay:
+                self._write(held)  # in case the update does not end in time
             return False
         self._write(self._brought_up_to_date(held))
         return True

@@ -126,9 +126,8 @@ class Trainer:
         if data := self.simulation.start():
             self.placement.record("data", data)
         self.checkpointer.on_rollout_end()
-        self.run.code.check_named_files(
-            self.run.config.written
-        )  # which a first reset may have loaded
+        # Only now, since it may be the first reset that loads them.
+        self.run.code.check_named_files(self.run.config.written)
         self.run.folder.note_code()
         self.run.stop.protect(self.run.config.checkpoint.grace, self._save_for_stop)
 

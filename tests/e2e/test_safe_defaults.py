@@ -42,6 +42,13 @@ def test_a_leased_card_is_waited_for_unless_it_is_shared(berth):
     assert Run(berth.cwd / "done").status != "finished"
     assert list(berth.cwd.glob("done/checkpoints/*.zip"))
 
+    berth("-m", *SHORT, *ON_THE_CARD, "device.share=true", "hydra.sweep.dir=sweep")
+    launcher = berth.start("resume", "sweep", "total_timesteps=128", "device.share=false")
+    read_until(launcher, f"pid {holder.pid}")
+    launcher.kill()
+    launcher.wait()
+    assert Run(berth.cwd / "sweep/0").status == "queued"
+
 
 def test_without_leases_a_gpu_run_is_refused(berth):
     berth.on_node(gpus=1)

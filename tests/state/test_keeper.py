@@ -346,3 +346,9 @@ def test_a_module_that_an_object_holds(tmp_path, monkeypatch):
 
     _, fresh, _ = resumed(make, lambda thing: setattr(thing.settings, "level", 3))
     assert fresh.settings.level == 3
+
+
+def test_an_object_that_cannot_be_walked_costs_only_its_own_state():
+    nested = functools.reduce(lambda inner, _: ([], inner), range(5000), ())
+    _, _, saved = resumed(lambda: Thing(nested=nested), lambda _: None)
+    assert "the attributes of it (RecursionError" in saved["unsaved"][0]

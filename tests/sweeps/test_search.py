@@ -84,3 +84,15 @@ def test_a_trials_seeds_are_averaged_and_a_crashed_trial_fails(berth):
 def test_a_wrong_space_is_refused_before_any_trial(berth, overrides, message):
     assert message in berth(*SEARCH, *overrides.split(), code=2).stderr
     assert not (berth.cwd / "search").exists()
+
+
+def test_a_resume_composes_from_the_submitted_file_and_the_winner_keeps_its_text(berth):
+    experiment = berth.cwd / "mine.yaml"
+    experiment.write_text("algo.gamma: 0.5\nenv: my_state:labelled\nenv.kwargs: {label: '1e3'}")
+    space = ("experiment=mine.yaml", "algo.ent_coef=interval(0,0.1)", "vecenv=dummy")
+    berth(*SEARCH, *space, "hydra.sweeper.n_trials=1")
+    experiment.write_text(experiment.read_text().replace("0.5", "0.9"))
+    berth("resume", "search", "hydra.sweeper.n_trials=2")
+    assert [job["config"]["algo"]["gamma"] for job in read_jobs(berth.cwd / "search")] == [0.5] * 2
+    shown = berth("--cfg", "job", "experiment=search/best.yaml").stdout
+    assert "label: '1e3'" in shown

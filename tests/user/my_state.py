@@ -156,3 +156,7 @@ def remote(token, pay):
 
 def linear(remaining):
     return 3e-4 * remaining
+
+
+def labelled(label):
+    return gym.make("CartPole-v1") if isinstance(label, str) else None
