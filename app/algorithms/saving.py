@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import json
 import logging
 import pickle
 import warnings
+import zipfile
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +18,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ..config.schema import Config
-from ..errors import RequestError, describe
+from ..config.variables import REFERENCE, with_variables
+from ..errors import RequestError, describe, without_secrets
 from ..runs.checkpoints import Checkpoints, kept_policies, kept_policy, read_archive
 from ..runs.sb3_file import MODEL, NORMALIZER, normalizer_of
 from .build import algorithm_class
@@ -30,6 +33,10 @@ def load_policy(algorithm: type[BaseAlgorithm], files: Mapping[str, bytes], devi
     """Load a policy and its normaliser from the contents of their files."""
     # Only the policy is used, so the replay buffer that loading makes can be plain and tiny.
     plain: Any = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
+    with zipfile.ZipFile(io.BytesIO(files[MODEL])) as archive:
+        attributes = json.loads(archive.read("data"))
+    texts = {name: value for name, value in attributes.items() if isinstance(value, str)}
+    plain |= with_variables({name: text for name, text in texts.items() if REFERENCE.search(text)})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
         model = algorithm.load(io.BytesIO(files[MODEL]), device=device, custom_objects=plain)
@@ -40,7 +47,9 @@ def policy_files(model: BaseAlgorithm) -> dict[str, bytes]:
     """Return the contents of model.zip, and of vecnormalize.pkl if the envs are normalised."""
     archive = io.BytesIO()
     buffers = model.ep_info_buffer, model.ep_success_buffer
+    texts = {name: value for name, value in vars(model).items() if type(value) is str}
     try:
+        vars(model).update({name: without_secrets(text) for name, text in texts.items()})
         if model.ep_info_buffer is not None:
             window = getattr(model.ep_info_buffer, "maxlen", None)  # ARS keeps a list
             plain = (deque(values, window) for values in plain_episodes(model))
@@ -51,6 +60,7 @@ def policy_files(model: BaseAlgorithm) -> dict[str, bytes]:
         model.save(archive, exclude=[*unsaved, "tensorboard_log"])
     finally:
         model.ep_info_buffer, model.ep_success_buffer = buffers
+        vars(model).update(texts)
     files = {MODEL: archive.getvalue()}
     if (normalizer := model.get_vec_normalize_env()) is not None:
         files[NORMALIZER] = pickle.dumps(normalizer)

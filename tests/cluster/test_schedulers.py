@@ -75,8 +75,7 @@ def test_slurm_requeues_a_job_at_its_time_limit_and_it_ends_as_if_undisturbed(be
     (berth.cwd / "slowly").touch()
     finish(sweep)
     record = read_record(berth.cwd / "sweep/0")
-    # No checkpoint holds the env's count of its steps, so Berth cannot know what the weights show.
-    assert (len(record["stays"]), record["exact"]) == (2, None)
+    assert (len(record["stays"]), record["exact"]) == (2, True)
     assert "Resuming exactly" in (berth.cwd / "sweep/0/output.log").read_text()
     (berth.cwd / "go").touch()
     assert weights(berth.cwd / "sweep/0") == weights(undisturbed(berth))

@@ -125,11 +125,13 @@ def test_a_secret_is_stored_and_sent_nowhere_and_each_row_is_sent_once(berth):
     arguments = "env.kwargs={token:'${oc.env:TOKEN}',pay:{0:1,1:2}}"
     tracker = ("tracker=wandb", "tracker.group=${oc.env:GROUP}")
     task = ("env=my_state:remote", arguments, *tracker, "total_timesteps=160", "vecenv=dummy")
+    task += ("algo.class=my_state.Remote", "algo.kwargs.token=${oc.env:TOKEN}")
     berth.train(*task, once("fail", 140), "checkpoint.every=64", code=1)
     del berth.env["TOKEN"]
     assert "TOKEN, which is not set" in berth("resume", "run", code=2).stderr
     berth.env["TOKEN"] = "second-made-up-token"
     assert "$TOKEN has changed" in berth("resume", "run").stderr
+    berth("evaluate", "run")
     assert Run(berth.out).config.env.kwargs == {"token": "${oc.env:TOKEN}", "pay": {0: 1, 1: 2}}
     for path in filter(lambda path: path.is_file(), berth.out.rglob("*")):
         content = path.read_bytes()

@@ -77,6 +77,16 @@ class Curious(berth.PPO):
         return (self.parts["nets"][0](batch.observations) - values).square().mean()
 
 
+class Remote(berth.PPO):
+    def __init__(self, *arguments, token=None, **named):
+        self.token = token
+        super().__init__(*arguments, **named)
+
+    def _setup_model(self):
+        assert self.token == os.environ["TOKEN"]
+        super()._setup_model()
+
+
 class Diary(gym.Wrapper):
     """It writes down each step that it takes, and shapes the reward by their count."""
 
