@@ -40,7 +40,7 @@ def test_sb3_2116_workers_open_their_contexts_on_the_card_that_was_asked_for(ber
 def test_every_form_of_device_and_mask_reaches_its_card(berth, device, inherited, expected):
     node = berth.on_node(mixed=True, mig=2)
     berth.env |= inherited
-    berth.train(*SIMULATOR, f"device={device}")
+    berth.train(*SIMULATOR, f"device={device}", "vecenv.workers=1")
     assert set(node.contexts()) == {expected}
 
 

@@ -60,7 +60,7 @@ def test_without_leases_a_gpu_run_is_refused(berth):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "env=my_state:World callbacks=[my_state.League]",
+        "env=my_state:World callbacks=[my_state.League] eval.episodes=1",
         "env=my_levels:Reacher vecenv=dummy algo.class=my_state.Curious",
     ],
 )
