@@ -20,12 +20,12 @@ def test_sb3_2116_every_process_opens_its_context_on_the_card(berth, inventory, 
         berth.env["CUDA_VISIBLE_DEVICES"] = last.uuid
     device = {"label": inventory.label(last), "uuid": last.uuid, "inherited": "cuda:0"}[form]
     berth.train(*SIMULATOR, f"device={device}")
-    assert list(contexts(berth).values()) == [[last.uuid]] * 4
+    assert list(contexts(berth).values()) == [[last.uuid]] * 5
 
 
 def test_a_learner_on_the_cpu_opens_none(berth, last):
     berth.train(*SIMULATOR, f"device={last.uuid}", "device.learner=cpu")
-    assert list(contexts(berth).values()) == [[], *[[last.uuid]] * 3]
+    assert list(contexts(berth).values()) == [[], *[[last.uuid]] * 4]
 
 
 def test_seeing_a_card_opens_no_context_on_it(berth, last):

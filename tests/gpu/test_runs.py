@@ -31,9 +31,9 @@ def test_it_trains_on_the_card(berth, last, name):
         pytest.importorskip("sb3_contrib")
     berth(*RUNS[name].split(), *SHORT, f"device={last.uuid}")
     plan = berth.read("plan.json")
-    assert [p["observed"]["contexts"] for p in plan["processes"]] == [[last.uuid]] * (
-        2 if name == "remote evaluator" else 1
-    )
+    contexts = {p["name"]: p["observed"]["contexts"] for p in plan["processes"]}
+    assert contexts.pop("eval worker", []) == []  # of an env that uses no GPU
+    assert list(contexts.values()) == [[last.uuid]] * (2 if name == "remote evaluator" else 1)
     assert plan["engine_changes"] == []
     if name not in ("masks", "recurrent"):
         assert "as CUDA graphs" in plan["choices"]["backend"]["why"]
