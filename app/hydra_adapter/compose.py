@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +26,6 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from omegaconf.resolvers import oc
 
 from hydra_plugins.berth_launcher import GpuLauncher
 
@@ -36,7 +34,6 @@ from ..config.fields import leaves, parse_device, unknown_key
 from ..config.files import check_expansion
 from ..config.presets import CONF, release_net_arch
 from ..config.schema import Values, policy_kind
-from ..config.variables import stays_unresolved, with_references
 from ..errors import RequestError, suggest
 from .origins import Origins, UsersFile, naming_files, note_layer, store_origins
 from .overrides import GROUPS, normalise, quoted
@@ -101,47 +98,6 @@ def resolved(node: DictConfig, keys: Iterable[str] | None = None) -> Values:
                     value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
                 values[key] = value
     return values
-
-
-def to_store(node: DictConfig, keys: Iterable[str] | None = None) -> Values:
-    """Do as `resolved` does, but leave as references the variables that are not to be stored."""
-    values = resolved(node, keys)
-    return {key: _referring(node, key, key, value) for key, value in values.items()}
-
-
-def _referring(parent: Any, name: Any, key: str, value: Any) -> Any:
-    """Resolve each interpolation under a key once more, to learn which variables it reads."""
-    node = parent._get_node(name)
-    if "${" not in str(node._value()):
-        return value
-    is_private = stays_unresolved(key)
-    if node._is_interpolation() and not (isinstance(value, dict) and not is_private):
-        with _noting_variables() as read:
-            as_resolved = parent[name]
-            if OmegaConf.is_config(as_resolved):
-                OmegaConf.to_container(as_resolved, resolve=True)
-        return with_references(value, read) if is_private else value
-    if isinstance(value, dict) and OmegaConf.is_config(inner := parent[name]):
-        return {k: _referring(inner, k, f"{key}.{k}", part) for k, part in value.items()}
-    if isinstance(value, list):
-        return [_referring(node, n, f"{key}.{n}", part) for n, part in enumerate(value)]
-    return value
-
-
-@contextlib.contextmanager
-def _noting_variables() -> Iterator[dict[str, str]]:
-    read: dict[str, str] = {}
-
-    def env(name: str, *default: Any) -> Any:
-        if name in os.environ:
-            read[name] = os.environ[name]
-        return oc.env(name, *default)
-
-    OmegaConf.register_new_resolver("oc.env", env, replace=True)
-    try:
-        yield read
-    finally:
-        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
 
 
 @contextlib.contextmanager

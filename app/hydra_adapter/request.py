@@ -20,9 +20,10 @@ from ..config.suites import check_env_id
 from ..config.variables import filled
 from ..errors import RequestError, check_extra
 from ..tracking.wandb import check_settings
-from .compose import as_written, resolved, resolving, start_hydra, to_store
+from .compose import as_written, resolved, resolving, start_hydra
 from .job_settings import CHOOSING_GPUS, enter_folder
 from .origins import naming_files
+from .storing import to_store
 
 log = logging.getLogger(__name__)
 

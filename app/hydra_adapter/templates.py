@@ -19,8 +19,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..config.fields import is_under
 from ..config.schema import Values
-from .compose import READ_WHILE_COMPOSING, as_loaded, as_written, preset_override, to_store
+from .compose import READ_WHILE_COMPOSING, as_loaded, as_written, preset_override
 from .jobs import FrozenConfig, freeze, node_at
+from .storing import to_store
 
 T = TypeVar("T")
 

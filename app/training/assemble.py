@@ -22,7 +22,6 @@ from ..devices.planner import settle
 from ..devices.verification import PlacementMonitor
 from ..engine.program import Backend
 from ..envs.batched import SPENDS_RESET_STEPS
-from ..envs.own_files import OwnFiles
 from ..envs.vecenv import is_simulator, settled, vec_env_over, wrap
 from ..errors import RequestError
 from ..runs.sb3_file import WARM_START_COPY
@@ -46,7 +45,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     """Yield the run's trainer, and close what was opened for it afterwards."""
     plan, folder, bare = run.plan, run.folder, vec_env_over(run.pool, run.config)
     run = replace(run, config=settled(run.config, bare))
-    files = OwnFiles.of(run.config) if run.checkpoint else OwnFiles()
+    files = run.earlier_files()
     with files.kept():
         envs = wrap(bare, run.config, training=True)
     start = _read_warm_start(run)

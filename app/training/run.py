@@ -45,6 +45,10 @@ class RunContext:
     eval_pool: Callable[[], Pool]  # starts it, unless it has been started
     checkpoint: State | None  # the one to resume from
 
+    def earlier_files(self) -> OwnFiles:
+        """Return the files that the user's code may have written before this resume, if any."""
+        return OwnFiles.of(self.config) if self.checkpoint else OwnFiles()
+
 
 def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -> float | None:
     """Train in the folder `path`, from its last checkpoint if it has one.

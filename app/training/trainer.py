@@ -16,7 +16,6 @@ from ..algorithms.audit import audit_optimizers, enforce
 from ..config.algorithms import OnPolicy
 from ..devices.verification import PlacementMonitor
 from ..envs.failures import EnvFailed
-from ..envs.own_files import OwnFiles
 from ..errors import BerthError, RequestError
 from ..tracking.tracker import Tracker
 from .checkpointer import Checkpointer
@@ -120,7 +119,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
-        files = OwnFiles.of(self.run.config) if self.run.checkpoint else OwnFiles()
+        files = self.run.earlier_files()
         with self.checkpointer.restoring(self.run.checkpoint), files.kept():
             yield
         if data := self.simulation.start():

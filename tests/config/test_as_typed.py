@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from berth.config.rules import checked_config
 from berth.errors import RequestError, describe
-from berth.hydra_adapter.compose import to_store
 from berth.hydra_adapter.request import CommandLine
+from berth.hydra_adapter.storing import to_store
 from berth.runs.typed_json import from_json, to_json
 from tests.making import config
 
