@@ -23,6 +23,7 @@ from ..devices.waiters import read_waiters
 from ..errors import RequestError, Stopped, last_line
 from ..runs.folder import progress_cells
 from ..runs.journal import job_names
+from ..runs.metrics import CUT_NOTE
 from ..runs.run_status import find_runs_and_sweeps
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def main(arguments: list[str]) -> None:
         return
     status = _read(top, inventory := take_inventory())
     if args.json:
-        print(json.dumps(status, indent=2))
+        print(_as_json(status, indent=2))
     else:
         log.info("%s\n\n%s", _runs(status, top), _node(status, inventory))
 
@@ -63,7 +64,7 @@ def _watch(top: Path, as_json: bool) -> None:
             text = terminal.printable(f"{_node(status, inventory)}\n\n{_runs(status, top)}\n")
             if drawing:
                 live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
-            elif shown != (shown := json.dumps(status) if as_json else text):
+            elif shown != (shown := _as_json(status) if as_json else text):
                 print(shown, flush=True)
             time.sleep(_WATCH_SECONDS)
 
@@ -77,6 +78,12 @@ def _read(top: Path, inventory: Inventory) -> Document:
     aside = {"waiting": order, "suspended": [waiter for waiter in waiters if waiter.suspended]}
     queue = {key: [_waiter(waiter, gpus) for waiter in each] for key, each in aside.items()}
     return {"format": 1, "runs": runs, "sweeps": sweeps, "gpus": held, **queue}
+
+
+def _as_json(status: Document, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so a return that is one becomes null."""
+    plain = json.loads(json.dumps(status), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=indent)
 
 
 def _waiter(waiter: Waiter, gpus: list[Gpu]) -> Document:
@@ -101,7 +108,10 @@ def _runs(status: Document, top: Path) -> str:
 
 def _run(name: str, run: Document) -> tuple[str, str, str, str, str]:
     error = last_line(run["error"])
-    return (name, str(run["status"]), *progress_cells(run), textwrap.shorten(error, 100))
+    progress, score = progress_cells(run)
+    if run["capped_episodes"]:
+        score += f" ({CUT_NOTE})"
+    return (name, str(run["status"]), progress, score, textwrap.shorten(error, 100))
 
 
 def _node(status: Document, inventory: Inventory) -> str:

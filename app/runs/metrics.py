@@ -9,6 +9,9 @@ from typing import TextIO
 METRICS = "metrics.jsonl"
 EVAL_RETURN = "eval/mean_reward"
 TRAIN_RETURN = "rollout/ep_rew_mean"
+CAPPED = "eval/capped_episodes"  # how many of an evaluation's episodes `eval.max_steps` cut short
+CUT_NOTE = "cut episodes"  # what a score that holds any is marked with
+_CHUNK = 2**16
 
 
 def sync_metrics(file: TextIO) -> int:
@@ -44,3 +47,22 @@ class Evaluations:
                     row = json.loads(line) if EVAL_RETURN.encode() in line else {}
                     found.append((int(row["timesteps"]), float(row[EVAL_RETURN])))
         return found
+
+
+def last_evaluation(folder: Path) -> dict[str, float | None]:
+    """Return the last row that holds an evaluation, or an empty one. It reads from the end."""
+    marker = json.dumps(EVAL_RETURN).encode()
+    with contextlib.suppress(OSError), (folder / METRICS).open("rb") as file:
+        start = file.seek(0, os.SEEK_END)
+        unread = b""  # the end of a line that starts before `start`
+        while start:
+            size = min(start, _CHUNK)
+            start = file.seek(start - size)
+            lines = (file.read(size) + unread).split(b"\n")
+            if start:
+                unread = lines.pop(0)
+            for line in reversed(lines):
+                with contextlib.suppress(ValueError, TypeError):  # it may be half written
+                    if marker in line:
+                        return dict(json.loads(line))
+    return {}

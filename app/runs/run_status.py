@@ -1,5 +1,6 @@
 """Work out a run's status, in the one way that `resume`, `status`, `report` and sweeps share."""
 
+import contextlib
 import json
 import os
 import zipfile
@@ -13,6 +14,7 @@ from .checkpoints import Checkpoints, unreadable
 from .folder import RECORD, read_record
 from .journal import JOURNAL, find_job, read_jobs
 from .lock import in_use
+from .metrics import CAPPED, last_evaluation
 
 _SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return")
 # The status of a sweep whose launcher has gone, by the first of these that any of its jobs has.
@@ -169,13 +171,44 @@ def find_runs_and_sweeps(
         else:
             continue
         subfolders.clear()
+    if not sweeps and [run["folder"] for run in runs] in ([], [str(top)]):
+        runs = _as_job(top, details) or runs
     return runs, sweeps
+
+
+def _as_job(folder: Path, details: bool) -> list[dict[str, Any]]:
+    """List the job that a folder is. Only its sweep knows if it was pruned, or failed to start."""
+    found = find_job(folder.absolute())
+    if found is None:
+        return []
+    sweep, job = found
+    entry = _run(run_status(folder, job, in_use(sweep)), details)
+    if details:
+        entry["config"] = job.get("config")
+    return [entry]
 
 
 def _run(state: RunStatus, details: bool) -> dict[str, Any]:
     shown = {key: state.record.get(key) for key in _SHOWN}
+    shown["capped_episodes"] = None
+    if shown["eval_return"] is not None:
+        evaluation = last_evaluation(state.folder)
+        if _trained_past(state, evaluation.get("timesteps")):
+            shown["eval_return"] = None
+        else:
+            shown["capped_episodes"] = evaluation.get(CAPPED)
     shown |= {"record": state.record} if details else {}
     return {"folder": str(state.folder), "status": state.status, **shown, "error": state.error}
+
+
+def _trained_past(state: RunStatus, evaluated_at: float | None) -> bool:
+    """Say whether a resume with `eval.every=0` has left the run's last evaluation behind."""
+    if evaluated_at is None or evaluated_at >= (state.record.get("timesteps") or 0):
+        return False
+    with contextlib.suppress(RequestError, KeyError, TypeError, ValueError):
+        config = Checkpoints(state.folder).read_config() or {}
+        return float(config["eval"]["every"]) == 0
+    return False
 
 
 def _sweep(folder: Path, details: bool) -> dict[str, Any]:

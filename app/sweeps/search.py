@@ -27,7 +27,7 @@ from ..runs.atomic import atomic_files
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import read_record
 from ..runs.journal import STUDY
-from ..runs.metrics import Evaluations
+from ..runs.metrics import CAPPED, CUT_NOTE, Evaluations, last_evaluation
 from ..runs.run_status import run_status
 from .job import Job
 from .queue import JobSource, Queue
@@ -183,6 +183,7 @@ class Trials(JobSource):
         self._live: list[_Trial] = []
         self._looked_at = 0.0
         self._refused = 0  # trials whose values did not go together
+        self._diverged = 0  # trials whose jobs all finished, but not all with a finite return
         count = (len(self._unfinished) + max(self._left, 0)) * settings.seeds
         self.title = f"Up to {count} job(s) over {', '.join(space.searched)},"
         self.needs = [*needs] * count
@@ -191,6 +192,11 @@ class Trials(JobSource):
         super().check_finished()
         if self._refused:
             raise BerthError(f"{self._refused} trial(s) could not be started. Narrow the space.")
+        if self._diverged:
+            raise BerthError(
+                f"{self._diverged} trial(s) ended with a return that is NaN or infinite. Check the "
+                "env's rewards, or narrow the space."
+            )
 
     def feed(self, queue: Queue) -> None:
         while self._unfinished:
@@ -200,7 +206,7 @@ class Trials(JobSource):
         for trial in list(self._live):
             states = {job.status for job in trial.jobs}
             if states == {"finished"}:
-                self._complete(trial)
+                self._complete(trial, queue)
             elif "failed" in states:
                 self._end(trial, TrialState.FAIL, queue)
             elif look and self._is_poor(trial):
@@ -224,7 +230,7 @@ class Trials(JobSource):
             self._write_winner()
             best = self._study.best_trial
             chosen = "".join(f"\n  {key.lstrip('+')}={value}" for key, value in best.params.items())
-            text += f" The best is trial {best.number}, with a return of {best.value:.6g}:{chosen}"
+            text += f" The best is trial {best.number}, with {self._best_return()}:{chosen}"
         return text
 
     def _begin(self, asked: optuna.Trial, queue: Queue) -> None:
@@ -254,7 +260,7 @@ class Trials(JobSource):
         assert config is not None
         self._live.append(_Trial(asked, jobs, config, Evaluations(jobs[0].folder)))
         if all(job.status == "finished" for job in jobs):
-            self._complete(self._live[-1])
+            self._complete(self._live[-1], queue)
 
     def _is_poor(self, trial: _Trial) -> bool:
         config, new = trial.config, trial.evaluations.new()
@@ -268,11 +274,17 @@ class Trials(JobSource):
         to_save = any(job.status != "finished" for job in trial.jobs[1:])
         return bool(new) and (to_save or not last) and trial.asked.should_prune()
 
-    def _complete(self, trial: _Trial) -> None:
+    def _complete(self, trial: _Trial, queue: Queue) -> None:
         self._is_poor(trial)  # its last evaluations are what later trials are held to
         self._live.remove(trial)
-        scores = [read_record(job.folder)["eval_return"] for job in trial.jobs]
-        self._study.tell(trial.asked, statistics.fmean(scores))
+        scores = [read_record(job.folder).get("eval_return") for job in trial.jobs]
+        finite = [score for score in scores if score is not None and math.isfinite(score)]
+        if len(finite) < len(scores):
+            self._diverged += 1
+            self._study.tell(trial.asked, state=TrialState.FAIL)
+            queue.display.say(f"Trial {trial.asked.number} failed: a seed has no finite return.")
+            return
+        self._study.tell(trial.asked, statistics.fmean(finite))
         self._write_winner()
 
     def _end(self, trial: _Trial, state: TrialState, queue: Queue) -> None:
@@ -280,6 +292,15 @@ class Trials(JobSource):
         self._study.tell(trial.asked, state=state)
         for job in trial.jobs:
             queue.prune(job)
+
+    def _best_return(self) -> str:
+        best = self._study.best_trial
+        seeds = self._settings.seeds
+        folders = [self._sweep / str(best.number * seeds + n) for n in range(seeds)]
+        text = f"a return of {best.value:.6g}"
+        if any(last_evaluation(folder).get(CAPPED) for folder in folders):
+            text += f" ({CUT_NOTE})"
+        return text
 
     def _write_winner(self) -> None:
         best = self._study.best_trial
@@ -290,5 +311,5 @@ class Trials(JobSource):
             # OmegaConf's writer quotes the text that its reader would take for a number.
             text = OmegaConf.to_yaml({"preset": "none", **map_texts(kept, escaped)})
             with atomic_files(self._sweep / WINNER) as [file]:
-                file.write(f"# Trial {best.number}, with a return of {best.value:.6g}.\n".encode())
+                file.write(f"# Trial {best.number}, with {self._best_return()}.\n".encode())
                 file.write(text.encode())

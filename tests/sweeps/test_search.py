@@ -1,10 +1,14 @@
 import json
+import math
+from types import SimpleNamespace
 
 import pytest
+from optuna.distributions import FloatDistribution
 
+from berth.errors import BerthError
 from berth.runs.folder import read_record
 from berth.runs.journal import read_jobs
-from berth.sweeps.search import open_study
+from berth.sweeps.search import SearchSettings, Space, Trials, open_study
 from tests.running import SHORT, assert_all_end, wait_until, weights
 
 SEARCH = ("-m", "hydra/sweeper=optuna", *SHORT, "hydra.sweep.dir=search")
@@ -69,6 +73,34 @@ def test_a_trials_seeds_are_averaged_and_a_crashed_trial_fails(berth):
     scores = [read_record(berth.cwd / "search" / job["folder"])["eval_return"] for job in jobs]
     assert good.value == sum(scores) / 2
     assert "would change" in berth("resume", "search", "algo.gamma=0.1", code=2).stderr
+
+
+@pytest.mark.parametrize("lost", [math.nan, math.inf, None])
+def test_a_trial_is_not_scored_on_the_seeds_that_kept_a_finite_return(tmp_path, lost):
+    returns = [900, lost, 1, 2]  # two seeds each of two trials, all of which have finished
+    config = SimpleNamespace(total_timesteps=64, eval=SimpleNamespace(every=64))
+
+    def make_job(number, overrides):
+        (folder := tmp_path / str(number)).mkdir()
+        record = {"status": "finished", "eval_return": returns[number]}
+        (folder / "run.json").write_text(json.dumps(record))
+        row = {"timesteps": 64, "eval/mean_reward": returns[number], "eval/capped_episodes": 1}
+        (folder / "metrics.jsonl").write_text(json.dumps(row))
+        return SimpleNamespace(folder=folder, task=SimpleNamespace(config=config), settled=True)
+
+    said = []
+    queue = SimpleNamespace(room=1, add=said.extend, display=SimpleNamespace(say=said.append))
+    study = open_study(tmp_path)
+    space = Space([], {"algo.gamma": FloatDistribution(0, 1)})
+    search = Trials(
+        study, SearchSettings(2, 2, "none", 1, 0, None), space, 0, tmp_path, make_job, []
+    )
+    search.feed(queue)
+    assert [(t.state.name, t.value) for t in study.trials] == [("FAIL", None), ("COMPLETE", 1.5)]
+    assert said == ["Trial 0 failed: a seed has no finite return."]
+    assert "trial 1, with a return of 1.5 (cut episodes)" in search.summary()
+    with pytest.raises(BerthError, match="NaN or infinite"):
+        search.check_finished()
 
 
 @pytest.mark.parametrize(
