@@ -15,6 +15,8 @@ from ..reports.report import Report, make_report
 from ..reports.scoring import SECONDS, STEPS, Scoring
 from ..reports.tables import as_csv, curves_as_csv, for_terminal
 from ..runs.atomic import atomic_files
+from ..runs.folder import read_record
+from ..runs.journal import find_job
 from ..runs.replacing import check_replaceable
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ def main(arguments: list[str]) -> None:
         baselines=args.baselines,
         merge=args.merge,
         per_env=args.per_env,
-        labels=dict(args.label),
+        labels=_labels(args.label),
     )
     with terminal.reserved_output(args.json) as output:
         if args.json:
@@ -55,7 +57,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--score", choices=("last", "best", "unseen"), default="last", help=scores)
     add("--by", choices=("steps", "time"), default="steps", help="the figures' x axis")
     add("--baselines", type=Path, metavar="FILE", help="a CSV of env,low,high to normalise by")
-    add("--merge", action="store_true", help="pool runs whose code differs, and EnvPool's too")
+    merged = "pool runs whose code differs, EnvPool's too, and those that a callback ended early"
+    add("--merge", action="store_true", help=merged)
     listing: dict[str, Any] = {"action": "append", "default": []}
     add("--per-env", metavar="KEY", help="a key that may differ from env to env", **listing)
     add(
@@ -66,11 +69,38 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _labels(pairs: list[list[str]]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for old, new in pairs:
+        if labels.setdefault(old, new) != new:
+            raise RequestError(f"--label gives '{old}' two names. Keep one.")
+    return labels
+
+
+def _home(folders: list[Path], out: Path | None) -> Path | None:
+    """The folder for the page and the CSV, beside `out`. A run's takes only a report on itself."""
+    first = folders[0].resolve()
+    if not _is_in_a_run(first) or all(folder.resolve() == first for folder in folders):
+        return folders[0]
+    if out is not None:
+        return None
+    here = Path.cwd()
+    return next(folder for folder in (here, *here.parents) if not _is_in_a_run(folder))
+
+
+def _is_in_a_run(folder: Path) -> bool:
+    if any("status" in read_record(each) for each in (folder, *folder.parents)):
+        return True
+    return find_job(folder) is not None  # one that has not begun
+
+
 def _write_all(report: Report, folders: list[Path], out: Path | None) -> None:
     title = ", ".join(folder.resolve().name for folder in folders[:5])
     texts = {"report.html": as_html(title, report), "report.csv": as_csv(report.sections)}
+    home = _home(folders, out)
     try:
-        _write(folders[0], {name: text.encode() for name, text in texts.items()})
+        if home is not None:
+            _write(home, {name: text.encode() for name, text in texts.items()})
     except RequestError:
         if out is None:  # with it, the runs may well be another's
             raise
@@ -81,7 +111,11 @@ def _write_all(report: Report, folders: list[Path], out: Path | None) -> None:
         check_extra("Drawing the figures", "figures", "matplotlib")
         from ..reports.figures import FIGURE_NAME, figures
 
-        _write(out, drawn := figures(report))
+        notices: list[str] = []
+        drawn = figures(report, notices)
+        _write(out, drawn)
+        for notice in notices:
+            log.warning("%s", notice)
         there = (p.name for p in out.iterdir() if FIGURE_NAME.fullmatch(p.name))
         if stale := ", ".join(sorted(set(there) - drawn.keys())):
             log.warning("%s also holds an earlier report's figures: %s. Remove them.", out, stale)

@@ -2,33 +2,34 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from . import statistics
 from .baselines import Range
-from .groups import POINTS, Section
+from .groups import POINTS, Group, Pooled, env_of
+from .intervals import ByEnv, Floats, Statistic, ends_of, share_interval, stratified_interval
 from .methods import Method
+from .run import lost_share
 from .scoring import VALUES, Scoring
-from .statistics import ByEnv, Floats, stratified_interval
 
 LEADING = 8  # methods, which get curves and are compared pair by pair
-STATISTICS: dict[str, tuple[str, Callable[[ByEnv], Floats]]] = {
+STATISTICS: dict[str, tuple[str, Statistic]] = {
     "iqm": ("IQM", statistics.overall_iqm),
     "mean": ("Mean", statistics.overall_mean),
     "median": ("Median", statistics.overall_median),
     "optimality_gap": ("Optimality gap", statistics.optimality_gap),
 }
-_ENOUGH_SEEDS = 5
 _RESAMPLES = 5000
 _BAND_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A statistic, and its 95% interval unless there is only one run on each env."""
+    """A statistic, and its 95% interval unless an env has only one run, or no run differs."""
 
     value: float
     interval: list[float] | None
@@ -46,7 +47,7 @@ class Result:
     @property
     def seeds(self) -> str:
         """How many runs it has on an env, such as "3" or "3 to 5"."""
-        counts = [len(each) for each in self.scores.values()]
+        counts = [len(group.counted) for group in self.method.groups.values()]
         return " to ".join(map(str, dict.fromkeys([min(counts), max(counts)])))
 
 
@@ -64,7 +65,9 @@ class Aggregate:
         self.ranges, self.normalised_by, self._scoring = ranges, normalised_by, scoring
         results = list(map(self._result, methods))
         complete = [result for result in results if not result.missing]
-        complete.sort(key=lambda result: -result.estimates["iqm"].value)
+        complete.sort(
+            key=lambda result: (lost_share(result.method.runs), -result.estimates["iqm"].value)
+        )
         self.results = [*complete, *(result for result in results if result.missing)]
         self.leading = complete[:LEADING]
 
@@ -79,10 +82,10 @@ class Aggregate:
         if said and not self.leading:
             said.append("If a key is meant to differ from env to env, name it with --per-env.")
         counts = [[len(s) for s in r.scores.values()] for r in self.results if not r.missing]
-        if (fewest := min(map(min, counts), default=_ENOUGH_SEEDS)) < _ENOUGH_SEEDS:
+        if any(min(each) == 1 < max(each) for each in counts):
             said.append(
-                f"Too few seeds: with {fewest} on an env, the intervals are too narrow. Use at "
-                f"least {_ENOUGH_SEEDS}, and better 10. `berth resume SWEEP seed=...` adds more."
+                "A method with one seed on an env has no intervals. "
+                "`berth resume SWEEP seed=...` adds more."
             )
         if any(len(set(each)) > 1 for each in counts):
             said.append("Some envs have more seeds than others. Each env still weighs the same.")
@@ -93,11 +96,12 @@ class Aggregate:
     @functools.cached_property
     def improvements(self) -> list[tuple[Result, Result, Estimate]]:
         """For each pair of leading methods, the probability that the better beats the other."""
-        chance = statistics.probability_of_improvement
-        return [
-            (x, y, _estimate([*x.scores.values(), *y.scores.values()], chance, _BAND_RESAMPLES * 2))
-            for x, y in itertools.combinations(self.leading, 2)
-        ]
+        found = []
+        for x, y in itertools.combinations(self.leading, 2):
+            both = [*self._compared(x), *self._compared(y)]
+            chance = float(statistics.probability_of_improvement(both))
+            found.append((x, y, Estimate(chance, ends_of(statistics.improvement_interval(both)))))
+        return found
 
     @functools.cached_property
     def profiles(self) -> dict[Result, Floats]:
@@ -105,12 +109,14 @@ class Aggregate:
         scores = np.concatenate([[0, 1], *(s for r in self.leading for s in r.scores.values())])
         room = 0.02 * np.ptp(scores)
         marks = np.linspace(scores.min() - room, scores.max() + room, 2 * POINTS)
-        return {
-            r: _banded(
-                marks, statistics.above(list(r.scores.values()), marks), statistics.overall_mean
-            )
-            for r in self.leading
-        }
+        found = {}
+        for result in self.leading:
+            strata = list(result.scores.values())
+            counts = list(map(len, strata))
+            shares = statistics.overall_mean(statistics.above(strata, marks))
+            band = share_interval(shares, counts) if min(counts) > 1 else ()
+            found[result] = np.array([marks, shares, *band])
+        return found
 
     @functools.cached_property
     def efficiency(self) -> dict[Result, Floats]:
@@ -127,25 +133,48 @@ class Aggregate:
             }
             if any(len(curves[env]) < len(group.finished) for env, group in groups.items()):
                 continue
+            if not any(curves.values()):  # all its runs have failed
+                continue
             spans = np.array([curve[axis, [0, -1]] for each in curves.values() for curve in each])
             xs = np.linspace(spans[:, 0].max(), spans[:, 1].max(), POINTS)
-            values = [
-                self._normalised(env, np.array([np.interp(xs, c[axis], c[VALUES]) for c in each]).T)
-                for env, each in curves.items()
-            ]
-            found[result] = _banded(xs, values, statistics.overall_iqm)
+            strata = [self._values_at(xs, groups[env], each) for env, each in curves.items()]
+            rows = [xs, statistics.overall_iqm(strata)]
+            if min(stratum.shape[-1] for stratum in strata) > 1:
+                rows += [*stratified_interval(strata, statistics.overall_iqm, _BAND_RESAMPLES)]
+            found[result] = np.array(rows)
         return found
+
+    def _values_at(self, xs: Floats, group: Group, curves: Sequence[Floats]) -> Floats:
+        """The normalised values of a group's finished runs and then its failed: (x, run)."""
+        axis = self._scoring.axis
+        values = np.array([np.interp(xs, curve[axis], curve[VALUES]) for curve in curves])
+        values = values.reshape(-1, len(xs)).T
+        values = group.with_failures(values, xs, group.counted[0].metric, axis)
+        return self._normalised(group.env, values)
+
+    def _compared(self, result: Result) -> list[Floats]:
+        """Its scores on each env, in which a failed run loses even to the worst that finished."""
+        strata = []
+        for env, scores in result.scores.items():
+            failed = [run.failed for run in result.method.groups[env].counted]
+            strata.append(scores - failed)
+        return strata
 
     def _result(self, method: Method) -> Result:
         present = [env for env in self.ranges if env in method.groups]
-        scores = {env: self._normalised(env, method.groups[env].scores) for env in present}
-        if missing := [env for env in self.ranges if env not in present]:
-            return Result(method, scores, missing, {})
+        scores = {env: self._scores(method.groups[env]) for env in present}
+        missing = [env for env in self.ranges if env not in present]
+        if missing or not present:
+            return Result(method, scores, missing or list(method.groups), {})
         strata = list(scores.values())
-        estimates = {
-            key: _estimate(strata, how, _RESAMPLES) for key, (_, how) in STATISTICS.items()
-        }
+        estimates = {key: _estimate(strata, how) for key, (_, how) in STATISTICS.items()}
         return Result(method, scores, [], estimates)
+
+    def _scores(self, group: Group) -> Floats:
+        scores = self._normalised(group.env, group.scores)
+        failed = scores[len(group.finished) :]
+        np.minimum(failed, 0, out=failed)  # where all runs tie, even the worst would count as 1
+        return scores
 
     def _normalised(self, env: str, scores: Floats) -> Floats:
         low, high = self.ranges[env]
@@ -154,20 +183,20 @@ class Aggregate:
         return (scores - low) / (high - low)
 
 
-def observed_ranges(sections: Sequence[Section], scoring: Scoring) -> dict[str, Range]:
+def observed_ranges(pooled: Pooled, scoring: Scoring) -> dict[str, Range]:
     """Return the worst and the best score of any run, on each env that has a score."""
+    by_env = defaultdict(list)
+    for settings, runs in pooled:
+        for run in runs:
+            if run.counts and run.score is not None:
+                by_env[env_of(settings)].append(float(run.score))
     ranges = {}
-    for section in sections:
-        if scores := [float(score) for group in section.groups for score in group.scores]:
-            scores.sort(reverse=scoring.lower_is_better)
-            ranges[section.env] = scores[0], scores[-1]
+    for env, scores in sorted(by_env.items()):
+        scores.sort(reverse=scoring.lower_is_better)
+        ranges[env] = scores[0], scores[-1]
     return ranges
 
 
-def _estimate(strata: ByEnv, statistic: Callable[[ByEnv], Floats], resamples: int) -> Estimate:
-    return Estimate(float(statistic(strata)), stratified_interval(strata, statistic, resamples))
-
-
-def _banded(xs: Floats, strata: ByEnv, statistic: Callable[[ByEnv], Floats]) -> Floats:
-    band = stratified_interval(strata, statistic, _BAND_RESAMPLES)
-    return np.array([xs, statistic(strata), *(band or ())])
+def _estimate(strata: ByEnv, statistic: Statistic) -> Estimate:
+    ends = stratified_interval(strata, statistic, _RESAMPLES)
+    return Estimate(float(statistic(strata)), ends_of(ends))

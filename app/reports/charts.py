@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .groups import Group, Section
-from .reading import Run
+from .intervals import Floats
+from .run import Run
 from .scoring import SECONDS
-from .statistics import Floats
 
 COLOURED = 8  # groups; the next ones are drawn faintly, and the rest not at all
 _DRAWN = 100
@@ -56,14 +56,15 @@ def lay_out(
     """Lay out numbered curves, each as rows of x, y and perhaps a band's ends."""
     if not drawn:
         return None
+    # Where there is no interval, the band has no width.
+    drawn = {n: np.where(np.isnan(curve), curve[1], curve) for n, curve in drawn.items()}
     # A group that has diverged must not flatten the leading ones.
-    leading = np.concatenate([curve[1:].ravel() for curve in list(drawn.values())[:COLOURED]])
+    low, high = shown_range(list(drawn.values())[:COLOURED])
     longest = max(curve[0, -1] for curve in drawn.values())
     to_x, x_ticks = scale(
         min(0, *(c[0, 0] for c in drawn.values())), longest, LEFT, RIGHT, clock=clock
     )
-    room = 0.04 * np.ptp(leading)
-    to_y, y_ticks = scale(leading.min() - room, leading.max() + room, BOTTOM, TOP)
+    to_y, y_ticks = scale(low, high, BOTTOM, TOP)
 
     def points(xs: Floats, ys: Floats) -> str:
         ys = np.clip(to_y(ys), TOP, BOTTOM)
@@ -74,6 +75,17 @@ def lay_out(
         outline = f"{points(xs, band[0])} {points(xs[::-1], band[1][::-1])}" if band else ""
         lines.append(Line(number, points(xs, ys), outline, number in unfinished))
     return Chart(lines, x_ticks, y_ticks)
+
+
+def shown_range(curves: Sequence[Floats]) -> tuple[float, float]:
+    """Return the ends of the y axis. A wide band runs off it, or the lines would be flat."""
+    lines = np.concatenate([curve[1] for curve in curves])
+    everything = np.concatenate([curve[1:].ravel() for curve in curves])
+    reach = np.ptp(lines) / 2 or np.inf
+    low = max(np.nanmin(everything), lines.min() - reach)
+    high = min(np.nanmax(everything), lines.max() + reach)
+    room = 0.04 * (high - low)
+    return float(low - room), float(high + room)
 
 
 def scale(

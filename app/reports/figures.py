@@ -2,8 +2,7 @@
 
 import io
 import re
-import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib.style
@@ -11,11 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ..terminal import printable
 from .aggregate import LEADING, STATISTICS, Estimate, Result
+from .charts import shown_range
+from .fonts import Fonts
+from .intervals import Floats
+from .lettering import Lettering, width_of
 from .report import Report
 from .scoring import SECONDS, SUCCESS_RATES
-from .statistics import Floats
 
 _WIDTH = 3.25  # inches
 _STYLE = {
@@ -35,17 +36,25 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
 _MARKERS = "os^DvPX*"
 _LETTERS = 52  # in a line of the legend
+_PAIR = 30  # letters in a line that names two methods
 
 Look = dict[str, Any]
 
 FIGURE_NAME = re.compile(r"(aggregate|profiles|efficiency|improvement|(curves|success)-.*)\.pdf")
 
 
-def figures(report: Report) -> dict[str, bytes]:
-    """Draw every figure that the report has data for, and return each PDF by its file's name."""
+def figures(report: Report, notices: list[str] | None = None) -> dict[str, bytes]:
+    """Draw every figure that the report has data for, and return each PDF by its file's name.
+
+    Text that cannot be drawn is named in `notices`.
+    """
     files = {}
     with matplotlib.style.context(["default", _STYLE]):
-        for name, figure in _draw(report):
+        fonts = Fonts(_texts(report))
+        matplotlib.rcParams["font.family"] = fonts.families
+        if notices is not None:
+            notices += fonts.notices()
+        for name, figure in _draw(report, Lettering(fonts)):
             stem = re.sub(r"[^A-Za-z0-9-]+", "-", name)[:100]
             while f"{stem}.pdf" in files:
                 stem += "-"
@@ -54,29 +63,49 @@ def figures(report: Report) -> dict[str, bytes]:
     return files
 
 
-def _draw(report: Report) -> Iterator[tuple[str, Figure]]:
+def _texts(report: Report) -> Iterator[str]:
+    """The users' text that the figures may show."""
+    yield from (result.method.label for result in report.aggregate.results)
+    yield from (section.title for section in report.sections)
+    yield from map(report.name_of, report.scoring.drawn)
+
+
+def _draw(report: Report, lettering: Lettering) -> Iterator[tuple[str, Figure]]:
     aggregate, axis = report.aggregate, report.scoring.axis
     looks = {result: _look(number) for number, result in enumerate(aggregate.results)}
     x_name = "Wall time (s)" if axis == SECONDS else "Timesteps"
+
+    def labelled(results: Iterable[Result], width: int) -> list[str]:
+        methods = [result.method for result in results]
+        return lettering.fitted([(method.label, method.note) for method in methods], width)
+
     if aggregate.leading:
-        yield "aggregate", _intervals(aggregate.leading, looks)
+        yield "aggregate", _intervals(aggregate.leading, labelled(aggregate.leading, 20), looks)
+        labels = labelled(aggregate.profiles, _LETTERS)
         names = "Normalised score", "Share of runs above it"
-        yield "profiles", _lines(aggregate.profiles, looks, *names, steps=False)
+        yield "profiles", _lines(aggregate.profiles, labels, looks, *names, steps=False)
     if aggregate.efficiency:
-        yield "efficiency", _lines(aggregate.efficiency, looks, x_name, "Normalised IQM")
+        labels = labelled(aggregate.efficiency, _LETTERS)
+        yield "efficiency", _lines(aggregate.efficiency, labels, looks, x_name, "Normalised IQM")
     if aggregate.improvements:
-        yield "improvement", _improvements(aggregate.improvements, looks)
-    for section in report.sections:
+        named = dict(zip(aggregate.leading, labelled(aggregate.leading, _PAIR), strict=True))
+        yield "improvement", _improvements(aggregate.improvements, named, looks)
+    titles = lettering.fitted([(section.title, "") for section in report.sections], _LETTERS - 12)
+    for section, title in zip(report.sections, titles, strict=True):
         groups = {r: g for r in aggregate.results if (g := r.method.groups.get(section.env))}
         shown = list(groups.items())[:LEADING]
-        logged = {key for _, group in shown for run in group.finished for key in run.curves}
-        scored = [group.finished[0].metric for _, group in shown][:1]
+        finished = [run for _, group in shown for run in group.finished]
+        logged = {key for run in finished for key in run.curves}
+        scored = [run.metric for run in finished][:1]
         success = [key for key in SUCCESS_RATES if key in logged][:1]
+        labels = lettering.fitted([(r.method.label, group.note) for r, group in shown], _LETTERS)
         for kind, metric in [*(("curves", m) for m in scored), *(("success", m) for m in success)]:
-            curves = {r: c for r, group in shown if (c := group.curve(metric, axis)) is not None}
-            if curves:
-                figure = _lines(curves, looks, x_name, report.name_of(metric))
-                figure.axes[0].set_title(_wrapped(section.title, _LETTERS - 12))
+            # A group with no curve stays in the legend, which may be all that tells of its failure.
+            curves = {result: group.curve(metric, axis) for result, group in shown}
+            if any(curve is not None for curve in curves.values()):
+                [y_name] = lettering.fitted([(report.name_of(metric), "")], 32)
+                figure = _lines(curves, labels, looks, x_name, y_name)
+                figure.axes[0].set_title(title)
                 yield f"{kind}-{section.env}", figure
 
 
@@ -89,23 +118,23 @@ def _look(number: int) -> Look:
     }
 
 
-def _wrapped(label: str, width: int) -> str:
-    return textwrap.fill(printable(" ".join(label.split())), width, max_lines=4) or " "
-
-
 def _lines(
-    curves: Mapping[Result, Floats],
+    curves: Mapping[Result, Floats | None],
+    labels: Sequence[str],
     looks: Mapping[Result, Look],
     x: str,
     y: str,
     steps: bool = True,
 ) -> Figure:
-    labels = [_wrapped(result.method.label, _LETTERS) for result in curves]
-    across = max(1, min(len(labels), (_LETTERS + 6) // (max(map(len, labels)) + 9)))
+    across = max(1, min(len(labels), (_LETTERS + 6) // (max(map(width_of, labels)) + 9)))
     rows = -(-sum(label.count("\n") + 1 for label in labels) // across)
     figure = Figure((_WIDTH, 2.2 + 0.15 * rows), layout="constrained")
     axes, handles = figure.subplots(), []
-    for number, (result, (xs, ys, *band)) in enumerate(curves.items()):
+    for number, (result, curve) in enumerate(curves.items()):
+        if curve is None:
+            handles += axes.plot([], [], **looks[result])
+            continue
+        xs, ys, *band = curve
         every = len(xs) // 6
         marked = (number * every // len(curves), every)  # so that they do not hide each other
         handles += axes.plot(xs, ys, markevery=marked, zorder=20 - number, **looks[result])
@@ -113,7 +142,10 @@ def _lines(
             axes.fill_between(
                 xs, band[0], band[1], color=looks[result]["color"], alpha=0.15, linewidth=0
             )
-    axes.set(xlabel=x, ylabel=_wrapped(y, 32))
+    low, high = shown_range([curve for curve in curves.values() if curve is not None])
+    if low < high:
+        axes.set_ylim(low, high)
+    axes.set(xlabel=x, ylabel=y)
     if steps:
         axes.set_xlim(left=0)
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5))
@@ -124,8 +156,9 @@ def _lines(
     return figure
 
 
-def _intervals(results: Sequence[Result], looks: Mapping[Result, Look]) -> Figure:
-    labels = [_wrapped(result.method.label, 20) for result in results]
+def _intervals(
+    results: Sequence[Result], labels: Sequence[str], looks: Mapping[Result, Look]
+) -> Figure:
     height = 0.06 + 0.12 * max(label.count("\n") + 1 for label in labels)
     figure = Figure((_WIDTH, 1.2 + 2 * height * len(labels)), layout="constrained")
     panels = figure.subplots(2, 2, sharey=True).flat
@@ -137,10 +170,17 @@ def _intervals(results: Sequence[Result], looks: Mapping[Result, Look]) -> Figur
 
 
 def _improvements(
-    pairs: Sequence[tuple[Result, Result, Estimate]], looks: Mapping[Result, Look]
+    pairs: Sequence[tuple[Result, Result, Estimate]],
+    names: Mapping[Result, str],
+    looks: Mapping[Result, Look],
 ) -> Figure:
     pairs = pairs if len(pairs) <= 10 else [pair for pair in pairs if pair[0] is pairs[0][0]]
-    labels = [_wrapped(f"{x.method.label} > {y.method.label}", 30) for x, y, _ in pairs]
+    labels = []
+    for x, y, _ in pairs:
+        label = f"{names[x]} > {names[y]}"
+        if width_of(label) > _PAIR or "\n" in label:
+            label = f"{names[x]}\nbeats {names[y]}"
+        labels.append(label)
     height = 0.08 + 0.12 * max(label.count("\n") + 1 for label in labels)
     figure = Figure((_WIDTH, 0.6 + height * len(labels)), layout="constrained")
     _bars(axes := figure.subplots(), labels, [(chance, looks[x]) for x, _, chance in pairs])

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from .aggregate import STATISTICS, Estimate
+from .groups import Group
 from .report import Report
 from .tables import number
 
@@ -36,27 +37,23 @@ def escaped(text: str) -> str:
 
 def scores_table(report: Report) -> str:
     """Return a table of each method's IQM on each env, and its overall IQM."""
-    aggregate, titles = report.aggregate, {s.env: s.title for s in report.sections}
-    rows = [["", *(escaped(titles[env]) for env in aggregate.ranges)]]
+    results = report.aggregate.results
+    tried = {env for result in results for env in result.method.groups}
+    titles = {section.env: section.title for section in report.sections if section.env in tried}
+    rows = [["", *map(escaped, titles.values())]]
     rows[0] += ["Normalised IQM"] if report.shows_aggregate else []
-    for result in aggregate.results:
+    for result in results:
         row = [escaped(result.method.label)]
-        for group in map(result.method.groups.get, aggregate.ranges):
-            cell = (
-                _cell(list(map(number, [group.iqm, *(group.iqm_interval or ())])))
-                if group
-                else "--"
-            )
-            if group and group.success_rate is not None:
-                cell += rf" {100 * group.success_rate:.0f}\%"
-            row.append(cell)
+        row += [_score(result.method.groups.get(env)) for env in titles]
         if report.shows_aggregate:
-            row.append(_normalised(result.estimates.get("iqm")))
+            row.append(_noted(_normalised(result.estimates.get("iqm")), result.method.note))
         rows.append(row)
     if len(rows[0]) > len(rows):  # the longer side goes down the page
         rows = list(map(list, zip(*rows, strict=True)))
     success = ", and the success rate" if any(s.has_success for s in report.sections) else ""
-    return _table(rows, f"{report.scored_by}: the IQM over seeds, its 95% interval{success}.")
+    return _table(
+        rows, f"{report.scored_by}: the IQM over seeds, its 95% interval{success}.{_key(report)}"
+    )
 
 
 def aggregate_table(report: Report) -> str:
@@ -64,9 +61,34 @@ def aggregate_table(report: Report) -> str:
     rows = [["", *(name for name, _ in STATISTICS.values())]]
     for result in report.aggregate.results:
         cells = (_normalised(result.estimates.get(key)) for key in STATISTICS)
-        rows.append([escaped(result.method.label), *cells])
+        rows.append([_noted(escaped(result.method.label), result.method.note), *cells])
     by = report.aggregate.normalised_by
-    return _table(rows, f"Normalised by {by}, with 95% intervals. A dash: the method lacks an env.")
+    comment = f"Normalised by {by}, with 95% intervals. A dash: the method lacks an env."
+    return _table(rows, comment + _key(report))
+
+
+def _score(group: Group | None) -> str:
+    if group is None:
+        return "--"
+    if group.iqm is None:
+        return _noted("--", group.note)
+    cell = _cell(list(map(number, [group.iqm, *(group.iqm_interval or ())])))
+    if group.success_rate is not None:
+        cell += rf" {100 * group.success_rate:.0f}\%"
+    return _noted(cell, group.note)
+
+
+def _noted(cell: str, note: str) -> str:
+    if note:
+        return rf"{cell} {{\scriptsize ({note})}}"
+    return cell
+
+
+def _key(report: Report) -> str:
+    """What a caption should add."""
+    if any(run.failed for result in report.aggregate.results for run in result.method.runs):
+        return " A failed seed counts as the worst score on its env."
+    return ""
 
 
 def _character(character: str) -> str:

@@ -19,8 +19,10 @@ from ..config.schema import laid_over
 from ..config.suites import is_task
 from ..config.zoo import read_preset
 from ..errors import RequestError
-from .groups import Group, labels
-from .pooling import CODE, ENVS, Settings, defining
+from .groups import Group
+from .labels import labels
+from .run import Run, note_on
+from .settings import CODE, ENVS, TRAINED, Settings, defining, flat, spelt_if_absent
 
 # These say what the env is, unless they were varied on one.
 _OF_THE_ENV = ("env.id", "env.kwargs", "eval.env", "eval.kwargs")
@@ -34,13 +36,23 @@ class Method:
     groups: dict[str, Group]
     label: str = ""
 
+    @property
+    def runs(self) -> list[Run]:
+        """Its runs on all envs."""
+        return [run for group in self.groups.values() for run in group.runs]
+
+    @property
+    def note(self) -> str:
+        """What its statistics over all envs must not be shown without."""
+        return note_on(self.runs)
+
 
 def find_methods(
     groups: Sequence[Group], per_env: Collection[str], notices: list[str]
 ) -> list[Method]:
-    """Match the groups that have scores. The keys in `per_env` may differ from env to env."""
+    """Match the groups that have scores or failures. The keys in `per_env` may differ by env."""
     by_algo: dict[str, dict[str, list[Group]]] = defaultdict(lambda: defaultdict(list))
-    for group in (group for group in groups if group.finished):
+    for group in (group for group in groups if group.counted and group.settings):
         by_algo[group.settings.get("algo.name", "")][group.env].append(group)
     several = len({env for envs in by_algo.values() for env in envs}) > 1
     methods: list[Method] = []
@@ -49,8 +61,8 @@ def find_methods(
             methods += _Matcher(algo, envs, per_env, notices).methods()
         else:
             methods += [Method(g.settings, {env: g}) for env, each in envs.items() for g in each]
-    absent = None if several else "null"
-    for method, label in zip(methods, labels([m.settings for m in methods], absent), strict=True):
+    names = labels([method.settings for method in methods], name_absent=not several)
+    for method, label in zip(methods, names, strict=True):
         method.label = label
     return methods
 
@@ -77,7 +89,7 @@ class _Matcher:
         found: dict[frozenset[Group], Method] = {}
         for group in (group for each in self._envs.values() for group in each):
             for preset in dict.fromkeys(
-                str(run.settings.get("preset.name")) for run in group.finished
+                str(run.settings.get("preset.name")) for run in group.counted
             ):
                 method = self._around(group, preset)
                 known = found.setdefault(frozenset(method.groups.values()), method)
@@ -110,13 +122,15 @@ class _Matcher:
             if fitting:
                 _, number, more = min(fitting)
                 members[env], keys = candidates[number], keys | more
-        chosen = {key: first.settings.get(key, "null") for key in keys}
+        chosen = {key: first.settings.get(key, spelt_if_absent(key)) for key in keys}
+        if TRAINED not in first.settings:
+            chosen.pop(TRAINED, None)
         named = {} if preset == "tuned" else {"preset": preset}
         return Method({"algo.name": self._algo, **named, **chosen}, members)
 
     def _find_chosen(self, group: Group, preset: str) -> frozenset[str]:
         """The keys whose values are not those that the preset gives the group's env."""
-        ran_in = str(group.finished[0].record.get("working_dir", ""))
+        ran_in = str(group.counted[0].record.get("working_dir", ""))
         if (usual := _preset_values(preset, self._algo, group.env, ran_in)) is None:
             notice = (
                 f"The values of preset={preset} for {self._algo} on {group.env} cannot be looked "
@@ -140,4 +154,4 @@ def _preset_values(preset: str, algo: str, env: str, ran_in: str) -> Settings | 
             values = read_preset(next(filter(Path.is_file, places)), algo, env)[0]
         except (StopIteration, RequestError):
             return None
-    return defining(laid_over(default_values(algo), values))
+    return defining(dict(flat(laid_over(default_values(algo), values))))

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import jinja2
 
+from ..runs.metrics import CUT_NOTE
 from ..terminal import printable
 from . import charts
 from .aggregate import STATISTICS, Aggregate
-from .groups import Section, tally
+from .groups import Section
+from .labels import noted
 from .report import Report
+from .run import tally
 from .scoring import AXES, SECONDS
 from .tables import estimate, number, percent, span
 
@@ -28,6 +31,7 @@ def as_html(title: str, report: Report) -> str:
         lstrip_blocks=True,
     )
     engine.filters |= {"number": number, "span": span, "percent": percent, "estimate": estimate}
+    engine.filters["noted"] = noted
     sections, aggregate = report.sections, report.aggregate
     page = engine.get_template("page.html").render(
         title=title,
@@ -41,6 +45,7 @@ def as_html(title: str, report: Report) -> str:
         colours=_colours(report),
         timeline=charts.timeline(sections),
         frame=charts,
+        cut_note=CUT_NOTE,
     )
     return printable(page)
 
@@ -83,5 +88,6 @@ def _charts(section: Section, report: Report) -> list[Figure]:
 
 def _whiskers(section: Section) -> Callable[[float], float]:
     """Return the function that maps a return to its x in the small plot beside each group."""
-    scores = [run.score or 0 for group in section.groups for run in group.finished] or [0]
-    return charts.scale(min(scores), max(scores), 6, 154)[0]
+    scores = [float(score) for group in section.groups for score in group.scores] or [0]
+    place, _ = charts.scale(min(scores), max(scores), 6, 154)
+    return lambda score: min(max(float(place(score)), 0), 160)  # an interval may reach further

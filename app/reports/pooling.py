@@ -1,26 +1,60 @@
 """Decide which runs are seeds of one experiment, and which are another's or mere repeats."""
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..config.fields import Mark, is_under
-from ..config.schema import Config
-from ..config.variables import stays_unresolved
 from ..runs.code_version import CodeVersion, code_history
-from .reading import Run, flat, listed
+from .lengths import by_length, correct_totals, failed_extensions
+from .run import Run, listed
+from .settings import CODE, ENVS, TRAINED, Settings, defining, spelt
 
-Settings = dict[str, str]
-# Beside the config's keys: what else makes runs another experiment, unless they are merged.
-CODE, ENVS = "code", "envs"
 _SHOWN_DIGITS = 8
-_INCIDENTAL = Config.keys_with(Mark.INCIDENTAL)
 
 
 def pool(runs: Sequence[Run], merge: bool, notices: list[str]) -> list[tuple[Settings, list[Run]]]:
-    """Group the runs by their settings, and mark those that repeat a seed as duplicates."""
+    """Group the runs by their settings, code and length, and mark those that repeat a seed."""
+    correct_totals(runs, notices)
+    runs = [*runs, *failed_extensions(runs)]
+    place = {run: number for number, run in enumerate(runs)}
+    pooled = []
+    shorter = []
+    for settings, alike in _by_settings(runs, merge, notices):
+        alike.sort(key=place.__getitem__)
+        _mark_reruns(alike)
+        parts = by_length(alike)
+        shorter += [run for length, part in parts.items() if length is not None for run in part]
+        if merge:
+            parts = {None: alike}
+        for length, part in parts.items():
+            _mark_duplicates(part)
+            trained = {} if length is None else {TRAINED: str(length)}
+            pooled.append((settings | trained, part))
+    if shorter:
+        notices.append(
+            "These ended at fewer timesteps than other seeds of their config, as when a callback "
+            f"stops a run: {listed(shorter)}. {_merging(merge)}."
+        )
+    if repeats := [run for run in runs if run.status == "duplicate"]:
+        notices.append(
+            "The same seed of the same config counts only once, so these duplicates are left out: "
+            f"{listed(repeats)}."
+        )
+    if replaced := [run for run in runs if run.outcome == "rerun"]:
+        notices.append(
+            f"These have no score, and another run of their seed counts: {listed(replaced)}."
+        )
+    return pooled
+
+
+def _merging(merge: bool) -> str:
+    return "--merge pools them" if merge else "They are kept apart; --merge would pool them"
+
+
+def _by_settings(
+    runs: Sequence[Run], merge: bool, notices: list[str]
+) -> list[tuple[Settings, list[Run]]]:
     versions = _versions(runs)
     names = {name for name in versions.values() if name}
     pools = {run.settings.get("vecenv.name") == "envpool" for run in runs}
@@ -28,8 +62,7 @@ def pool(runs: Sequence[Run], merge: bool, notices: list[str]) -> list[tuple[Set
         count = len({version for name in names for version in re.split("[+@]", name)})
         causes = [f"{count} versions of your code"] if len(names) > 1 else []
         causes += ["both EnvPool's and Gymnasium's envs"] if len(pools) > 1 else []
-        outcome = "--merge pools them" if merge else "They are kept apart; --merge would pool them"
-        notices.append(f"These runs used {' and '.join(causes)}. {outcome}.")
+        notices.append(f"These runs used {' and '.join(causes)}. {_merging(merge)}.")
     groups: dict[frozenset[tuple[str, str]], list[Run]] = defaultdict(list)
     first_code: dict[frozenset[tuple[str, str]], str] = {}
     for run in sorted(runs, key=lambda run: not versions[run]):
@@ -42,29 +75,7 @@ def pool(runs: Sequence[Run], merge: bool, notices: list[str]) -> list[tuple[Set
             code = first_code.setdefault(frozenset(settings.items()), versions[run] or "unknown")
             settings[CODE] = versions[run] or code
         groups[frozenset(settings.items())].append(run)
-    if repeats := [run for group in groups.values() for run in _repeats(group)]:
-        notices.append(
-            "The same seed of the same config counts only once, so these duplicates are left out: "
-            f"{listed(repeats)}."
-        )
-    for run in repeats:
-        run.status = "duplicate"
-    place = {run: number for number, run in enumerate(runs)}
-    return [
-        (dict(sorted(key)), sorted(group, key=place.__getitem__)) for key, group in groups.items()
-    ]
-
-
-def defining(settings: dict[str, object]) -> Settings:
-    """Keep the settings that define an experiment, each spelt in one way."""
-    return {k: _spelt(k, v) for k, v in flat(settings) if not is_under(k, _INCIDENTAL)}
-
-
-def _spelt(key: str, value: object) -> str:
-    """The user's own code gets text as text, so for it "007" is not 7."""
-    if isinstance(value, str) and stays_unresolved(key) and re.fullmatch(r"[-+.\d_eE]*\d", value):
-        return json.dumps(value)
-    return _exact(value)
+    return [(dict(sorted(key)), group) for key, group in groups.items()]
 
 
 def _versions(runs: Sequence[Run]) -> dict[Run, str]:
@@ -73,15 +84,31 @@ def _versions(runs: Sequence[Run]) -> dict[Run, str]:
     known = _Versions([version for history in histories.values() for version in history])
     names = {}
     for run in sorted(runs, key=lambda run: str(run.record.get("started"))):
-        trial = frozenset(defining(run.settings).items()), _exact(run.settings.get("seed"))
+        trial = frozenset(defining(run.settings).items()), _seed(run)
         each = [known.name(version, trial if run.counts else None) for version in histories[run]]
         names[run] = "+".join(dict.fromkeys(filter(None, each)))
     if len({run.scored_with for run in runs} - {None}) > 1:
-        for run in runs:
-            own = [version.code_hash for version in histories[run]]
-            if run.scored_with and [run.scored_with] != own:
-                names[run] += f"@{run.scored_with[:_SHOWN_DIGITS]}"
+        return _with_evaluators(names, histories)
     return names
+
+
+def _with_evaluators(
+    names: Mapping[Run, str], histories: Mapping[Run, Sequence[CodeVersion]]
+) -> dict[Run, str]:
+    """Add the code that scored each run. One that has no score stays with its other seeds."""
+    longer = {}
+    of_the_seeds: dict[Hashable, str] = {}
+    for run in sorted(names, key=lambda run: run.scored_with is None):
+        name = names[run]
+        experiment = frozenset(defining(run.settings).items()), name
+        if run.scored_with is None:
+            longer[run] = of_the_seeds.get(experiment, name)
+            continue
+        if [run.scored_with] != [version.code_hash for version in histories[run]]:
+            name += f"@{run.scored_with[:_SHOWN_DIGITS]}"
+        longer[run] = name
+        of_the_seeds.setdefault(experiment, name)
+    return longer
 
 
 @dataclass
@@ -132,20 +159,33 @@ class _Versions:
         return f"commit-{version.git_commit[:_SHOWN_DIGITS]}" if version.git_commit else "unknown"
 
 
-def _repeats(group: Sequence[Run]) -> list[Run]:
-    """Of the finished runs with one seed, all but the one that was started first."""
-    seeds, repeats = set(), []
-    for run in sorted(group, key=lambda run: str(run.record.get("started"))):
-        if run.counts and "seed" in run.settings:
-            seed = _exact(run.settings["seed"])
-            repeats += [run] if seed in seeds else []
-            seeds.add(seed)
-    return repeats
+def _mark_reruns(runs: Sequence[Run]) -> None:
+    """Count each seed once. Its failure stands until another run of that seed has a score."""
+
+    def precedence(run: Run) -> tuple[bool, bool, bool]:
+        return not run.counts, not run.failed, not run.lost
+
+    for same in _by_seed(runs):
+        same.sort(key=precedence)
+        for run in same[1:]:
+            run.rerun = not run.counts
 
 
-def _exact(value: object) -> str:
-    """Spell a setting so that 1e5, 100000 and "100000" come out the same."""
-    try:
-        return repr(float(str(value))).removesuffix(".0")
-    except ValueError:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _mark_duplicates(runs: Sequence[Run]) -> None:
+    """Of the scored runs with one seed, only the one that was started first counts."""
+    for same in _by_seed([run for run in runs if run.counts]):
+        for run in same[1:]:
+            run.status = "duplicate"
+
+
+def _by_seed(runs: Sequence[Run]) -> list[list[Run]]:
+    """The runs of each seed, in the order in which they were started."""
+    found = defaultdict(list)
+    for run in sorted(runs, key=lambda run: str(run.record.get("started"))):
+        if "seed" in run.settings:
+            found[_seed(run)].append(run)
+    return list(found.values())
+
+
+def _seed(run: Run) -> str:
+    return spelt("seed", run.settings.get("seed"))

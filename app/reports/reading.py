@@ -1,12 +1,9 @@
 """Read what a report needs of each run, whatever state it is in."""
 
 import contextlib
-import functools
-import json
 import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,45 +15,14 @@ from ..config.schema import laid_over
 from ..errors import BerthError, RequestError, last_line, suggest
 from ..runs.checkpoints import Checkpoints
 from ..runs.evaluations import Evaluation, read_evaluations
-from ..runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
+from ..runs.metrics import CAPPED, EVAL_RETURN, TRAIN_RETURN
 from ..runs.run_status import find_runs_and_sweeps
-from .scoring import SECONDS, SUCCESS_RATES, VALUES, Scoring
-from .statistics import Floats
+from .history import History, Row
+from .run import Run, listed
+from .scoring import SUCCESS_RATES, Scoring
+from .settings import flat, written
 
-_MOST_ROWS = 300  # of each kind, spread over the run
-_parsed = functools.lru_cache(4 * _MOST_ROWS)(json.loads)  # several curves read the same rows
-_RECORDED = {
-    (EVAL_RETURN, "last"): "eval_return",
-    (EVAL_RETURN, "best"): "best_return",
-    (TRAIN_RETURN, "last"): "train_return",
-}
-
-
-@dataclass(eq=False)
-class Run:
-    """One run as a report sees it: its status, settings, score and learning curves."""
-
-    folder: str
-    name: str  # the part of its path that tells it from the others
-    status: str  # or "duplicate", if another run is the same seed of the same experiment
-    error: str
-    settings: dict[str, Any]  # by dotted key
-    record: dict[str, Any]
-    curves: dict[str, Floats]  # by metric: a row each of timesteps, seconds and value
-    metric: str  # the one that it is scored by
-    score: float | None = None
-    success_rate: float | None = None
-    scored_with: str | None = None  # the hash of the code, if `berth evaluate` gave the score
-
-    @property
-    def counts(self) -> bool:
-        """Whether its score goes into the statistics."""
-        return self.status == "finished" and self.score is not None
-
-    @property
-    def seconds(self) -> float | None:
-        """The wall time at the end of its curves, if it has any."""
-        return max((float(curve[SECONDS, -1]) for curve in self.curves.values()), default=None)
+_RECORDED = {EVAL_RETURN: "eval_return", TRAIN_RETURN: "train_return"}
 
 
 def find_runs(folders: Sequence[Path], scoring: Scoring, notices: list[str]) -> list[Run]:
@@ -74,22 +40,20 @@ def find_runs(folders: Sequence[Path], scoring: Scoring, notices: list[str]) -> 
     runs = [_read(p, str(p.relative_to(common)), entry, scoring) for p, entry in found.items()]
     if scoring.which == "unseen":
         notices.append(_score_on_unseen_episodes(runs, scoring))
-    elif scoring.asked and all(run.score is None for run in runs):
-        raise _unknown_metric(scoring.metric, {key for run in runs[:50] for key in _logged(run)})
-    finished = [run for run in runs if run.status == "finished"]
-    if unscored := [run for run in finished if run.score is None]:
-        notices.append(f"Left out, for want of a score in {scoring.metric}: {listed(unscored)}.")
-    if by_training := [run for run in finished if run.counts and run.metric != scoring.metric]:
+    elif scoring.asked and not any(scoring.metric in run.curves for run in runs):
+        logged = {key for run in runs[:50] for key in History(Path(run.folder)).names()}
+        if scoring.metric not in logged and all(run.score is None for run in runs):
+            raise _unknown_metric(scoring.metric, logged)
+    if unscored := [run for run in runs if run.outcome == "unscored"]:
+        notices.append(
+            f"Left out, for want of a score in {scoring.metric}: {listed(unscored)}. "
+            "A group that lacks a score ranks after those that have all of theirs."
+        )
+    if by_training := [run for run in runs if run.counts and run.metric != scoring.metric]:
         notices.append(
             f"Scored by training's return, for want of an evaluation: {listed(by_training)}."
         )
     return runs
-
-
-def listed(runs: Sequence[Run]) -> str:
-    """Name a few runs, and count the rest."""
-    more = f" and {len(runs) - 5:,} more" if len(runs) > 5 else ""
-    return f"run{'s' if len(runs) > 1 else ''} {', '.join(run.name for run in runs[:5])}{more}"
 
 
 def _read(folder: Path, name: str, entry: dict[str, Any], scoring: Scoring) -> Run:
@@ -98,27 +62,94 @@ def _read(folder: Path, name: str, entry: dict[str, Any], scoring: Scoring) -> R
         config = Checkpoints(folder).read_config() or config or read_hydras_copy(folder) or {}
     # A run of an earlier release lacks the later keys, and trained as their defaults would.
     settings = dict(flat(laid_over(default_values(), config))) if config else {}
-    lines, record = _lines(folder), entry["record"]
-    curves, metric = _curves(lines, scoring.drawn), scoring.metric
-    if not scoring.asked and record.get("eval_return") is None and metric not in curves:
-        metric = TRAIN_RETURN
-    state = entry["folder"], name, str(entry["status"]), last_line(entry["error"])
-    run = Run(*state, settings, record, curves, metric)
-    score = None if scoring.lower_is_better else record.get(_RECORDED.get((metric, scoring.which)))
-    at = math.inf
-    if scoring.which == "best" and (points := _points(lines, metric, most=len(lines))):
-        at, best = max(points, key=lambda point: (scoring.sign * point[1], point[0]))
-        score = best if score is None else score
-    elif score is None and metric in curves:
-        score = float(curves[metric][VALUES, -1])
-    run.score = score if isinstance(score, int | float) and math.isfinite(score) else None
-    if (rates := next((curves[key] for key in SUCCESS_RATES if key in curves), None)) is not None:
-        # At the moment that the score is from.
-        if at < math.inf:
-            key = next(key for key in SUCCESS_RATES if key in curves)
-            rates = np.array(_points(lines, key, most=len(lines))).T
-        run.success_rate = float(np.interp(at, rates[0], rates[-1]))
+    history = History(folder)
+    record = entry["record"]
+    evaluated = record.get("eval_return") is not None or history.latest(EVAL_RETURN)
+    own_return = EVAL_RETURN if evaluated else TRAIN_RETURN
+    run = Run(
+        folder=entry["folder"],
+        name=name,
+        status=str(entry["status"]),
+        error=last_line(entry["error"]),
+        settings=settings,
+        record=record,
+        curves=history.curves(scoring.drawn),
+        metric=scoring.asked or own_return,
+    )
+    for cut in history.cut_evaluations():
+        run.capped_at[int(cut["timesteps"])] = int(cut[CAPPED])
+        run.best_is_capped |= cut.get(EVAL_RETURN) == record.get("best_return")
+    if scoring.which == "unseen":
+        return run
+    if scoring.which == "best":
+        row = _best(run, history, scoring)
+        rate = _success_rate_at(row, history)
+    else:
+        row = _last(run.metric, history, entry)
+        rate = _last_success_rate(history, entry)
+    _score(run, row, _last(own_return, history, entry).get(own_return))
+    run.success_rate = _finite(rate)
     return run
+
+
+def _last(metric: str, history: History, entry: Mapping[str, Any]) -> Row:
+    """The row of the metric's last value. For a return, run.json has the say if it is finite."""
+    row = history.last(metric)
+    outdated = entry["eval_return"] is None and entry["record"].get("eval_return") is not None
+    if outdated and CAPPED in row:  # the run has trained on since, without evaluating
+        return {}
+    recorded = entry.get(_RECORDED.get(metric, ""))
+    if isinstance(recorded, int | float) and math.isfinite(row.get(metric, 0)):
+        return row | {metric: recorded}
+    return row
+
+
+def _best(run: Run, history: History, scoring: Scoring) -> Row:
+    row = history.best(run.metric, scoring.sign)
+    # best/ may be from an evaluation whose row a resume has dropped.
+    recorded = _finite(run.record.get("best_return"))
+    if run.metric == EVAL_RETURN and not scoring.lower_is_better and recorded is not None:
+        return row | {EVAL_RETURN: recorded}
+    return row or history.last(run.metric)
+
+
+def _last_success_rate(history: History, entry: Mapping[str, Any]) -> float | None:
+    for key in SUCCESS_RATES:
+        if history.latest(key):
+            return _last(key, history, entry).get(key)
+    return None
+
+
+def _success_rate_at(row: Row, history: History) -> float | None:
+    """The success rate at the moment that a row is from."""
+    key = next((key for key in SUCCESS_RATES if history.latest(key)), None)
+    if key is None or "timesteps" not in row:
+        return None
+    if key in row or (key == SUCCESS_RATES[0] and EVAL_RETURN in row):
+        return row.get(key)
+    points = history.points(key, thinned=False)
+    if not points:
+        return None
+    return float(np.interp(row["timesteps"], *np.array(points).T))
+
+
+def _score(run: Run, metrics: Mapping[str, float], last_return: float | None) -> None:
+    """Score a run from one row or evaluation, unless it has diverged."""
+    score = metrics.get(run.metric)
+    for value in (score, last_return):
+        run.diverged |= value is not None and not math.isfinite(value)
+    if run.diverged:
+        run.error = run.error or "Its score or its last return is NaN or infinite."
+        return
+    run.score = score
+    if score is not None:
+        run.capped_episodes = int(metrics.get(CAPPED, 0))
+
+
+def _finite(value: object) -> float | None:
+    if isinstance(value, int | float) and math.isfinite(value):
+        return value
+    return None
 
 
 def _score_on_unseen_episodes(runs: Sequence[Run], scoring: Scoring) -> str:
@@ -131,15 +162,26 @@ def _score_on_unseen_episodes(runs: Sequence[Run], scoring: Scoring) -> str:
         )
     if scoring.metric not in (known := {key for each in everything for key in each.metrics}):
         raise _unknown_metric(scoring.metric, known)
-    conditions = max(everything, key=lambda evaluation: evaluation.time).conditions
+    latest = max(everything, key=lambda evaluation: evaluation.time)
     for run, evaluations in kept.items():
-        alike: list[Evaluation] = [each for each in evaluations if each.conditions == conditions]
-        metrics = alike[-1].metrics if alike else {}
-        score = metrics.get(scoring.metric, math.nan)
-        run.metric, run.score = scoring.metric, score if math.isfinite(score) else None
-        run.success_rate = metrics.get(SUCCESS_RATES[0])
-        run.scored_with = alike[-1].code_hash if alike else None
-    return f"The scores are from `berth evaluate` with {conditions}. The curves are from training."
+        run.metric = scoring.metric
+        alike = [each for each in evaluations if _conditions(each) == _conditions(latest)]
+        if not alike:
+            continue
+        logged = alike[-1].metrics
+        metrics = {name: math.nan if value is None else value for name, value in logged.items()}
+        _score(run, metrics, metrics.get(EVAL_RETURN))
+        run.success_rate = _finite(metrics.get(SUCCESS_RATES[0]))
+        run.scored_with = alike[-1].code_hash
+    return (
+        f"The scores are from `berth evaluate` with {latest.conditions}. "
+        "The curves are from training."
+    )
+
+
+def _conditions(evaluation: Evaluation) -> tuple[str, str]:
+    """Its own `conditions` are text, in which 1 is "1"."""
+    return evaluation.model, written(sorted(evaluation.changes.items()))
 
 
 def _unknown_metric(metric: str, known: set[str]) -> RequestError:
@@ -149,48 +191,3 @@ def _unknown_metric(metric: str, known: set[str]) -> RequestError:
     return RequestError(
         f"No run has the metric {metric}.{hint} They have: {', '.join(names) or 'none yet'}."
     )
-
-
-def _lines(folder: Path) -> list[bytes]:
-    try:
-        return (folder / METRICS).read_bytes().splitlines()
-    except OSError:
-        return []
-
-
-def _logged(run: Run) -> Iterator[str]:
-    for line in _lines(Path(run.folder))[-_MOST_ROWS:]:
-        with contextlib.suppress(ValueError, TypeError):
-            yield from json.loads(line)
-
-
-def flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each setting that has a value, by its dotted key."""
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from flat(value, f"{prefix}{key}.")
-        elif value is not None and (value or key != "wrappers"):  # older runs lack some
-            yield f"{prefix}{key}", value
-
-
-def _curves(lines: list[bytes], metrics: Sequence[str]) -> dict[str, Floats]:
-    clock = _points(lines, "time/time_elapsed", "time/fps")
-    # The elapsed time is logged in whole seconds; a fast run's speed tells it more finely.
-    times = [(0.0, 0.0), *((at, at / fps if fps >= 100 else time) for at, time, fps in clock)]
-    curves = {}
-    for name in metrics:
-        if points := _points(lines, name):
-            steps, values = np.array(points).T
-            curves[name] = np.array([steps, np.interp(steps, *np.array(times).T), values])
-    return curves
-
-
-def _points(lines: list[bytes], *names: str, most: int = _MOST_ROWS) -> list[tuple[float, ...]]:
-    marker = json.dumps(names[0]).encode()
-    chosen, points = [line for line in lines if marker in line], []
-    for line in chosen[:: -max(1, len(chosen) // max(1, most))]:
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # half written, or NaN
-            row = _parsed(line)
-            points.append(tuple(float(row[name]) for name in ("timesteps", *names)))
-    points.reverse()
-    return sorted(points, key=lambda point: point[0])  # of two at one step, the later last

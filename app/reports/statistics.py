@@ -1,18 +1,16 @@
-"""Statistics of runs' scores and their bootstrap intervals, each over an array's last axis.
+"""Statistics of runs' scores and their intervals, each over an array's last axis.
 
 Those over several envs follow Agarwal et al. (2021), "Deep Reinforcement Learning at the Edge of
 the Statistical Precipice". They take an array for each env, and weigh every env the same.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-Floats = NDArray[np.float64]
-ByEnv = Sequence[Floats]
-_RESAMPLES = 2000
+from .intervals import RESAMPLES, ByEnv, Floats, share_interval, stratified_interval
 
 
 def mean(values: ArrayLike) -> Any:
@@ -28,30 +26,41 @@ def interquartile_mean(values: ArrayLike) -> Any:
 
 
 def interval(
-    values: ArrayLike, statistic: Callable[[Floats], Floats], resamples: int = _RESAMPLES
+    values: ArrayLike,
+    statistic: Callable[[Floats], Floats],
+    resamples: int = RESAMPLES,
+    *,
+    rate: bool = False,
 ) -> Any:
-    """Return both ends of the 95% percentile-bootstrap interval, or None for a single value."""
-    scores = np.asarray(values, float)
-    return stratified_interval([scores], lambda drawn: statistic(drawn[0]), resamples)
+    """Return the ends of the statistic's 95% interval, or None for one value or equal ones.
 
-
-def stratified_interval(
-    strata: ByEnv, statistic: Callable[[ByEnv], Floats], resamples: int = _RESAMPLES
-) -> Any:
-    """Return a 95% interval from resampling each stratum by itself, or None if none can vary."""
-    if all(stratum.shape[-1] < 2 for stratum in strata):
+    With `rate`, the values lie from 0 to 1. Values that are all 0 or 1 are taken for a rate.
+    """
+    ends = band(np.asarray(values, float), statistic, resamples, rate=rate)
+    if np.isnan(ends).all():
         return None
-    ordered = [np.sort(stratum, axis=-1) for stratum in strata]  # so that order makes no difference
-    random = np.random.default_rng(0)
+    return ends.tolist()
 
-    def draw(stratum: Floats, times: int) -> Floats:
-        return stratum[..., random.integers(count := stratum.shape[-1], size=(times, count))]
 
-    # In batches, to bound the memory.
-    size = sum(stratum.size for stratum in ordered) * resamples
-    batches = np.array_split(np.arange(resamples), min(resamples, 1 + size // 2**22))
-    drawn = [statistic([draw(stratum, len(batch)) for stratum in ordered]) for batch in batches]
-    return np.percentile(np.concatenate(drawn, -1), [2.5, 97.5], axis=-1).tolist()
+def band(
+    scores: Floats, statistic: Callable[[Floats], Floats], resamples: int, *, rate: bool = False
+) -> Floats:
+    """Do as `interval` does for each row: the lower ends, then the upper, and NaN for none."""
+    count = scores.shape[-1]
+    if count < 2 or not np.isfinite(scores).all():
+        return np.full((2, *scores.shape[:-1]), np.nan)
+    trimmed = statistic is interquartile_mean and count >= 4
+    ends = stratified_interval(
+        [scores], lambda drawn: statistic(drawn[0]), resamples, trimmed=trimmed
+    )
+    binary = np.isin(scores, (0, 1)).all(axis=-1)
+    if not rate and not binary.all():
+        return ends
+    low, high = share_interval(mean(scores), [count])
+    if statistic is interquartile_mean:  # which goes from 0 to 1 as the rate goes from 1/4 to 3/4
+        low = np.minimum(low, 2 * low - 0.5)
+        high = np.maximum(high, 2 * high - 0.5)
+    return np.clip(np.where(binary, [low, high], ends), 0, 1)
 
 
 def overall_iqm(scores: ByEnv) -> Any:
@@ -98,3 +107,15 @@ def probability_of_improvement(both: ByEnv) -> Any:
         signs = (mean(np.sign(ours[..., [n]] - theirs)) for n in range(ours.shape[-1]))
         chances.append((1 + sum(signs) / ours.shape[-1]) / 2)
     return np.mean(chances, axis=0)
+
+
+def improvement_interval(both: ByEnv) -> Floats:
+    """Return the interval of `probability_of_improvement`.
+
+    On an env, that varies no more than a share of as many trials as the smaller side has runs.
+    """
+    half = len(both) // 2
+    counts = [min(len(x), len(y)) for x, y in zip(both[:half], both[half:], strict=True)]
+    if min(counts) < 2:
+        return np.full(2, np.nan)
+    return share_interval(probability_of_improvement(both), counts)

@@ -4,12 +4,16 @@ import csv
 import io
 from collections.abc import Iterator, Mapping
 
+from ..runs.metrics import CUT_NOTE
 from ..terminal import columns, printable
 from .aggregate import STATISTICS, Estimate
-from .groups import Section
+from .groups import Group, Section
+from .labels import noted
 from .report import Report
+from .run import Run
 
 _SHOWN = 20
+_NO_INTERVAL = (None, None)
 _GROUP_COLUMNS = ("mean", "mean_low", "mean_high", "iqm", "iqm_low", "iqm_high")
 _RUN_COLUMNS = ("run", "seed", "status", "return", "best_return", "timesteps", "seconds", "error")
 
@@ -48,7 +52,8 @@ def for_terminal(report: Report) -> str:
         for result in aggregate.results[:_SHOWN]:
             cells = list(map(estimate, result.estimates.values()))
             lacks = [f"lacks {', '.join(result.missing)}", "", "", ""]
-            rows.append([" ".join(result.method.label.split()), *(cells or lacks), result.seeds])
+            seeds = noted(result.seeds, result.method.note)
+            rows.append([" ".join(result.method.label.split()), *(cells or lacks), seeds])
         title = f"Over {len(aggregate.ranges)} env(s), normalised by {aggregate.normalised_by}"
         parts.append(f"{title}, with 95% intervals\n{columns(rows)}")
     return "\n\n".join(parts)
@@ -61,15 +66,16 @@ def _ranking(section: Section, sign: int) -> str:
         row = [str(group.rank or "-"), " ".join(group.label.split())]
         row += [number(group.iqm), span(group.iqm_interval)]
         row += [number(group.mean), span(group.mean_interval)]
-        rows.append([*row, *([percent(group.success_rate)] if success else []), group.tally])
+        row += [percent(group.success_rate)] if success else []
+        cut = any(run.capped_episodes for run in group.finished)
+        rows.append([*row, noted(group.tally, CUT_NOTE if cut else "")])
     lines = [section.title, columns(rows)]
     if (more := len(section.groups) - _SHOWN) > 0:
         lines.append(f"... and {more:,} more")
     if leaders := section.groups[0].finished:
         best = max(leaders, key=lambda run: sign * (run.score or 0))
-        lines.append(
-            f"The best run is {best.folder}, with {number(best.score)}, of those ranked 1."
-        )
+        score = noted(number(best.score), CUT_NOTE if best.capped_episodes else "")
+        lines.append(f"The best run is {best.folder}, with {score}, of those ranked 1.")
     return "\n".join(lines)
 
 
@@ -79,6 +85,7 @@ def as_csv(sections: list[Section]) -> str:
     text = io.StringIO()
     names = ["row", "env", "rank", "settings", "finished", *_GROUP_COLUMNS, *_RUN_COLUMNS, *keys]
     names += ["success_rate"] if any(section.has_success for section in sections) else []
+    names += ["failed", "capped_episodes", "note"]
     writer = csv.writer(text)
     writer.writerow(map(_cell, names))
 
@@ -88,34 +95,66 @@ def as_csv(sections: list[Section]) -> str:
     for section in sections:
         for group in section.groups:
             shared = dict(group.settings, env=section.env, rank=group.rank, settings=group.label)
-            statistics = [group.mean, *(group.mean_interval or [None] * 2)]
-            statistics += [group.iqm, *(group.iqm_interval or [None] * 2)]
+            statistics = [group.mean, *(group.mean_interval or _NO_INTERVAL)]
+            statistics += [group.iqm, *(group.iqm_interval or _NO_INTERVAL)]
             summary = {**shared, "finished": len(group.finished), "status": group.tally}
+            summary["failed"] = len(group.failed)
+            summary["capped_episodes"] = sum(run.capped_episodes for run in group.finished)
+            summary["note"] = group.note
             figures = dict(zip(_GROUP_COLUMNS, statistics, strict=True))
             write({**summary, "row": "group", **figures, "success_rate": group.success_rate})
             for run in group.runs:
                 own = [run.name, run.settings.get("seed"), run.status, run.score]
                 own += [*map(run.record.get, ("best_return", "timesteps")), run.seconds, run.error]
                 cells = dict(zip(_RUN_COLUMNS, own, strict=True), success_rate=run.success_rate)
+                cells["failed"] = int(run.failed)
+                cells["capped_episodes"] = run.capped_episodes
+                cells["note"] = _run_note(run)
                 write({**shared, "row": "run", **cells})
     return text.getvalue()
 
 
+def _run_note(run: Run) -> str:
+    notes = []
+    if run.outcome != run.status:
+        notes.append(run.outcome)
+    if run.capped_episodes:
+        notes.append(CUT_NOTE)
+    elif run.best_is_capped:
+        notes.append(f"{CUT_NOTE} in best_return")
+    return ", ".join(notes)
+
+
 def curves_as_csv(report: Report) -> str:
-    """Return the curves of the runs that count as tidy CSV text, a row for each point."""
+    """Return the curves of the runs that count as tidy CSV text, a row for each point.
+
+    If there is anything to beware of, three more columns say so.
+    """
+    groups = [group for section in report.sections for group in section.groups]
+    cut = any(run.capped_at for group in groups for run in group.counted)
+    names = ["env", "label", "run", "seed", "metric", "timesteps", "seconds", "value"]
+    if cut or any(group.note for group in groups):
+        names += ["outcome", "capped_episodes", "note"]
 
     def rows() -> Iterator[list[object]]:
-        yield ["env", "label", "run", "seed", "metric", "timesteps", "seconds", "value"]
-        for section in report.sections:
-            for group, run in ((g, run) for g in section.groups for run in g.finished):
-                whose = section.env, group.label, run.name, run.settings.get("seed")
-                for metric, curve in run.curves.items():
-                    names = list(map(_cell, (*whose, metric)))
-                    yield from ([*names, int(at), round(s, 3), v] for at, s, v in curve.T.tolist())
+        yield [*names]
+        for group in groups:
+            for run in group.counted:
+                yield from (row[: len(names)] for row in _points(group, run))
 
     text = io.StringIO()
     csv.writer(text).writerows(rows())
     return text.getvalue()
+
+
+def _points(group: Group, run: Run) -> Iterator[list[object]]:
+    whose = group.env, group.label, run.name, run.settings.get("seed")
+    for metric, curve in run.curves.items():
+        names = list(map(_cell, (*whose, metric)))
+        capped_at = run.capped_at if metric.startswith("eval/") else {}
+        for at, seconds, value in curve.T.tolist():
+            point = int(at), round(seconds, 3), value
+            yield [*names, *point, run.outcome, capped_at.get(int(at), 0), group.note]
 
 
 def _cell(value: object) -> object:

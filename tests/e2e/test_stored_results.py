@@ -4,6 +4,8 @@ import json
 import shutil
 import signal
 
+from berth.reports.report import make_report
+from berth.reports.scoring import Scoring
 from berth.runs.checkpoints import Checkpoints
 from berth.runs.folder import read_record
 from berth.runs.run_status import model_timesteps
@@ -47,6 +49,13 @@ def test_an_extension_that_fails_leaves_the_run_finished(berth):
         assert record[key] == before[0][key]
     assert (weights(berth.out), metrics(berth.out)) == before[1:]
     assert "has finished" in berth("resume", "run").stdout
+    # Beside a seed that did get that far, it is a failure.
+    other = shutil.copytree(berth.out, berth.cwd / "other")
+    longer = {"total_timesteps": 2 * 10**9}
+    Checkpoints(other).write_config(Checkpoints(other).read_config() | longer | {"seed": 9})
+    (other / "run.json").write_text(json.dumps(before[0] | longer))
+    [section] = make_report([berth.out, other], Scoring()).sections
+    assert [len(group.failed) for group in section.groups] == [0, 1]
 
 
 def test_a_sweeps_job_that_is_extended_by_itself_and_stopped_and_then_cut_back(berth):

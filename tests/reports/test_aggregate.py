@@ -3,55 +3,20 @@
 import csv
 import io
 import itertools
-import json
 import shutil
 import subprocess
 
 import pytest
-from omegaconf import OmegaConf
 
-from berth.config.presets import default_values, tuned_preset
-from berth.config.resume_overrides import overridden
-from berth.config.schema import laid_over
 from berth.errors import RequestError
 from berth.reports.figures import figures
 from berth.reports.latex import aggregate_table, scores_table
 from berth.reports.page import as_html
-from berth.reports.report import make_report
 from berth.reports.scoring import Scoring
 from berth.reports.tables import curves_as_csv, for_terminal
+from tests.reports.written_runs import POLE, SWING, groups
 
-POLE, SWING = "CartPole-v1", "Pendulum-v1"
 RATE = "algo.learning_rate"
-
-
-@pytest.fixture
-def runs(tmp_path):
-    numbers = itertools.count()
-
-    def add(env, scores, algo="ppo", changes=(), seed=0, preset="tuned", **record):
-        tuned = tuned_preset(algo, env) if preset == "tuned" else None
-        values = laid_over(default_values(algo), OmegaConf.to_container(tuned) if tuned else {})
-        for own, score in enumerate(scores, seed):
-            (folder := tmp_path / str(next(numbers))).mkdir()
-            typed = {"env.id": env, "seed": own, "preset.name": preset, **dict(changes)}
-            config = {"format": 1, "config": overridden(values, typed)}
-            (folder / "config.json").write_text(json.dumps(config))
-            said = {"status": "finished", "eval_return": score, "started": folder.name, **record}
-            (folder / "run.json").write_text(json.dumps(said))
-            rows = [
-                {"timesteps": 100 * n, "eval/mean_reward": value, "eval/success_rate": n / 4}
-                | {"cost": 10 - value, "time/fps": 10, "time/time_elapsed": 10 * n}
-                for n, value in enumerate([0, 2 * score, score], 1)
-            ]
-            (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
-
-    add.report = lambda scoring=None, **more: make_report([tmp_path], scoring or Scoring(), **more)
-    return add
-
-
-def groups(report):
-    return {g.label: list(g.scores) for section in report.sections for g in section.groups}
 
 
 def methods(report):
@@ -99,7 +64,6 @@ def test_presets_do_not_split_a_method_and_a_missing_env_is_shown(runs, tmp_path
     assert report.as_json()["improvement"][0]["probability"] == pytest.approx((15 / 16 + 1) / 2)
     for shown in (for_terminal(report), as_html("", report)):
         assert f"lacks {SWING}" in shown and "baselines in b.csv" in shown
-    assert any("Too few seeds" in notice for notice in report.notices)
     assert runs.report().aggregate.ranges == {POLE: (0, 500), SWING: (-1000, -300)}
     assert runs.report().as_json() == runs.report().as_json()
 

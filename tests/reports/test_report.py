@@ -68,13 +68,13 @@ def test_the_ranking_in_the_terminal_and_the_csv(report):
     rows = list(csv.DictReader((top / "report.csv").open()))
     groups = [row for row in rows if row["row"] == "group"]
     assert [(g["env"], g["rank"], g["iqm"], g["mean"], g["finished"]) for g in groups] == [
-        ("CartPole-v1", "1", "10.0", "10.0", "1"),
-        ("CartPole-v1", "2", "2.5", "26.5", "4"),
+        ("CartPole-v1", "1", "2.5", "26.5", "4"),
+        ("CartPole-v1", "2", "5.5", "5.5", "1"),  # 10, and the env's worst for its failed seed
         ("CartPole-v1", "", "", "", "0"),
         ("Pendulum-v1", "1", "-5.0", "-5.0", "1"),
     ]
-    assert groups[0]["settings"] == f"env.kwargs.note={MARKUP}"
-    assert groups[1]["env.kwargs.note"] == f"'{FORMULA}"
+    assert groups[1]["settings"] == f"env.kwargs.note={MARKUP}"
+    assert groups[0]["env.kwargs.note"] == f"'{FORMULA}"
     runs = {row["run"]: row for row in rows if row["row"] == "run"}
     assert (len(runs), runs["'+b0"]["seconds"], runs["b1"]["status"]) == (9, "6.0", "failed")
 
@@ -102,11 +102,12 @@ def test_the_page_in_a_browser(report, tmp_path):
             [],
             [],
         )
-        assert find(".ranking .label")[0].text == f"env.kwargs.note={MARKUP}"
+        assert find(".ranking .label")[1].text == f"env.kwargs.note={MARKUP}"
         assert [cell.text for cell in find("td.failed")] == ["failed"]
         assert len(find(".timeline rect")) == 8
-        assert all(band.rect["height"] > 50 for band in find("polygon"))
-        assert len(find("polygon")) == len(find("polyline.unfinished")) == 2
+        assert all(band.rect["height"] > 20 for band in find("polygon"))
+        assert (len(find("polygon")), len(find("polyline.unfinished"))) == (4, 2)
+        assert find(".ranking .caveat")[0].text == "(1 of 2 failed)"
         webdriver.ActionChains(browser).move_to_element(find(".ranking tbody tr")[1]).perform()
         assert len(find("g.lit polyline")) == 2
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from berth.reports import statistics
+from berth.reports.intervals import share_interval, stratified_interval, student_quantile
 from berth.reports.statistics import interquartile_mean, interval, mean
 
 
@@ -13,14 +14,28 @@ def test_the_interquartile_mean(values, expected):
     assert interquartile_mean(values) == expected
 
 
-def test_intervals_against_resamples_counted_on_paper():
-    assert interval([5], mean) is None
-    # Of the 27 resamples of three values, one is all the lowest: 3.7%, past the 2.5% mark.
-    assert interval([3, 0, 9], mean) == [0, 9]
-    # The mean of five draws from {0, 0, 0, 0, 10} is 0 with chance 33%, at most 4 with 94.2% and
-    # at most 6 with 99.3%. Their IQM is 0, 10/3 or 20/3 with at most 1, 2 or 3 tens.
-    assert interval([0, 0, 10, 0, 0], mean) == [0, 6]
-    assert interval([0, 0, 10, 0, 0], interquartile_mean) == pytest.approx([0, 20 / 3])
+def test_students_t_against_its_table():
+    table = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 9: 2.262, 30: 2.042, 1000: 1.962}
+    assert {freedom: round(student_quantile(freedom), 3) for freedom in table} == table
+
+
+def test_symmetric_scores_get_students_interval_and_a_margin_and_skewed_ones_a_longer_side():
+    half = 2.776 * np.std([2, 3, 4, 5, 6], ddof=1) / 5**0.5 * (1 + 1 / 5)
+    assert interval([2, 3, 4, 5, 6], mean) == pytest.approx([4 - half, 4 + half], abs=0.03 * half)
+    low, high = interval([2, 2, 3, 3, 10], mean)
+    assert high - 4 > 1.3 * (4 - low)
+
+
+@pytest.mark.parametrize("values", [[5], [500] * 10, [0.1] * 3, [1, 2, np.nan], [1, 2, np.inf]])
+def test_there_is_no_interval_without_a_spread_to_go_by(values):
+    assert interval(values, mean) is None and interval(values, interquartile_mean) is None
+
+
+def test_a_rate_has_an_interval_though_all_succeed_and_stays_within_its_bounds():
+    assert interval([1] * 10, mean) == pytest.approx([0.6555, 1], abs=1e-4)
+    assert interval([0] * 10, mean) == pytest.approx([0, 0.3445], abs=1e-4)
+    assert interval([0.7, 0.9, 1], mean, rate=True)[1] == 1
+    assert share_interval(81 / 263, [263]) == pytest.approx([0.2535, 0.3682], abs=1e-4)
 
 
 def test_a_large_sample_has_the_normal_interval():
@@ -29,7 +44,10 @@ def test_a_large_sample_has_the_normal_interval():
 
 
 def test_each_row_has_its_own_interval():
-    assert interval([[3, 0, 9], [1, 1, 1]], mean) == [[0, 1], [9, 1]]
+    first, second, tied = np.transpose(interval([[3, 0, 9], [2, 4, 5], [7, 7, 7]], mean))
+    assert first == pytest.approx(interval([3, 0, 9], mean))
+    assert second == pytest.approx(interval([2, 4, 5], mean))
+    assert np.isnan(tied).all()
 
 
 # Seven runs on each of five envs, in tenths. The expected figures are those of rliable 1.2.0.
@@ -45,21 +63,25 @@ X, Y = np.array([*X, [5, 5, 7, 2, 8, 7, 11]]) / 10, np.array([*Y, [5, 10, 12, 4,
         (statistics.overall_mean, [*X], 0.5457142857142857, [0.451, 0.637]),
         (statistics.overall_median, [*X], 0.5428571428571429, [0.429, 0.671]),
         (statistics.optimality_gap, [*X], 0.46285714285714297, [0.377, 0.554]),
-        (statistics.probability_of_improvement, [*X, *Y], 0.5591836734693878, [0.42, 0.7]),
     ],
 )
-def test_against_rliable(statistic, strata, value, ends):
+def test_rliables_values_with_intervals_that_hold_its_own(statistic, strata, value, ends):
     assert statistic(strata) == pytest.approx(value, rel=1e-14)
-    found = statistics.stratified_interval(strata, statistic, 5000)
-    assert found == pytest.approx(ends, abs=0.016)
-    assert found == statistics.stratified_interval([s[::-1] for s in strata], statistic, 5000)
+    found = stratified_interval(strata, statistic, 5000)
+    assert found[0] < ends[0] and ends[1] < found[1] and np.ptp(found) < 1.4 * np.ptp(ends)
+    assert found == pytest.approx(stratified_interval([s[::-1] for s in strata], statistic, 5000))
+
+
+def test_the_probability_of_improvement_against_rliable():
+    chance = statistics.probability_of_improvement([*X, *Y])
+    assert chance == pytest.approx(0.5591836734693878, rel=1e-14)
+    low, high = statistics.improvement_interval([*X, *Y])
+    assert 0.37 < low < 0.42 and 0.7 < high < 0.75  # rliable's is from 0.42 to 0.7
 
 
 def test_a_performance_profile_against_rliable():
     marked = statistics.above(X, np.array([0.3, 0.7, 1]))
     assert statistics.overall_mean(marked) * 35 == pytest.approx([28, 8, 2])
-    band = statistics.stratified_interval(marked, statistics.overall_mean)
-    assert np.allclose(band, [[0.657, 0.114, 0], [0.914, 0.371, 0.143]], atol=1.01 / 35)
 
 
 def test_an_env_with_more_seeds_weighs_no_more():
