@@ -18,6 +18,7 @@ seed: 0
 resume: false # true: if the folder holds this run or sweep already, continue it
 snapshot: true # run from a copy of your code; to resume after an edit: original, or current
 init_from: null # an SB3 model.zip, whose networks training starts from
+vecnormalize: null # that model's VecNormalize file, or none; null: its own, or the one beside it
 callbacks: [] # dotted names, or {dotted.name: {argument: value}}
 
 algo:
@@ -87,7 +88,7 @@ engine:
 eval:
   every: 25_000 # timesteps; 0: no evaluation at all
   episodes: 10
-  max_steps: 27_000 # for one episode
+  max_steps: auto # for one episode; auto: 27,000, or the env's own limit if that is longer
   deterministic: true
   background: false # in a process of its own, while training goes on
   video: false # film each evaluation's first episode

@@ -4,15 +4,23 @@ import functools
 
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
+from berth.algorithms.loading import load_file, load_saved
+from berth.algorithms.saving import policy_files
+from berth.cli.saved_policy import read_request
 from berth.config.rules import checked_config
 from berth.devices.allocation import allocate, request_devices
 from berth.devices.gpu import GIB, Gpu
 from berth.devices.inventory import Inventory
 from berth.devices.planner import make_plan
+from berth.envs.interface import Interface, TrainingInterface
 from berth.envs.pool import start_pool
-from berth.envs.vecenv import vec_env_over, wrap
+from berth.envs.vecenv import vec_env_over
+from berth.envs.wrapped import WrappedEnvs
+from berth.evaluation.episodes import EvaluationEnvs
+from berth.evaluation.onnx_export import export
 from berth.hydra_adapter.compose import resolved
 from berth.hydra_adapter.request import CommandLine
+from berth.runs.checkpoints import Checkpoints
 from tests.simgpu import card
 
 OPEN_POOLS = []  # closed after each test
@@ -46,10 +54,59 @@ def vec_env(settings):
     return vec_env_over(OPEN_POOLS[-1], settings)
 
 
+def wrap(envs, settings):
+    """All that a new run puts around its envs."""
+    wrapped = WrappedEnvs(envs, settings)
+    return Interface.asked_by(settings).around(wrapped.envs, settings, training=True)
+
+
 def build(*overrides):
     return build_from(config(*overrides))
 
 
+def saved_run(folder, *overrides, steps=32):
+    return saved_run_from(folder, config("preset=none", *overrides), steps)
+
+
+def saved_run_from(folder, settings, steps):
+    """Train in this process, and leave what a run would. Returns the model, which is still live."""
+    wrapped = WrappedEnvs(vec_env(settings), settings)
+    wrapped.read()
+    envs = Interface.asked_by(settings).around(wrapped.envs, settings, training=True)
+    model = build_model(settings, envs, choose_policy(settings, envs.observation_space), "cpu")
+    model.learn(steps)
+    interface = TrainingInterface(wrapped, model, settings, settings.env.frame_stack).now()
+    Checkpoints(folder).write_config(settings.written)
+    for name, content in {**policy_files(model, interface), "run.json": b"{}"}.items():
+        (folder / name).write_bytes(content)
+    return model
+
+
+def evaluation_pool(settings):
+    OPEN_POOLS.append(start_pool(settings, settings.vecenv.n_envs, training=False))
+    return OPEN_POOLS[-1]
+
+
+def played(path, *overrides):
+    """The episodes that `berth evaluate` plays, with the envs in this process."""
+    request = read_request(path, ["vecenv=dummy", *overrides])
+    settings = request.config
+    if request.file:
+        saved = load_file(request.file, settings, "cpu")
+    else:
+        saved = load_saved(request.run, request.model, settings, "cpu")
+    envs = EvaluationEnvs(settings, evaluation_pool(settings), own_run=request.in_run)
+    return envs.play(saved.policy, saved.interface)
+
+
+def exported(run, wrappers=None):
+    """The graph that `berth export` writes, and what it says of it."""
+    settings = read_request(run, ["vecenv=dummy", "eval.episodes=1"]).config
+    return export(
+        settings, evaluation_pool(settings), load_saved(run, "last", settings, "cpu"), wrappers
+    )
+
+
 def build_from(settings):
-    envs = wrap(vec_env(settings), settings, training=True)
+    envs = wrap(vec_env(settings), settings)
     return build_model(settings, envs, choose_policy(settings, envs.observation_space), "cpu")

@@ -1,11 +1,9 @@
 """Check that an algorithm and a policy fit an env's spaces."""
 
-import logging
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
@@ -27,8 +25,6 @@ from ..envs.spaces import (
     unusable_observations,
 )
 from ..errors import RequestError
-
-log = logging.getLogger(__name__)
 
 _STOCK_EXTRACTORS = ("NatureCNN", "CombinedExtractor", "FlattenExtractor")
 _TOO_SMALL = f"too small for SB3's CNN, which needs {SMALLEST_IMAGE} pixels a side"
@@ -128,7 +124,7 @@ def _recurrent_refusal(config: Config, observations: Space) -> Refusal | None:
 
 
 def check_actions(config: Config, actions: Space) -> None:
-    """Raise if the algorithm cannot produce these actions, and warn of an integer `Box`."""
+    """Raise if the algorithm cannot produce these actions."""
     name, has = config.algo.name, f"{config.env.id} has the actions {actions}"
     if refusal := action_refusal(actions):
         raise RequestError(f"In {config.env.id}, {refusal}")
@@ -153,8 +149,6 @@ def check_actions(config: Config, actions: Space) -> None:
                 f"algo={name} divides each action by the width of its bounds, but {has}. Give the "
                 "space finite bounds, with each high above its low."
             )
-    if actions.low.dtype.kind != "f":
-        log.warning("%s. SB3 learns badly from those: it cuts off their fractions. %s", has, ADAPT)
 
 
 def check_goals(config: Config, envs: VecEnv) -> None:
@@ -165,20 +159,4 @@ def check_goals(config: Config, envs: VecEnv) -> None:
             f"HER needs a goal env, which observes a dict with achieved_goal and desired_goal and "
             f"has a compute_reward method. {config.env.id} is not one: leave "
             "algo.replay_buffer_class out."
-        )
-
-
-def check_fits(policy: BasePolicy, ours: tuple[Space, Space]) -> None:
-    """Raise if the policy was trained on spaces of other shapes than the envs have."""
-
-    def outline(space: Any) -> Any:
-        if isinstance(space, spaces.Dict):
-            return {key: outline(part) for key, part in space.items()}
-        return sorted(space.shape), getattr(space, "n", None)  # an image may be transposed
-
-    theirs = policy.observation_space, policy.action_space
-    if list(map(outline, theirs)) != list(map(outline, ours)):
-        raise RequestError(
-            f"The policy was trained on the spaces {theirs}, and this env has {ours}. "
-            "Evaluate it on an env with the same spaces: check eval.env, eval.kwargs and wrappers."
         )

@@ -18,12 +18,10 @@ from ..engine.transfer import Array, Value, own_array, to_host
 from ..envs.arrays import NotFinite
 from ..envs.batched import NO_LAST_OBSERVATION, BatchedEnvs
 from ..envs.failures import EnvFailed, Phase
-from ..envs.infos import INFO, Info
+from ..envs.infos import INFO, SUCCESS, Info
 from ..errors import RequestError
 from ..simulators.base import Simulator, Step
 from ..simulators.vector import plain_info
-
-_SUCCESS = "is_success"
 
 
 class Transition(NamedTuple):
@@ -40,7 +38,7 @@ class DeviceSteps:
     """Steps, normalises and counts episodes on the device."""
 
     def __init__(self, model: Any, group: BatchedEnvs, info_keys: tuple[str, ...]) -> None:
-        self._model, self._group, self._keys = model, group, (_SUCCESS, *info_keys)
+        self._model, self._group, self._keys = model, group, (SUCCESS, *info_keys)
         self.plain_info: Any = plain_info if group.simulator else dict
         self._resident = False
         self._rewards: Tensor | None = None  # the latest step's, before normalising
@@ -161,9 +159,11 @@ class DeviceSteps:
         model.ep_success_buffer.extend(recent[np.isfinite(recent[:, 3]), 3].tolist())
 
     def _episode(self, row: Array) -> Info:
-        _, total, length, _, *values = row.tolist()
+        _, total, length, success, *values = row.tolist()
         named = zip(self._keys[1:], values, strict=True)
         metrics = {f"{INFO}{key}": value for key, value in named if np.isfinite(value)}
+        if np.isfinite(success):
+            metrics[SUCCESS] = success
         return self._group.episode_so_far(0) | {"r": round(total, 6), "l": int(length), **metrics}
 
 

@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import RequestError
 from ..runs.checkpoints import Checkpoints
@@ -15,6 +17,9 @@ from ..runs.metrics import METRICS
 from ..runs.run_status import status_in_sweep
 
 if TYPE_CHECKING:
+    from ..algorithms.loading import SavedModel
+    from ..config.schema import Config
+    from ..envs.api import Env
     from ..evaluation.trained_policy import TrainedPolicy
 
 
@@ -72,17 +77,53 @@ class Run:
                     rows.append(json.loads(line))
         return rows
 
-    def policy(self, model: str | int = "last", device: str = "cpu") -> "TrainedPolicy":
-        """Load its "last" or "best" policy, or that of a checkpoint by its timesteps."""
+    def policy(
+        self,
+        model: str | int = "last",
+        device: str = "cpu",
+        wrappers: Literal["inside", "outside"] | None = None,
+    ) -> "TrainedPolicy":
+        """Load its "last" or "best" policy, or that of a checkpoint by its timesteps.
+
+        If wrappers change its observations or actions, say whether they go `inside` the policy, or
+        stay `outside` it, as in `make_env`.
+        """
+        from ..evaluation.trained_policy import trained_policy
+
+        with self._loaded(model, device, makes_env=wrappers == "inside") as (saved, config):
+            return trained_policy(saved, config, wrappers)
+
+    def make_env(self, model: str | int = "last", **kwargs: Any) -> "Env":
+        """Make one env as the run was evaluated on, with that policy's statistics frozen in it.
+
+        `kwargs`, such as `render_mode`, are laid over the env's own.
+        """
+        from ..evaluation.single_env import single_env
+
+        with self._loaded(model, "cpu", makes_env=True) as (saved, config):
+            evaluation = replace(config.eval, kwargs=config.eval.kwargs | kwargs)
+            return single_env(replace(config, eval=evaluation), saved.interface)
+
+    @contextlib.contextmanager
+    def _loaded(
+        self, model: str | int, device: str, *, makes_env: bool
+    ) -> Iterator[tuple["SavedModel", "Config"]]:
+        """Within the block the run's own modules are found, and no global generator is used up."""
+        from ..algorithms.loading import load_saved
+        from ..algorithms.torch_device import checked_device
         from ..config.rules import checked_config
         from ..config.schema import with_folder
-        from ..evaluation.trained_policy import TrainedPolicy
+        from ..engine.rng import separate_rng
         from ..hydra_adapter.job_settings import look_where_it_ran
 
-        config, path = checked_config(with_folder(self._stored(), self.path)), list(sys.path)
+        values = with_folder(self._stored(), self.path)
+        # Only an env needs the variables that the config refers to.
+        config = checked_config(values, self.path if makes_env else None)
+        path = list(sys.path)
         try:
             look_where_it_ran(self.path)
-            return TrainedPolicy(self.path, str(model), config, device)
+            with separate_rng(0):  # SB3's `load` seeds them
+                yield load_saved(self.path, str(model), config, str(checked_device(device))), config
         finally:
             sys.path[:] = path
 

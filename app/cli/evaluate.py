@@ -3,18 +3,16 @@
 import json
 import logging
 import statistics
-from dataclasses import fields, replace
 from typing import Any
 
 from .. import terminal
-from ..config.schema import Normalize
 from ..reports.statistics import interval, mean
 from ..runs.evaluations import Evaluation, keep_evaluation, model_checksum
 from ..runs.folder import now
 from ..runs.journal import JOURNAL
 from ..runs.metrics import EVAL_RETURN
 from ..runs.replacing import free_name
-from .evaluate_sweep import evaluate_sweep
+from .evaluate_sweep import cut_mark, evaluate_sweep
 from .saved_policy import SavedPolicy, loaded, policy_parser, read_request
 
 log = logging.getLogger(__name__)
@@ -42,17 +40,13 @@ def _evaluate(request: SavedPolicy) -> dict[str, Any]:
     name = f"model-{name}" if name.isdecimal() else name  # training's videos have those names
     video = free_name(request.run / f"videos/{name}.mp4") if config.eval.video else None
     checksum = model_checksum(request.run, request.model)  # now, since the run may be training
-    with loaded(request) as (policy, pool, placement):
+    with loaded(request) as (saved, pool, placement):
         from ..evaluation.episodes import EvaluationEnvs, summarise
 
-        if request.file and policy[1] is not None:  # as it was trained, whatever the config says
-            saved = vars(policy[1])
-            normalize = Normalize(
-                **{f.name: saved[f.name] for f in fields(Normalize) if f.name in saved}
-            )
-            config = replace(config, env=replace(config.env, normalize=normalize))
-        episodes = EvaluationEnvs(config, pool).play(*policy, video=video)
-    returns, summary = [float(episode.reward) for episode in episodes], summarise(episodes)
+        envs = EvaluationEnvs(config, pool, own_run=request.in_run)
+        episodes = envs.play(saved.policy, saved.interface, video=video)
+    returns = [float(episode.reward) for episode in episodes]
+    summary = summarise(episodes, saved.saw_success and (request.own_env or not request.in_run))
     if request.model in ("last", "best"):
         facts = request.model, checksum, config.seed, request.unseen, request.changes
         try:
@@ -82,7 +76,7 @@ def _evaluate(request: SavedPolicy) -> dict[str, Any]:
 def _table(result: dict[str, Any]) -> str:
     rows = [
         ("policy", f"{result['model']}, over {len(result['returns'])} episode(s)"),
-        ("return", f"{result['mean_return']:.6g} +/- {result['std_return']:.3g}"),
+        ("return", f"{result['mean_return']:.6g} +/- {result['std_return']:.3g}{cut_mark(result)}"),
         (
             "95% interval",
             "{:.6g} to {:.6g}".format(*result["interval"]) if result["interval"] else "",

@@ -18,11 +18,9 @@ from ..process.parent import berth_command, describe_exit
 from ..reports.tables import number, percent, span
 from ..runs.journal import job_names, read_jobs
 from ..terminal import columns
+from .saved_policy import UNSEEN_SEED
 
 log = logging.getLogger(__name__)
-
-# Episodes are drawn from the seed, and a run's own seed gives those that chose its best policy.
-_UNSEEN_SEED = 1_000_003
 
 
 def evaluate_sweep(sweep: Path, overrides: list[str], as_json: TextIO | None) -> None:
@@ -33,7 +31,7 @@ def evaluate_sweep(sweep: Path, overrides: list[str], as_json: TextIO | None) ->
     if not saved:
         raise RequestError(f"No job of {sweep} has saved a model yet. `berth status` shows them.")
     seeds = {str((job.get("config") or {}).get("seed")) for job in jobs}
-    seed = next(n for n in range(_UNSEEN_SEED, 2**32) if str(n) not in seeds)
+    seed = next(n for n in range(UNSEEN_SEED, 2**32) if str(n) not in seeds)
     typed = parse_overrides(overrides)
     given = ["device.threads=1", *([] if "seed" in typed else [f"seed={seed}"]), *overrides]
     results: dict[int, dict[str, Any]] = {}
@@ -110,6 +108,12 @@ def _table(rows: Sequence[dict[str, Any]]) -> str:
     table = [["job", "overrides", "return", "95% interval", "success" if success else "", ""]]
     for row in rows:
         score = number(row.get("mean_return")), span(row.get("interval"))
-        note = row.get("skipped") or last_line(row.get("error"))
+        note = row.get("skipped") or last_line(row.get("error")) or cut_mark(row).strip()
         table.append([str(row["job"]), row["name"], *score, percent(row.get("success_rate")), note])
     return columns(table)
+
+
+def cut_mark(result: dict[str, Any]) -> str:
+    """Return what follows a score that holds episodes which did not end."""
+    count = result.get("capped_episodes")
+    return f" (with {count} of {len(result['returns'])} episodes cut short)" if count else ""

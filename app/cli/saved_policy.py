@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..config.fields import Mark, is_under
+from ..config.fields import Mark, is_under, leaves
 from ..config.files import read_hydras_copy
+from ..config.presets import default_values
 from ..config.resume_overrides import overridden
 from ..config.rules import checked_config
 from ..config.schema import Config, Values, laid_over
@@ -23,20 +24,22 @@ from ..envs.pool import start_pool
 from ..envs.protocols import Pool
 from ..errors import RequestError, suggest
 from ..hydra_adapter.job_settings import kept_variables, stored_code
-from ..hydra_adapter.overrides import parse_overrides
+from ..hydra_adapter.overrides import parse_overrides, quoted
 from ..hydra_adapter.request import CommandLine, check_request, check_values
+from ..models.model_file import ModelFile, class_name
 from ..process.parent import set_as_users, set_planned_variables
 from ..runs.checkpoints import Checkpoints
 from ..runs.folder import RECORD
 from ..runs.journal import JOURNAL
-from ..runs.sb3_file import algorithm_of
 
 if TYPE_CHECKING:
-    from ..algorithms.saving import Policy
+    from ..algorithms.loading import SavedModel
 
 log = logging.getLogger(__name__)
 
-_KEYS = ("model", "video", *Config.keys_with(Mark.EVALUATION))
+_KEYS = ("model", "video", "vecnormalize", *Config.keys_with(Mark.EVALUATION))
+# Episodes are drawn from the seed, and a run's own seed gives those that chose its best policy.
+UNSEEN_SEED = 1_000_003
 _ANYWHERE = {"spec": "auto", "learner": None, "envs": None, "eval": None, "threads": "auto"}
 
 
@@ -51,6 +54,8 @@ class SavedPolicy:
     unseen: bool = True  # whether its episodes are others than those that chose best/
     changes: Values = field(default_factory=dict)  # the overrides that bear on its score
     code_hash: str | None = None  # of the user's code that it plays with
+    in_run: bool = False
+    own_env: bool = False  # whether it is played on the env that it was trained on
 
 
 def policy_parser(command: str, description: str | None, what: str) -> argparse.ArgumentParser:
@@ -73,11 +78,13 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
         if not is_under(key, _KEYS):
             hint = suggest(key, _KEYS) or suggest(f"eval.{key}", _KEYS)
             raise RequestError(f"{key} is not for a saved policy.{hint} Use: {', '.join(_KEYS)}.")
+    if "vecnormalize" in changes and not file:
+        raise RequestError(f"vecnormalize is for a model's file, and {run} has its own statistics.")
     model = str(changes.pop("model", model))
     stored: Any = _config_of(run)
     # Where it trained says nothing about this node.
     fresh: Values = {"device": _ANYWHERE, "tracker.name": "local", "vecenv.workers": "auto"}
-    fresh |= {"eval.video": changes.pop("video", False), "callbacks": []}
+    fresh |= {"eval.video": changes.pop("video", False), "callbacks": [], "vecnormalize": None}
     snapshot = checked_config(
         overridden(stored, {"snapshot": changes.get("snapshot", True)})
     ).snapshot
@@ -87,30 +94,67 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     own = checked_config(overridden(stored, fresh))
     fresh |= {"env.id": own.eval_env.id, "eval.env": None, "eval.kwargs": {}}
     fresh["env.kwargs"] = laid_over(stored["env"]["kwargs"] or {}, own.eval.kwargs)
+    fresh["seed"] = UNSEEN_SEED + (own.seed == UNSEEN_SEED)
     config = check_values(overridden(overridden(stored, fresh), changes), run)
     bearing = {k: v for k, v in changes.items() if is_under(k, ("env", "eval", "vecenv.wrappers"))}
     unseen = config.seed != own.seed
-    return SavedPolicy(run, model, _as_evaluation(config), file, unseen, bearing, code_hash)
+    on_own_env = config.env.id == own.env.id
+    facts = file, unseen, bearing, code_hash
+    return SavedPolicy(run, model, _as_evaluation(config), *facts, in_run=True, own_env=on_own_env)
 
 
 def _read_file_request(file: Path, overrides: list[str]) -> SavedPolicy:
     """Compose a config for an SB3 file that is no run's, from the overrides and the file itself."""
-    algo, typed = algorithm_of(file), parse_overrides(overrides)
-    if not typed.keys() & {"env.id", "experiment"}:
+    model, typed = ModelFile.read(file), parse_overrides(overrides)
+    names_env = bool(typed.keys() & {"env.id", "experiment"})
+    if not names_env and "env.id" not in model.settings:
         raise RequestError(f"An SB3 file does not say which env it is for. Add env=... for {file}.")
     if "model" in typed:
         raise RequestError(
             f"model= chooses among a run's policies, and {file} is one. Leave it out."
         )
     own = [f"eval.{o.lstrip('+')}" if o.lstrip("+").startswith("video=") else o for o in overrides]
+    own = [each for each in own if each.lstrip("+").partition("=")[0] != "vecnormalize"]
+    implied = [f"algo={model.algo}", f"seed={UNSEEN_SEED}"]
+    if not names_env:
+        implied.append(f"env={quoted(model.settings['env.id'])}")
     # Only an Atari game's frame stacking can be taken for granted.
-    implied = [f"algo={algo}", *([] if is_atari(str(typed.get("env.id"))) else ["preset=none"])]
+    if not is_atari(str(typed.get("env.id", model.settings.get("env.id")))):
+        implied.append("preset=none")
     config = check_request(CommandLine([*implied, *own]).compose())
+    changes = _taken_over(model, config, typed) | {"vecnormalize": typed.get("vecnormalize")}
+    config = check_values(overridden(config.written, changes), file.parent)
     return SavedPolicy(file.parent, file.name, _as_evaluation(config), file)
 
 
+def _taken_over(model: ModelFile, config: Config, typed: Values) -> Values:
+    """Return those of the model's own settings for which the user has given no others."""
+    saved, given = dict(model.settings), dict(leaves(config.written))
+    saved_id = saved.pop("env.id", config.env.id)
+    kwargs = saved.pop("env.kwargs", None)
+    defaults = dict(leaves(default_values()))
+    if is_atari(config.env.id):
+        defaults["env.frame_stack"] = given["env.frame_stack"]  # which is only the preset's
+    frames = saved.get("env.frame_stack", 1)
+    if model.carries_interface and typed.get("env.frame_stack", frames) != frames:
+        raise RequestError(
+            f"{model.path} was trained on {frames} stacked frame(s), and env.frame_stack is "
+            f"{config.env.frame_stack}. Leave it out."
+        )
+    taken = {}
+    for key, value in saved.items():
+        is_typed = any(is_under(each, [key]) for each in typed)
+        if not is_typed and key in given and given[key] == defaults[key] != value:
+            taken[key] = value
+    if kwargs and class_name(saved_id) == class_name(config.env.id):
+        taken["env.kwargs"] = laid_over(kwargs, config.env.kwargs)
+    if taken:
+        log.info("From %s: %s.", model.source, ", ".join(f"{k}={v}" for k, v in taken.items()))
+    return taken
+
+
 @contextlib.contextmanager
-def loaded(saved: SavedPolicy) -> Iterator[tuple["Policy", Pool, PlacementMonitor]]:
+def loaded(saved: SavedPolicy) -> Iterator[tuple["SavedModel", Pool, PlacementMonitor]]:
     """Place this process and the envs, load the policy, and at the end verify their placement."""
     config, inventory = saved.config, take_inventory()
     allocation = lease_gpus(request_devices(config, inventory), inventory, saved.run)
@@ -123,7 +167,7 @@ def loaded(saved: SavedPolicy) -> Iterator[tuple["Policy", Pool, PlacementMonito
     count = config.vecenv.n_envs
     with start_pool(config, count, plan.workers, training=False, cores=allocation.cores) as pool:
         from ..algorithms.build import set_up_torch  # only now, since torch must wait for the mask
-        from ..algorithms.saving import load_file, load_saved
+        from ..algorithms.loading import load_file, load_saved
 
         placement = PlacementMonitor(plan, setup, inventory.gpus, [pool.observe])
         device = set_up_torch(plan.learner, setup)

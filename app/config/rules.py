@@ -63,11 +63,23 @@ def _policy_problems(config: Config) -> Iterator[str]:
         yield "policy=linear has no layers to describe. Use policy=mlp, or leave those keys out."
     if isinstance(policy.net_arch, dict):
         if (critic := algo.critic) is None:
-            yield f"{algo.name} has one network, so policy.net_arch is a list, such as [64,64]."
+            yield (
+                f"{algo.name} has one network, so policy.net_arch is a list, such as [64,64]. "
+                f"This has the keys {', '.join(map(str, policy.net_arch))}."
+            )
         elif set(policy.net_arch) != {"pi", critic}:
-            yield f"For {algo.name}, policy.net_arch names exactly two networks: pi and {critic}."
+            yield (
+                f"For {algo.name}, policy.net_arch names exactly two networks: pi and {critic}. "
+                f"{_net_arch_fault(list(policy.net_arch), ['pi', critic])}"
+            )
     if policy.squash_output and isinstance(algo, OnPolicy) and not vars(algo).get("use_sde"):
         yield "policy.squash_output needs algo.use_sde=true."
+
+
+def _net_arch_fault(given: list[str], wanted: list[str]) -> str:
+    faults = [f"has the key {key}" for key in given if key not in wanted]
+    faults += [f"lacks {key}" for key in wanted if key not in given]
+    return f"This one {', and '.join(faults)}."
 
 
 def _other_problems(config: Config) -> Iterator[str]:

@@ -42,6 +42,7 @@ Values = dict[str, Any]  # a config as plain, nested values
 MAX_ENVS = 4096
 MAX_BATCHED_ENVS = 65_536
 MAX_WIDTH = 65_536
+USUAL_MAX_STEPS = 27_000  # `eval.max_steps=auto`, unless the env declares a longer limit
 
 # Each kind of policy, and how the name of SB3's class for it starts.
 POLICY_KINDS = {"mlp": "Mlp", "cnn": "Cnn", "multi_input": "MultiInput", "linear": "Linear"}
@@ -164,7 +165,13 @@ def _net_arch(value: object) -> list[int] | dict[str, list[int]]:
             )
         value = value[0]  # the form of SB3 before 1.8, which it still takes
     if isinstance(value, dict):
-        return {name: list(layers(widths)) for name, widths in value.items()}
+        networks = {}
+        for name, widths in value.items():
+            try:
+                networks[name] = list(layers(widths))
+            except ValueError as expected:
+                raise ValueError(f"{expected} in its key {name}, which has {widths}") from None
+        return networks
     if isinstance(value, list):
         return list(layers(value))
     raise ValueError("layer widths, such as [64,64] or {pi: [64], vf: [256]}")
@@ -236,7 +243,7 @@ class EvalConfig:
 
     every: Annotated[CountOrZero, Mark.OPERATIONAL | Mark.SCORING]
     episodes: Annotated[int, whole(1, 100_000), Mark.EVALUATION]
-    max_steps: Annotated[Count, Mark.EVALUATION]
+    max_steps: Annotated[int | None, _or_auto(whole(1)), Mark.EVALUATION]
     deterministic: Annotated[Flag, Mark.EVALUATION]
     background: Annotated[Flag, Mark.OPERATIONAL] = False
     video: Annotated[Flag, Mark.OPERATIONAL] = False
@@ -301,6 +308,7 @@ class Config:
     tracker: Annotated[TrackerConfig, Mark.OPERATIONAL | Mark.PERSONAL]
     callbacks: Calls = ()
     init_from: MaybeText = None
+    vecnormalize: MaybeText = None  # that model's statistics: a path, "none", or None to find them
     resume: Annotated[Flag, Mark.OPERATIONAL | Mark.PERSONAL] = False
     snapshot: Annotated[bool | str, parse_snapshot, _PLACEMENT | Mark.PERSONAL] = True
     # The plain values that it was read from, which is the form that is stored and shown.

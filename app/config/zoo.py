@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,11 @@ import yaml
 
 from ..errors import RequestError, suggest
 from .algorithms import ALGOS
-from .fields import field_names, leaves
+from .fields import field_names, flag, leaves, whole
 from .files import reading_yaml
 from .resume_overrides import overridden
 from .schema import PolicyConfig, Values, policy_kind
-from .suites import is_atari, unversioned
+from .suites import is_atari, suite_of, unversioned
 
 _MOVED = {
     "n_timesteps": "total_timesteps",
@@ -43,10 +44,63 @@ _TWINS = {
 _ATARI = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 
 
+_ISAAC_NORMALIZE = ("normalize_input", "normalize_value", "clip_obs")
+_OF_THE_ENV = ("env_wrapper", "vec_env_wrapper", "frame_stack", "env_kwargs")
+
+
+class _DataLoader(yaml.SafeLoader):
+    """Also reads what `yaml.dump` makes of RL Zoo's settings, and builds nothing but data."""
+
+    def construct_python(self, tag: str, node: Any) -> object:
+        """Read a value whose tag starts with `!!python/`."""
+        if tag == "object/apply:collections.OrderedDict":
+            arguments = self.construct_sequence(node, deep=True)
+            return dict(*arguments)
+        if tag == "tuple":
+            return self.construct_sequence(node, deep=True)
+        if tag.startswith("name:"):
+            return tag.removeprefix("name:")
+        return _Code(tag.partition(":")[2] or tag)
+
+
+_DataLoader.add_multi_constructor("tag:yaml.org,2002:python/", _DataLoader.construct_python)
+
+
+@dataclass(frozen=True)
+class _Code:
+    """Stands for a value that only running code could make."""
+
+    name: str
+
+
+def read_saved_run(folder: Path, algo: str) -> tuple[Values, bool]:
+    """Return the env's settings in a run that RL Zoo saved, and whether that was normalised."""
+    saved = {}
+    for name in ("config.yml", "args.yml"):
+        with reading_yaml(folder / name) as text:
+            saved[name] = _named(yaml.load(text, _DataLoader))
+    config, arguments = saved.values()
+    entry = {key: config[key] for key in _OF_THE_ENV if config.get(key)}
+    if arguments.get("env_kwargs") is not None:
+        entry["env_kwargs"] = arguments["env_kwargs"]
+    try:
+        values, _ = _translate(entry, algo)
+    except ValueError as error:
+        raise RequestError(f"{folder}, which RL Zoo saved: {error}.") from None
+    settings = {f"{group}.{k}": v for group, keys in values.items() for k, v in keys.items()}
+    if isinstance(env_id := arguments.get("env"), str):
+        packages = arguments.get("gym_packages") or []
+        is_own = packages and not suite_of(env_id) and ":" not in env_id
+        settings["env.id"] = f"{packages[-1]}:{env_id}" if is_own else env_id
+        if is_atari(env_id):
+            settings.setdefault("env.atari", False)
+    return settings, bool(config.get("normalize"))
+
+
 def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, dict[str, str]]:
     """Return the file's values for the env, and for each key where in the file it was set."""
     with reading_yaml(path) as text:
-        entries = yaml.safe_load(text)
+        entries = yaml.load(text, _DataLoader)
     if not isinstance(entries, dict):
         raise RequestError(f"{path}, line 1: expected an entry for each env, as RL Zoo has them.")
     if path.stem in ALGOS and path.stem != algo:
@@ -75,7 +129,8 @@ def read_preset(path: Path, algo: str, env_id: str) -> tuple[Values, dict[str, s
 
 def _keys_of(algo: str) -> set[str]:
     wrappers = ("callback", "env_wrapper", "vec_env_wrapper")
-    return {"policy", *wrappers, *_MOVED, *_EXPRESSIONS, *field_names(ALGOS[algo])}
+    isaacs = (*_ISAAC_NORMALIZE, "n_minibatches")
+    return {"policy", *wrappers, *isaacs, *_MOVED, *_EXPRESSIONS, *field_names(ALGOS[algo])}
 
 
 def _check_indented(entries: dict[Any, Any], text: str, path: Path, algo: str) -> None:
@@ -105,14 +160,20 @@ def _translate(entry: object, algo: str) -> tuple[Values, dict[str, str]]:
     """
     if not isinstance(entry, dict):
         raise ValueError("expected `key: value` lines")
+    if "n_minibatches" in entry:  # it wins, as in Isaac Lab
+        entry = {key: value for key, value in entry.items() if key != "batch_size"}
     values: Values = {}
     written: dict[str, str] = {}
     problems = []
     for key, value in entry.items():
         try:
+            _check_data(value)
             if key in _EXPRESSIONS and isinstance(value, str) and value.lower() not in _FLAGS:
                 value = parse_literal(value)
-            places = _places(str(key), value, algo)
+            if key in _ISAAC_NORMALIZE:
+                places = _isaac_normalize(entry)
+            else:
+                places = _places(str(key), value, algo)
             values = overridden(values, places)
             written |= {ours: key for ours, _ in leaves(places)}
         except ValueError as error:
@@ -120,6 +181,26 @@ def _translate(entry: object, algo: str) -> tuple[Values, dict[str, str]]:
     if problems:
         raise ValueError(".\n".join(problems))
     return values, written
+
+
+def _check_data(value: object) -> None:
+    if isinstance(value, _Code):
+        raise ValueError(f"{value.name} would have to be run. Write its value instead")
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            _check_data(part)
+
+
+def _isaac_normalize(entry: Values) -> Values:
+    """Isaac Lab's script clips observations at 100 unless it is told, and never clips rewards."""
+    if "normalize" in entry:
+        raise ValueError("the entry has RL Zoo's normalize as well. Keep one of the two")
+    observations = flag(entry.get("normalize_input", False))
+    rewards = flag(entry.get("normalize_value", False))
+    if not (observations or rewards):
+        return {"env.normalize": False}
+    limits = {"clip_obs": entry.get("clip_obs", 100.0), "clip_reward": 1e30}
+    return {"env.normalize": {"norm_obs": observations, "norm_reward": rewards, **limits}}
 
 
 def _places(key: str, value: Any, algo: str) -> Values:
@@ -133,6 +214,8 @@ def _places(key: str, value: Any, algo: str) -> Values:
         value = str(value).strip().replace("-", "_")
     if key == "n_envs" and ALGOS[algo].population_based:
         value = 1  # RL Zoo's ARS has one env too; there, this counts its helper processes
+    if key == "n_minibatches" and {"n_epochs", "batch_size"} <= set(known):  # Isaac Lab's
+        return {"algo.batch_size": f"${{rollouts:1,{whole(1)(value)}}}"}
     if key in _MOVED:
         return {_MOVED[key]: value}
     if key == "policy":

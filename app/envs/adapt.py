@@ -59,6 +59,14 @@ class AdaptSpaces(Wrapper):
         observation, *rest = self.env.step(self._acted(action, ()))
         return self._observed(observation, ()), *rest
 
+    def observation(self, observation: Any) -> Any:
+        """Convert one of the env's observations."""
+        return self._observed(observation, ())
+
+    def action(self, action: Any) -> Any:
+        """Convert an action into the env's."""
+        return self._acted(action, ())
+
 
 class AdaptBatch(VectorWrapper):
     """Does for a vector env what `AdaptSpaces` does for a single one."""
@@ -139,7 +147,7 @@ def adapt_actions(space: Space) -> tuple[Space, Convert]:
     def scatter(action: Any, batch: tuple[int, ...]) -> Any:
         pieces = np.split(np.reshape(action, (*batch, -1)), cuts, axis=-1)
         values = (_acted_part(*pair, batch, scored) for pair in zip(leaves, pieces, strict=True))
-        return _nested(space, values)
+        return nested(space, values)
 
     return adapted, scatter
 
@@ -228,9 +236,10 @@ def _acted_part(space: Any, piece: Array, batch: tuple[int, ...], scored: bool) 
     return choices[()] if isinstance(space, spaces.Discrete) else choices
 
 
-def _nested(space: Space, values: Iterator[Any]) -> Any:
+def nested(space: Space, values: Iterator[Any]) -> Any:
+    """Put the values of a space's parts, in the order of `parts`, into its dicts and tuples."""
     if isinstance(space, spaces.Dict):
-        return {key: _nested(part, values) for key, part in space.items()}
+        return {key: nested(part, values) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple([_nested(part, values) for part in space])
+        return tuple([nested(part, values) for part in space])
     return next(values)

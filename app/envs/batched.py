@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from ..errors import BerthError, RequestError
 from .adapt import AdaptBatch
@@ -24,7 +24,8 @@ from .infos import (
 from .make import Recipe, apply_wrappers
 from .resumable import ResumableBatch
 from .spaces import Space, parts
-from .state import layers_of
+from .state import layers_of, wrappers_of_member
+from .statistics import UPDATES, check_reachable
 from .vector import NumpyVector
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,9 @@ class BatchedEnvs(ResumableBatch):
         self._indices = range(count)
         self.returns, self.lengths, self._steps = np.zeros(count), np.zeros(count, int), 0
         self._resetting = np.zeros(count, bool)  # the envs whose next step only resets them
+        bare: Any = inner.unwrapped
+        if isinstance(bare, AsyncVectorEnv) and any(bare.call("has_wrapper_attr", UPDATES)):
+            check_reachable(recipe.env.id, bare.get_attr(UPDATES))
         self.vector: Vector = apply_wrappers(inner, recipe.env)
         if recipe.env.adapt_spaces:
             self.vector = AdaptBatch(self.vector)
@@ -124,6 +128,15 @@ class BatchedEnvs(ResumableBatch):
         total, elapsed = float(self.returns[index]), time.time() - self._started
         return {"r": round(total, 6), "l": int(self.lengths[index]), "t": round(elapsed, 6)}
 
+    def wrappers_in(self, index: int) -> tuple[list[Any], list[Any]]:
+        """Do as `state.wrappers_in` does. The whole batch's wrappers count as env 0's."""
+        bare, *wrappers = reversed(layers_of(self.vector))
+        own = wrappers_of_member(bare, index)
+        if index:
+            return own, []
+        count = wrappers.index(self._inner)
+        return own + wrappers[:count], wrappers[count + 1 :]
+
     def _step(self, actions: Any) -> StepInfos:
         arrays, resetting = self._arrays, self._resetting
         before = {i: copy_of(arrays.observations, i) for i in np.flatnonzero(resetting).tolist()}
@@ -193,7 +206,7 @@ class _Attributes:
     """The attributes of one env in a batch, for `apply`. Most are those of the vector env."""
 
     def __init__(self, group: BatchedEnvs, index: int) -> None:
-        simulator = group.simulator
+        self._group, self._index, simulator = group, index, group.simulator
         self._shared = simulator.unwrapped if simulator else group.vector.unwrapped
         render: Callable[[], Any] = group.vector.render
         self._own: dict[str, Any] = {
@@ -210,6 +223,9 @@ class _Attributes:
             }
             self._own |= {"metadata": group.vector.metadata}
             self._own |= {"render_mode": getattr(self._shared, "render_mode", None)}
+
+    def wrappers_in(self) -> tuple[list[Any], list[Any]]:
+        return self._group.wrappers_in(self._index)
 
     def get_wrapper_attr(self, name: str) -> Any:
         return self._own[name] if name in self._own else getattr(self._shared, name)

@@ -15,6 +15,7 @@ from ..devices.cuda import observe
 from .arrays import Array, StepArrays
 from .batched import BatchedEnvs
 from .failures import Phase, explain_failure
+from .fitting import key_order
 from .infos import Info, StepInfos, pack
 from .make import Purpose, Recipe
 from .naming import is_sb3s
@@ -22,6 +23,7 @@ from .protocols import EnvGroup
 from .script import ScriptEnvs, ScriptRecipe
 from .seeds import SeedFor, derive_seed, seed_globals
 from .single import SingleEnvs
+from .state import wrappers_in
 from .supplied import SuppliedEnv, SuppliedEnvs
 from .vector import EnvPool, NumpyVector, make_batch
 
@@ -125,3 +127,14 @@ def is_wrapped(env: Any, module: str, name: str) -> bool:
             return True
         env = env.env
     return False
+
+
+def own_keys(env: Any) -> tuple[list[str], list[str]]:
+    """Return the order of the parts of the observations and actions that `env=` names."""
+    _, added = wrappers_in(env)
+    inner = added[0].env if added else None
+    orders = []
+    for name in ("observation_space", "action_space"):
+        space = getattr(inner, f"single_{name}", getattr(inner, name, None))
+        orders.append(key_order(space) if space is not None else [])
+    return orders[0], orders[1]

@@ -15,14 +15,21 @@ from .arrays import as_number
 log = logging.getLogger(__name__)
 
 INFO = "info/"
+SUCCESS = "is_success"
 Info = dict[str, Any]
 # Every env's info, and by index the reset info of each env that began a new episode.
 StepInfos = tuple[list[Info], dict[int, Info]]
 
 
 def episode_metrics(info: Info, keys: tuple[str, ...]) -> dict[str, float]:
-    """Return the finite numbers under `keys` in an episode's last info, named as metrics."""
+    """Return the finite numbers under `keys` in an episode's last info, named as metrics.
+
+    Its `is_success` is among them, if it has one.
+    """
     metrics = {}
+    success = None if isinstance(info.get(SUCCESS, ""), str | bytes) else _finite(info[SUCCESS])
+    if success is not None:
+        metrics[SUCCESS] = success
     for key in keys:
         if key in info:
             if (number := _finite(info[key])) is not None:

@@ -19,6 +19,7 @@ from .api import NEW_API, Env, ResetResult, StepResult, Wrapper, check_first_res
 from .arrays import as_number
 from .naming import find_env, spec_for
 from .own_files import OwnFiles
+from .time_limits import lift_shorter_limits, make_with_all
 from .wrappers import ActionMasker, AtariGame, MaskReporter, emulator_arguments
 
 E = TypeVar("E")
@@ -58,6 +59,10 @@ class Recipe:
         return self.files.kept() if self.resumes else contextlib.nullcontext()
 
 
+class WouldReset(BaseException):
+    """The wrappers have asked for a real reset of an env that is to rest."""
+
+
 class EpisodeMeter(Wrapper):
     """Adds up each episode beneath the user's wrappers, as SB3's `Monitor` does, without torch.
 
@@ -72,6 +77,8 @@ class EpisodeMeter(Wrapper):
         self.finished: dict[str, float] | None = None
         self._steps_before = 0  # in earlier episodes
         self.latest: Any = None  # the env's own last observation
+        self.has_ended = False  # whether the env's own last step ended its episode
+        self.refuses_reset = False
         self.recorder: Any = None  # an `EpisodeRecorder`, if the user's wrappers are above this
 
     def at_first_results(self) -> bool:
@@ -84,6 +91,8 @@ class EpisodeMeter(Wrapper):
         return {"r": round(self._return, 6), "l": self._length, "t": round(elapsed, 6)}
 
     def reset(self, **arguments: Any) -> ResetResult:
+        if self.refuses_reset:
+            raise WouldReset
         if self._length and self.finished is None:
             self.finished = self.episode_so_far()
         self._steps_before += self._length
@@ -98,7 +107,7 @@ class EpisodeMeter(Wrapper):
         if self.recorder and len(self.recorder.actions) < self.recorder.limit:
             self.recorder.actions.append(copy(action))
         result = self.env.step(action)
-        self.latest = result[0]
+        self.latest, self.has_ended = result[0], result[2] or result[3]
         try:
             self._return += float(result[1])
         except (TypeError, ValueError):
@@ -116,7 +125,7 @@ def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]
     ours: dict[str, Any] = {"disable_env_checker": True} if suite_of(config.id) else {}
     ours |= emulator_arguments(config.atari) if config.atari else {}
     with explaining_make_errors(config):
-        meter = EpisodeMeter(gym.make(name, **ours | deepcopy(config.kwargs)))
+        meter = EpisodeMeter(make_with_all(name, ours | deepcopy(config.kwargs)))
     if not suite_of(config.id):
         check_first_results(meter, config.id)
     try:
@@ -124,6 +133,7 @@ def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]
     except ValueError as error:
         raise RequestError(f"env.atari: {error}. Set env.atari.frame_skip instead.") from None
     env = apply_wrappers(env, config)
+    lift_shorter_limits(env, meter, config)
     env = AdaptSpaces(env) if config.adapt_spaces else env
     return MaskReporter(env) if masks else env, meter
 

@@ -45,7 +45,7 @@ def start_pool(
     """Start `n_envs` envs for training or evaluation: in `workers` if given, else here."""
     evaluation = Purpose.PERIODIC_EVALUATION if config.eval.every else Purpose.EVALUATION
     recipe = Recipe(
-        config.env if training else _filmed_apart(config.eval_env),
+        config.env if training else filmed_apart(config.eval_env),
         config.seed,
         checkpointed=training and config.checkpoint.every != 0,
         replay=config.checkpoint.replay,
@@ -65,7 +65,7 @@ def start_pool(
     return LocalPool(recipe, n_envs)
 
 
-def _filmed_apart(env: EnvConfig) -> EnvConfig:
+def filmed_apart(env: EnvConfig) -> EnvConfig:
     """Gymnasium's `RecordVideo` writes through another program, unseen by `OwnFiles`."""
 
     def apart(named: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Step separate Gymnasium envs one after another in one process."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from functools import partial
@@ -13,13 +14,15 @@ from ..runs.checkpoints import State
 from ..state.keeper import Neighbours
 from .api import Env, ResetResult
 from .arrays import NotFinite, StepArrays, as_number, check_choices, check_finite, write_row
+from .effects import effect_of
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
-from .make import EpisodeMeter, Recipe, make_env
+from .make import EpisodeMeter, Purpose, Recipe, WouldReset, make_env
 from .resumable import ResumableEnv
 from .seeds import OwnGlobals, SeedFor, derive_seed, global_states, seed_globals, set_global_states
 from .sharing import close_each, own_copy
 from .spaces import Space
+from .state import wrappers_in
 
 T = TypeVar("T")
 _LARGEST = float(np.finfo(np.float32).max)
@@ -34,6 +37,10 @@ class SingleEnvs:
         self._recipe, self._rows = recipe, slice(indices.start, indices.stop)
         self._shares_worker = recipe.in_worker and len(indices) > 1
         self._globals: dict[int, OwnGlobals] = {}
+        # In evaluation an env that ends an episode rests until it is reset, with its next seed.
+        self._rests = recipe.purpose is not Purpose.TRAINING
+        self._resting: set[int] = set()
+        self._first_infos: dict[int, Info] = {}
         for index in indices:
             seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, index))
             try:
@@ -52,6 +59,9 @@ class SingleEnvs:
             index: ResumableEnv(index, env, self._meters[index], recipe, self.neighbours)
             for index, env in self.envs.items()
         }
+        # Only a wrapper whose reset does more than reset the env can go on after a lost life.
+        _, added = wrappers_in(self.envs[indices[0]])
+        self._pretends = self._rests and any(effect_of(type(w)).observations for w in added)
         self._recorders = {index: each.recorder for index, each in self._resumable.items()}
 
     def spaces(self) -> list[tuple[Space, Space]]:
@@ -72,6 +82,9 @@ class SingleEnvs:
             except Exception as error:
                 raise self._failure(error, index, Phase.RESET) from None
             self._meters[index].finished = None
+            self._resting.discard(index)
+        if self._rests:
+            self._first_infos |= infos
         return infos
 
     def step(self, actions: Any) -> StepInfos:
@@ -84,6 +97,10 @@ class SingleEnvs:
         reset_infos = {}
         try:
             for index, env in self.envs.items():
+                if index in self._resting:
+                    rewards[index], dones[index] = 0, False
+                    infos.append(dict(self._first_infos[index]))
+                    continue
                 current_env[0], recorder = index, self._recorders[index]
                 if len(recorder.actions) < recorder.limit:
                     recorder.actions.append(originals[len(infos)])
@@ -184,13 +201,27 @@ class SingleEnvs:
         info["terminal_observation"] = last.copy() if type(last) is np.ndarray else deepcopy(last)
         meter = self._meters[index]
         meter.finished = None
-        first = self._reset(index)
+        first = self._rest(index, last, info) if self._rests else self._reset(index)
         keys = self._recipe.env.info_keys
         episode = meter.finished and meter.finished | episode_metrics(info, keys)
         clean_last_info(info)
         if episode:
             info["episode"] = episode
         return first
+
+    def _rest(self, index: int, last: Any, info: Info) -> ResetResult:
+        """Leave the env as it is, unless a wrapper has only pretended to end its episode."""
+        meter = self._meters[index]
+        if not (meter.has_ended or info["TimeLimit.truncated"]) and self._pretends:
+            meter.refuses_reset = True
+            try:
+                with contextlib.suppress(WouldReset):
+                    return self._reset(index)
+            finally:
+                meter.refuses_reset = False
+        meter.finished = meter.episode_so_far()
+        self._resting.add(index)
+        return last, dict(self._first_infos[index])
 
     def _write_checked(self, index: int, observation: Any) -> None:
         write_row(self._arrays.observations, index, observation)

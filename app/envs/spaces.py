@@ -1,6 +1,8 @@
 """Find the part of a space that SB3 cannot train on, and say what to do about it."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +39,11 @@ def parts(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from parts(part, (*path, key))
     else:
         yield path, space
+
+
+def parts_of(space: Space, value: Any) -> dict[Path, Any]:
+    """Return each leaf of one of a space's values, by the keys that lead to it."""
+    return {path: functools.reduce(operator.getitem, path, value) for path, _ in parts(space)}
 
 
 def describe(whole: str, path: Path, space: Space) -> str:

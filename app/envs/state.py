@@ -14,6 +14,7 @@ _NOT_STATE = (
 )
 _LIBRARIES_NOT_STATE = (
     *("t_start", "episode_start_time", "_started", "recorder", "latest", "finished"),
+    *("has_ended", "refuses_reset"),
     *("mujoco_renderer", "screen", "clock", "surf"),
 )
 
@@ -26,6 +27,26 @@ def layers_of(env: Any, inner: str = "env") -> list[Any]:
             break
         layers.append(getattr(layers[-1], inner))
     return layers
+
+
+def wrappers_in(env: Any) -> tuple[list[Any], list[Any]]:
+    """List the wrappers that are a part of what `env=` names, and then those added to it.
+
+    Both lists run from the inside out. `env` is whatever a group's `apply` gives, or a `VecEnv`.
+    """
+    if hasattr(type(env), "wrappers_in"):
+        own, added = env.wrappers_in()
+        return own, added
+    _, *wrappers = reversed(layers_of(env, "venv" if "venv" in vars(env) else "env"))
+    names = [type(wrapper).__name__ for wrapper in wrappers]
+    count = names.index("EpisodeMeter") if "EpisodeMeter" in names else 0
+    return wrappers[:count], wrappers[count:]
+
+
+def wrappers_of_member(batch: Any, index: int) -> list[Any]:
+    """List the wrappers of one env, from the inside out, in a batch that is a list of envs."""
+    envs = vars(batch).get("envs")
+    return layers_of(envs[index])[-2::-1] if isinstance(envs, list) and index < len(envs) else []
 
 
 def not_state(layer: object) -> set[str]:

@@ -16,7 +16,8 @@ from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
 from .make import Recipe
 from .resumable import ResumableBatch
-from .state import layers_of
+from .state import layers_of, wrappers_of_member
+from .statistics import UPDATES, check_reachable
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class SuppliedEnvs(ResumableBatch):
             self._monitored |= all(self.venv.env_is_wrapped(Monitor))
         singles = vars(self._layers[-1]).get("envs")
         singles = singles if isinstance(singles, list) else ()
+        if "remotes" in vars(self._layers[-1]) and self._layers[-1].has_attr(UPDATES):
+            check_reachable(recipe.env.id, self._layers[-1].get_attr(UPDATES))
         self._keep([*self._layers, *(each for s in singles for each in layers_of(s))])
 
     def spaces(self) -> list[tuple[Space, Space]]:
@@ -137,6 +140,11 @@ class SuppliedEnv:
 
     def __init__(self, group: SuppliedEnvs, index: int) -> None:
         self._group, self._venv, self._index = group, group.venv, index
+
+    def wrappers_in(self) -> tuple[list[Any], list[Any]]:
+        """Do as `state.wrappers_in` does. The `VecEnv`'s own wrappers count as env 0's."""
+        bare, *wrappers = reversed(layers_of(self._venv, "venv"))
+        return wrappers_of_member(bare, self._index) + ([] if self._index else wrappers), []
 
     def get_wrapper_attr(self, name: str) -> Any:
         """Return an attribute. Those that SB3 needs are answered even if `get_attr` cannot."""

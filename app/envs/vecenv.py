@@ -1,4 +1,4 @@
-"""SB3's `VecEnv` over a pool of envs, and the normalisation and frame stacking around it."""
+"""SB3's `VecEnv` over a pool of envs."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,14 +8,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ..config.algorithms import OffPolicy
-from ..config.dotted import construct
-from ..config.schema import Config, Normalize, PolicyConfig
+from ..config.schema import Config, PolicyConfig
 from ..errors import RequestError
 from .api import Env, Wrapper
 from .arrays import Array, Space, copy_of
@@ -23,7 +21,6 @@ from .batched import SIMULATES
 from .group import call_method, is_wrapped
 from .protocols import Pool
 from .seeds import SeedFor, derive_seed
-from .spaces import observation_refusal
 from .supplied import NORMALIZE
 from .wrappers import MASKS
 
@@ -69,16 +66,17 @@ class PooledVecEnv(VecEnv):
         return self.use_seeds(seeds)
 
     def use_seeds(self, seeds: Sequence[int]) -> Sequence[int | None]:
-        """Give each env its seed for the next `reset`."""
+        """Give each env its seed for the next `reset`, which leaves out any envs beyond those."""
         self._seeds = list(seeds)
         return self._seeds
 
     def reset(self) -> VecEnvObs:
         arguments = {
             index: {"seed": seed, **({"options": options} if options else {})}
-            for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
+            for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=False))
         }
-        self.reset_infos = list(self.pool.each("reset", arguments).values())
+        infos = self.pool.each("reset", arguments)
+        self.reset_infos = [*infos.values(), *self.reset_infos[len(infos) :]]
         self._reset_seeds()
         self._reset_options()
         observations: VecEnvObs = copy_of(self.pool.arrays.observations)
@@ -234,59 +232,3 @@ def settled(config: Config, envs: VecEnv) -> Config:
     return replace(
         config, env=env, policy=policy, vecenv=replace(config.vecenv, n_envs=envs.num_envs)
     )
-
-
-def wrap(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:
-    """Add the wrappers, then the normalisation and frame stacking, that the config asks for."""
-    for dotted, named in config.vecenv.wrappers:
-        envs = construct(dotted, "vecenv.wrappers", envs, **named)
-        if not isinstance(envs, VecEnv):
-            raise RequestError(f"vecenv.wrappers: {dotted} must be an SB3 VecEnvWrapper.")
-        if isinstance(envs, VecNormalize | VecFrameStack):
-            key = "env.normalize" if isinstance(envs, VecNormalize) else "env.frame_stack"
-            raise RequestError(
-                f"vecenv.wrappers: in place of {dotted}, set {key}, which is saved with the model."
-            )
-    return normalised_and_stacked(envs, config, training=training)
-
-
-def normalised_and_stacked(envs: VecEnv, config: Config, *, training: bool) -> VecEnv:
-    """Add the normalisation and frame stacking, in the order that the algorithm needs."""
-    normalize, frames = config.env.normalize, config.env.frame_stack
-    # Check now, since SB3's wrappers would fail obscurely. Frame stacking also needs an axis.
-    space = envs.observation_space
-    if (normalize or frames > 1) and (refusal := observation_refusal(space, scalars=frames == 1)):
-        raise RequestError(f"In {config.env.id}, {refusal}")
-    if normalize is None:
-        return _stacked(envs, frames)
-    gamma = getattr(config.algo, "gamma", 0.99)
-    if isinstance(config.algo, OffPolicy):
-        # A replay buffer stores what the normaliser was given, so that must have its final shape.
-        envs = BaseAlgorithm._wrap_env(_stacked(envs, frames))
-        return _normalised(envs, normalize, gamma, training)
-    return _stacked(_normalised(envs, normalize, gamma, training), frames)
-
-
-def _normalised(envs: VecEnv, normalize: Normalize, gamma: float, training: bool) -> VecEnv:
-    arguments: dict[str, Any] = dict(vars(normalize))
-    if normalize.gamma is None:
-        arguments["gamma"] = gamma
-    if normalize.norm_obs_keys is not None:
-        arguments["norm_obs_keys"] = list(normalize.norm_obs_keys)
-    try:
-        return VecNormalize(envs, training=training, **arguments)
-    except (ValueError, KeyError) as error:
-        raise RequestError(
-            f"env.normalize does not fit {envs.observation_space}: {error}\nName the parts to "
-            "normalise in env.normalize.norm_obs_keys, or set env.normalize.norm_obs=false."
-        ) from None
-
-
-def _stacked(envs: VecEnv, frames: int) -> VecEnv:
-    try:
-        return VecFrameStack(envs, frames) if frames > 1 else envs
-    except (AssertionError, TypeError):
-        raise RequestError(
-            f"env.frame_stack needs Box observations, not "
-            f"{envs.observation_space}. Set env.frame_stack=1."
-        ) from None

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +13,7 @@ from ..config.dotted import locate
 from ..config.schema import Atari
 from ..errors import RequestError, suggest
 from .api import Env, ResetResult, StepResult, Wrapper
+from .arrays import Array
 from .spaces import Space
 
 MASKS = "action_masks"  # sb3-contrib's name for the method
@@ -65,6 +66,10 @@ class AtariGame(Wrapper):
 class MaskReporter(Wrapper):
     """Adds the next action mask to each info, so that the learner need not ask for it."""
 
+    def has_wrapper_attr(self, name: str) -> bool:
+        """Answer for the env beneath, whose masks these are."""
+        return self.env.has_wrapper_attr(name) if name == MASKS else super().has_wrapper_attr(name)
+
     def reset(self, **arguments: Any) -> ResetResult:
         observation, info = self.env.reset(**arguments)
         info = self._with_masks(info)
@@ -72,7 +77,8 @@ class MaskReporter(Wrapper):
         if wanted and (info[MASKS].size != wanted or info[MASKS].dtype.kind not in "biuf"):
             raise RequestError(
                 f"The env's {MASKS}() returned {info[MASKS].dtype} of shape {info[MASKS].shape}. "
-                f"For {self.action_space}, make it return {wanted} flags in one array."
+                f"For {self.action_space}, make it return {wanted} flags: in one array, or in one "
+                "for each part of the action."
             )
         return observation, info
 
@@ -82,7 +88,29 @@ class MaskReporter(Wrapper):
         return observation, reward, terminated, truncated, info
 
     def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {**info, MASKS: np.array(self.env.get_wrapper_attr(MASKS)())}
+        return {**info, MASKS: self.action_masks()}
+
+    def action_masks(self) -> Array:
+        """Return the env's masks as one array. It may give one for each part of an action."""
+        masks = self.env.get_wrapper_attr(MASKS)()
+        space = self.action_space
+        if isinstance(masks, Mapping):  # for a `Dict` of actions, in the order of its keys
+            keys = getattr(self.unwrapped.action_space, "spaces", ())
+            masks = [masks[key] for key in keys] if set(keys) == set(masks) else masks
+        holds_objects = getattr(masks, "dtype", None) == np.dtype(object)
+        if not (isinstance(masks, list | tuple) or holds_objects) or all(
+            map(np.isscalar, masks[:1])
+        ):
+            return np.array(masks)
+        parts = [np.ravel(part) for part in masks]
+        sizes = [len(part) for part in parts]
+        wanted = space.nvec.tolist() if isinstance(space, spaces.MultiDiscrete) else []
+        if len(sizes) == len(wanted) and sizes != wanted:
+            raise RequestError(
+                f"The env's {MASKS}() returned arrays of {sizes} flags. For {space}, make it "
+                f"return {wanted}."
+            )
+        return np.concatenate(parts)
 
 
 class ActionMasker(Wrapper):

@@ -3,32 +3,29 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
-from ..algorithms.compatibility import check_fits
-from ..config.schema import Config
+from ..config.schema import USUAL_MAX_STEPS, Config
 from ..engine.rng import separate_rng
-from ..envs.infos import INFO
+from ..envs.arrays import Array
+from ..envs.infos import INFO, SUCCESS, Info
+from ..envs.interface import Interface
 from ..envs.own_files import OwnFiles
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
-from ..envs.spaces import Space
-from ..envs.vecenv import MaskedVecEnv, PooledVecEnv, settled, vec_env_over, wrap
+from ..envs.time_limits import declared_limit
+from ..envs.vecenv import MaskedVecEnv, settled, vec_env_over
+from ..envs.wrapped import WrappedEnvs
 from ..envs.wrappers import MASKS
-from ..errors import BerthError, RequestError, describe
 from ..runs.metrics import EVAL_RETURN
-from ..runs.replacing import MARK
-
-_REMEDY = "Its render() must return an image under render_mode='rgb_array'."
+from .video import recording_video, render_frame
 
 
 @dataclass(frozen=True)
@@ -43,8 +40,11 @@ class Episode:
     metrics: dict[str, float] = field(default_factory=dict)  # holds the env.info_keys
 
 
-def summarise(episodes: list[Episode]) -> dict[str, float]:
-    """Return the metrics of an evaluation, named as SB3's `EvalCallback` names those it has."""
+def summarise(episodes: list[Episode], gives_success: bool = False) -> dict[str, float]:
+    """Return the metrics of an evaluation, named as SB3's `EvalCallback` names those it has.
+
+    In an env that `gives_success`, or shows here that it does, an episode without it has failed.
+    """
     rewards = [episode.reward for episode in episodes]
     metrics = {
         EVAL_RETURN: fmean(rewards),
@@ -52,8 +52,7 @@ def summarise(episodes: list[Episode]) -> dict[str, float]:
         "eval/mean_ep_length": fmean(episode.length for episode in episodes),
         "eval/capped_episodes": sum(episode.capped for episode in episodes),
     }
-    # An episode that was cut short counts as a failure.
-    if any(episode.success is not None for episode in episodes):
+    if gives_success or any(episode.success is not None for episode in episodes):
         metrics["eval/success_rate"] = fmean(bool(episode.success) for episode in episodes)
     return metrics | mean_metrics("eval", [episode.metrics for episode in episodes])
 
@@ -68,127 +67,120 @@ def mean_metrics(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[
 
 
 class EvaluationEnvs:
-    """The envs for evaluation. Episode N always has the same seed, so results are comparable."""
+    """The envs for evaluation. Episode N always has the same seed, so results are comparable.
 
-    def __init__(self, config: Config, pool: Pool) -> None:
+    Each episode has one reset: a separate env rests once it has ended one, until the next round.
+    """
+
+    def __init__(self, config: Config, pool: Pool, *, own_run: bool = True) -> None:
+        """`own_run` is false for a model that is a file of unknown origin."""
         self._inner = vec_env_over(pool, config)
-        self._config = settled(config, self._inner)
+        self._config, self._own_run = settled(config, self._inner), own_run
         self._files = OwnFiles.of(config)
         with self._files.left_to_training():
-            self.envs = wrap(self._inner, self._config, training=False)
-        if config.eval.video:  # check now that it renders, not after hours of training
+            self.wrapped = WrappedEnvs(self._inner, self._config)
+        self.envs = self.wrapped.envs
+        self._has_stepped = False
+        limit = pool.each("apply", {0: None}, declared_limit)[0]
+        self._max_steps = config.eval.max_steps or max(limit, USUAL_MAX_STEPS)
+        if config.eval.video and config.eval.every:  # now, and not after hours of training
             self.envs.reset()
             render_frame(self._inner)
 
-    def spaces(self) -> tuple[Space, Space]:
-        """Return what a policy would observe in these envs, and their actions."""
-        return self.envs.observation_space, self.envs.action_space
+    def prepare(self, interface: Interface) -> None:
+        """Make `envs` show a model what it was trained on, or raise if they cannot."""
+        self.envs = interface.fitted(
+            self.wrapped, self._config, training=False, own_run=self._own_run
+        )
 
-    def prepare(self, policy: BasePolicy, normalizer: VecNormalize | None) -> None:
-        """Check that the policy fits the envs, and normalise observations as in its training."""
-        check_fits(policy, self.spaces())
-        own = unwrap_vec_normalize(self.envs)
-        if own is None and normalizer is not None and normalizer.norm_obs:
-            raise RequestError(
-                "The policy was trained on normalised observations, and this env's are not. Have "
-                "its factory add a VecNormalize too, or use env.normalize for both."
-            )
-        if own is not None and normalizer is not None and normalizer.norm_obs:
-            own.obs_rms = normalizer.obs_rms  # safe to share: ours does not update it
+    def start(self, seeds: Sequence[int]) -> Any:
+        """Reset an env for each seed, and return the observations of all."""
+        self._inner.use_seeds(seeds)
+        self._has_stepped = False
+        return self.envs.reset()
+
+    def step(self, actions: Array) -> tuple[Any, Array, list[Info]]:
+        """Step the envs, and return their observations, dones and infos."""
+        observations, _, dones, infos = self.envs.step(actions)
+        self._has_stepped = True
+        return observations, dones, infos
 
     def masks(self) -> dict[str, Any]:
         """Return the action masks as keyword arguments for `predict`, if the policy takes any."""
-        masked = isinstance(self._inner, MaskedVecEnv)
-        return {MASKS: np.stack(self._inner.env_method(MASKS))} if masked else {}
+        if not isinstance(self._inner, MaskedVecEnv):
+            return {}
+        if self._has_stepped:
+            return {MASKS: np.stack(self._inner.env_method(MASKS))}
+        return {MASKS: np.stack([info[MASKS] for info in self._inner.reset_infos])}
 
     def play(
         self,
         policy: BasePolicy,
-        normalizer: VecNormalize | None,
+        interface: Interface,
         on_step: Callable[[], None] = lambda: None,
         video: Path | None = None,
     ) -> list[Episode]:
         """Play `eval.episodes` episodes, and record the first to `video` if that is given."""
-        self.prepare(policy, normalizer)
-        wanted, n_envs = self._config.eval.episodes, self.envs.num_envs
-        episodes: list[Episode] = []
-        seed = derive_seed(self._config.seed, SeedFor.EVALUATION, wanted)
+        self.prepare(interface)
+        config = self._config
+        n_envs, wanted = self.envs.num_envs, config.eval.episodes
+        # Each env has its own share of the episodes, so that short ones are not favoured.
+        shares = [list(range(index, wanted, n_envs)) for index in range(n_envs)]
+        episodes: dict[int, Episode] = {}
+        seed = derive_seed(config.seed, SeedFor.EVALUATION, wanted)
         with separate_rng(seed), self._files.left_to_training():
-            for first in range(0, wanted, n_envs):
-                numbers = range(first, min(first + n_envs, wanted))
-                episodes += self._play_round(policy, numbers, on_step, None if first else video)
-        return episodes
+            while any(shares):
+                film = contextlib.nullcontext(None)
+                with recording_video(self._inner, video) if video else film as add_frame:
+                    episodes |= self._play_round(policy, shares, on_step, add_frame)
+                video = None
+        return [episodes[number] for number in range(wanted)]
 
     def _play_round(
-        self, policy: BasePolicy, numbers: range, on_step: Callable[[], None], video: Path | None
-    ) -> list[Episode]:
-        """Play one episode in each env, so that short episodes are not favoured."""
-        config, n_envs = self._config, self.envs.num_envs
-        first = numbers[0]
-        seeds = [derive_seed(config.seed, SeedFor.EVALUATION, first + i) for i in range(n_envs)]
-        self._inner.use_seeds(seeds)
-        observations: Any = self.envs.reset()
-        done: dict[int, Episode] = {}
-        state, starts = None, np.ones(n_envs, bool)  # for a recurrent policy
-        with (
-            recording_video(self._inner, video) if video else contextlib.nullcontext() as add_frame
-        ):
-            for _ in range(config.eval.max_steps):
-                if add_frame and 0 not in done:
-                    add_frame()
-                actions, state = policy.predict(
-                    observations, state, starts, config.eval.deterministic, **self.masks()
-                )
-                observations, _, starts, infos = self.envs.step(actions)
-                on_step()
-                for i, info in enumerate(infos[: len(numbers)]):
-                    if starts[i] and "episode" in info and i not in done:
-                        success = None if "is_success" not in info else bool(info["is_success"])
-                        stats = info["episode"]
-                        done[i] = Episode(stats["r"], stats["l"], success=success, metrics=stats)
-                if len(done) == len(numbers):
-                    break
-        for i in set(range(len(numbers))) - set(done):
-            [partial] = self._inner.env_method("episode_so_far", indices=i)
-            done[i] = Episode(partial["r"], partial["l"], capped=True)
-        own_seeds = not config.vecenv.batched
-        return [replace(done[i], seed=seeds[i] if own_seeds else None) for i in sorted(done)]
+        self,
+        policy: BasePolicy,
+        shares: list[list[int]],
+        on_step: Callable[[], None],
+        add_frame: Callable[[], None] | None,
+    ) -> dict[int, Episode]:
+        """Reset the envs, and play the episodes that need no other reset. They leave `shares`."""
+        config, batched = self._config, self._config.vecenv.batched
+        numbers = [share[0] for share in shares if share]
+        seeds = [derive_seed(config.seed, SeedFor.EVALUATION, number) for number in numbers]
+        # A batch takes one seed, and resets its envs itself from then on.
+        observations = self.start(seeds[:1] * len(shares) if batched else seeds)
+        ages = {index: 0 for index, share in enumerate(shares) if share}  # of those still playing
+        episodes = {}
+        state, starts = None, np.ones(len(shares), bool)  # for a recurrent policy
+        while ages:
+            if add_frame and 0 not in episodes:
+                add_frame()
+            actions, state = policy.predict(
+                observations, state, starts, config.eval.deterministic, **self.masks()
+            )
+            observations, starts, infos = self.step(actions)
+            on_step()
+            for index in list(ages):
+                ages[index] += 1
+                seed = None if batched else seeds[index]
+                has_ended = starts[index] and "episode" in infos[index]
+                if has_ended:
+                    episodes[shares[index].pop(0)] = _finished(infos[index], seed)
+                elif ages[index] >= self._max_steps:
+                    episodes[shares[index].pop(0)] = self._cut(index, seed)
+                else:
+                    continue
+                ages[index] = 0
+                if not (batched and has_ended and shares[index]):
+                    del ages[index]
+        return episodes
+
+    def _cut(self, index: int, seed: int | None) -> Episode:
+        [partial] = self._inner.env_method("episode_so_far", indices=index)
+        return Episode(partial["r"], partial["l"], capped=True, seed=seed)
 
 
-def render_frame(envs: PooledVecEnv) -> NDArray[np.uint8]:
-    """Render env 0 as an RGB image."""
-    try:
-        [image] = envs.env_method("render", indices=0)
-    except BerthError:
-        raise
-    except Exception as error:
-        raise RequestError(f"The env cannot be filmed ({describe(error)}). {_REMEDY}") from None
-    if np.ndim(image) != 3 or np.shape(image)[2] != 3:
-        raise RequestError(f"The env cannot be filmed: it renders no RGB image. {_REMEDY}")
-    return np.ascontiguousarray(image, np.uint8)
-
-
-@contextlib.contextmanager
-def recording_video(envs: PooledVecEnv, path: Path) -> Iterator[Callable[[], None]]:
-    """Yield a function that adds env 0's frame to a video, which appears at `path` when done."""
-    import imageio_ffmpeg  # an optional dependency
-
-    height, width, _ = render_frame(envs).shape
-    path.parent.mkdir(exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    marked = "-metadata", f"comment={MARK}"
-    writer = imageio_ffmpeg.write_frames(
-        str(partial),
-        (width, height),
-        fps=envs.metadata.get("render_fps") or 30,
-        macro_block_size=2,  # H.264 needs even sizes
-        ffmpeg_log_level="error",
-        output_params=["-f", "mp4", "-movflags", "+faststart", "-threads", "1", *marked],
-    )
-    try:
-        with contextlib.closing(writer):
-            writer.send(None)
-            yield lambda: writer.send(render_frame(envs))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _finished(info: Info, seed: int | None) -> Episode:
+    success = bool(info[SUCCESS]) if SUCCESS in info else None
+    totals = info["episode"]
+    return Episode(totals["r"], totals["l"], success=success, seed=seed, metrics=totals)

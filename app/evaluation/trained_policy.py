@@ -1,43 +1,56 @@
-"""A run's policy for use in a script, with its normalisation and frame stacking inside."""
+"""A run's policy for use in a script, with its interface inside."""
 
+import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from stable_baselines3.common.vec_env import VecEnv
 
+from ..algorithms.loading import SavedModel
 from ..algorithms.observation_groups import unseen_by_actor
-from ..algorithms.saving import load_saved
-from ..algorithms.torch_device import checked_device
-from ..config.schema import Config, Normalize
+from ..config.schema import Config
 from ..engine.buffers import each
-from ..engine.rng import separate_rng
+from ..envs.api import Env
 from ..envs.arrays import Array, Space
-from ..envs.vecenv import normalised_and_stacked
+from ..envs.spaces import parts, parts_of
+from ..envs.vec_wrappers import rounded
+from ..envs.wrappers import MASKS
 from ..errors import RequestError
+from .inside import InsideWrappers, Pipeline, goes_inside
+from .single_env import single_env
+
+
+def trained_policy(saved: SavedModel, config: Config, wrappers: object) -> "TrainedPolicy":
+    """Return a policy with its wrappers where the user has asked for them."""
+    if not goes_inside(wrappers, saved.interface, config):
+        return TrainedPolicy(saved, config)
+    with contextlib.closing(single_env(config, saved.interface)) as env:
+        return WrappedPolicy(saved, config, env)
+
+
+def checked_wrappers(saved: SavedModel, config: Config, env: Env) -> InsideWrappers:
+    """Take an env's wrappers off it, after playing it with the bare policy."""
+    bare = TrainedPolicy(saved, config)
+
+    def act(observation: Any, starts: bool) -> Any:
+        masks = {MASKS: env.get_wrapper_attr(MASKS)()} if config.algo.uses_masks else {}
+        return bare.predict(observation, episode_start=starts, **masks)[0][()]
+
+    return InsideWrappers(env, saved.interface, act)
 
 
 class TrainedPolicy:
-    """Acts on an env's own observations, one at a time or in a batch.
+    """Acts on observations from beneath the normaliser, one at a time or in a batch.
 
     With frame stacking or an LSTM it remembers earlier ones, so tell it when an episode starts.
     """
 
-    def __init__(self, run: Path, model: str, config: Config, device: str) -> None:
-        with separate_rng(0):  # SB3's `load` seeds the global generators
-            self.policy, self.normalizer = load_saved(
-                run, model, config, str(checked_device(device))
-            )
-        settings = None
-        if self.normalizer is not None and self.normalizer.norm_obs:
-            settings = Normalize(
-                **{key: getattr(self.normalizer, key) for key in vars(Normalize())}
-            )
-        self._config = replace(config, env=replace(config.env, normalize=settings))
-        self._unseen = unseen_by_actor(self.policy) if config.env.frame_stack == 1 else []
+    def __init__(self, saved: SavedModel, config: Config) -> None:
+        self.policy, self.interface, self._config = saved.policy, saved.interface, config
+        self._unseen = unseen_by_actor(self.policy) if self.interface.frames == 1 else []
         self.reset()
 
     def reset(self) -> None:
@@ -61,12 +74,17 @@ class TrainedPolicy:
         starts = None if episode_start is None else np.atleast_1d(np.asarray(episode_start, bool))
         if isinstance(observation, Mapping) and self._unseen:
             observation = self._completed(observation)
-        if self._config.env.normalize or self._config.env.frame_stack > 1:
+        interface = self.interface
+        if isinstance(observation, Mapping) and set(observation) == set(interface.keys):
+            observation = {key: observation[key] for key in interface.keys}
+        if interface.frames > 1 or (interface.normalizer and interface.normalizer.observations):
             observation = self._prepared(each(np.asarray, observation), starts)
         state = self._memory if state is None else state
         actions, self._memory = self.policy.predict(
             observation, state, starts, deterministic, **more
         )
+        if interface.action_type:
+            actions = rounded(actions, self.policy.action_space, interface.action_type)
         return actions, self._memory
 
     def _completed(self, observation: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,9 +108,7 @@ class TrainedPolicy:
         count = 1 if alone else len(first)
         if self._wrapped is None or self._wrapped.num_envs != count:
             self._source = _Source(count, _space_of(batch, space), self.policy.action_space)
-            self._wrapped = normalised_and_stacked(self._source, self._config, training=False)
-            if (own := unwrap_vec_normalize(self._wrapped)) and self.normalizer:
-                own.obs_rms = self.normalizer.obs_rms
+            self._wrapped = self.interface.around(self._source, self._config, training=False)
             self._source.observations = batch
             prepared = self._wrapped.reset()
         else:
@@ -100,6 +116,58 @@ class TrainedPolicy:
             self._source.starts = np.broadcast_to(False if starts is None else starts, count)
             prepared = self._wrapped.step_wait()[0]
         return each(lambda part: part[0], prepared) if alone else prepared
+
+
+class WrappedPolicy(TrainedPolicy):
+    """Takes an env's own observations and gives its own actions, with the wrappers inside."""
+
+    def __init__(self, saved: SavedModel, config: Config, env: Env) -> None:
+        super().__init__(saved, config)
+        self._inside = checked_wrappers(saved, config, env)
+        self._seen_space = env.observation_space
+        self._observation_space = self._inside.bottom.observation_space
+        self._action_space = self._inside.bottom.action_space
+
+    def reset(self) -> None:
+        super().reset()
+        self._pipelines: list[Pipeline] = []
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[Array, ...] | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        **more: Any,
+    ) -> tuple[Any, tuple[Array, ...] | None]:
+        space = self._observation_space
+        count = _batch_size(space, observation)
+        if isinstance(space, spaces.Box):
+            observation = np.asarray(observation, space.dtype)
+        rows = list(iterate(batch_space(space, count), observation)) if count else [observation]
+        if len(self._pipelines) != len(rows):
+            self._pipelines = [Pipeline(self._inside) for _ in rows]
+        starts = np.broadcast_to(False if episode_start is None else episode_start, len(rows))
+        each_env = zip(self._pipelines, rows, starts, strict=True)
+        seen = [pipeline.observe(row, bool(start)) for pipeline, row, start in each_env]
+        batch = _joined(self._seen_space, seen)
+        actions, state = super().predict(batch, state, starts, deterministic, **more)
+        own = [pipeline.act(one) for pipeline, one in zip(self._pipelines, actions, strict=True)]
+        return _joined(self._action_space, own) if count else own[0], state
+
+
+def _batch_size(space: Space, value: Any) -> int:
+    """Return how many values of a space a batch holds, or 0 for one value alone."""
+    path, part = next(parts(space))
+    shape = np.shape(parts_of(space, value)[path])
+    return shape[0] if len(shape) > len(part.shape or ()) else 0
+
+
+def _joined(space: Space, values: list[Any]) -> Any:
+    if isinstance(space, spaces.Box):
+        return np.array([np.reshape(value, space.shape) for value in values], space.dtype)
+    empty: Any = create_empty_array(space, len(values))
+    return concatenate(space, values, empty)
 
 
 def _space_of(batch: Any, trained: Any) -> Space:

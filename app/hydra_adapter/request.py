@@ -1,5 +1,6 @@
 """From a command line to a config, checked as far as it can be without torch or user code."""
 
+import json
 import logging
 import os
 import re
@@ -19,6 +20,7 @@ from ..config.schema import RUN_FOLDER, Config, Values
 from ..config.suites import check_env_id
 from ..config.variables import filled
 from ..errors import RequestError, check_extra
+from ..models.model_file import WRAPPER_KEYS, ModelFile, class_name
 from ..tracking.wandb import check_settings
 from .compose import as_written, resolved, resolving, start_hydra
 from .job_settings import CHOOSING_GPUS, enter_folder
@@ -124,13 +126,13 @@ def check_request(composed: DictConfig, values: Callable[[], Values] | None = No
     enter_folder(composed, RUN_FOLDER)
     with naming_files(composed):
         config = check_values(values() if values else to_store(composed))
-        # A resume has its own copy.
-        if config.init_from and not (
-            config.resume or Path(config.init_from).expanduser().is_file()
-        ):
+        if config.init_from and not config.resume:  # a resume has its own copy
+            _check_warm_start(config, as_written(composed.hydra.overrides.task))
+        if config.vecnormalize and not config.init_from:
             raise RequestError(
-                f"init_from={config.init_from}: there is no such file. Give a model.zip."
-            )
+                "vecnormalize names the statistics of a model, for init_from or `berth evaluate`. "
+                "To normalise in a new run, set env.normalize=true."
+            ).about("vecnormalize")
         if isinstance(config.snapshot, str) and not config.resume:
             raise RequestError(
                 f"snapshot={config.snapshot} is for `resume`, `evaluate` and `export`. A new run "
@@ -144,6 +146,27 @@ def check_request(composed: DictConfig, values: Callable[[], Values] | None = No
                     "or hydra.launcher.gpus in a sweep, or set it in the shell."
                 )
     return config
+
+
+def _check_warm_start(config: Config, overrides: Sequence[str]) -> None:
+    """Refuse a model that cannot be used, or whose wrappers the user may have forgotten."""
+    path = Path(str(config.init_from)).expanduser()
+    if not path.is_file():
+        raise RequestError(
+            f"init_from={config.init_from}: there is no such file. Give a model.zip."
+        )
+    model = ModelFile.read(path)
+    typed = {override.partition("=")[0].lstrip("+") for override in overrides}
+    for key, calls in zip(WRAPPER_KEYS, (config.env.wrappers, config.vecenv.wrappers), strict=True):
+        present = [class_name(name) for name, _ in calls]
+        missing = [name for name in model.needed_wrappers(key) if name not in present]
+        if missing and key not in typed:
+            raise RequestError(
+                f"init_from={config.init_from} was trained under {', '.join(missing)}, and this "
+                f"run's {key} has {', '.join(present) or 'none'}. The model's were "
+                f"{json.dumps(model.settings[key], default=str)}. Give those as {key}, or else "
+                "type the list that you want, even []."
+            )
 
 
 def output_folder(composed: DictConfig, kind: str) -> Path:

@@ -57,7 +57,7 @@ def run_single(composed: DictConfig, config: Config, folder: Path, code: Code) -
                 held.enter_context(locked(folder))
                 check_unused(folder)  # again, now that no other run can take it
                 if config.init_from:
-                    copy_warm_start(Path(config.init_from).expanduser(), config.env.id, folder)
+                    copy_warm_start(config, folder)
             if (folder / OUTPUT).exists():  # or `berth logs` would stop where that file does
                 held.enter_context(kept_in(folder))
             keep_settings(settings_of(composed), folder)
@@ -145,7 +145,7 @@ class TrainingTask(_HydraTask):
         """Have the sweep keep a copy of the job's `init_from`, if it has one."""
         if self.config.init_from is None:
             return None
-        return keep_for_sweep(self.config.init_from, self.config.env.id, sweep)
+        return keep_for_sweep(self.config, sweep)
 
     def prepare(
         self, inventory: Inventory, allocation: Allocation, grace: float

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ..errors import BerthError, RequestError, describe, with_secrets, without_secrets
 from .atomic import atomic_files
 from .typed_json import from_json, to_json
-from .upgrade import upgrade
+from .upgrade import upgrade, upgrade_config
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Checkpoints:
         try:
             stored = from_json(path.read_bytes())
             _check_format(stored["format"], path)
-            return dict(stored["config"])
+            return upgrade_config(dict(stored["config"]), stored["format"])
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -183,8 +183,13 @@ class StoredArray:
         with zipfile.ZipFile(self.path) as archive, archive.open(self.name) as file:
             npy.read_magic(file)
             shape, _, dtype = npy.read_array_header_1_0(file)
-            if (shape[1:], dtype) != (target.shape[1:], target.dtype) or shape[0] > len(target):
+            was_whole = dtype.kind != "f" and target.dtype.kind == "f"  # format 1's whole actions
+            fits = shape[1:] == target.shape[1:] and shape[0] <= len(target)
+            if not (fits and (dtype == target.dtype or was_whole)):
                 raise ValueError(f"an array of {dtype}{shape} does not fit {target.shape}")
+            if was_whole:
+                target[: shape[0]] = np.frombuffer(file.read(), dtype).reshape(shape)
+                return
             flat = target[: shape[0]].reshape(-1).view(np.uint8)
             for start in range(0, len(flat), _CHUNK):
                 flat[start : start + _CHUNK] = np.frombuffer(file.read(_CHUNK), np.uint8)
@@ -230,7 +235,7 @@ def write_archive(file: IO[bytes], state: object) -> None:
         archive.writestr(_STATE_FILE, json.dumps(encode(state)))
 
 
-def read_archive(path: Path) -> Any:
+def read_archive(path: Path | IO[bytes]) -> Any:
     """Read what `write_archive` wrote, after checking every checksum."""
     with zipfile.ZipFile(path) as archive:
         if (damaged := archive.testzip()) is not None:
@@ -241,6 +246,7 @@ def read_archive(path: Path) -> Any:
         def decode(node: dict[str, Any]) -> object:
             [(kind, content)] = node.items()
             if kind == "bulk":
+                assert isinstance(path, Path)
                 return StoredArray(path, archive.getinfo(content).filename)
             if kind == "array":
                 with archive.open(content) as member:

@@ -31,7 +31,7 @@ class Evaluation:
     @property
     def conditions(self) -> str:
         """What must be the same for two runs' evaluations to be compared."""
-        changes = (f"{key}={value}" for key, value in sorted(self.changes.items()))
+        changes = (f"{key}={value!r}" for key, value in sorted(self.changes.items()))
         return " ".join([f"model={self.model}", *changes])
 
 

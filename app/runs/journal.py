@@ -12,6 +12,7 @@ from typing import Any
 
 from .folder import now
 from .typed_json import from_json, to_json
+from .upgrade import upgrade_config
 
 JOURNAL = "sweep.jsonl"
 STUDY = "study.jsonl"  # beside it, in a search
@@ -40,11 +41,15 @@ def job_names(overrides: Sequence[Sequence[str]]) -> list[str]:
 def read_jobs(sweep: Path) -> list[dict[str, Any]]:
     """Replay the journal, and return the latest fields of each job, in the jobs' order."""
     jobs: dict[int, dict[str, Any]] = {}
+    version = FORMAT
     with (sweep / JOURNAL).open("rb") as file:
         for line in file:
             # The header has no job, and a launcher that was killed may leave half a line.
-            with contextlib.suppress(ValueError, KeyError, TypeError):
+            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
                 event = from_json(line)
+                version = event.get("format", version)
+                if event.get("config"):
+                    event["config"] = upgrade_config(event["config"], version)
                 jobs.setdefault(event["job"], {}).update(event)
     return [jobs[number] for number in sorted(jobs)]
 

@@ -1,17 +1,22 @@
-"""Tell which algorithm saved an SB3 file, and find its statistics, without loading it."""
+"""Tell what a model's file holds, and which algorithm saved it, without loading it."""
 
+import io
 import json
-import re
 import zipfile
 from pathlib import Path
+from typing import IO
 
 from ..errors import RequestError, describe
+from .checkpoints import State, read_archive, write_archive
 
 MODEL = "model.zip"
 NORMALIZER = "vecnormalize.pkl"
 # The run's own copy of the model that it started from, from which a resume rebuilds the networks.
 WARM_START_COPY = "init_from.zip"
 WARM_START_NORMALIZER = "init_from_vecnormalize.pkl"
+# The member of model.zip that holds the model's interface, in a checkpoint's form. SB3 skips it.
+_INTERFACE = "berth_interface.zip"
+INTERFACE_FORMAT = 1
 
 # The first of these that a file's attributes or its policy's module have.
 _SIGNS = {
@@ -29,31 +34,86 @@ _SIGNS = {
     "clip_range": "ppo",
     "gae_lambda": "a2c",
 }
+# The same for a policy alone, by the names of its weights and arguments.
+_POLICY_SIGNS = {
+    b"lstm_actor.": "ppo_lstm",
+    b"quantile_net_target.": "qrdqn",
+    b"q_net_target.": "dqn",
+    b"n_quantiles": "tqc",
+    b"actor_target.": "td3",
+    b"critic_target.": "sac",
+    b"critic.qf0": "crossq",
+    b"value_net.": "ppo",
+}
+_REMEDY = "Give a file that SB3's `model.save` or `model.policy.save` wrote."
 
 
 def algorithm_of(file: Path) -> str:
-    """Return the `algo` that can load the file."""
+    """Return the `algo` that can load a model or a policy, or say what else the file is."""
     try:
         with zipfile.ZipFile(file) as archive:
-            saved = json.loads(archive.read("data"))
-        signs = {*saved, saved["policy_class"].get("__module__")}
+            if "data" in archive.namelist():
+                return _of_model(json.loads(archive.read("data")))
+            return _of_policy(archive)
+    except _OtherKind as kind:
+        raise RequestError(f"{file} is {kind}") from None
     except (OSError, zipfile.BadZipFile, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise RequestError(
-            f"{file} is not an SB3 model ({describe(error)}). Give a file that `model.save` wrote, "
-            "or a run's folder."
-        ) from None
+        raise RequestError(f"{file} is not an SB3 model ({describe(error)}). {_REMEDY}") from None
+
+
+class _OtherKind(Exception):
+    """The file is of a known kind that cannot be used. The message completes "It is ..."."""
+
+
+def _of_model(saved: State) -> str:
+    if "policy_class" not in saved and "policy" in saved:
+        raise _OtherKind(f"a model of the first Stable Baselines, for TensorFlow. {_REMEDY}")
+    module = saved["policy_class"].get("__module__") or ""
+    if module.startswith("sbx.") or ("key" in saved and "TrainState" in str(saved)):
+        raise _OtherKind(
+            "a model of SBX, whose networks are JAX's. Berth loads only SB3's, which are torch's. "
+            "Use it with SBX, or train again."
+        )
+    signs = {*saved, module}
     return next((algo for sign, algo in _SIGNS.items() if sign in signs), "ppo")
 
 
-def normalizer_of(model: Path, env_id: str) -> Path | None:
-    """Find the VecNormalize file that Berth, SB3's callback or RL Zoo saved with a model."""
-    folder = model.parent
-    places = [folder / (WARM_START_NORMALIZER if model.name == WARM_START_COPY else NORMALIZER)]
-    if numbered := re.fullmatch(r"(.*)_(\d+_steps)", model.stem):
-        places.insert(0, folder / f"{numbered[1]}_vecnormalize_{numbered[2]}.pkl")
-    # RL Zoo keeps it, with its arguments, in a folder that is named after the env, as its last
-    # model is.
-    names = model.stem, env_id.rpartition(":")[2].replace("/", "-")
-    places += [folder / name / NORMALIZER for name in names if name != "best"]
-    zoo = [path.with_name(NORMALIZER) for path in folder.glob("*/args.yml")]
-    return next(filter(Path.is_file, [*places, *(zoo if len(zoo) == 1 else [])]), None)
+def _of_policy(archive: zipfile.ZipFile) -> str:
+    names = archive.namelist()
+    if "state.json" in names:
+        raise _OtherKind("a checkpoint, which is for `berth resume`. Give the run's model.zip.")
+    pickles = [name for name in names if name.endswith("/data.pkl")]
+    if not pickles:
+        raise ValueError("it has no `data`")
+    pickled = archive.read(pickles[0])
+    if b"state_dict" not in pickled or b"observation_space" not in pickled:
+        raise _OtherKind(f"a file of `torch.save`'s, with no SB3 policy's settings. {_REMEDY}")
+    for sign, algo in _POLICY_SIGNS.items():
+        if sign in pickled:
+            return algo
+    raise _OtherKind(f"a part of a policy, such as its actor, or a policy of ARS. {_REMEDY}")
+
+
+def is_policy_alone(file: Path) -> bool:
+    """Say whether a file that `algorithm_of` accepts was written by `policy.save`."""
+    with zipfile.ZipFile(file) as archive:
+        return "data" not in archive.namelist()
+
+
+def add_interface(model: IO[bytes], stored: State) -> None:
+    """Add an interface to what SB3's `save` has written."""
+    inner = io.BytesIO()
+    write_archive(inner, stored)
+    with zipfile.ZipFile(model, "a") as archive:
+        archive.writestr(_INTERFACE, inner.getvalue())
+
+
+def stored_interface(model: Path | IO[bytes]) -> State | None:
+    """Return the interface that a model carries, or None if it has none."""
+    with zipfile.ZipFile(model) as archive:
+        if _INTERFACE not in archive.namelist():
+            return None
+        stored: State = read_archive(io.BytesIO(archive.read(_INTERFACE)))
+    if stored["format"] > INTERFACE_FORMAT:
+        raise RequestError("The model was saved by a later Berth. Upgrade Berth.")
+    return stored

@@ -1,4 +1,4 @@
-"""Read a checkpoint of an earlier format as one of today's. No other code knows those formats."""
+"""Read what is stored in an earlier format as if in today's. No other code knows those formats."""
 
 from typing import Any
 
@@ -20,6 +20,35 @@ _CLASSES = {
 }
 
 
+def upgrade_config(values: State, version: int) -> State:
+    """Return a stored config in today's format."""
+    evaluation = values.get("eval")
+    if version == 1 and isinstance(evaluation, dict) and evaluation.get("max_steps") == 27_000:
+        return values | {"eval": evaluation | {"max_steps": "auto"}}  # that was the default
+    return values
+
+
+def normalizer_moments(state: State) -> list[State]:
+    """Return the moments of the observations in a checkpoint that has no interface."""
+    _, *moments = (part for part in state["model"]["wrappers"] if "mean" in part)
+    return moments  # the returns' came first
+
+
+def wrapper_moments(state: State) -> dict[str, list[State]]:
+    """Return each env's `NormalizeObservation` moments in a checkpoint that has no interface."""
+    found: dict[str, list[State]] = {}
+    for snapshots in state.get("env_states", {}).values():
+        names = []
+        for layer, snapshot in reversed(snapshots.items()):
+            attributes = snapshot["attributes"]
+            if "obs_rms.mean" in attributes:
+                names.append(name := layer.partition(" ")[2])
+                name += f" {names.count(name)}" if names.count(name) > 1 else ""
+                moments = {key: attributes[f"obs_rms.{key}"] for key in ("mean", "var", "count")}
+                found.setdefault(name, []).append(moments)
+    return found
+
+
 def upgrade(state: State) -> State:
     """Return a checkpoint's state in today's format."""
     if state["format"] > 1:
@@ -27,6 +56,9 @@ def upgrade(state: State) -> State:
     # Format 1 has each object's `state_dict()` and a few named attributes. Its first files have
     # neither, nor any key that is read with `get` here.
     model = state["model"]
+    episodes, successes = model["episodes"]
+    for episode, success in zip(reversed(episodes), reversed(successes), strict=False):
+        episode["is_success"] = success
     snapshots = model.get("users", {})
     users = _saved(snapshots)
     frozen = {f"policy.{name}.requires_grad": False for name in model.get("frozen", ())}

@@ -3,33 +3,39 @@
 import os
 from pathlib import Path
 
+from ..config.schema import Config
 from ..errors import RequestError
+from ..models.model_file import ModelFile
 from ..runs.code_version import digest_of
 from ..runs.private import write_copy
-from ..runs.sb3_file import WARM_START_COPY, WARM_START_NORMALIZER, normalizer_of
+from ..runs.sb3_file import WARM_START_COPY, WARM_START_NORMALIZER
 from .source import FOLDER
 
 
-def copy_warm_start(model: Path, env_id: str, folder: Path) -> None:
-    """Copy a model, and any statistics that belong to it, into a run's folder."""
+def copy_warm_start(config: Config, folder: Path) -> None:
+    """Copy the model, and any statistics that belong to it, into a run's folder."""
+    assert config.init_from is not None
+    model = Path(config.init_from).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        if normalizer := normalizer_of(model, env_id):
+        content = model.read_bytes()
+        if normalizer := ModelFile.read(model).normalizer(config.vecnormalize):
             write_copy(normalizer, normalizer.read_bytes(), folder / WARM_START_NORMALIZER)
-        elif not model.is_relative_to(folder):
+        else:
             (folder / WARM_START_NORMALIZER).unlink(missing_ok=True)
-        write_copy(model, model.read_bytes(), folder / WARM_START_COPY)
+        write_copy(model, content, folder / WARM_START_COPY)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise RequestError(
             f"init_from: cannot read {error.filename} ({error.strerror}). Give a model.zip."
         ) from None
 
 
-def keep_for_sweep(typed: str, env_id: str, sweep: Path) -> Path:
-    """Copy a model once for a whole sweep, and return the folder of the copy."""
-    kept = sweep / FOLDER / "init_from" / digest_of(os.fsencode(f"{typed} {env_id}"))
+def keep_for_sweep(config: Config, sweep: Path) -> Path:
+    """Copy the model once for a whole sweep, and return the folder of the copy."""
+    name = " ".join(filter(None, [config.init_from, config.env.id, config.vecnormalize]))
+    kept = sweep / FOLDER / "init_from" / digest_of(os.fsencode(name))
     if not (kept / WARM_START_COPY).exists():
-        copy_warm_start(Path(typed).expanduser(), env_id, kept)
+        copy_warm_start(config, kept)
     return kept
 
 

@@ -15,6 +15,7 @@ from .. import terminal
 from ..errors import last_line
 from ..runs.folder import progress_cells, read_record
 from ..runs.journal import job_names
+from ..runs.metrics import CAPPED, CUT_NOTE, last_evaluation
 from .job import Job
 
 _REFRESH_SECONDS = 0.5
@@ -116,6 +117,8 @@ class Display:
         progress, score = progress_cells(read_record(job.folder))
         if job.result is not None and isinstance(value := job.task.score(job.result), numbers.Real):
             score = f"{float(value):.6g}"
+        if job.result is not None and last_evaluation(job.folder).get(CAPPED):
+            score += f" ({CUT_NOTE})"
         return str(job.number), job.name, job.where, progress, score, job.status
 
 

@@ -4,14 +4,14 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from ..algorithms.accelerated import engine_of
 from ..algorithms.audit import audit, enforce
 from ..algorithms.build import build_callbacks, build_model, set_up_torch
-from ..algorithms.compatibility import check_fits, choose_policy
+from ..algorithms.compatibility import choose_policy
 from ..algorithms.observation_groups import restrict_observations
 from ..algorithms.startup_check import step_down_until_right
 from ..algorithms.warm_start import WarmStart
@@ -22,8 +22,11 @@ from ..devices.planner import settle
 from ..devices.verification import PlacementMonitor
 from ..engine.program import Backend
 from ..envs.batched import SPENDS_RESET_STEPS
-from ..envs.vecenv import is_simulator, settled, vec_env_over, wrap
+from ..envs.interface import Interface, TrainingInterface
+from ..envs.vecenv import is_simulator, settled, vec_env_over
+from ..envs.wrapped import WrappedEnvs
 from ..errors import RequestError
+from ..runs.checkpoints import State
 from ..runs.sb3_file import WARM_START_COPY
 from ..snapshots.warm_start import copy_warm_start
 from ..tracking.local import MetricsFile
@@ -47,9 +50,11 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     run = replace(run, config=settled(run.config, bare))
     files = run.earlier_files()
     with files.kept():
-        envs = wrap(bare, run.config, training=True)
+        wrapped = WrappedEnvs(bare, run.config)
+    wrapped.read()  # what the wrappers hold now, they have not learnt
     start = _read_warm_start(run)
     config = start.adopted(run.config) if start else run.config
+    envs, frames = _training_envs(wrapped, config, start, run.checkpoint)
     policy = choose_policy(config, envs.observation_space)
     check_buffer_fits(config, envs, plan.allocation)
     setup, device = _set_up_learner(config, run, policy)
@@ -80,8 +85,9 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
             restrict_observations(model.policy, config.policy, fresh=False)
         # Berth's own classes have given the audit's warnings already.
         enforce([found for found in audit(model) if found.misplaced or not engine_of(model)])
+        interface = TrainingInterface(wrapped, model, config, frames)
         if evaluator:  # now, and not at the first evaluation
-            check_fits(model.policy, evaluator.spaces())
+            evaluator.check(interface.now(ask_envs=False))
         _check_engine(model, backend, placement)
         placement.check()
 
@@ -93,19 +99,31 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         native = config.vecenv.name == "native" and not config.algo.population_based
         if native and bare.get_attr(SPENDS_RESET_STEPS, 0)[0]:
             callbacks.insert(0, ReplaceResetSteps())
-        evaluation = PeriodicEvaluation(config.eval, folder, tracker, evaluator)
-        checkpointer = Checkpointer(run, setup, model, callbacks, [evaluation, metrics])
+        evaluation = PeriodicEvaluation(config.eval, folder, tracker, evaluator, interface)
+        checkpointer = Checkpointer(run, setup, model, interface, callbacks, [evaluation, metrics])
         parts = tracker, evaluation, checkpointer, placement, Simulation(config, model, run.pool)
         yield Trainer(run, model, callbacks, *parts)
 
 
 def _read_warm_start(run: RunContext) -> WarmStart | None:
-    if (typed := run.config.init_from) is None:
+    if run.config.init_from is None:
         return None
     copy = run.folder.path / WARM_START_COPY
     if not copy.exists():
-        copy_warm_start(Path(typed).expanduser(), run.config.env.id, run.folder.path)
-    return WarmStart.read(typed, copy)
+        copy_warm_start(run.config, run.folder.path)
+    return WarmStart.read(copy, run.config)
+
+
+def _training_envs(
+    wrapped: WrappedEnvs, config: Config, start: WarmStart | None, checkpoint: State | None
+) -> tuple[VecEnv, int]:
+    """Return the envs as the model is to see them, and how many frames they stack."""
+    if start and not checkpoint:
+        return start.interface.fitted(wrapped, config, training=True), start.interface.frames
+    interface = Interface.asked_by(config)
+    if start and checkpoint and "interface" in checkpoint:  # which it took over from that model
+        interface = Interface.from_stored(checkpoint["interface"])
+    return interface.around(wrapped.envs, config, training=True), interface.frames
 
 
 def _set_up_learner(config: Config, run: RunContext, policy: str) -> tuple[LearnerSetup, str]:

@@ -14,6 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from ..algorithms.accelerated import synchronise
 from ..algorithms.saving import policy_files
 from ..devices.learner_setup import LearnerSetup
+from ..envs.interface import TrainingInterface
 from ..errors import BerthError, RequestError, describe
 from ..runs.checkpoints import Checkpoints, State, kept_policy
 from ..runs.run_status import model_timesteps
@@ -62,11 +63,13 @@ class Checkpointer:
         run: RunContext,
         setup: LearnerSetup,
         model: BaseAlgorithm,
+        interface: TrainingInterface,
         callbacks: Sequence[BaseCallback],
         others: Sequence[Stateful],
     ) -> None:
         """`others` are the periodic evaluation and the metrics file."""
         self._config, self._folder, self._model = run.config, run.folder, model
+        self._interface = interface
         self._rng = RngState(model)
         self._envs = EnvStates(run.pool)
         self._users = UsersObjects(model, callbacks, run.pool.neighbours())
@@ -145,17 +148,19 @@ class Checkpointer:
         synchronise(model)
         if not self._has_replay:  # the rollout is dropped, where a replay buffer keeps its steps
             model.num_timesteps = self._updated_at
+        interface = self._interface.now(ask_envs=False)
         state = None
         if held.state is not None:
             parts = held.state["model"] | _state_of([self._users, *self._learned])
             state = held.state | {"model": parts, "cut_short": _STOPPED_MID_ROLLOUT}
-            state |= _state_of(self._others)
-        return Copy(model.num_timesteps, state, policy_files(model))
+            state |= _state_of(self._others) | {"interface": interface.to_store()}
+        return Copy(model.num_timesteps, state, policy_files(model, interface))
 
     def _copy(self, cut_short: str | None) -> Copy:
         """The replay buffer is too large to copy, so `_write` adds it."""
         synchronise(self._model)
         check_weights(self._model)
+        interface = self._interface.now()
         state = None
         if self._config.checkpoint.every != 0:
             self._users.claim()
@@ -163,7 +168,8 @@ class Checkpointer:
             users, *others = self._model_parts
             state["model"] = users.state_dict() | copy.deepcopy(_state_of(others))
             state["cut_short"] = cut_short
-        return Copy(self._model.num_timesteps, state, policy_files(self._model))
+            state["interface"] = interface.to_store()
+        return Copy(self._model.num_timesteps, state, policy_files(self._model, interface))
 
     def _write(self, written: Copy) -> None:
         steps, settings = written.timesteps, self._config.checkpoint
@@ -225,7 +231,7 @@ class Checkpointer:
         if model._n_updates and model.num_timesteps > saved and not folder.extends_finished_run:
             with contextlib.suppress(BerthError):
                 check_weights(model)
-                folder.write_files(policy_files(model))
+                folder.write_files(policy_files(model, self._interface.now(ask_envs=False)))
 
     def on_rollout_start(self, *, already_drawn: bool = False) -> None:
         """Restore gSDE's noise if it is still to be restored.

@@ -6,6 +6,7 @@ import logging
 import math
 import numbers
 from collections.abc import Iterator, Mapping
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from stable_baselines3.common.logger import (
 )
 
 from ..config.schema import Config
-from ..envs.infos import INFO
+from ..envs.infos import INFO, SUCCESS
 from ..errors import describe
 from ..evaluation.episodes import mean_metrics
 from ..runs.metrics import TRAIN_RETURN
@@ -53,6 +54,7 @@ _COUNTERS = (
     *("time/episodes", "time/iterations", "time/time_elapsed", "time/total_timesteps"),
     *("train/iterations", "train/n_updates"),
 )
+_SUCCESS_RATE = "rollout/success_rate"
 _EVALUATIONS = (
     *("eval/mean_reward", "eval/std_reward", "eval/mean_ep_length"),
     *("eval/capped_episodes", "eval/success_rate"),
@@ -124,6 +126,10 @@ class _Writer(KVWriter, SeqWriter):
                     self._show(step, name, value, excluded[name])
             except Exception as error:
                 self._warn("%s cannot be logged, and is left out (%s).", name, describe(error))
+        if _SUCCESS_RATE in row and TRAIN_RETURN in row and self._model.ep_success_buffer:
+            # SB3 leaves out the episodes that end without `is_success`, which have failed.
+            episodes = self._model.ep_info_buffer or ()
+            row[_SUCCESS_RATE] = fmean(episode.get(SUCCESS, 0) for episode in episodes)
         self._trackers.log(row, excluded)
 
     def write_sequence(self, sequence: list[str]) -> None:

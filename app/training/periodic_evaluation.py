@@ -1,7 +1,8 @@
 """Evaluate the policy during training, in the learner's process or another, and keep the best."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,14 +10,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from ..algorithms.accelerated import synchronise
 from ..algorithms.build import algorithm_class, set_up_torch
-from ..algorithms.saving import load_policy, policy_files
+from ..algorithms.loading import load_model
+from ..algorithms.saving import policy_files
 from ..config.schema import Config, EvalConfig
 from ..devices.cuda import ProcessReport, observe
 from ..devices.device_plan import Plan
 from ..devices.learner_setup import LearnerSetup
+from ..envs.interface import Interface, TrainingInterface
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
-from ..envs.spaces import Space
 from ..errors import BerthError, RequestError
 from ..evaluation.episodes import Episode, EvaluationEnvs, summarise
 from ..process.child import ChildError
@@ -24,6 +26,7 @@ from ..process.parent import CLOSE_SECONDS, Child, close_all
 from ..runs.checkpoints import State
 from ..runs.folder import RunFolder
 from ..runs.metrics import EVAL_RETURN
+from ..runs.sb3_file import MODEL
 from ..tracking.tracker import Tracker
 from .health import check_weights
 
@@ -32,16 +35,25 @@ _BUDGET = 20
 USUAL_EVAL_EVERY = 25_000  # as in conf/config.yaml
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A model at one moment of training."""
+
+    timesteps: int
+    interface: Interface
+    files: dict[str, bytes]
+
+
 class Evaluator(Protocol):
     """Plays evaluation episodes with the policy as it is at some moment of training."""
 
     cost: int  # the steps of the training envs that the last evaluation took, if it used those
 
-    def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
-        """Start an evaluation. `files` are the model's, as it is now."""
+    def begin(self, model: BaseAlgorithm, snapshot: Snapshot, video: Path | None) -> None:
+        """Start an evaluation of the model, of which `snapshot` has just been taken."""
 
-    def spaces(self) -> tuple[Space, Space]:
-        """Return what a policy would observe in its envs, and their actions."""
+    def check(self, interface: Interface) -> None:
+        """Raise if its envs cannot show a model what that is trained on."""
 
     def ready(self) -> bool:
         """Say whether the result can be had without waiting."""
@@ -60,11 +72,18 @@ class PeriodicEvaluation:
     """
 
     def __init__(
-        self, config: EvalConfig, folder: RunFolder, tracker: Tracker, evaluator: Evaluator | None
+        self,
+        config: EvalConfig,
+        folder: RunFolder,
+        tracker: Tracker,
+        evaluator: Evaluator | None,
+        interface: TrainingInterface,
     ) -> None:
         self._config, self._folder, self._tracker = config, folder, tracker
         self._evaluator, self._evaluated_at = evaluator, 0
-        self._snapshot: tuple[int, dict[str, bytes]] | None = None  # what is being evaluated
+        self._interface = interface
+        self._snapshot: Snapshot | None = None  # what is being evaluated
+        self._gives_success = False
 
     def evaluate_if_due(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> None:
         """Evaluate if it is time. `on_step` may raise, which leaves the evaluation to a resume."""
@@ -91,10 +110,11 @@ class PeriodicEvaluation:
     def state_dict(self) -> State:
         record = self._folder.record
         scores = {"eval_return": record.eval_return, "best_return": record.best_return}
-        return {"evaluated_at": self._evaluated_at, **scores}
+        return {"evaluated_at": self._evaluated_at, "gives_success": self._gives_success, **scores}
 
     def load_state_dict(self, state: State) -> None:
         self._evaluated_at, record = state["evaluated_at"], self._folder.record
+        self._gives_success = state.get("gives_success", False)
         # best/ may be newer than the checkpoint, and must not give way to a worse policy.
         scores = [each for each in (record.best_return, state["best_return"]) if each is not None]
         best = max(scores, default=None)
@@ -104,22 +124,26 @@ class PeriodicEvaluation:
         assert self._evaluator is not None
         synchronise(model)
         check_weights(model)
-        self._snapshot = model.num_timesteps, policy_files(model)
-        self._evaluator.begin(model, self._snapshot[1], self._video(model.num_timesteps))
+        interface = self._interface.now()
+        self._snapshot = Snapshot(model.num_timesteps, interface, policy_files(model, interface))
+        self._gives_success |= bool(model.ep_success_buffer) and self._config.env is None
+        self._evaluator.begin(model, self._snapshot, self._video(model.num_timesteps))
 
     def _video(self, timesteps: int) -> Path | None:
         return self._folder.path / f"videos/{timesteps}.mp4" if self._config.video else None
 
     def _conclude(self, on_step: Callable[[], None]) -> None:
         assert self._evaluator is not None and self._snapshot is not None
-        metrics = summarise(self._evaluator.result(on_step))
-        (self._evaluated_at, files), self._snapshot = self._snapshot, None
+        metrics = summarise(self._evaluator.result(on_step), self._gives_success)
+        self._gives_success = "eval/success_rate" in metrics
+        self._evaluated_at, files = self._snapshot.timesteps, self._snapshot.files
+        self._snapshot = None
         self._tracker.log({"timesteps": self._evaluated_at, **metrics})
         if video := self._video(self._evaluated_at):
             self._tracker.video(self._evaluated_at, video)
         score, record = metrics[EVAL_RETURN], self._folder.record
         best = record.best_return
-        if best is None or score >= best:
+        if best is None or math.isnan(best) or score >= best:
             self._folder.write_files(files, "best")
             best = score
         reached = max(self._evaluated_at, record.timesteps)
@@ -135,18 +159,17 @@ class LocalEvaluator:
         self._envs = EvaluationEnvs(config, pool)
         self.observe = pool.observe
 
-    def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
-        self._model, self._video = model, video
+    def begin(self, model: BaseAlgorithm, snapshot: Snapshot, video: Path | None) -> None:
+        self._model, self._interface, self._video = model, snapshot.interface, video
 
-    def spaces(self) -> tuple[Space, Space]:
-        return self._envs.spaces()
+    def check(self, interface: Interface) -> None:
+        self._envs.prepare(interface)
 
     def ready(self) -> bool:
         return True
 
     def result(self, on_step: Callable[[], None]) -> list[Episode]:
-        normalizer = self._model.get_vec_normalize_env()
-        return self._envs.play(self._model.policy, normalizer, on_step, self._video)
+        return self._envs.play(self._model.policy, self._interface, on_step, self._video)
 
 
 class RemoteEvaluator:
@@ -165,14 +188,13 @@ class RemoteEvaluator:
         """Wait until the process has made its envs, so that its faults show before training."""
         self._result()
 
-    def begin(self, model: BaseAlgorithm, files: dict[str, bytes], video: Path | None) -> None:
-        self._child.request("play", files, video)
+    def begin(self, model: BaseAlgorithm, snapshot: Snapshot, video: Path | None) -> None:
+        self._child.request("play", snapshot.files[MODEL], video)
         self._busy = True
 
-    def spaces(self) -> tuple[Space, Space]:
-        self._child.request("spaces")
-        observations, actions = self._result()
-        return observations, actions
+    def check(self, interface: Interface) -> None:
+        self._child.request("check", interface)
+        self._result()
 
     def ready(self, seconds: float = 0) -> bool:
         return self._child.channel.ready(seconds) or self._child.wait(0) is not None
@@ -214,10 +236,11 @@ class _EvaluatorProcess:
         self._pool = start_pool(config, plan.eval_envs, plan.eval_workers, training=False)
         self._envs = EvaluationEnvs(config, self._pool)
         self.close = self._pool.close
-        self.spaces = self._envs.spaces
+        self.check = self._envs.prepare
 
     def observe(self) -> dict[str, ProcessReport]:
         return {self._name: observe(), **self._pool.observe()}
 
-    def play(self, files: dict[str, bytes], video: Path | None) -> list[Episode]:
-        return self._envs.play(*load_policy(self._algorithm, files, self._device), video=video)
+    def play(self, model: bytes, video: Path | None) -> list[Episode]:
+        saved = load_model(self._algorithm, model, self._device)
+        return self._envs.play(saved.policy, saved.interface, video=video)

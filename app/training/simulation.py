@@ -151,6 +151,7 @@ class SharedEvaluator(LocalEvaluator):
             episodes = super().result(on_step)
         finally:
             model.env.env_method("take_logs", indices=0)
+            self._envs.wrapped.thaw(self._interface.statistics)
             self._pool.each("restore", state)
         self.cost = max(episode.length for episode in episodes) * model.n_envs
         start_fresh_episodes(

@@ -12,8 +12,7 @@ from stable_baselines3.common.logger import Logger
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
 from berth.algorithms.startup_check import disagreement
-from berth.envs.vecenv import wrap
-from tests.making import config, vec_env
+from tests.making import config, vec_env, wrap
 
 TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"
 SMALL = {
@@ -93,7 +92,7 @@ class Unseeing(BaseCallback):
 
 def built(case, backend, device="cpu"):
     settings = settings_for(case)
-    envs = wrap(vec_env(settings), settings, training=True)
+    envs = wrap(vec_env(settings), settings)
     model = build_model(
         settings, envs, choose_policy(settings, envs.observation_space), device, backend
     )

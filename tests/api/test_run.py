@@ -8,10 +8,9 @@ import pytest
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from berth import BerthError, Run
-from berth.algorithms.saving import policy_files
 from berth.envs.arrays import copy_of
-from berth.runs.checkpoints import Checkpoints
-from tests.algorithms.parity import settings_for, trained
+from tests.algorithms.parity import settings_for
+from tests.making import saved_run_from
 from tests.running import ROOT
 
 
@@ -26,10 +25,7 @@ from tests.running import ROOT
     ],
 )
 def test_normalisation_and_stacking_are_inside(case, tmp_path):
-    model = trained(case, None)
-    Checkpoints(tmp_path).write_config(settings_for(case).written)
-    for name, content in {**policy_files(model), "run.json": b"{}"}.items():
-        (tmp_path / name).write_bytes(content)
+    model = saved_run_from(tmp_path, settings_for(case), steps=48)
     if normalizer := unwrap_vec_normalize(model.env):
         normalizer.training = False
     random_state = np.random.get_state()[1].tolist()

@@ -93,7 +93,7 @@ def test_the_atari_and_default_entries(read):
         ("policy_kwargs: \"__import__('os').mkdir('ran')\"", "would have to be run"),
         ("policy_kwargs: 'dict(net_arch=[8]*2)'", r"`\[8\] \* 2` would have to be run"),
         ("policy_kwargs: 'dict('", "not a Python expression"),
-        ("gamma: !!python/object/apply:os.mkdir [ran]", "line 1: could not determine"),
+        ("gamma: !!python/object/apply:os.mkdir [ran]", "os.mkdir would have to be run"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(read, entry, message, tmp_path, monkeypatch):
@@ -129,3 +129,21 @@ def test_other_text_is_read_or_refused(text):
 def test_vec_env_wrappers_are_taken_over(read):
     settings = read("default:\n  vec_env_wrapper:\n    - my_research.Bonus: {size: 2}\n")
     assert settings.vecenv.wrappers == (("my_research.Bonus", {"size": 2}),)
+
+
+def test_isaac_labs_keys(read):
+    text = "n_steps: 24\nn_minibatches: 4\nnormalize_input: True\nnormalize_value: False\n"
+    settings = read(text, "vecenv.n_envs=8")
+    assert settings.algo.batch_size == 48
+    assert settings.env.normalize == Normalize(True, False, clip_obs=100, clip_reward=1e30)
+    assert read(text + "clip_obs: 5.0").env.normalize.clip_obs == 5
+    assert read("normalize_input: False\nclip_obs: 5.0").env.normalize is None
+
+
+@pytest.mark.parametrize(
+    ("net_arch", "fault"),
+    [("{pi:[8],qf:[8]}", "has the key qf, and lacks vf"), ("{pi:[8],vf:8}", "in its key vf")],
+)
+def test_a_refused_net_arch_names_the_key_at_fault(net_arch, fault):
+    with pytest.raises(RequestError, match=fault):
+        config(f"policy.net_arch={net_arch}")

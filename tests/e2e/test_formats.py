@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from berth import Run
 from berth.runs.folder import read_record
 from berth.runs.journal import read_jobs
 from berth.sweeps.search import open_study
@@ -21,7 +22,8 @@ def stored(berth):
 
 
 def assert_scores_as_it_did(berth, run):
-    score = json.loads(berth("evaluate", "--json", run).stdout)["mean_return"]
+    own_episodes = f"seed={Run(run).config.seed}"
+    score = json.loads(berth("evaluate", "--json", run, own_episodes).stdout)["mean_return"]
     assert score == pytest.approx(read_record(run)["eval_return"], rel=1e-4)
 
 

@@ -7,17 +7,16 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
-from berth.algorithms.saving import load_policy, policy_files
 from berth.errors import RequestError
-from berth.evaluation.onnx_export import export
-from tests.making import OPEN_POOLS, build, config, vec_env
+from tests.making import exported, saved_run
 from tests.running import metrics
 from tests.simgpu import card
 from tests.tracking.wandb_log import of_kind
 
 
 def evaluate(berth, *arguments):
-    return json.loads(berth("evaluate", "--json", *arguments).stdout)
+    """On the episodes that training's evaluation plays."""
+    return json.loads(berth("evaluate", "--json", *arguments, "seed=0").stdout)
 
 
 def frames(path):
@@ -55,7 +54,7 @@ def test_each_saved_policy_scores_as_it_did_in_training_from_a_moved_folder(bert
         ("model=33", "from last, best, 96, 64, 32"),
         ("episodes=3", "Did you mean eval.episodes"),
         ("device=cuda:9", "no such GPU"),
-        ("env=Acrobot-v1", "was trained on the spaces"),
+        ("env=Acrobot-v1", "was trained on actions in"),
     ):
         assert message in berth("evaluate", "moved é", wrong, code=2).stderr
 
@@ -91,18 +90,11 @@ def test_tensorboard_gets_the_films(berth):
 SHAPES = "env=my_envs:Shapes-v0 env.kwargs.observe="
 
 
-def exported(overrides):
-    chosen = ("vecenv=dummy", "vecenv.n_envs=2", "preset=none", *overrides.split())
-    model = build(
-        *chosen, *["algo.buffer_size=99"] * ("algo=" in overrides and "ppo" not in overrides)
-    )
-    model.env.reset()
-    for _ in range(5 * ("mask" not in overrides)):  # to give the normaliser something
-        model.env.step(np.array([model.action_space.sample() for _ in range(2)]))
-    vec_env(config(*chosen))
-    return export(
-        config(*chosen), OPEN_POOLS[-1], *load_policy(type(model), policy_files(model), "cpu")
-    )
+def graph_of(folder, overrides):
+    off_policy = "algo=" in overrides and "ppo" not in overrides
+    small = "algo.buffer_size=99" if off_policy else "algo.n_steps=32"
+    saved_run(folder, "vecenv=dummy", "vecenv.n_envs=2", *overrides.split(), small, steps=10)
+    return exported(folder)
 
 
 @pytest.mark.parametrize(
@@ -119,22 +111,31 @@ def exported(overrides):
             "input   b",
         ),
         ("env=my_tasks:Doors-v0 algo=maskable_ppo", "action_masks"),
+        (
+            "env=Pendulum-v1 env.frame_stack=2 policy.features_extractor_class=my_nets.ByLength",
+            "[batch, 1]",
+        ),
     ],
 )
 @pytest.mark.slow
-def test_an_export_passes_its_own_check(overrides, ports):
-    graph, description = exported(overrides)
+def test_an_export_passes_its_own_check(tmp_path, overrides, ports):
+    graph, description = graph_of(tmp_path, overrides)
     assert graph
     assert ports in description
 
 
 @pytest.mark.parametrize(
-    ("extractor", "message"), [("Branching", "cannot be written"), ("Noisy", "acts differently")]
+    ("extractor", "message"),
+    [
+        ("Branching", "cannot be written"),
+        ("Noisy", "acts differently"),
+        ("OneSize", "fixes its batch size"),
+    ],
 )
 @pytest.mark.slow
-def test_what_cannot_be_exported_is_refused_by_name(extractor, message):
+def test_what_cannot_be_exported_is_refused_by_name(tmp_path, extractor, message):
     with pytest.raises(RequestError, match=f"{extractor} {message}"):
-        exported(f"env=Pendulum-v1 policy.features_extractor_class=my_nets.{extractor}")
+        graph_of(tmp_path, f"env=Pendulum-v1 policy.features_extractor_class=my_nets.{extractor}")
 
 
 def test_a_recurrent_policy_is_refused(berth):

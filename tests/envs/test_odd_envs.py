@@ -13,6 +13,7 @@ from stable_baselines3.common.logger import Logger
 from berth.devices import diagnose as blame
 from berth.envs import infos as infos_module
 from berth.envs.failures import EnvFailed
+from berth.envs.interface import Interface
 from berth.envs.pool import start_pool
 from berth.errors import RequestError
 from berth.evaluation import onnx_export as exporting
@@ -32,7 +33,11 @@ def metrics(*overrides):
     model.set_logger(Logger(None, []))
     model.learn(16)
     with start_pool(settings, 2, training=False) as pool:
-        found = summarise(EvaluationEnvs(settings, pool).play(model.policy, None))
+        found = summarise(
+            EvaluationEnvs(settings, pool).play(
+                model.policy, Interface().with_spaces(model.observation_space, model.action_space)
+            )
+        )
     successes = list(model.ep_success_buffer)
     return found | {"returns": [each["r"] for each in model.ep_info_buffer], "successes": successes}
 

@@ -16,11 +16,12 @@ from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
 from berth.engine.program import Backend
 from berth.envs.adapt import AdaptSpaces, adapt_actions, adapt_observations
+from berth.envs.interface import Interface
 from berth.envs.pool import start_pool
-from berth.envs.vecenv import vec_env_over, wrap
+from berth.envs.vecenv import vec_env_over
 from berth.errors import RequestError
 from berth.evaluation.episodes import EvaluationEnvs
-from tests.making import config
+from tests.making import config, wrap
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -107,13 +108,14 @@ def base(algo, *more):
 def train(settings):
     """A few updates, on the fast engine where it applies, and an evaluation."""
     with start_pool(settings, 2) as pool, start_pool(settings, 2, training=False) as eval_pool:
-        envs = wrap(vec_env_over(pool, settings), settings, training=True)
+        envs = wrap(vec_env_over(pool, settings), settings)
         policy = choose_policy(settings, envs.observation_space)
         backend = Backend("tape") if settings.algo.name in ("ppo", "dqn", "sac") else None
         model = build_model(settings, envs, policy, "cpu", backend).learn(8)
-        episodes = EvaluationEnvs(settings, eval_pool).play(
-            model.policy, model.get_vec_normalize_env()
+        interface = Interface.asked_by(settings).with_spaces(
+            model.observation_space, model.action_space
         )
+        episodes = EvaluationEnvs(settings, eval_pool).play(model.policy, interface)
     assert model._n_updates
     assert all(weight.isfinite().all() for weight in model.policy.parameters())
     assert [episode.reward for episode in episodes] == [3, 3]

@@ -31,6 +31,8 @@ def comparable(step):
     observations, rewards, dones, infos = step
     for info in infos:
         info.get("episode", {}).pop("t", None)
+        if "is_success" in info.get("episode", {}):  # as SB3's has it with `info_keywords`
+            assert info["episode"].pop("is_success") == info["is_success"]
         info["TimeLimit.truncated"] = bool(info["TimeLimit.truncated"])
     return (unordered(observations), rewards, dones, tuple(infos))
 

@@ -12,8 +12,7 @@ from berth.config.presets import ATARI, catalogue
 from berth.config.suites import suite_of
 from berth.devices.learner_setup import choose_engine
 from berth.engine.program import Backend
-from berth.envs.vecenv import wrap
-from tests.making import config, vec_env
+from tests.making import config, vec_env, wrap
 
 MODULES = {"atari": "ale_py", "box2d": "Box2D", "mujoco": "mujoco"}
 
@@ -43,7 +42,7 @@ def test_every_preset_gets_through_its_first_update(algo, name):
     if not all(map(importlib.util.find_spec, filter(None, needed))):
         pytest.skip(f"needs {needed}")
     settings = config(f"algo={algo}", f"env={env}", *shortened(algo))
-    envs = wrap(vec_env(settings), settings, training=True)
+    envs = wrap(vec_env(settings), settings)
     policy = choose_policy(settings, envs.observation_space)
     chosen = choose_engine(settings, policy, on_gpu=True)
     backend = chosen.backend and Backend(chosen.backend, chosen.graphs)

@@ -8,7 +8,6 @@ import pytest
 from berth.errors import BerthError
 from berth.runs.checkpoints import Checkpoints
 from berth.runs.run_status import run_status
-from berth.runs.sb3_file import normalizer_of
 
 
 @pytest.mark.parametrize(
@@ -51,22 +50,3 @@ def test_an_io_error_does_not_mark_a_checkpoint_as_damaged(tmp_path, monkeypatch
     assert (checkpoints.latest()["steps"], len(checkpoints.files())) == (2, 2)
 
 
-@pytest.mark.parametrize(
-    ("model", "files", "expected"),
-    [
-        ("best/model.zip", "vecnormalize.pkl best/vecnormalize.pkl", "best/vecnormalize.pkl"),
-        ("model.zip", "best/vecnormalize.pkl other/vecnormalize.pkl", None),
-        ("Ant-v4.zip", "Ant-v4/vecnormalize.pkl", "Ant-v4/vecnormalize.pkl"),
-        ("best_model.zip", "Ant-v4/vecnormalize.pkl Ant-v4/args.yml", "Ant-v4/vecnormalize.pkl"),
-        (
-            "rl_model_500_steps.zip",
-            "vecnormalize.pkl rl_model_vecnormalize_500_steps.pkl",
-            "rl_model_vecnormalize_500_steps.pkl",
-        ),
-    ],
-)
-def test_init_from_takes_the_models_own_normalisation(tmp_path, model, files, expected):
-    for name in map(Path, files.split()):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    assert normalizer_of(tmp_path / model, "Ant-v5") == (expected and tmp_path / expected)

@@ -6,10 +6,10 @@ from berth.algorithms.accelerated import engine_of, synchronise
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
 from berth.engine.program import Backend
-from berth.envs.vecenv import settled, wrap
+from berth.envs.vecenv import settled
 from berth.training.learn_steps import Hooks, LearnSteps
 from berth.training.simulation import Simulation
-from tests.making import config, vec_env
+from tests.making import config, vec_env, wrap
 
 SMALL = {
     "ppo": "algo.n_steps=16 algo.batch_size=64 algo.n_epochs=2",
@@ -26,7 +26,7 @@ class Learner:
         settings = config(*usual.split(), "policy.net_arch=[16]", *small, *more)
         bare = vec_env(settings)
         settings = settled(settings, bare)
-        envs = wrap(bare, settings, training=True)
+        envs = wrap(bare, settings)
         policy = choose_policy(settings, envs.observation_space)
         backend = None if settings.engine.name == "sb3" else backend or Backend()
         self.model = model = build_model(settings, envs, policy, device, backend)

@@ -124,3 +124,13 @@ class Branching(FlattenExtractor):
 class Noisy(FlattenExtractor):
     def forward(self, observations):
         return observations + torch.randn_like(observations)
+
+
+class ByLength(FlattenExtractor):
+    def forward(self, observations):
+        return observations.view(len(observations), -1)
+
+
+class OneSize(FlattenExtractor):
+    def forward(self, observations):
+        return observations.view(int(observations.shape[0]), -1)

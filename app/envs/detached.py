@@ -1,0 +1,110 @@
+"""A copy of one wrapper that is cut off from its env, and is handed its observations instead."""
+
+import copy
+from typing import Any, NoReturn
+
+import gymnasium as gym
+from gymnasium.utils.seeding import np_random
+
+from .api import Env, ResetResult, StepResult, Wrapper
+from .state import layers_of
+
+
+class NeedsEnv(Exception):
+    """A detached wrapper needs more than observations. The message completes "It ..."."""
+
+
+class _Unknown:
+    """Stands for a reward or an info, which a wrapper may pass on but not read."""
+
+    def _read(self, *_: object) -> NoReturn:
+        raise NeedsEnv("reads rewards or infos")
+
+    __bool__ = __float__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = _read
+    __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __array__ = _read
+    __getitem__ = __contains__ = get = keys = _read
+
+    def __setitem__(self, key: object, value: object) -> None:
+        """A wrapper may add to an info."""
+
+
+class _Source(gym.Env[Any, Any]):
+    """Takes the place of everything beneath a wrapper."""
+
+    def __init__(self, inner: Env, lenient: bool) -> None:
+        self.observation_space = copy.deepcopy(inner.observation_space)
+        self.action_space = copy.deepcopy(inner.action_space)
+        self.given: Any = None  # the observation to return
+        self.taken: list[Any] = []  # the actions that it has been given
+        self._lenient = lenient
+        self._np_random = np_random(0)[0]
+
+    def reset(self, **_: Any) -> ResetResult:
+        return self.given, self._unless_strict({})
+
+    def step(self, action: Any) -> StepResult:
+        self.taken.append(action)
+        return self.given, self._unless_strict(1.0), False, False, self._unless_strict({})
+
+    def render(self) -> NoReturn:
+        raise NeedsEnv("renders the env")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        if not self._lenient:
+            raise NeedsEnv("draws random numbers")
+        return self._np_random
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):  # asked for while it is copied
+            raise AttributeError(name)
+        raise NeedsEnv(f"reads {name} from the env")
+
+    def _unless_strict(self, blank: Any) -> Any:
+        return blank if self._lenient else _Unknown()
+
+
+class Detached:
+    """A wrapper's own code and state, over no env. Copy it for each further env."""
+
+    def __init__(self, layer: Wrapper, *, lenient: bool = False) -> None:
+        """A `lenient` one gets made-up rewards and infos, and random numbers."""
+        self.name = type(layer).__name__
+        self._source = _Source(layer.env, lenient)
+        beneath = {id(inner): self._source for inner in layers_of(layer.env)}
+        self.layer: Any = copy.deepcopy(layer, beneath)
+        self._action: Any = None
+        self._last: Any = None
+
+    def begin(self, observation: Any) -> Any:
+        """Return what the wrapper makes of an episode's first observation."""
+        self._give(observation)
+        seen = self.layer.reset()[0]
+        if self._source.taken:
+            raise NeedsEnv("steps the env when it resets it")
+        return seen
+
+    def act(self, action: Any) -> Any:
+        """Return what the wrapper gives the env for an action. It does not move on."""
+        self._action = copy.deepcopy(action)
+        spaces = self._source.observation_space, self._source.action_space
+        trial = copy.deepcopy(self, {id(space): space for space in spaces})
+        trial.observe(self._last)
+        return trial._source.taken[0]
+
+    def keep(self, action: Any) -> None:
+        """Do as `act` does, for a wrapper that is known to pass actions on."""
+        self._action = copy.deepcopy(action)
+
+    def observe(self, observation: Any) -> Any:
+        """Return what the wrapper makes of the observation that followed the last action."""
+        self._give(observation)
+        seen = self.layer.step(self._action)[0]
+        if len(self._source.taken) != 1:
+            raise NeedsEnv("does not take exactly one step of the env for each action")
+        return seen
+
+    def _give(self, observation: Any) -> None:
+        self._last = copy.deepcopy(observation)
+        self._source.given = copy.deepcopy(observation)
+        self._source.taken = []
