@@ -52,7 +52,7 @@ template: |
     eval.every, eval.episodes, eval.max_steps, eval.video, eval.background
     checkpoint.every, .keep, .replay, resume, vecenv.step_timeout, vecenv.restarts
     algo.class, policy.class, callbacks, init_from   your own classes, or a model to start from
-    total_timesteps, seed, snapshot, hydra.run.dir
+    total_timesteps, seed, snapshot, vecnormalize, hydra.run.dir
     hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast, .preemptible
 
   `--cfg job` prints every key with its value, and `--hydra-help` lists Hydra's own flags.
