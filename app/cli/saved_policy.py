@@ -22,6 +22,7 @@ from ..devices.rendering import probe_rendering
 from ..devices.verification import PlacementMonitor
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
+from ..envs.time_limits import LIMIT, check_not_cut_short
 from ..errors import RequestError, suggest
 from ..hydra_adapter.job_settings import kept_variables, stored_code
 from ..hydra_adapter.overrides import parse_overrides, quoted
@@ -96,6 +97,8 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     fresh["env.kwargs"] = laid_over(stored["env"]["kwargs"] or {}, own.eval.kwargs)
     fresh["seed"] = UNSEEN_SEED + (own.seed == UNSEEN_SEED)
     config = check_values(overridden(overridden(stored, fresh), changes), run)
+    if any(key.endswith(LIMIT) for key in changes):
+        check_not_cut_short(config.eval_env)
     bearing = {k: v for k, v in changes.items() if is_under(k, ("env", "eval", "vecenv.wrappers"))}
     unseen = config.seed != own.seed
     on_own_env = config.env.id == own.env.id

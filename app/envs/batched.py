@@ -22,11 +22,12 @@ from .infos import (
     split_by_env,
 )
 from .make import Recipe, apply_wrappers
+from .own_rewards import OwnRewards
 from .resumable import ResumableBatch
 from .spaces import Space, parts
 from .state import layers_of, wrappers_of_member
 from .statistics import UPDATES, check_reachable
-from .vector import NumpyVector
+from .vector import NumpyVector, on_host
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class BatchedEnvs(ResumableBatch):
         self.vector: Vector = apply_wrappers(inner, recipe.env)
         if recipe.env.adapt_spaces:
             self.vector = AdaptBatch(self.vector)
+        self._own_rewards = self._beneath_normalisers()
         self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
         if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(self.vector):
             self._mode = AutoresetMode.DISABLED
@@ -77,6 +79,7 @@ class BatchedEnvs(ResumableBatch):
         except Exception as error:
             raise self.failure(error, 0, Phase.RESET) from None
         self.returns[:], self.lengths[:], self._resetting[:] = 0, 0, False
+        self._raw_rewards()  # of no episode
         self._check_finite()
         return dict(enumerate(split_by_env(info, len(self._indices))))
 
@@ -103,6 +106,8 @@ class BatchedEnvs(ResumableBatch):
             return "the envs do not return torch tensors"
         if self.vector is not self._inner:
             return "env.wrappers and env.adapt_spaces work on the host"
+        if self._own_rewards:
+            return "the returns are counted beneath a NormalizeReward"
         if self._mode != AutoresetMode.SAME_STEP:
             return "the envs do not reset in the step that ends their episodes"
         return None
@@ -137,13 +142,24 @@ class BatchedEnvs(ResumableBatch):
         count = wrappers.index(self._inner)
         return own + wrappers[:count], wrappers[count + 1 :]
 
+    def _beneath_normalisers(self) -> list[OwnRewards]:
+        """Count rewards beneath each env's own `NormalizeReward`, or else beneath the batch's."""
+        bare, *wrappers = reversed(layers_of(self._inner.env))
+        each = [OwnRewards.beneath(wrappers_of_member(bare, index)) for index in self._indices]
+        return list(filter(None, each if all(each) else [OwnRewards.beneath(wrappers)]))
+
+    def _raw_rewards(self) -> Any:
+        if not self._own_rewards:
+            return self._inner.raw_rewards
+        return np.ravel(on_host(tuple(each.take() for each in self._own_rewards)))
+
     def _step(self, actions: Any) -> StepInfos:
         arrays, resetting = self._arrays, self._resetting
         before = {i: copy_of(arrays.observations, i) for i in np.flatnonzero(resetting).tolist()}
         observations, rewards, terminated, truncated, info = self.vector.step(actions)
         write_all(arrays.observations, observations)
         arrays.rewards[:] = rewards
-        self.returns += np.where(resetting, 0, self._inner.raw_rewards)
+        self.returns += np.where(resetting, 0, self._raw_rewards())
         self.lengths += ~resetting
         self._check_finite()
         ended = np.logical_or(terminated, truncated) & ~resetting

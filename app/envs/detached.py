@@ -1,9 +1,12 @@
 """A copy of one wrapper that is cut off from its env, and is handed its observations instead."""
 
 import copy
+from collections.abc import Callable
+from numbers import Number
 from typing import Any, NoReturn
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.utils.seeding import np_random
 
 from .api import Env, ResetResult, StepResult, Wrapper
@@ -37,6 +40,8 @@ class _Source(gym.Env[Any, Any]):
         self.given: Any = None  # the observation to return
         self.taken: list[Any] = []  # the actions that it has been given
         self._lenient = lenient
+        # Unlike a method, a function is not copied with it.
+        self._read: Callable[[str], object] = lambda name: inner.get_wrapper_attr(name)
         self._np_random = np_random(0)[0]
 
     def reset(self, **_: Any) -> ResetResult:
@@ -55,9 +60,11 @@ class _Source(gym.Env[Any, Any]):
             raise NeedsEnv("draws random numbers")
         return self._np_random
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # asked for while it is copied
             raise AttributeError(name)
+        if self._lenient and isinstance(value := self._read(name), Number | str | np.ndarray):
+            return copy.copy(value)
         raise NeedsEnv(f"reads {name} from the env")
 
     def _unless_strict(self, blank: Any) -> Any:
@@ -68,13 +75,18 @@ class Detached:
     """A wrapper's own code and state, over no env. Copy it for each further env."""
 
     def __init__(self, layer: Wrapper, *, lenient: bool = False) -> None:
-        """A `lenient` one gets made-up rewards and infos, and random numbers."""
+        """A `lenient` one gets made-up rewards, random numbers, and copies of the env's numbers."""
         self.name = type(layer).__name__
         self._source = _Source(layer.env, lenient)
         beneath = {id(inner): self._source for inner in layers_of(layer.env)}
         self.layer: Any = copy.deepcopy(layer, beneath)
         self._action: Any = None
         self._last: Any = None
+
+    @property
+    def taken(self) -> Any:
+        """The action that the wrapper gave the env in its last step."""
+        return self._source.taken[0]
 
     def begin(self, observation: Any) -> Any:
         """Return what the wrapper makes of an episode's first observation."""
@@ -90,7 +102,7 @@ class Detached:
         spaces = self._source.observation_space, self._source.action_space
         trial = copy.deepcopy(self, {id(space): space for space in spaces})
         trial.observe(self._last)
-        return trial._source.taken[0]
+        return trial.taken
 
     def keep(self, action: Any) -> None:
         """Do as `act` does, for a wrapper that is known to pass actions on."""

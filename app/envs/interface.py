@@ -33,6 +33,7 @@ class Interface:
     frames: int = 1
     wrappers: tuple[Layer, ...] | None = None  # from the inside out; None if they are not known
     statistics: Statistics = field(default_factory=dict)
+    drawn: Statistics = field(default_factory=dict)  # what they may have drawn as they were made
     settings: State = field(default_factory=dict)  # the config's keys that make those wrappers
     env_keys: list[str] = field(default_factory=list)  # of the env's own spaces, in their order
     keys: list[str] = field(default_factory=list)  # of the policy's observations, in their order
@@ -169,8 +170,20 @@ class Interface:
             )
         if missing:
             wrapped.warn_once(f"The model was trained under {missing}, which this env lacks.")
+        for name, saved in self.statistics.items():
+            if not (training or saved["tried"]):
+                wrapped.warn_once(
+                    f"{name} starts as training left it, and is not frozen: it needs its env, or "
+                    "writes to a file or a global, so Berth cannot tell which are its statistics."
+                )
+        wrapped.load_drawn(self.drawn_for(config))
         wrapped.load(self.statistics, frozen=not training)
         return envs
+
+    def drawn_for(self, config: Config) -> Statistics:
+        """Return what the wrappers drew, unless the config now gives them other arguments."""
+        is_same = self.settings.get("env.wrappers") == config.written["env"]["wrappers"]
+        return self.drawn if is_same else {}
 
     def check_statistics(self, layers: list[Layer], *, training: bool) -> None:
         """Raise unless an env's wrappers and the model's statistics go together."""
@@ -237,13 +250,16 @@ class TrainingInterface:
     def now(self, *, ask_envs: bool = True) -> Interface:
         """Return it. Without `ask_envs`, the wrappers' statistics are those of the last call."""
         statistics = self._wrapped.read() if ask_envs else self._latest.statistics
+        drawn = self._wrapped.read_drawn() if ask_envs else self._latest.drawn
         live = self._model.get_vec_normalize_env()
         normalizer = None
         if live is not None:
             settings = {name: getattr(live, name) for name in vars(Normalize())}
             seen = {key: moments_in(each) for key, each in _running_moments(live).items()}
             normalizer = Normalizer(settings, seen, moments_in(live.ret_rms))
-        self._latest = replace(self._latest, statistics=statistics, normalizer=normalizer)
+        self._latest = replace(
+            self._latest, statistics=statistics, drawn=drawn, normalizer=normalizer
+        )
         return self._latest
 
 

@@ -1,14 +1,17 @@
-"""Find out which of a wrapper's attributes it learns from observations, by trying copies of it.
+"""Find out which of a wrapper's attributes are statistics, by trying copies of it.
 
-A running mean is learnt. A stack of frames or a filter is not: it soon forgets what it has seen.
+An attribute is a statistic if it outlasts a reset, and holding it still hardly changes what the
+wrapper does. A running mean is one. A filter or a stack of frames that is never cleared is not.
 """
 
+import contextlib
 import copy
 import dis
 import inspect
+import io
+import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -17,84 +20,156 @@ from gymnasium import Env, Space
 from gymnasium.spaces import Box
 
 from ..state.code import is_library, nested_code
+from ..state.kinds import attributes_of
+from .adapt import nested
 from .api import Wrapper
 from .detached import Detached
 from .seeds import global_states, seed_globals, set_global_states
+from .spaces import parts, parts_of
 
-_EARLY_STEPS = 20  # on which two copies see different observations
-_LATER_STEPS = 300  # on which all see the same, in a new episode
+_EPISODE = 25  # steps
+_SETTLING_EPISODES = 10
+_HARMLESS = 0.4  # a change in what it does, as a share of how much that varies from step to step
 _DEPTH = 6
+_CALLED = ("reset", "step", "observation", "action")
+_WRITING = frozenset({"open", "write", "write_text", "save", "savez", "savetxt", "dump"})
+
+Episode = Sequence[tuple[Any, Any]]  # an observation, and the action that came before it
 
 
-@dataclass(frozen=True)
-class Memory:
-    """How long a wrapper remembers."""
-
-    learns: bool  # whether earlier episodes were seen to bear on its observations
-    short: frozenset[str] = frozenset()  # the attributes that hold only recent steps
+class CannotTry(Exception):
+    """A wrapper needs its env, or has effects that no trial may have."""
 
 
-def memory_of(layer: Wrapper, made: Mapping[str, object], added: Sequence[str]) -> Memory:
-    """Try copies of a wrapper as it was `made`, without the attributes that were `added` since."""
-    if _reaches_out(type(layer)):
-        return Memory(False)
-    states = global_states()
-    try:
-        return _tried(layer, made, added)
-    except Exception:  # it is the user's code, and may need its env or anything else
-        return Memory(False)
-    finally:
-        set_global_states(states)
+class Trials:
+    """Plays made-up episodes on copies of one wrapper. Any method may raise `CannotTry`."""
+
+    def __init__(self, layer: Wrapper, made: Mapping[str, object]) -> None:
+        """`made` are the attributes that it had before training."""
+        self._layer, self._made = layer, made
+
+    def lasting(self, names: Collection[str]) -> set[str]:
+        """Name those of the attributes that a reset does not put back."""
+        with self._trying():
+            trained, [episode] = Detached(self._layer, lenient=True), self._episodes(1)
+            _play(trained, [episode])
+            lasting = set()
+            for name in names:
+                pair = [copy.deepcopy(trained), self._as_made(trained, [name])]
+                try:
+                    after = [_after_reset(each, episode[0][0], name) for each in pair]
+                except Exception:  # its first value does not go with the others', so it is used
+                    lasting.add(name)
+                    continue
+                if not _is_close(*after):
+                    lasting.add(name)
+            return lasting
+
+    def matter(self, names: Collection[str]) -> bool:
+        """Say whether it would act otherwise with these attributes as they were made."""
+        with self._trying():
+            trained, episodes = Detached(self._layer, lenient=True), self._episodes(2)
+            episodes[0] = [(self._small(seen), action) for seen, action in episodes[0]]
+            fresh = self._as_made(trained, names)
+            return not _is_close(_play(trained, episodes), _play(fresh, episodes))
+
+    def steady(self, names: Collection[str]) -> set[str]:
+        """Name those of the attributes that can be held still."""
+        with self._trying():
+            settled = self._as_made(Detached(self._layer, lenient=True), names)
+            episodes = self._episodes(_SETTLING_EPISODES + 2)
+            _play(settled, episodes[:-2])
+            free = _play(copy.deepcopy(settled), episodes[-2:])
+
+            def can_hold(held: Collection[str]) -> bool:
+                change = _play(copy.deepcopy(settled), episodes[-2:], held) - free
+                size = np.sqrt(np.mean(change**2, axis=0))
+                return bool((size <= _HARMLESS * free.std(axis=0) + 1e-6).all())
+
+            names = [name for name in names if not _counts_episodes(settled, episodes[0], name)]
+            if can_hold(names):
+                return set(names)
+            alone = [name for name in names if can_hold([name])]
+            return set(alone) if can_hold(alone) else set()
+
+    def _small(self, observation: Any) -> Any:
+        """Samples span a whole space, and would at once overwrite a running range."""
+        space = self._layer.env.observation_space
+        values = parts_of(space, observation)
+        for path, part in parts(space):
+            if isinstance(part, Box):
+                values[path] = np.clip(values[path] / 1000, part.low, part.high).astype(part.dtype)
+        return nested(space, iter(values.values()))
+
+    def _as_made(self, trained: Detached, names: Collection[str]) -> Detached:
+        result = copy.deepcopy(trained)
+        for name in names:
+            vars(result.layer).pop(name, None)
+            if name in self._made:
+                vars(result.layer)[name] = copy.deepcopy(self._made[name])
+        return result
+
+    def _episodes(self, count: int) -> list[Episode]:
+        observations = copy.deepcopy(self._layer.env.observation_space)
+        actions = copy.deepcopy(self._layer.action_space)
+        observations.seed(0)
+        actions.seed(0)
+        return [
+            [(observations.sample(), actions.sample()) for _ in range(_EPISODE)]
+            for _ in range(count)
+        ]
+
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        if _reaches_out(type(self._layer)):
+            raise CannotTry
+        states, logged = global_states(), logging.root.manager.disable
+        logging.disable()
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
+                yield
+        except Exception as error:  # it is the user's code, and may need its env or anything else
+            raise CannotTry from error
+        finally:
+            logging.disable(logged)
+            set_global_states(states)
 
 
-def _tried(layer: Wrapper, made: Mapping[str, object], added: Sequence[str]) -> Memory:
-    fresh = Detached(layer, lenient=True)
-    vars(fresh.layer).update(copy.deepcopy(made))
-    for name in added:
-        del vars(fresh.layer)[name]
-    observations = copy.deepcopy(layer.env.observation_space)
-    actions = copy.deepcopy(layer.action_space)
-    observations.seed(0)
-    actions.seed(0)
-    action = actions.sample()
-    later = [_wide_sample(observations)] * _LATER_STEPS
-    early = [[_wide_sample(observations) for _ in range(_EARLY_STEPS)] for _ in range(2)]
-    one, of_one = _after(fresh, [early[0], later], action)
-    other, _ = _after(fresh, [early[1], later], action)
-    _, without_past = _after(fresh, [later], action)
-    short = frozenset(
-        name
-        for name, value in without_past.items()
-        if not _is_close(value, made.get(name)) and _is_close(value, of_one.get(name))
-    )
-    return Memory(not _is_close(one, other), short)
-
-
-def _wide_sample(space: Space[Any]) -> Any:
-    """Gymnasium draws unbounded values from a narrow normal, which a running range would hide."""
-    value = space.sample()
-    if isinstance(space, Box) and not (space.bounded_below | space.bounded_above).any():
-        return value * space.dtype.type(100)
-    return value
-
-
-def _after(
-    fresh: Detached, episodes: Sequence[Sequence[Any]], action: Any
-) -> tuple[Any, dict[str, Any]]:
-    """Play episodes on a copy, and return its last observation and its attributes."""
-    trial = copy.deepcopy(fresh)
+def _play(trial: Detached, episodes: Sequence[Episode], held: Collection[str] = ()) -> np.ndarray:
+    """Return a row for each step, of the observation and the action that the wrapper gave."""
     seed_globals(0)
-    for first, *rest in episodes:
+    values = copy.deepcopy({name: vars(trial.layer)[name] for name in held})
+    rows = []
+    for (first, _), *rest in episodes:
         trial.begin(first)
-        for observation in rest:
+        for observation, action in rest:
+            vars(trial.layer).update(copy.deepcopy(values))
             trial.keep(action)
             seen = trial.observe(observation)
-    return seen, vars(trial.layer)
+            rows.append(numbers_in([seen, trial.taken]))
+        vars(trial.layer).update(copy.deepcopy(values))
+    return np.array(rows)
+
+
+def _after_reset(trial: Detached, observation: Any, name: str) -> object:
+    seed_globals(0)
+    trial.begin(observation)
+    return vars(trial.layer).get(name)
+
+
+def _counts_episodes(settled: Detached, episode: Episode, name: str) -> bool:
+    """Such a number may choose each episode's data, and must go on."""
+    trial = copy.deepcopy(settled)
+    before = _after_reset(trial, episode[0][0], name)
+    trial.keep(episode[1][1])
+    trial.observe(episode[1][0])
+    stays = isinstance(before, int) and before == vars(trial.layer)[name]
+    return stays and before != _after_reset(trial, episode[0][0], name)
 
 
 def _is_close(one: object, other: object) -> bool:
     first, second = numbers_in(one), numbers_in(other)
-    return first.shape == second.shape and np.allclose(first, second, 1e-5, 1e-7, equal_nan=True)
+    return first.shape == second.shape and np.allclose(first, second, 1e-6, 1e-8, equal_nan=True)
 
 
 def numbers_in(value: Any, depth: int = _DEPTH) -> np.ndarray:
@@ -105,32 +180,35 @@ def numbers_in(value: Any, depth: int = _DEPTH) -> np.ndarray:
         value = value.detach().cpu().double().numpy()
     if isinstance(value, Number | np.ndarray) and np.asarray(value).dtype.kind in "biuf":
         return np.asarray(value, float).ravel()
-    parts: Any
+    held: Any
     if isinstance(value, Mapping):
-        parts = value.values()
+        held = value.values()
     elif isinstance(value, list | tuple | deque):
-        parts = value
+        held = value
     else:
-        parts = getattr(value, "__dict__", {}).values()
-    found = [numbers_in(part, depth - 1) for part in parts if depth]
+        held = attributes_of(value, "object").values()
+    found = [numbers_in(part, depth - 1) for part in held if depth]
     return np.concatenate([np.zeros(0), *found])
 
 
 def _reaches_out(wrapper: type) -> bool:
-    """Say whether a wrapper's methods may write to a file or a global, which no trial may do."""
-    for base in wrapper.__mro__:
-        if is_library(base.__module__):
-            continue
-        for name, method in vars(base).items():
-            if name != "__init__" and inspect.isfunction(method) and _names_state(method, set()):
+    """Say whether a wrapper's steps may write to a file or a global."""
+    own = [base for base in wrapper.__mro__ if not is_library(base.__module__)]
+    names = list(_CALLED)
+    for name in names:
+        for method in (vars(base).get(name) for base in own):
+            if not inspect.isfunction(method):
+                continue
+            if _names_state(method, set()):
                 return True
+            names += [each for each in method.__code__.co_names if each not in names]
     return False
 
 
 def _names_state(function: Any, seen: set[object]) -> bool:
     seen.add(function)
     for code in nested_code(function.__code__):
-        if not {"open", "print", "write", "write_text", "save"}.isdisjoint(code.co_names):
+        if _WRITING.intersection(code.co_names):
             return True
         for instruction in dis.get_instructions(code):
             if instruction.opname == "STORE_GLOBAL":
@@ -142,7 +220,7 @@ def _names_state(function: Any, seen: set[object]) -> bool:
 
 
 def _is_state(value: object, seen: set[object]) -> bool:
-    if value is None or isinstance(value, Number | str | tuple | np.ndarray):
+    if value is None or isinstance(value, Number | str | tuple | np.ndarray | logging.Logger):
         return False
     if inspect.ismodule(value):
         return not is_library(value.__name__)

@@ -19,6 +19,8 @@ from .api import NEW_API, Env, ResetResult, StepResult, Wrapper, check_first_res
 from .arrays import as_number
 from .naming import find_env, spec_for
 from .own_files import OwnFiles
+from .own_rewards import OwnRewards
+from .state import layers_of
 from .time_limits import lift_shorter_limits, make_with_all
 from .wrappers import ActionMasker, AtariGame, MaskReporter, emulator_arguments
 
@@ -79,6 +81,7 @@ class EpisodeMeter(Wrapper):
         self.latest: Any = None  # the env's own last observation
         self.has_ended = False  # whether the env's own last step ended its episode
         self.refuses_reset = False
+        self._own_rewards = OwnRewards.beneath(layers_of(env)[-2::-1])
         self.recorder: Any = None  # an `EpisodeRecorder`, if the user's wrappers are above this
 
     def at_first_results(self) -> bool:
@@ -101,6 +104,8 @@ class EpisodeMeter(Wrapper):
             self.recorder.begin(arguments)
         result = self.env.reset(**arguments)
         self.latest = result[0]
+        if self._own_rewards:
+            self._own_rewards.take()
         return result
 
     def step(self, action: Any) -> StepResult:
@@ -109,10 +114,13 @@ class EpisodeMeter(Wrapper):
         result = self.env.step(action)
         self.latest, self.has_ended = result[0], result[2] or result[3]
         try:
-            self._return += float(result[1])
+            reward = float(result[1])
         except (TypeError, ValueError):
-            result = result[0], as_number(result[1], "a reward"), *result[2:]
-            self._return += float(result[1])
+            reward = as_number(result[1], "a reward")
+            result = result[0], reward, *result[2:]
+        if self._own_rewards:
+            reward = as_number(self._own_rewards.take(), "a reward")
+        self._return += reward
         self._length += 1
         return result
 

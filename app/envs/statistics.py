@@ -9,7 +9,8 @@ import inspect
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Integral, Number
 from typing import Any
 
 import gymnasium as gym
@@ -18,22 +19,23 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from ..errors import RequestError
 from ..runs.checkpoints import State
-from ..state.code import TRANSPARENT, package_of
+from ..state.code import TRANSPARENT, is_library, package_of
 from ..state.keeper import copy_value, value_of
 from ..state.rebuild import is_same
 from .adapt import AdaptBatch, AdaptSpaces
 from .effects import Effect, effect_of
-from .learning import Memory, memory_of, numbers_in
+from .learning import CannotTry, Trials, numbers_in
 from .spaces import parts
 from .state import not_state, wrappers_in
 
-# By wrapper: `attributes` (as `copy_value` has them), `moments` (by path), and `frozen`, which is
-# false where Berth cannot tell the statistics from the wrapper's other state.
+# By wrapper: `attributes` (as `copy_value` has them), `moments` (by path), the names of those that
+# are `frozen` in play, and whether the wrapper could be `tried` to find them.
 Statistics = dict[str, State]
 
 MOMENTS = ("mean", "var", "count")
 UPDATES = "update_running_mean"  # Gymnasium's switch
 _METHODS = ("reset", "step", "step_wait")
+_DRAWING = frozenset({"random", "default_rng", "rand", "randn", "randperm", "normal", "Linear"})
 _MOST_NUMBERS = 2**21  # in one attribute; more are a network or a data set
 
 
@@ -56,8 +58,12 @@ class Layer:
 
 @dataclass
 class _Watch:
-    made: dict[str, State]  # a wrapper's attributes before training
-    memory: Memory | None = None  # once it has been tried
+    """What is known of one wrapper of env 0."""
+
+    made: dict[str, State]  # its attributes before training
+    lasting: dict[str, bool] = field(default_factory=dict)  # whether each outlasts a reset
+    matter: bool = False  # whether those have been seen to bear on what it does
+    steady: dict[frozenset[str], set[str]] = field(default_factory=dict)
 
 
 _watches: weakref.WeakKeyDictionary[object, _Watch] = weakref.WeakKeyDictionary()
@@ -81,7 +87,7 @@ def survey(env: Any) -> list[Layer]:
     layers = []
     for name, wrapper in named_wrappers(env).items():
         effect = _effect(wrapper)
-        watched = effect.observations and _may_learn(wrapper)
+        watched = (effect.observations or effect.actions) and _may_learn(wrapper)
         is_gymnasiums = any(b.__name__ == "NormalizeObservation" for b in type(wrapper).__mro__)
         normalises = is_gymnasiums and bool(getattr(wrapper, UPDATES, False))
         layer = Layer(
@@ -101,7 +107,9 @@ def _effect(wrapper: Any) -> Effect:
 
 def _may_learn(wrapper: object) -> bool:
     is_stock = package_of(type(wrapper).__module__) in TRANSPARENT
-    return not is_stock or hasattr(type(wrapper), UPDATES)
+    function = vars(wrapper).get("func")  # of Gymnasium's TransformObservation
+    has_object = function is not None and not inspect.isroutine(function)
+    return not is_stock or has_object or hasattr(type(wrapper), UPDATES)
 
 
 def check_reachable(env_id: str, learning: Sequence[bool]) -> None:
@@ -124,46 +132,90 @@ def read_statistics(env: Any, names: Sequence[str]) -> Statistics:
 
 
 def _learnt(wrapper: Any) -> State | None:
-    if wrapper not in _watches:
-        _watches[wrapper] = _Watch(copied_attributes(wrapper))
-    watch = _watches[wrapper]
     now = copied_attributes(wrapper)
+    watch = _watches.setdefault(wrapper, _Watch(now))
     changed = [name for name in now if not same_copy(now[name], watch.made.get(name))]
-    running = {path[0] for path in _moments_of(wrapper)}.intersection(changed)
-    others = [name for name in changed if name not in running]
-    frozen = True
-    if not isinstance(wrapper, gym.Wrapper):
-        others = _common_to_batch(wrapper, others)
-    elif others:
-        if watch.memory is None:
-            made = {name: value_of(each) for name, each in watch.made.items()}
-            watch.memory = memory_of(wrapper, made, [name for name in now if name not in made])
-        others = [name for name in others if name not in watch.memory.short]
-        if not watch.memory.learns:
-            others = _possibly_statistics(wrapper, others)
-            frozen = not others
-    attributes = {name: now[name] for name in (*sorted(running), *others)}
-    if not attributes:
+    if not changed:
         return None
-    return {"attributes": attributes, "moments": {}, "frozen": frozen}
+    tried = True
+    if not isinstance(wrapper, gym.Wrapper):
+        kept, frozen = _common_to_batch(wrapper, changed)
+    else:
+        try:
+            kept, frozen = _found_by_trial(wrapper, changed, watch)
+        except CannotTry:
+            kept, frozen = _presumed(wrapper, changed)
+            tried = kept == frozen
+    if not kept:
+        return None
+    attributes = {name: now[name] for name in sorted(kept)}
+    return {"attributes": attributes, "moments": {}, "frozen": sorted(frozen), "tried": tried}
 
 
-def _common_to_batch(wrapper: Any, names: Sequence[str]) -> list[str]:
+def _found_by_trial(wrapper: Any, changed: list[str], watch: _Watch) -> tuple[set[str], set[str]]:
+    """Return the attributes to save, and those of them to freeze."""
+    if type(wrapper) is gym.wrappers.NormalizeObservation:
+        return {"obs_rms"}.intersection(changed), {"obs_rms"}
+    trials = Trials(wrapper, {name: value_of(each) for name, each in watch.made.items()})
+    new = [name for name in changed if name not in watch.lasting]
+    if new:
+        watch.lasting |= dict.fromkeys(new, False) | dict.fromkeys(trials.lasting(new), True)
+    kept = frozenset(name for name in changed if watch.lasting[name])
+    watch.matter = watch.matter or (bool(kept) and trials.matter(kept))
+    if not watch.matter:
+        return set(), set()
+    if kept not in watch.steady:
+        watch.steady[kept] = trials.steady(sorted(kept))
+    return set(kept), watch.steady[kept]
+
+
+def _presumed(wrapper: object, changed: list[str]) -> tuple[set[str], set[str]]:
+    """Keep all, unless they are only counters. Freeze the running moments that no reset names."""
+    values = [vars(wrapper)[name] for name in changed]
+    if not (numbers_in(values) % 1).any():
+        return set(), set()
+    reset = getattr(type(wrapper), "reset", None)
+    names = reset.__code__.co_names if inspect.isfunction(reset) else ()
+    running = {path[0] for path in _moments_of(wrapper)}.intersection(changed)
+    return set(changed), running.difference(names)
+
+
+def _common_to_batch(wrapper: Any, changed: list[str]) -> tuple[set[str], set[str]]:
     """A batch has its episodes' state in a row for each env, so any other array is a statistic."""
     inner = getattr(wrapper, "env", None) or wrapper.venv
     space = getattr(inner, "single_observation_space", inner.observation_space)
     shapes = {part.shape for _, part in parts(space)}
-    values = {name: vars(wrapper)[name] for name in names}
-    arrays = [name for name, value in values.items() if getattr(value, "shape", None) in shapes]
-    counters = [name for name, value in values.items() if isinstance(value, int | float)]
-    return [*arrays, *counters] if arrays else []
+    values = {name: vars(wrapper)[name] for name in changed}
+    frozen = {path[0] for path in _moments_of(wrapper)}.intersection(changed)
+    frozen |= {name for name, value in values.items() if getattr(value, "shape", None) in shapes}
+    numbers = {name for name, value in values.items() if isinstance(value, Number)}
+    if frozen:
+        return frozen | numbers, frozen | numbers
+    has_fractions = any(not isinstance(values[name], Integral) for name in numbers)
+    return (numbers, numbers) if has_fractions else (set(), set())
 
 
-def _possibly_statistics(wrapper: object, names: Sequence[str]) -> list[str]:
-    """Leave out logs, and leave all out if the rest are only counters."""
-    values = {name: vars(wrapper)[name] for name in names}
-    kept = [name for name, value in values.items() if not isinstance(value, list | deque)]
-    return kept if any((numbers_in(values[name]) % 1).any() for name in kept) else []
+def read_drawn(env: Any, names: Sequence[str]) -> Statistics:
+    """Return the arrays of added wrappers whose constructors may have drawn them at random."""
+    _, added = wrappers_in(env)
+    drawn = {}
+    for name, wrapper in named_wrappers(env).items():
+        if name not in names or wrapper not in added or not _draws(type(wrapper)):
+            continue
+        made = _watches[wrapper].made
+        constants = {
+            attribute: copied
+            for attribute, copied in copied_attributes(wrapper).items()
+            if same_copy(copied, made.get(attribute))
+        }
+        drawn[name] = {"attributes": constants, "moments": {}, "frozen": [], "tried": True}
+    return drawn
+
+
+def _draws(wrapper: type) -> bool:
+    own = (base for base in wrapper.__mro__ if not is_library(base.__module__))
+    constructors = filter(inspect.isfunction, (vars(base).get("__init__") for base in own))
+    return any(_DRAWING.intersection(each.__code__.co_names) for each in constructors)
 
 
 def copied_attributes(wrapper: object) -> dict[str, State]:
@@ -239,7 +291,12 @@ def of_normalize_observation(moments: Mapping[str, Sequence[State]]) -> Statisti
     """Return the statistics of Gymnasium's wrappers, by name, from each env's moments."""
     fresh = {"obs_rms": copy_value(RunningMeanStd())}  # type: ignore[no-untyped-call]
     return {
-        name: {"attributes": fresh, "moments": {"obs_rms": pooled(each)}, "frozen": True}
+        name: {
+            "attributes": fresh,
+            "moments": {"obs_rms": pooled(each)},
+            "frozen": ["obs_rms"],
+            "tried": True,
+        }
         for name, each in moments.items()
     }
 
@@ -255,20 +312,32 @@ def load_statistics(env: Any, statistics: Statistics, frozen: bool) -> None:
         for path, running in _moments_of(wrapper).items():
             vars(running).update(copy.deepcopy(saved["moments"].get("/".join(path), {})))
         if frozen:
-            _freeze(wrapper, values, pins=saved["frozen"])
+            _freeze(wrapper, saved["frozen"])
 
 
-def _freeze(wrapper: Any, values: Mapping[str, object], pins: bool) -> None:
-    others = dict(values)
+def load_drawn(env: Any, drawn: Statistics) -> None:
+    """Give an env's wrappers what their namesakes drew, as if they had been made with it."""
+    load_statistics(env, drawn, frozen=False)
+    for name, wrapper in named_wrappers(env).items():
+        if name in drawn and wrapper in _watches:
+            _watches[wrapper].made |= drawn[name]["attributes"]
+
+
+def _freeze(wrapper: Any, names: Sequence[str]) -> None:
     if hasattr(type(wrapper), UPDATES):
         setattr(wrapper, UPDATES, False)
     for path, running in _moments_of(wrapper).items():
-        if path[0] in values:
+        if path[0] in names:
             running.update = _learn_nothing
-            others.pop(path[0], None)
-    if pins and others:
+    if names and _may_learn_unasked(wrapper):
+        values = copy.deepcopy({name: vars(wrapper)[name] for name in names})
         for method in filter(lambda name: hasattr(wrapper, name), _METHODS):
-            setattr(wrapper, method, Pinned(wrapper, method, copy.deepcopy(others)))
+            setattr(wrapper, method, Pinned(wrapper, method, values))
+
+
+def _may_learn_unasked(wrapper: object) -> bool:
+    is_stock = package_of(type(wrapper).__module__) in TRANSPARENT
+    return not (is_stock and hasattr(type(wrapper), UPDATES))
 
 
 def thaw(env: Any, statistics: Statistics) -> None:

@@ -83,6 +83,19 @@ def lift_shorter_limits(wrapped: Env, made: Env, config: EnvConfig) -> None:
             layer._max_episode_steps = sys.maxsize  # a wrapper between them may repeat actions
 
 
+def check_not_cut_short(config: EnvConfig) -> None:
+    """Refuse a limit for evaluation that a shorter `TimeLimit` in the wrappers would undo."""
+    typed = config.kwargs.get(LIMIT)
+    for name, arguments in config.wrappers:
+        shorter: Any = arguments.get(LIMIT)
+        is_limit = name.endswith("TimeLimit") and isinstance(shorter, int)
+        if is_limit and isinstance(typed, int) and shorter < typed:
+            raise RequestError(
+                f"A {LIMIT} of {typed:,} would not take effect, since env.wrappers has a "
+                f"TimeLimit of {shorter:,}. Set that limit with env.kwargs.{LIMIT} instead."
+            )
+
+
 def declared_limit(env: Any) -> int:
     """Return the most steps that an env says an episode can have, or 0 if it does not say."""
     own, added = wrappers_in(env)

@@ -14,8 +14,10 @@ from .group import own_keys
 from .statistics import (
     Layer,
     Statistics,
+    load_drawn,
     load_statistics,
     pooled,
+    read_drawn,
     read_moments,
     read_statistics,
     survey,
@@ -66,6 +68,16 @@ class WrappedEnvs:
         if statistics:
             self._of_all("change", load_statistics, statistics, frozen)
             load_statistics(self.envs, statistics, frozen)
+
+    def read_drawn(self) -> Statistics:
+        """Return what env 0's wrappers may have drawn at random as they were made."""
+        drawn: Statistics = self._of_first(read_drawn, self._watched) if self._watched else {}
+        return drawn
+
+    def load_drawn(self, drawn: Statistics) -> None:
+        """Give that to every env's wrappers."""
+        if drawn:
+            self._of_all("change", load_drawn, drawn)
 
     def thaw(self, statistics: Statistics) -> None:
         """Let the wrappers that have these statistics learn again."""

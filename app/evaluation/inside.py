@@ -27,6 +27,7 @@ from ..models.model_file import class_name
 
 INSIDE, OUTSIDE = "inside", "outside"
 STEPS = 100
+_IS_OWN = "has learnt statistics, and is a part of the env and not of env.wrappers"
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -36,6 +37,9 @@ def goes_inside(asked: object, interface: Interface, config: Config) -> bool:
         raise RequestError(f"wrappers={asked}: expected inside or outside.")
     layers = interface.outside() if interface.wrappers is not None else _from_config(config)
     names = list(dict.fromkeys([*(layer.name for layer in layers), *interface.statistics]))
+    for layer in layers:
+        if layer.own and asked != OUTSIDE:
+            raise cannot_go_in(layer.name, _IS_OWN)
     if names and asked is None:
         raise RequestError(
             f"This policy was trained under {', '.join(names)}, which may change its observations "
@@ -45,6 +49,8 @@ def goes_inside(asked: object, interface: Interface, config: Config) -> bool:
         )
     if asked != INSIDE or not names:
         return False
+    if config.env.atari:
+        raise cannot_go_in("Atari's preprocessing", "repeats actions, and reads the emulator")
     of_batch = [class_name(name) for name, _ in config.vecenv.wrappers]
     for name in names:
         if name in of_batch or config.vecenv.batched:
@@ -123,8 +129,7 @@ class InsideWrappers:
         self.wrappers = []
         for layer in survey(env):
             if layer.own and layer.name in interface.statistics:
-                reason = "has learnt statistics, and is a part of the env and not of env.wrappers"
-                raise cannot_go_in(layer.name, reason)
+                raise cannot_go_in(layer.name, _IS_OWN)
             if layer.changes and not layer.own:
                 self.wrappers.append(Checked(layer, _detached(named[layer.name], layer.name)))
         _, added = wrappers_in(env)

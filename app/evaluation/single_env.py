@@ -13,7 +13,7 @@ from ..envs.interface import Interface
 from ..envs.make import make_env
 from ..envs.own_files import OwnFiles
 from ..envs.pool import filmed_apart, start_pool
-from ..envs.statistics import load_statistics, survey
+from ..envs.statistics import load_drawn, load_statistics, survey
 from ..envs.vecenv import vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..errors import RequestError
@@ -26,6 +26,7 @@ def single_env(config: Config, interface: Interface) -> Env:
     with OwnFiles.of(config).left_to_training():
         env, _ = make_env(filmed_apart(config.eval_env), config.algo.uses_masks)
     interface.check_statistics(survey(env), training=False)
+    load_drawn(env, interface.drawn_for(config))
     load_statistics(env, interface.statistics, frozen=True)
     return env
 
@@ -46,6 +47,7 @@ class _OneOfBatch(gym.Env[Any, Any]):
         with OwnFiles.of(config).left_to_training():
             wrapped = WrappedEnvs(self._bare, config)
         interface.check_statistics(wrapped.layers, training=False)
+        wrapped.load_drawn(interface.drawn_for(config))
         wrapped.load(interface.statistics, frozen=True)
         self._envs = wrapped.envs
         self.observation_space = self._envs.observation_space

@@ -19,6 +19,7 @@ from ..config.rules import checked_config
 from ..config.schema import RUN_FOLDER, Config, Values
 from ..config.suites import check_env_id
 from ..config.variables import filled
+from ..envs.time_limits import LIMIT, check_not_cut_short
 from ..errors import RequestError, check_extra
 from ..models.model_file import WRAPPER_KEYS, ModelFile, class_name
 from ..tracking.wandb import check_settings
@@ -128,6 +129,8 @@ def check_request(composed: DictConfig, values: Callable[[], Values] | None = No
         config = check_values(values() if values else to_store(composed))
         if config.init_from and not config.resume:  # a resume has its own copy
             _check_warm_start(config, as_written(composed.hydra.overrides.task))
+        if LIMIT in config.eval.kwargs and not config.resume:
+            check_not_cut_short(config.eval_env)
         if config.vecnormalize and not config.init_from:
             raise RequestError(
                 "vecnormalize names the statistics of a model, for init_from or `berth evaluate`. "

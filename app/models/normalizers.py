@@ -1,6 +1,7 @@
 """Find and read the `VecNormalize` file that belongs to an SB3 model, without running its code."""
 
 import base64
+import contextlib
 import copy
 import io
 import json
@@ -8,7 +9,7 @@ import logging
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,7 @@ class _Traces:
     # An off-policy algorithm without a normaliser has in `raw` the observations one step earlier.
     off_policy: bool = False
     space: Any = None
+    started: int | None = None  # when its last `learn` began
 
     @classmethod
     def of(cls, model: Path) -> "_Traces":
@@ -128,7 +130,9 @@ class _Traces:
             return _DataUnpickler(io.BytesIO(base64.b64decode(stored[":serialized:"]))).load()
 
         seen, raw = _by_key(unpickled("_last_obs")), _by_key(unpickled("_last_original_obs"))
-        return cls(seen, raw, "buffer_size" in data, unpickled("observation_space"))
+        return cls(
+            seen, raw, "buffer_size" in data, unpickled("observation_space"), data.get("start_time")
+        )
 
     def was_normalised(self) -> bool | None:
         """Say whether the model was trained under `VecNormalize`, or None if these do not tell."""
@@ -143,6 +147,10 @@ class _Traces:
             if _is_outside(seen, spaces[key]) and not _is_outside(self.raw[key], spaces[key]):
                 return True
         return None
+
+    def is_of_same_run(self, other: "_Traces") -> bool:
+        """Say whether two zips were saved by one training. On-policy, `raw` is its first reset."""
+        return self.started == other.started or _distance(self.raw, other.raw) == 0
 
     def closeness(self, normalizer: Normalizer) -> float:
         """Return how far normalising leaves `raw` from `seen`, as a share of how far it was."""
@@ -185,6 +193,11 @@ def find_normalizer(model: Path, zoo_says: bool | None) -> Path | None:
             )
         log.info("%s shows no sign of VecNormalize. If it had one, give vecnormalize=PATH.", model)
         return None
+    strangers = [other for other in _neighbours(model) if not traces.is_of_same_run(other)]
+    for path in list(fitting):
+        is_theirs = any(_were_saved_together(other, *read[path]) for other in strangers)
+        if is_theirs and not _were_saved_together(traces, *read[path]):
+            fitting.remove(path)
     named = [
         path for path in fitting if path.parent.name == model.stem or _core(path) == _core(model)
     ]
@@ -200,6 +213,12 @@ def find_normalizer(model: Path, zoo_says: bool | None) -> Path | None:
         f"{model} was trained under VecNormalize, and needs those statistics, but {problem}. "
         f"{beside} {_REMEDY}".replace("  ", " ")
     )
+
+
+def _neighbours(model: Path) -> Iterator[_Traces]:
+    for path in model.parent.glob("*.zip"):
+        with contextlib.suppress(Exception):  # it need not be a model
+            yield _Traces.of(path)
 
 
 def _candidates(model: Path) -> list[Path]:

@@ -78,6 +78,22 @@ def test_evaluate_plays_other_episodes_than_training_did(tmp_path):
     assert len(own | unseen) == 20
 
 
+@pytest.mark.parametrize(
+    "name", ["scaled_rewards", "scaled_rewards_each", "scaled_rewards_together"]
+)
+def test_returns_are_counted_beneath_a_normaliser_in_the_envs_function(tmp_path, name):
+    batched = ["vecenv=native"] * (name != "scaled_rewards")
+    model = saved_run(tmp_path, f"env=my_wrappers:{name}", *TINY, "vecenv.n_envs=2", *batched)
+    assert {episode["r"] for episode in model.ep_info_buffer} == {5}
+    assert [episode.reward for episode in played(tmp_path, *batched)] == [5] * 10
+
+
+def test_a_longer_limit_for_evaluation_that_a_wrapper_would_undo_is_refused(tmp_path):
+    saved_run(tmp_path, "env=Pendulum-v1", *TINY, limit(30), steps=0)
+    with pytest.raises(BerthError, match="of 40 would not take effect"):
+        played(tmp_path, "env.kwargs.max_episode_steps=40")
+
+
 def test_masks_may_come_one_array_to_a_part(tmp_path):
     task = "env=my_wrappers:Shelves", "algo=maskable_ppo", *TINY
     saved_run(tmp_path, *task, "vecenv.n_envs=3")

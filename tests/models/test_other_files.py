@@ -123,6 +123,17 @@ def test_among_several_files_the_models_own_is_taken_or_asked_for(tmp_path):
     assert ModelFile.read(path).normalizer(None) == tmp_path / "c.pkl"
 
 
+def test_statistics_that_another_run_saved_are_not_taken_but_later_ones_of_its_own_are(tmp_path):
+    first, second = (theirs(PPO, "normalise", seed=seed) for seed in (1, 2))
+    first.save(tmp_path / "first.zip")
+    second.save(tmp_path / "best_model.zip")
+    second.learn(16, reset_num_timesteps=False).save(tmp_path / "second.zip")
+    second.env.save(tmp_path / "vecnormalize.pkl")
+    assert ModelFile.read(tmp_path / "best_model.zip").normalizer(None).name == "vecnormalize.pkl"
+    with pytest.raises(BerthError, match="no file beside it holds its own"):
+        ModelFile.read(tmp_path / "first.zip").normalizer(None)
+
+
 def test_a_file_of_statistics_runs_no_code(tmp_path):
     theirs().save(tmp_path / "model.zip")
     (tmp_path / "odd.pkl").write_bytes(f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode())

@@ -26,14 +26,17 @@ NORMALIZE = f"{STOCK}NormalizeObservation"
 RESCALE = f"{{{STOCK}RescaleAction:{{min_action:0,max_action:1}}}}"
 IN_ONNX = (
     *(NORMALIZE, RESCALE, f"{STOCK}FlattenObservation", f"{STOCK}NormalizeReward"),
-    *(f"my_wrappers.{name}" for name in ("Features", "Welford", "Halved", "Shaped")),
+    *(f"my_wrappers.{name}" for name in ("Features", "Welford", "Halved", "Shaped", "Projected")),
 )
 STATEFUL = (
     *(
         f"{{{STOCK}FrameStackObservation:{{stack_size:2}}}}",
         f"{{{STOCK}DelayObservation:{{delay:1}}}}",
     ),
-    *("my_wrappers.Peak", "my_wrappers.Lagged"),
+    *(
+        f"my_wrappers.{name}"
+        for name in ("Peak", "Lagged", "Change", "Windowed", "EachEpisode", "Ramp")
+    ),
 )
 UNSHRUNK = (Phase.explicit, Phase.generate)  # each example trains
 
@@ -119,9 +122,11 @@ def assert_same_everywhere(folder, model, onnx=False, **arm):
     assert any(each.reward for each in episodes)
 
 
-@settings(max_examples=12, phases=UNSHRUNK)
+@settings(max_examples=8, phases=UNSHRUNK)
 @given(stacks(IN_ONNX + STATEFUL))
 @example(([STATEFUL[0], "my_wrappers.Peak", "my_wrappers.Lagged"], "true", 2, "ppo"))
+@example(([f"my_wrappers.{name}" for name in ("Windowed", "Change", "Ramp")], "false", 1, "ppo"))
+@example((["my_wrappers.Projected", "my_wrappers.EachEpisode"], "false", 1, "sac"))
 def test_any_stack_acts_the_same_in_python(tmp_path_factory, stack):
     folder = tmp_path_factory.mktemp("run")
     assert_same_everywhere(folder, train(folder, *stack))
@@ -201,7 +206,15 @@ def test_only_what_a_wrapper_learns_is_frozen(tmp_path):
     assert centre[0] > 10
     assert (env.step(np.zeros(2, np.float32))[0] != first).all()
     np.testing.assert_array_equal(env.centre, centre)
-    assert list(Run(tmp_path).policy(wrappers="outside").interface.statistics) == ["Welford"]
+    statistics = Run(tmp_path).policy(wrappers="outside").interface.statistics
+    assert [each["frozen"] for each in statistics.values()] == [[], ["centre", "seen"]]
+
+
+def test_an_object_that_a_stock_wrapper_calls_may_learn_too(tmp_path):
+    model = train(tmp_path, ["my_wrappers.centred"])
+    [trained], env = model.env.get_attr("func"), Run(tmp_path).make_env()
+    env.reset()
+    np.testing.assert_array_equal(env.func.centre, trained.centre)
 
 
 def test_the_moments_of_all_training_envs_are_pooled(tmp_path):
@@ -220,6 +233,7 @@ def test_the_moments_of_all_training_envs_are_pooled(tmp_path):
         "env=my_wrappers:normalised_arms vecenv=native",
         f"env=my_wrappers:arms vecenv=native env.wrappers=[{STOCK}vector.NormalizeObservation]",
         "env=my_wrappers:Arm vecenv=dummy vecenv.wrappers=[my_wrappers.VecCentred]",
+        "env=my_wrappers:Arm vecenv=dummy vecenv.wrappers=[my_wrappers.VecScaled]",
     ],
 )
 def test_statistics_are_kept_wherever_their_wrapper_lies(tmp_path, overrides):
@@ -230,9 +244,9 @@ def test_statistics_are_kept_wherever_their_wrapper_lies(tmp_path, overrides):
     for _ in range(4):
         env.step(np.ones(2, np.float32))
     np.testing.assert_array_equal(env.reset(seed=1)[0], first)
-    with pytest.raises(BerthError, match="wrappers=inside"):
+    with pytest.raises(BerthError, match="wrappers=outside"):
         Run(tmp_path).policy()
-    with pytest.raises(BerthError, match=r"(NormalizeObservation|VecCentred) cannot go inside"):
+    with pytest.raises(BerthError, match=r"(NormalizeObservation|Vec\w+) cannot go inside"):
         Run(tmp_path).policy(wrappers="inside")
 
 

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import PendulumEnv
+from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 
@@ -243,3 +244,100 @@ class Shelves(Counted):
     def step(self, action):
         assert list(action) == [1, 2]
         return np.zeros(1, np.float32), 1.0, True, False, {}
+
+
+class Change(Welford):
+    """Learns, and also has the previous frame, which depends on what it has learnt."""
+
+    def reset(self, **arguments):
+        self.previous = 0
+        return super().reset(**arguments)
+
+    def observation(self, observation):
+        now = super().observation(observation)
+        change, self.previous = now - self.previous, now
+        return change
+
+
+class Windowed(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.centre = deque(maxlen=100)
+
+    def observation(self, observation):
+        self.centre.append(observation)
+        return observation - np.mean(self.centre, axis=0)
+
+
+class Ramp(gym.ActionWrapper):
+    seen = 0
+
+    def action(self, action):
+        self.seen += 1
+        return action * min(self.seen / 1000, 1)
+
+
+class EachEpisode(gym.ObservationWrapper):
+    """Its running moments are those of one episode."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.moments = RunningMeanStd(shape=env.observation_space.shape)
+
+    def reset(self, **arguments):
+        self.moments.__init__(shape=self.observation_space.shape)
+        return super().reset(**arguments)
+
+    def observation(self, observation):
+        self.moments.update(observation[None])
+        return np.float32(observation - self.moments.mean)
+
+
+class Projected(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.weights = np.random.default_rng().normal(size=env.observation_space.shape)
+
+    def observation(self, observation):
+        return np.float32(np.cos(observation * self.weights))
+
+
+class Centring:
+    __slots__ = ("centre", "seen")
+
+    def __init__(self):
+        self.centre = self.seen = 0
+
+    def __call__(self, observation):
+        self.seen += 1
+        self.centre += (observation - self.centre) / self.seen
+        return observation - self.centre
+
+
+def centred(env):
+    return gym.wrappers.TransformObservation(env, Centring(), env.observation_space)
+
+
+class VecScaled(VecEnvWrapper):
+    largest = 1e-3
+
+    def reset(self):
+        return self.venv.reset() / self.largest
+
+    def step_wait(self):
+        observations, *rest = self.venv.step_wait()
+        self.largest = max(self.largest, float(observations.max()))
+        return observations / self.largest, *rest
+
+
+def scaled_rewards():
+    return gym.wrappers.NormalizeReward(gym.make("CartPole-v1", max_episode_steps=5))
+
+
+def scaled_rewards_each(num_envs):
+    return gym.vector.SyncVectorEnv([scaled_rewards] * num_envs)
+
+
+def scaled_rewards_together(num_envs):
+    envs = gym.make_vec("CartPole-v1", num_envs, "sync", max_episode_steps=5)
+    return gym.wrappers.vector.NormalizeReward(envs)
