@@ -224,11 +224,12 @@ class Interface:
         hint = ""
         if what == "observations" and self.wrappers is None:
             hint = stacking_hint(trained, found, self.frames)
-        return RequestError(
+        message = (
             f"The model was trained on {what} in {trained}, and this env's are in {found}. Give "
-            f"it an env with the same shapes and bounds: check the env, its kwargs and its "
-            f"wrappers.{hint}"
+            "it an env with the same shapes and bounds: check env, env.kwargs, env.wrappers, "
+            f"eval.env and eval.kwargs.{hint}"
         )
+        return RequestError(" ".join(message.split()))  # NumPy pads and breaks long bounds
 
 
 class TrainingInterface:

@@ -1,5 +1,6 @@
 """Give an env the time limit that its user wrote, and find the limit that an env declares."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -102,7 +103,12 @@ def declared_limit(env: Any) -> int:
     limits = [each._max_episode_steps for each in (*own, *added) if isinstance(each, TimeLimit)]
     if limits:
         return int(min(limits))
-    named = [env.get_wrapper_attr(name) for name in _OWN_NAMES if env.has_wrapper_attr(name)]
+    named = []
+    for name in _OWN_NAMES:
+        # A `VecEnv` of the user's need not be able to answer.
+        with contextlib.suppress(AttributeError, NotImplementedError, TypeError):
+            if env.has_wrapper_attr(name):
+                named.append(env.get_wrapper_attr(name))
     return _largest(named)
 
 

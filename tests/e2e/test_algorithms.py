@@ -89,7 +89,7 @@ def test_training_starts_from_a_stock_model_and_resumes_without_it(berth):
     assert weights(berth.out) == weights(berth.cwd / "old")
     assert pickle.loads((berth.out / "vecnormalize.pkl").read_bytes()).obs_rms.count > 560
     for overrides, message in (
-        ("env=Acrobot-v1", "does not fit this env"),
+        ("env=Acrobot-v1", "was trained on observations in"),
         ("algo=dqn", "cannot train"),
     ):
         assert message in berth(start, overrides, code=2).stderr

@@ -102,7 +102,8 @@ def test_a_vec_env_is_supplied_with_its_own_count_and_normaliser(berth):
     berth.train(*task, "vecenv.n_envs=1", "callbacks=[my_research.Curriculum]", "preset=none")
     assert berth.read("plan.json")["processes"][0]["planned"]["envs"] == [0, 1, 2]
     assert last(berth, "timesteps") == 96
-    assert Run(berth.out).policy().normalizer.obs_rms.count == pytest.approx(99, abs=0.01)
+    [moments] = Run(berth.out).policy().interface.normalizer.observations.values()
+    assert moments["count"] == pytest.approx(99, abs=0.01)
     berth("resume", "run", "total_timesteps=144")
     episodes = [r["rollout/ep_rew_mean"] for r in metrics(berth.out) if "rollout/ep_rew_mean" in r]
     assert episodes[-1] > 17  # the fourth episode was on level 3

@@ -54,7 +54,7 @@ def test_each_saved_policy_scores_as_it_did_in_training_from_a_moved_folder(bert
         ("model=33", "from last, best, 96, 64, 32"),
         ("episodes=3", "Did you mean eval.episodes"),
         ("device=cuda:9", "no such GPU"),
-        ("env=Acrobot-v1", "was trained on actions in"),
+        ("env=Acrobot-v1", "was trained on observations in"),
     ):
         assert message in berth("evaluate", "moved é", wrong, code=2).stderr
 

@@ -16,9 +16,8 @@ from berth.envs.failures import EnvFailed
 from berth.envs.interface import Interface
 from berth.envs.pool import start_pool
 from berth.errors import RequestError
-from berth.evaluation import onnx_export as exporting
 from berth.evaluation.episodes import EvaluationEnvs, summarise
-from tests.making import build, config, node, plan_for, vec_env
+from tests.making import build, config, exported, node, plan_for, saved_run, vec_env
 from tests.running import SHORT, finish
 
 TOY = ("env=my_odd:Toy-v0", "vecenv=dummy", "vecenv.n_envs=2", "algo.n_steps=8", "eval.episodes=2")
@@ -224,12 +223,12 @@ def test_robosuites_rule_for_the_egl_id_is_explained_with_a_way_round(berth):
 
 
 @pytest.mark.slow
-def test_export_takes_actions_up_to_zero_and_keys_named_like_its_outputs():
+def test_export_takes_actions_up_to_zero_and_keys_named_like_its_outputs(tmp_path):
     vector = spaces.Box(-1, 1, (2,))
     my_odd.SPACES.update(
         observe=spaces.Dict(action=vector, action_masks=vector), act=spaces.Box(-2, 0, (8,))
     )
     overrides = ("env=my_odd:AnySpaces-v0", "vecenv=dummy", "algo=td3", "algo.buffer_size=8")
-    with start_pool(config(*overrides), 2, training=False) as pool:
-        _, description = exporting.export(config(*overrides), pool, build(*overrides).policy, None)
+    saved_run(tmp_path, *overrides, steps=0)
+    _, description = exported(tmp_path)
     assert float(re.search(r"within (\S+) of", description)[1]) < 1e-5

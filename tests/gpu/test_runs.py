@@ -50,6 +50,8 @@ def test_a_run_moves_between_the_card_and_the_cpu_and_is_evaluated_and_exported(
     assert metrics(berth.out)[-2]["train/n_updates"] == 64 - 40
     assert berth.read("plan.json")["engine_changes"] == []
     for device in (card, "device=cpu"):
-        score = json.loads(berth("evaluate", "--json", "run", device).stdout)["mean_return"]
+        score = json.loads(berth("evaluate", "--json", "run", device, "seed=0").stdout)[
+            "mean_return"
+        ]
         assert score == pytest.approx(berth.read("run.json")["eval_return"], rel=1e-3)
     assert "onnxruntime's actions are within" in berth("export", "run").stdout
