@@ -115,6 +115,7 @@ class _Traces:
     off_policy: bool = False
     space: Any = None
     started: int | None = None  # when its last `learn` began
+    went_on: bool = False  # whether that continued an earlier one
 
     @classmethod
     def of(cls, model: Path) -> "_Traces":
@@ -130,9 +131,8 @@ class _Traces:
             return _DataUnpickler(io.BytesIO(base64.b64decode(stored[":serialized:"]))).load()
 
         seen, raw = _by_key(unpickled("_last_obs")), _by_key(unpickled("_last_original_obs"))
-        return cls(
-            seen, raw, "buffer_size" in data, unpickled("observation_space"), data.get("start_time")
-        )
+        learning = data.get("start_time"), bool(data.get("_num_timesteps_at_start"))
+        return cls(seen, raw, "buffer_size" in data, unpickled("observation_space"), *learning)
 
     def was_normalised(self) -> bool | None:
         """Say whether the model was trained under `VecNormalize`, or None if these do not tell."""
@@ -150,7 +150,8 @@ class _Traces:
 
     def is_of_same_run(self, other: "_Traces") -> bool:
         """Say whether two zips were saved by one training. On-policy, `raw` is its first reset."""
-        return self.started == other.started or _distance(self.raw, other.raw) == 0
+        has_same_start = _distance(self.raw, other.raw) == 0  # as has any run with its seed
+        return self.started == other.started or (has_same_start and (self.went_on or other.went_on))
 
     def closeness(self, normalizer: Normalizer) -> float:
         """Return how far normalising leaves `raw` from `seen`, as a share of how far it was."""

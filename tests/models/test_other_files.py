@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
@@ -25,6 +26,7 @@ from tests.running import ROOT, weights
 
 ARM = "env=my_wrappers:Arm"
 TWO = "eval.episodes=2"
+pytestmark = pytest.mark.slow
 
 
 def theirs(algorithm=PPO, layers="", env=my_wrappers.Arm, seed=0, **kwargs):
@@ -124,12 +126,14 @@ def test_among_several_files_the_models_own_is_taken_or_asked_for(tmp_path):
 
 
 def test_statistics_that_another_run_saved_are_not_taken_but_later_ones_of_its_own_are(tmp_path):
-    first, second = (theirs(PPO, "normalise", seed=seed) for seed in (1, 2))
+    first, second = theirs(PPO, "normalise", limit=1), theirs(PPO, "normalise")  # from one seed
     first.save(tmp_path / "first.zip")
-    second.save(tmp_path / "best_model.zip")
-    second.learn(16, reset_num_timesteps=False).save(tmp_path / "second.zip")
+    second.learn(32, CheckpointCallback(8, tmp_path)).save(tmp_path / "second.zip")
     second.env.save(tmp_path / "vecnormalize.pkl")
-    assert ModelFile.read(tmp_path / "best_model.zip").normalizer(None).name == "vecnormalize.pkl"
+    assert (
+        ModelFile.read(tmp_path / "rl_model_8_steps.zip").normalizer(None).name
+        == "vecnormalize.pkl"
+    )
     with pytest.raises(BerthError, match="no file beside it holds its own"):
         ModelFile.read(tmp_path / "first.zip").normalizer(None)
 
