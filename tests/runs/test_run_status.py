@@ -1,7 +1,6 @@
 import errno
 import json
 import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -48,5 +47,3 @@ def test_an_io_error_does_not_mark_a_checkpoint_as_damaged(tmp_path, monkeypatch
             checkpoints.latest()
         monkeypatch.undo()
     assert (checkpoints.latest()["steps"], len(checkpoints.files())) == (2, 2)
-
-
