@@ -18,7 +18,7 @@ from ..config.dotted import locate
 from ..config.schema import Config
 from ..config.variables import REFERENCE, with_variables
 from ..envs.interface import Interface
-from ..envs.statistics import of_normalize_observation
+from ..envs.moments import of_normalize_observation
 from ..errors import RequestError, describe
 from ..models.model_file import ModelFile
 from ..models.normalizers import read_normalizer

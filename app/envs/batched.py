@@ -21,12 +21,12 @@ from .infos import (
     episode_metrics,
     split_by_env,
 )
+from .layers import UPDATES, check_reachable
 from .make import Recipe, apply_wrappers
 from .own_rewards import OwnRewards
 from .resumable import ResumableBatch
 from .spaces import Space, parts
 from .state import layers_of, wrappers_of_member
-from .statistics import UPDATES, check_reachable
 from .vector import NumpyVector, on_host
 
 log = logging.getLogger(__name__)

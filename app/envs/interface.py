@@ -19,8 +19,9 @@ from ..models.normalizers import WHOLE, Normalizer
 from ..runs.checkpoints import State
 from ..runs.sb3_file import INTERFACE_FORMAT
 from .fitting import differs_in_bounds, differs_in_form, stacking_hint
+from .layers import Layer
+from .moments import Statistics, moments_in
 from .spaces import Space, observation_refusal
-from .statistics import Layer, Statistics, moments_in
 from .vec_wrappers import InKeyOrder, RoundedActions, has_whole_actions
 from .wrapped import WrappedEnvs
 

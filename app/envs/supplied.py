@@ -14,10 +14,10 @@ from .arrays import Space, StepArrays, check_choices, check_finite, write_all
 from .batched import SIMULATES, SPENDS_RESET_STEPS
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
+from .layers import UPDATES, check_reachable
 from .make import Recipe
 from .resumable import ResumableBatch
 from .state import layers_of, wrappers_of_member
-from .statistics import UPDATES, check_reachable
 
 log = logging.getLogger(__name__)
 

@@ -10,19 +10,11 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from ..config.dotted import construct
 from ..config.schema import Config
 from ..errors import RequestError
+from .freezing import load_statistics, thaw
 from .group import own_keys
-from .statistics import (
-    Layer,
-    Statistics,
-    load_drawn,
-    load_statistics,
-    pooled,
-    read_drawn,
-    read_moments,
-    read_statistics,
-    survey,
-    thaw,
-)
+from .layers import Layer, survey
+from .moments import Statistics, pooled, read_moments
+from .statistics import load_drawn, read_drawn, read_statistics
 from .vecenv import PooledVecEnv
 
 log = logging.getLogger(__name__)

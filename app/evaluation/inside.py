@@ -18,10 +18,11 @@ from ..envs.api import Env, ResetResult, StepResult, Wrapper
 from ..envs.detached import Detached, NeedsEnv
 from ..envs.effects import effect_of
 from ..envs.interface import Interface
+from ..envs.layers import Layer, named_wrappers, survey
 from ..envs.learning import numbers_in
 from ..envs.seeds import global_states
 from ..envs.state import wrappers_in
-from ..envs.statistics import Layer, copied_attributes, named_wrappers, same_copy, survey
+from ..envs.statistics import copied_attributes, same_copy
 from ..errors import RequestError, describe
 from ..models.model_file import class_name
 

@@ -9,11 +9,13 @@ import numpy as np
 from ..config.schema import Config
 from ..envs.api import Env, ResetResult, StepResult
 from ..envs.arrays import copy_of
+from ..envs.freezing import load_statistics
 from ..envs.interface import Interface
+from ..envs.layers import survey
 from ..envs.make import make_env
 from ..envs.own_files import OwnFiles
 from ..envs.pool import filmed_apart, start_pool
-from ..envs.statistics import load_drawn, load_statistics, survey
+from ..envs.statistics import load_drawn
 from ..envs.vecenv import vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..errors import RequestError
