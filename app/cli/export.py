@@ -7,6 +7,7 @@ import logging
 from dataclasses import replace
 
 from ..errors import RequestError, check_extra
+from ..hydra_adapter.overrides import parse_overrides
 from ..runs.atomic import atomic_files
 from ..runs.replacing import check_replaceable
 from .saved_policy import loaded, policy_parser, read_request
@@ -18,8 +19,8 @@ def main(arguments: list[str]) -> None:
     """Run the command."""
     parser = policy_parser("export", __doc__, "a run's folder, or its best/")
     args = parser.parse_intermixed_args(arguments)
-    asked = [each for each in args.overrides if each.lstrip("+").startswith("wrappers=")]
-    wrappers = asked[-1].partition("=")[2].strip("'\"").lower() if asked else None
+    asked = [each for each in args.overrides if "wrappers" in parse_overrides([each])]
+    wrappers = str(parse_overrides(asked)["wrappers"]).lower() if asked else None
     check_extra("export", "export", "onnx", "onnxruntime", "onnxscript")
     request = read_request(args.run, [each for each in args.overrides if each not in asked])
     if request.file:

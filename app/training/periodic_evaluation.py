@@ -36,7 +36,7 @@ USUAL_EVAL_EVERY = 25_000  # as in conf/config.yaml
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ModelCopy:
     """A model at one moment of training."""
 
     timesteps: int
@@ -49,8 +49,8 @@ class Evaluator(Protocol):
 
     cost: int  # the steps of the training envs that the last evaluation took, if it used those
 
-    def begin(self, model: BaseAlgorithm, snapshot: Snapshot, video: Path | None) -> None:
-        """Start an evaluation of the model, of which `snapshot` has just been taken."""
+    def begin(self, model: BaseAlgorithm, copy: ModelCopy, video: Path | None) -> None:
+        """Start an evaluation of the model, of which `copy` has just been taken."""
 
     def check(self, interface: Interface) -> None:
         """Raise if its envs cannot show a model what that is trained on."""
@@ -82,26 +82,26 @@ class PeriodicEvaluation:
         self._config, self._folder, self._tracker = config, folder, tracker
         self._evaluator, self._evaluated_at = evaluator, 0
         self._interface = interface
-        self._snapshot: Snapshot | None = None  # what is being evaluated
+        self._copy: ModelCopy | None = None  # what is being evaluated
         self._gives_success = False
 
     def evaluate_if_due(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> None:
         """Evaluate if it is time. `on_step` may raise, which leaves the evaluation to a resume."""
         if self._evaluator is None:
             return
-        if self._snapshot and self._evaluator.ready():
+        if self._copy and self._evaluator.ready():
             self._conclude(on_step)
         every, since = self._config.every, model.num_timesteps - self._evaluated_at
         if every == USUAL_EVAL_EVERY and since < _BUDGET * self._evaluator.cost:
             return
-        if not self._snapshot and model.num_timesteps // every > self._evaluated_at // every:
+        if not self._copy and model.num_timesteps // every > self._evaluated_at // every:
             self._begin(model)
             if not self._config.background:
                 self._conclude(on_step)
 
     def finish(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> None:
         """Wait for any evaluation that is under way, and evaluate the final policy."""
-        if self._snapshot:
+        if self._copy:
             self._conclude(on_step)
         if self._evaluator and self._evaluated_at != model.num_timesteps:
             self._begin(model)
@@ -125,19 +125,19 @@ class PeriodicEvaluation:
         synchronise(model)
         check_weights(model)
         interface = self._interface.now()
-        self._snapshot = Snapshot(model.num_timesteps, interface, policy_files(model, interface))
+        self._copy = ModelCopy(model.num_timesteps, interface, policy_files(model, interface))
         self._gives_success |= bool(model.ep_success_buffer) and self._config.env is None
-        self._evaluator.begin(model, self._snapshot, self._video(model.num_timesteps))
+        self._evaluator.begin(model, self._copy, self._video(model.num_timesteps))
 
     def _video(self, timesteps: int) -> Path | None:
         return self._folder.path / f"videos/{timesteps}.mp4" if self._config.video else None
 
     def _conclude(self, on_step: Callable[[], None]) -> None:
-        assert self._evaluator is not None and self._snapshot is not None
+        assert self._evaluator is not None and self._copy is not None
         metrics = summarise(self._evaluator.result(on_step), self._gives_success)
         self._gives_success = "eval/success_rate" in metrics
-        self._evaluated_at, files = self._snapshot.timesteps, self._snapshot.files
-        self._snapshot = None
+        self._evaluated_at, files = self._copy.timesteps, self._copy.files
+        self._copy = None
         self._tracker.log({"timesteps": self._evaluated_at, **metrics})
         if video := self._video(self._evaluated_at):
             self._tracker.video(self._evaluated_at, video)
@@ -159,8 +159,8 @@ class LocalEvaluator:
         self._envs = EvaluationEnvs(config, pool)
         self.observe = pool.observe
 
-    def begin(self, model: BaseAlgorithm, snapshot: Snapshot, video: Path | None) -> None:
-        self._model, self._interface, self._video = model, snapshot.interface, video
+    def begin(self, model: BaseAlgorithm, copy: ModelCopy, video: Path | None) -> None:
+        self._model, self._interface, self._video = model, copy.interface, video
 
     def check(self, interface: Interface) -> None:
         self._envs.prepare(interface)
@@ -188,8 +188,8 @@ class RemoteEvaluator:
         """Wait until the process has made its envs, so that its faults show before training."""
         self._result()
 
-    def begin(self, model: BaseAlgorithm, snapshot: Snapshot, video: Path | None) -> None:
-        self._child.request("play", snapshot.files[MODEL], video)
+    def begin(self, model: BaseAlgorithm, copy: ModelCopy, video: Path | None) -> None:
+        self._child.request("play", copy.files[MODEL], video)
         self._busy = True
 
     def check(self, interface: Interface) -> None:
