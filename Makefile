@@ -8,7 +8,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt \
 
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run quick test test-device test-gpu verify-gpu test-cluster test-image test-sb3 test-sim lint
+.PHONY: run quick test test-device test-gpu verify-gpu test-cluster test-image test-sb3 test-sim \
+	test-lowest lint
 
 run: $(VENV)/.core
 	$(BIN)/python -m app $(ARGS)
@@ -36,9 +37,16 @@ test-sb3: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt pandas
 	$(BIN)/python -m tests.sb3_suite --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# mjlab pins an older MuJoCo, so the real simulators have a venv of their own.
-test-sim: .venv-sim/.installed
-	.venv-sim/bin/python -m pytest tests/real_simulators $(ARGS)
+# The simulators pin what they need, so each entry of SIMULATORS has a venv of its own.
+SIMULATORS ?= mujoco maniskill genesis
+test-sim: $(SIMULATORS:%=test-sim-%)
+
+test-sim-%: .venv-sim/%/.installed
+	.venv-sim/$*/bin/python -m pytest tests/real_simulators/$* $(ARGS)
+
+# The quick tests, on the lowest version of each dependency. The simulators' are in test-sim.
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/python -m pytest --numprocesses auto --maxprocesses 8 -m quick $(ARGS)
 
 # These two need root. See docs/architecture.md for the programs that they need.
 test-cluster: $(VENV)/.dev
@@ -65,8 +73,15 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	touch $@ $(VENV)/.core
 
-.venv-sim/.installed: pyproject.toml tests/real_simulators/requirements.txt
-	$(PYTHON) -m venv .venv-sim
-	.venv-sim/bin/python -m pip install --quiet --config-settings editable_mode=compat \
-		--editable '.[mjlab,playground,export,video]' --requirement tests/real_simulators/requirements.txt
+.PRECIOUS: .venv-sim/%/.installed
+.venv-sim/%/.installed: pyproject.toml tests/real_simulators/%/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement tests/real_simulators/$*/requirements.txt
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) tests/lowest.py >$(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/lowest.txt \
+		--config-settings editable_mode=compat --editable '.[dev]'
 	touch $@

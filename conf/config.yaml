@@ -91,6 +91,7 @@ eval:
   max_steps: auto # for one episode; auto: 27,000, or the env's own limit if that is longer
   deterministic: true
   background: false # in a process of its own, while training goes on
+  shared: false # play on the training simulator, for a card with no room for a second
   video: false # film each evaluation's first episode
   env: null # another env to evaluate on
   kwargs: {} # laid over env.kwargs

@@ -19,6 +19,7 @@ from ..envs.arrays import NotFinite
 from ..envs.batched import NO_LAST_OBSERVATION, BatchedEnvs
 from ..envs.failures import EnvFailed, Phase
 from ..envs.infos import INFO, SUCCESS, Info
+from ..envs.own_settings import OWN_SETTINGS
 from ..errors import RequestError
 from ..simulators.base import Simulator, Step
 from ..simulators.vector import plain_info
@@ -69,7 +70,8 @@ class DeviceSteps:
     def step(self, actions: Tensor) -> Transition:
         """Step the simulator. `advance` then moves on to the result."""
         try:
-            step = self._simulator.step(actions)
+            with OWN_SETTINGS.in_force():
+                step = self._simulator.step(actions)
             parts, dones = step.observations, step.terminated | step.truncated
             probes, self._rewards = _sums(parts), step.rewards
             if step.last is not None:

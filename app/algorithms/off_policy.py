@@ -20,7 +20,7 @@ from ..engine.extra_loss import Hook
 from ..engine.obstacles import is_from_sb3
 from ..engine.optimizer import AnyOptimizer, FlatOptimizer, parameters_of
 from ..engine.program import Backend
-from ..engine.transfer import Array, Value, to_host
+from ..engine.transfer import Array, Value, as_tensor, to_host
 from ..engine.vectors import Stack, joined, stacked
 
 # Observations, actions, rewards, next observations, and the discounts on the next values.
@@ -52,9 +52,9 @@ class OffPolicyEngine(Engine):
         if not self._flat:
             self.policy.set_training_mode(False)
         if self.backend and (not self._watched or self.check(updating=False)):
-            return torch.as_tensor(self._act(observations))
+            return as_tensor(self._act(observations))
         with torch.no_grad():
-            return torch.as_tensor(self.policy._predict(observations, deterministic=False))
+            return as_tensor(self.policy._predict(observations, deterministic=False))
 
     def _explore(self, observations: Value, *weights: Tensor) -> Array:
         if not self._flat:  # as in SB3's `predict`, users' modules get their mode, and a copy

@@ -86,6 +86,7 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
     # Where it trained says nothing about this node.
     fresh: Values = {"device": _ANYWHERE, "tracker.name": "local", "vecenv.workers": "auto"}
     fresh |= {"eval.video": changes.pop("video", False), "callbacks": [], "vecnormalize": None}
+    fresh["eval.shared"] = False
     snapshot = checked_config(
         overridden(stored, {"snapshot": changes.get("snapshot", True)})
     ).snapshot

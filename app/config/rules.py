@@ -21,7 +21,7 @@ def checked_config(values: Values, folder: Path | None = None) -> Config:
     """
     config = read(Config, _with_implied(filled(with_folder(values, folder)) if folder else values))
     problems = [*config.algo.problems(config.vecenv.n_envs), *_policy_problems(config)]
-    if problems := [*problems, *_other_problems(config)]:
+    if problems := [*problems, *_sharing_problems(config), *_other_problems(config)]:
         raise RequestError("\n".join(problems))
     return replace(config, written=values, folder=folder)
 
@@ -80,6 +80,22 @@ def _net_arch_fault(given: list[str], wanted: list[str]) -> str:
     faults = [f"has the key {key}" for key in given if key not in wanted]
     faults += [f"lacks {key}" for key in wanted if key not in given]
     return f"This one {', and '.join(faults)}."
+
+
+def _sharing_problems(config: Config) -> Iterator[str]:
+    if not config.eval.shared:
+        return
+    if config.vecenv.name != "native":
+        yield "eval.shared is for a simulator, under vecenv=native. Leave it out."
+    own_envs = {
+        "eval.env": config.eval.env,
+        "eval.kwargs": config.eval.kwargs,
+        "eval.background": config.eval.background,
+        "device.eval": config.device.eval,
+    }
+    for key, value in own_envs.items():
+        if value:
+            yield f"{key} needs a second simulator, and eval.shared has none. Leave one out."
 
 
 def _other_problems(config: Config) -> Iterator[str]:

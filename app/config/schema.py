@@ -246,6 +246,7 @@ class EvalConfig:
     max_steps: Annotated[int | None, _or_auto(whole(1)), Mark.EVALUATION]
     deterministic: Annotated[Flag, Mark.EVALUATION]
     background: Annotated[Flag, Mark.OPERATIONAL] = False
+    shared: Annotated[Flag, Mark.OPERATIONAL] = False  # on the training simulator
     video: Annotated[Flag, Mark.OPERATIONAL] = False
     env: Annotated[MaybeText, Mark.EVALUATION] = None  # in place of env.id
     kwargs: EnvArguments = field(default_factory=dict)  # laid over env.kwargs

@@ -14,7 +14,13 @@ from .schema import EnvConfig
 
 STOCK_IDS = frozenset(gym.registry)  # before any module of the user's is imported
 
-PLAYGROUND = "playground/"
+# The simulators whose tasks have names such as brax/ant. Each has an extra, with this module.
+SIMULATORS = {
+    "brax": "brax",
+    "genesis": "genesis",
+    "maniskill": "mani_skill",
+    "playground": "mujoco_playground",
+}
 
 
 @dataclass(frozen=True)
@@ -58,18 +64,28 @@ def is_atari(env_id: str) -> bool:
     return suite is not None and suite.extra == "atari"
 
 
-def is_mjlab(env_id: str) -> bool:
-    """Say whether an id is an mjlab task's. Users' own need not start as mjlab's do."""
+def simulator_of(env_id: str) -> str | None:
+    """Return the simulator whose task an id names, as its extra is called, or None."""
     name = env_id.rpartition(":")[2]
+    prefix, slash, _ = name.partition("/")
+    if slash and prefix in SIMULATORS:
+        return prefix
     if name.startswith("Mjlab-"):
-        return True
+        return "mjlab"
+    # Users' own mjlab tasks need not start as mjlab's do.
     could_be = "-" in name and name == unversioned(name) and not suite_of(name)
-    return could_be and importlib.util.find_spec("mjlab") is not None
+    return "mjlab" if could_be and importlib.util.find_spec("mjlab") else None
 
 
 def is_task(env_id: str) -> bool:
     """Say whether an id names a task of a GPU simulator's."""
-    return env_id.startswith(PLAYGROUND) or is_mjlab(env_id)
+    return simulator_of(env_id) is not None
+
+
+def can_share_process(env: EnvConfig) -> bool:
+    """Say whether two batches of an env are known to leave each other alone in one process."""
+    is_stock_task = simulator_of(env.id) in ("brax", "mjlab", "playground") and ":" not in env.id
+    return is_standard(env) or (is_stock_task and not env.wrappers)
 
 
 def unversioned(env_id: str) -> str:
@@ -118,12 +134,10 @@ def check_env_id(env_id: str) -> None:
     This imports no user code. For `module:Name` it checks only that the module exists, and the
     process that makes the env checks the rest.
     """
-    if env_id.startswith(PLAYGROUND):
-        check_extra(f"env={env_id}", "playground", "mujoco_playground")
-    elif is_mjlab(env_id):
-        check_extra(f"env={env_id}", "mjlab")
-    if is_task(env_id) and ":" not in env_id:
-        return
+    if simulator := simulator_of(env_id):
+        check_extra(f"env={env_id}", simulator, SIMULATORS.get(simulator, simulator))
+        if ":" not in env_id:
+            return
     if ":" in env_id:
         check_findable(env_id.partition(":")[0], f"env={env_id}")
         return

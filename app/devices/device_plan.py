@@ -124,7 +124,6 @@ class Plan:
                     "observed": (observed or {}).get(process.name),
                 }
                 for process in self.processes
-                if not (setup.shares_envs and process in self.eval_workers)
             ],
             "choices": {key: vars(each) for key, each in self._choices(setup, changes).items()},
             "engine_changes": list(map(vars, changes)),
@@ -148,9 +147,9 @@ class Plan:
         )
         if self.workers:
             rows.append(row(self.workers[0], _named(self.workers), setup.n_envs or self.n_envs))
-        if self.eval_workers and not setup.shares_envs:
+        if self.eval_workers:
             rows.append(row(self.eval_workers[0], _named(self.eval_workers), self.eval_envs))
-        if self.evaluator and not setup.shares_envs:
+        if self.evaluator:
             rows.append(row(self.evaluator, self.evaluator.name, len(self.evaluator.envs)))
         if not (choices := [(key, c.value, c.why) for key, c in self._choices(setup).items()]):
             return columns(rows)

@@ -49,7 +49,6 @@ class LearnerSetup:
     engine: EngineChoice
     why: str | None  # for the device, if it is not simply the one in the plan
     n_envs: int | None = None  # how many training envs there turned out to be
-    shares_envs: bool = False  # whether evaluation plays on those, with no worker of its own
 
 
 def choose_setup(

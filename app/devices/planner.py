@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..config.algorithms import OffPolicy
 from ..config.schema import Config, EnvConfig
-from ..config.suites import cpu_suite, is_standard
+from ..config.suites import can_share_process, cpu_suite, is_standard
 from ..errors import RequestError
 from .allocation import Allocation, Request, RoleRequest, request_devices
 from .device_plan import Choice, Plan, ProcessPlan, Role
@@ -134,6 +134,7 @@ def variables_for(
         defaults["JAX_PLATFORMS"] = "cpu"
     else:
         defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes 75% of the card
+        defaults["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # or its physics runs in TF32
     kept = {name: environ.get(name, value) for name, value in {**defaults, **more}.items()}
     return {MASK: gpu.uuid if gpu else "", **kept}
 
@@ -153,7 +154,7 @@ def _worker_count(config: Config, env: EnvConfig, n_envs: int, cores: int) -> in
 
 def _eval_worker_count(config: Config, has_workers: bool, has_evaluator: bool) -> int:
     """With none, evaluation's envs are in the process that runs its policy."""
-    if not config.eval.every:
+    if not config.eval.every or config.eval.shared:
         return 0
     is_own = not is_standard(config.eval_env)
     count = _worker_count(config, config.eval_env, eval_envs(config), 1) if is_own else 1
@@ -162,6 +163,8 @@ def _eval_worker_count(config: Config, has_workers: bool, has_evaluator: bool) -
         return 0 if may_share or count == 1 else count
     if has_workers:
         return count
+    if config.vecenv.name == "native":  # Isaac Lab and Genesis allow one simulator a process
+        return 0 if can_share_process(config.eval_env) else 1
     return count if is_own and not may_share else 0
 
 

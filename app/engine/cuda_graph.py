@@ -1,42 +1,78 @@
 """Capture a tensor function as a CUDA graph."""
 
 import contextlib
-import functools
 import gc
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 _WARM_UPS = 2
+_POOLED_STREAMS = 32  # torch hands them out in turn
+
+_families: weakref.WeakValueDictionary[int, "GraphFamily"] = weakref.WeakValueDictionary()
 
 
-def capture(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Capture `call`, and return a function that replays it and returns a copy of its result."""
-    main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
-    side.wait_stream(main)
-    graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.stream(side), _gc_disabled():
-            # Libraries and the compiler set themselves up in their first calls, which cannot be
-            # captured.
-            for _ in range(_WARM_UPS):
-                call()
-            try:
-                with _capturing(graph, side):
-                    result = call()
-            except Exception:
-                _release_generator(side)
-                raise
-    finally:
-        main.wait_stream(side)
+class GraphFamily:
+    """The graphs that were captured on one stream. They are destroyed only together.
 
-    def replay() -> Tensor:
-        graph.replay()
-        return result.clone()
+    Destroying a graph frees its stream's cuBLAS workspace, which the others still point to. So
+    each replay keeps its whole family alive, and no two live families have the same stream.
+    """
 
-    return replay
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    @classmethod
+    def take(cls) -> "GraphFamily":
+        """Return a new family, or a live one if torch's pool of streams has no other stream."""
+        for _ in range(_POOLED_STREAMS):
+            stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            if stream.cuda_stream not in _families:
+                break
+        return _families.setdefault(stream.cuda_stream, cls(stream))
+
+    def capture(self, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Capture `call`. Return a function that replays it and returns a copy of its result."""
+        main = torch.cuda.current_stream()
+        self._stream.wait_stream(main)
+        number = len(self._graphs)
+        try:
+            with torch.cuda.stream(self._stream), _gc_disabled():
+                # Libraries and the compiler set themselves up in their first calls, which cannot
+                # be captured.
+                for _ in range(_WARM_UPS):
+                    call()
+                try:
+                    with self._capturing():
+                        result = call()
+                except Exception:
+                    self._release_generator()
+                    raise
+        finally:
+            main.wait_stream(self._stream)
+
+        def replay() -> Tensor:
+            self._graphs[number].replay()
+            return result.clone()
+
+        return replay
+
+    def _capturing(self) -> torch.cuda.graph:
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        # Other threads, such as a simulator's, may go on using the card.
+        return torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
+
+    def _release_generator(self) -> None:
+        """Run an empty capture: after a failed one, torch's RNG is unusable until another ends."""
+        with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+            warnings.simplefilter("ignore")  # that the graph is empty
+            with self._capturing():
+                pass
 
 
 @contextlib.contextmanager
@@ -60,25 +96,6 @@ def fresh_leaves(network: nn.Module) -> Iterator[Mapping[int, Tensor]]:
     finally:
         for owner, name, parameter in places:
             owner[name] = parameter
-
-
-@functools.cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    """Return the one stream for all captures: cuBLAS takes memory for each stream that it uses."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-
-def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> torch.cuda.graph:
-    # Other threads, such as a simulator's, may go on using the card.
-    return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-
-
-def _release_generator(stream: torch.cuda.Stream) -> None:
-    """Run an empty capture: after a failed one, torch's RNG is unusable until another has ended."""
-    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
-        warnings.simplefilter("ignore")  # that the graph is empty
-        with _capturing(torch.cuda.CUDAGraph(), stream):
-            pass
 
 
 @contextlib.contextmanager

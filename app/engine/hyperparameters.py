@@ -35,7 +35,7 @@ class Hyperparameters:
         self._array = np.zeros(_MOST_INPUTS, np.float32)
         self._transfer = None if device.type == "cpu" else Transfer([self._array], device)
         [self._vector] = (
-            self._transfer.tensors if self._transfer else [torch.as_tensor(self._array)]
+            self._transfer.tensors if self._transfer else [torch.from_numpy(self._array)]
         )
         self._readers: list[Callable[[], Any]] = []
         self._values: list[float] = []

@@ -207,7 +207,7 @@ class FlatOptimizer:
         for state in states:
             step = state.get("step", 0)
             if not (torch.is_tensor(step) and step.is_cpu and step.dtype == torch.float32):
-                state["step"] = torch.tensor(float(step))
+                state["step"] = torch.tensor(float(step), device="cpu")
         return states
 
     def _read_options(self, group: dict[str, Any]) -> dict[str, Any]:

@@ -12,13 +12,13 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor
 
 from ..errors import describe
-from .cuda_graph import capture, fresh_leaves
+from .cuda_graph import GraphFamily, fresh_leaves
 from .hyperparameters import Hyperparameters, NotRecordable
 from .lowering import replayer
 from .rewriting import rewritten
 from .rng import get_rng_state, set_rng_state
 from .tape import record
-from .transfer import Array, Call, Value, flatten, make_slots, nest, tensor_copy
+from .transfer import Array, Call, Value, as_tensor, flatten, make_slots, nest, tensor_copy
 
 F = TypeVar("F", bound=Callable[..., object])
 Effect = Callable[[], None]
@@ -88,6 +88,7 @@ class Runner:
 
     def drop_recordings(self) -> None:
         """Make every program prepare itself again at its next call."""
+        self._graphs: GraphFamily | None = None
         for program in self._programs:
             program.calls.clear()
 
@@ -158,8 +159,9 @@ class Runner:
             if self.backend.name == "tape":
                 replay = _tape(once)
             else:
+                self._graphs = self._graphs or GraphFamily.take()
                 with fresh_leaves(self.owner.policy) as self._leaves:
-                    replay = capture(once)
+                    replay = self._graphs.capture(once)
 
         def replay_on(inputs: Sequence[Value]) -> Value:
             fill(inputs)
@@ -226,7 +228,7 @@ class Program:
         call = self.calls.get(signature)
         if call is None:
             if len(self.calls) == _MOST_SIGNATURES:
-                self.calls.clear()
+                self._runner.drop_recordings()  # one program's graphs cannot be freed alone
             call = self.calls[signature] = self._runner.prepare(self, inputs)
         return call(flat)
 
@@ -245,7 +247,7 @@ def _tape(call: Callable[[], Tensor]) -> Callable[[], Array]:
 def _channels_last_copy(value: Value) -> Tensor:
     if value.ndim != 4:
         return tensor_copy(value)
-    return torch.as_tensor(value).detach().clone(memory_format=torch.channels_last)
+    return as_tensor(value).detach().clone(memory_format=torch.channels_last)
 
 
 def _eager(

@@ -38,7 +38,7 @@ class Transfer:
 
         def buffer() -> tuple[Tensor, list[Array], torch.cuda.Event]:
             # Only a copy from pinned memory returns at once.
-            pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             views = [np.ndarray(a.shape, a.dtype, pinned.numpy(), start) for a, start in places]
             return pinned, views, torch.cuda.Event()  # type: ignore[no-untyped-call]
 
@@ -68,9 +68,14 @@ def rows_to_host(values: Sequence[Value]) -> Array:
     return np.array([to_host(value) for value in values])
 
 
+def as_tensor(value: Value) -> Tensor:
+    """Do as `torch.as_tensor` does, but move nothing to torch's default device."""
+    return value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
+
+
 def tensor_copy(value: Value) -> Tensor:
     """Copy an array or a tensor into a new contiguous tensor."""
-    return torch.as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
+    return as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
 
 
 def make_slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Tensor], Call]:

@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from ..errors import BerthError, RequestError
+from ..runs.checkpoints import State
+from ..state.layers import layers_of
 from .adapt import AdaptBatch
 from .api import Vector
 from .arrays import BadValue, StepArrays, check_choices, check_finite, copy_of, leaves, write_all
@@ -22,11 +24,12 @@ from .infos import (
     split_by_env,
 )
 from .layers import UPDATES, check_reachable
-from .make import Recipe, apply_wrappers
+from .make import Purpose, Recipe, apply_wrappers
 from .own_rewards import OwnRewards
 from .resumable import ResumableBatch
+from .seeds import seed_globals
 from .spaces import Space, parts
-from .state import layers_of, wrappers_of_member
+from .state import wrappers_of_member
 from .vector import NumpyVector, on_host
 
 log = logging.getLogger(__name__)
@@ -60,8 +63,15 @@ class BatchedEnvs(ResumableBatch):
         if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(self.vector):
             self._mode = AutoresetMode.DISABLED
         self.simulator: Any = getattr(inner.env, "simulator", None)
-        within = [self.simulator, *layers_of(self.simulator.env)] if self.simulator else []
-        self._keep([*layers_of(self.vector), *within] if recipe.vecenv == "native" else [])
+        self._evaluates = recipe.purpose is not Purpose.TRAINING
+        self._as_made = None
+        within = [self.simulator, *self.simulator.layers] if self.simulator else []
+        if not self._evaluates and recipe.vecenv == "native":
+            self._keep([*layers_of(self.vector), *within])
+        elif self.simulator:  # not the wrappers around it, which are given the model's statistics
+            self.simulator.evaluates = True
+            self._keep(within)
+            self._as_made = self.save([0])
         self._started = time.time()
 
     def spaces(self) -> list[tuple[Space, Space]]:
@@ -73,6 +83,8 @@ class BatchedEnvs(ResumableBatch):
 
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         try:
+            if self._evaluates and arguments[0].get("seed") is not None:
+                self._forget_evaluations(arguments[0]["seed"])
             observations, info = self.vector.reset(**arguments[0])
             write_all(self._arrays.observations, observations)
             check_choices(self.vector.single_observation_space, self._arrays.observations)
@@ -93,6 +105,11 @@ class BatchedEnvs(ResumableBatch):
         return {index: function(_Attributes(self, index), *rest) for index in indices}
 
     change = apply
+
+    def restore(self, saved: Mapping[int, State]) -> dict[int, None]:
+        if self.simulator:
+            self.simulator.curriculum.keep_through_next_reset()
+        return super().restore(saved)
 
     def close(self) -> None:
         try:
@@ -141,6 +158,12 @@ class BatchedEnvs(ResumableBatch):
             return own, []
         count = wrappers.index(self._inner)
         return own + wrappers[:count], wrappers[count + 1 :]
+
+    def _forget_evaluations(self, seed: int) -> None:
+        """Make an evaluation depend on its seed alone, and not on the ones before it."""
+        if self._as_made:
+            super().restore(self._as_made)
+        seed_globals(seed)  # a simulator's own resets draw from them
 
     def _beneath_normalisers(self) -> list[OwnRewards]:
         """Count rewards beneath each env's own `NormalizeReward`, or else beneath the batch's."""

@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.seeding import np_random
 
+from ..state.layers import layers_of
 from .api import Env, ResetResult, StepResult, Wrapper
-from .state import layers_of
 
 
 class NeedsEnv(Exception):

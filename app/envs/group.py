@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..devices.cuda import observe
+from ..process.signals import Handlers
 from .arrays import Array, StepArrays
 from .batched import BatchedEnvs
 from .failures import Phase, explain_failure
@@ -57,6 +58,9 @@ class EnvWorker:
 
     def __init__(self, recipe: Recipe | ScriptRecipe, indices: range) -> None:
         self._group: EnvGroup | ScriptEnvs
+        # A signal to the whole job must not reach a simulator's handler, which would close it.
+        self._handlers = Handlers()
+        self._has_stepped = False
         if isinstance(recipe, ScriptRecipe):
             self._group = ScriptEnvs(recipe, indices)
         else:
@@ -64,6 +68,7 @@ class EnvWorker:
             if recipe.purpose is not Purpose.TRAINING:  # for as long as the worker lives
                 self._guard = recipe.guarding_files()
                 self._guard.__enter__()
+        self._handlers.reinstall()
         self._rows = slice(indices.start, indices.start + len(self._group.spaces()))
 
     def __getattr__(self, name: str) -> Any:
@@ -81,17 +86,20 @@ class EnvWorker:
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         """Reset the envs, and keep their infos for `packed_infos`."""
         self._answer = infos = self._group.reset(arguments)
+        self._handlers.reinstall()
         return infos
 
     def step(self, actions: Array) -> StepInfos:
         """Step the envs, and keep their infos for `packed_infos`."""
         self._answer = infos = self._group.step(actions)
+        if not self._has_stepped:  # some start their simulator only now
+            self._has_stepped = True
+            self._handlers.reinstall()
         return infos
 
     def step_shared(self, dtype: str) -> StepInfos:
         """Step the envs with the actions that the learner has left in shared memory."""
-        self._answer = infos = self._group.step(self._actions[dtype].copy())
-        return infos
+        return self.step(self._actions[dtype].copy())
 
     def echo(self, token: bytes) -> bytes:
         """Return the token, which shows the learner where its earlier calls end."""

@@ -14,13 +14,13 @@ from ..config.dotted import construct
 from ..config.schema import EnvConfig
 from ..config.suites import suite_of
 from ..errors import RequestError, missing_extra
+from ..state.layers import layers_of
 from .adapt import AdaptSpaces
 from .api import NEW_API, Env, ResetResult, StepResult, Wrapper, check_first_results
 from .arrays import as_number
 from .naming import find_env, spec_for
 from .own_files import OwnFiles
 from .own_rewards import OwnRewards
-from .state import layers_of
 from .time_limits import lift_shorter_limits, make_with_all
 from .wrappers import ActionMasker, AtariGame, MaskReporter, emulator_arguments
 
@@ -53,6 +53,7 @@ class Recipe:
     threads: int = 1  # for EnvPool
     masks: bool = False  # whether each step reports the actions that are allowed next
     purpose: Purpose = Purpose.TRAINING
+    most_envs: int | None = None  # that are of use, for a factory that has a count of its own
 
     def guarding_files(self) -> contextlib.AbstractContextManager[None]:
         """Keep envs that are made within a block from emptying the files of training so far."""

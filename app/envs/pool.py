@@ -15,6 +15,7 @@ from rich.file_proxy import FileProxy
 
 from .. import terminal
 from ..config.schema import Config, EnvConfig
+from ..config.suites import is_standard
 from ..devices.cuda import ProcessReport
 from ..devices.device_plan import ProcessPlan
 from ..process.parent import PATIENCE
@@ -26,6 +27,7 @@ from .group import make_group
 from .infos import StepInfos
 from .make import Purpose, Recipe
 from .own_files import ASIDE, OwnFiles
+from .own_settings import OWN_SETTINGS
 from .protocols import Pool, common_spaces
 from .single import SingleEnvs
 from .workers import WorkerPool
@@ -58,6 +60,7 @@ def start_pool(
         threads=min(n_envs, config.vecenv.workers or cores),
         masks=config.algo.uses_masks,
         purpose=Purpose.TRAINING if training else evaluation,
+        most_envs=None if training else config.eval.episodes,
     )
     if workers:
         limits = config.vecenv.step_timeout, config.vecenv.restarts
@@ -82,6 +85,9 @@ class LocalPool(Pool):
         self.n_envs = n_envs
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
         self._closed, self._recipe = False, recipe
+        # It would slow a quick env, so after their first step separate envs have it only at need.
+        self._swaps_settings = True
+        self._is_own_batch = recipe.vecenv == "native" and not is_standard(recipe.env)
         install_breakpoint_hook()
         with self._watched():
             self._group = make_group(recipe, range(n_envs))
@@ -100,6 +106,10 @@ class LocalPool(Pool):
         self._actions = actions.copy() if isinstance(actions, np.ndarray) else actions
 
     def finish_step(self) -> StepInfos:
+        if self._swaps_settings or OWN_SETTINGS.differ:
+            self._swaps_settings = self._is_own_batch
+            with self._watched():
+                return self._group.step(self._actions)
         self._watch.calls += 1  # as `_watched` does, but a context manager is too slow here
         try:
             return self._group.step(self._actions)
@@ -135,7 +145,8 @@ class LocalPool(Pool):
     def _watched(self) -> Iterator[None]:
         self._watch.calls += 1
         try:
-            yield
+            with OWN_SETTINGS.in_force():
+                yield
         finally:
             self._watch.calls += 1
 

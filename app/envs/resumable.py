@@ -12,11 +12,12 @@ from ..config.suites import is_atari, is_standard, suite_of
 from ..runs.checkpoints import State
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours, differing
+from ..state.layers import layers_of
 from ..state.rebuild import is_same
 from .api import Env, FirstResults
 from .episode_replay import EpisodeRecorder
-from .make import EpisodeMeter, Purpose, Recipe
-from .state import layers_of, view_of, view_of_batch
+from .make import EpisodeMeter, Recipe
+from .state import view_of, view_of_batch
 
 _TO_REPLAY = "checkpoint.replay=true would replay the episode's actions into it"
 _ENGINES = ("Box2D", "mujoco", "ale_py")
@@ -172,9 +173,8 @@ class ResumableBatch:
     _keeper: Keeper | None = None
 
     def _keep(self, layers: Sequence[Any]) -> None:
-        if self._recipe.purpose is Purpose.TRAINING and layers:  # evaluation may borrow them
-            view = view_of_batch(layers)
-            self._keeper = Keeper("the envs", lambda: view)
+        view = view_of_batch(layers)
+        self._keeper = Keeper("the envs", lambda: view)
 
     def save(self, indices: Iterable[int]) -> dict[int, State]:
         """Return the state that outlasts the envs' episodes."""

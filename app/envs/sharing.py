@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ..process.parent import CLOSE_SECONDS
 from ..process.signals import time_limit
 from ..state.code import package_of
-from .state import layers_of
+from ..state.layers import layers_of
 
 log = logging.getLogger(__name__)
 

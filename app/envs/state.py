@@ -6,6 +6,7 @@ from typing import Any
 from ..state.code import TRANSPARENT, is_installed, package_of
 from ..state.graph import View
 from ..state.kinds import SCALARS
+from ..state.layers import layers_of
 
 # The links between layers, what Gymnasium notes of how an env was made, and clocks.
 _NOT_STATE = (
@@ -17,16 +18,6 @@ _LIBRARIES_NOT_STATE = (
     *("has_ended", "refuses_reset"),
     *("mujoco_renderer", "screen", "clock", "surf"),
 )
-
-
-def layers_of(env: Any, inner: str = "env") -> list[Any]:
-    """List an env's wrappers from the outside in, and then the bare env."""
-    layers = [env]
-    while any(base.__name__.endswith("Wrapper") for base in type(layers[-1]).__mro__):
-        if inner not in vars(layers[-1]):
-            break
-        layers.append(getattr(layers[-1], inner))
-    return layers
 
 
 def wrappers_in(env: Any) -> tuple[list[Any], list[Any]]:

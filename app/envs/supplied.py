@@ -10,14 +10,16 @@ import numpy as np
 
 from ..config.schema import Normalize
 from ..errors import BerthError, RequestError
+from ..state.layers import layers_of
 from .arrays import Space, StepArrays, check_choices, check_finite, write_all
 from .batched import SIMULATES, SPENDS_RESET_STEPS
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
 from .layers import UPDATES, check_reachable
-from .make import Recipe
+from .make import Purpose, Recipe
 from .resumable import ResumableBatch
-from .state import layers_of, wrappers_of_member
+from .seeds import seed_globals
+from .state import wrappers_of_member
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,8 @@ class SuppliedEnvs(ResumableBatch):
         singles = singles if isinstance(singles, list) else ()
         if "remotes" in vars(self._layers[-1]) and self._layers[-1].has_attr(UPDATES):
             check_reachable(recipe.env.id, self._layers[-1].get_attr(UPDATES))
-        self._keep([*self._layers, *(each for s in singles for each in layers_of(s))])
+        if recipe.purpose is Purpose.TRAINING:
+            self._keep([*self._layers, *(each for s in singles for each in layers_of(s))])
 
     def spaces(self) -> list[tuple[Space, Space]]:
         return [(self.venv.observation_space, self.venv.action_space)] * len(self._returns)
@@ -59,7 +62,10 @@ class SuppliedEnvs(ResumableBatch):
 
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         try:
-            self._seed(arguments[0]["seed"])
+            seed = arguments[0]["seed"]
+            self._seed(seed)
+            if seed is not None and self._recipe.purpose is not Purpose.TRAINING:
+                seed_globals(seed)
             if any("options" in each for each in arguments.values()):
                 self.venv.set_options([each.get("options", {}) for each in arguments.values()])
             write_all(self._arrays.observations, self.venv.reset())

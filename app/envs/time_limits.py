@@ -16,8 +16,9 @@ from gymnasium.wrappers import TimeLimit
 from ..config.schema import EnvConfig
 from ..config.suites import suite_of
 from ..errors import RequestError
+from ..state.layers import layers_of
 from .api import Env
-from .state import layers_of, wrappers_in
+from .state import wrappers_in
 
 LIMIT = "max_episode_steps"
 # Arguments of `gym.make` itself, which it would keep from the env's constructor.

@@ -137,7 +137,12 @@ def _call_factory(factory: Callable[..., Any], recipe: Recipe, n_envs: int) -> A
         for name in parameters.keys() & {"num_envs", "n_envs"} - config.kwargs.keys()
         if n_envs > 1 or parameters[name].default is inspect.Parameter.empty
     }
-    env = _as_batch(factory(**count, **config.kwargs), config, n_envs)
+    arguments = count | config.kwargs
+    for name in parameters.keys() & {"num_envs", "n_envs"}:
+        own = arguments.get(name, parameters[name].default)
+        if recipe.most_envs and isinstance(own, int) and own > recipe.most_envs:
+            arguments[name] = recipe.most_envs
+    env = _as_batch(factory(**arguments), config, n_envs)
     if n_envs not in (1, env.num_envs) and not count and recipe.purpose is Purpose.TRAINING:
         env.close()
         raise RequestError(
@@ -149,13 +154,12 @@ def _call_factory(factory: Callable[..., Any], recipe: Recipe, n_envs: int) -> A
 
 def _as_batch(env: Any, config: EnvConfig, n_envs: int) -> Any:
     """Leave SB3's and Gymnasium's batches as they are, and adapt a simulator."""
-    is_vector = isinstance(env, gym.vector.VectorEnv)
-    if is_sb3s(env) or (
-        is_vector and ("autoreset_mode" in env.metadata or "torch" not in sys.modules)
-    ):
+    if is_sb3s(env) or (isinstance(env, gym.vector.VectorEnv) and "torch" not in sys.modules):
         return env
-    from ..simulators.vector import SimulatorVector, adapted  # this loads torch
+    from ..simulators.vector import SimulatorVector, adapted, is_plain_gymnasium  # it loads torch
 
+    if is_plain_gymnasium(env):
+        return env
     if (simulator := adapted(env, n_envs, config.action_limit)) is None:
         raise RequestError(
             f"env={config.id} returned a {type(env).__name__}, and vecenv=native needs an SB3 "

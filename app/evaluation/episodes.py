@@ -66,6 +66,23 @@ def mean_metrics(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[
     return {name: fmean(values) for name, values in found.items()}
 
 
+def share_episodes(episodes: int, n_envs: int, seed: int) -> list[list[int]]:
+    """Give each env the numbers of its episodes beforehand, so that short ones are not favoured.
+
+    Simulators deal out terrains by index, in blocks or in turn. So of more envs than episodes, one
+    is drawn from each equal part of the batch. The first is env 0, which a video shows.
+    """
+    if n_envs <= episodes:
+        return [list(range(index, episodes, n_envs)) for index in range(n_envs)]
+    bounds = np.arange(episodes + 1) * n_envs // episodes
+    chosen = np.random.default_rng(seed).integers(bounds[:-1], bounds[1:])
+    chosen[0] = 0
+    shares: list[list[int]] = [[] for _ in range(n_envs)]
+    for number, index in enumerate(chosen):
+        shares[index].append(number)
+    return shares
+
+
 class EvaluationEnvs:
     """The envs for evaluation. Episode N always has the same seed, so results are comparable.
 
@@ -123,11 +140,10 @@ class EvaluationEnvs:
         """Play `eval.episodes` episodes, and record the first to `video` if that is given."""
         self.prepare(interface)
         config = self._config
-        n_envs, wanted = self.envs.num_envs, config.eval.episodes
-        # Each env has its own share of the episodes, so that short ones are not favoured.
-        shares = [list(range(index, wanted, n_envs)) for index in range(n_envs)]
+        wanted = config.eval.episodes
         episodes: dict[int, Episode] = {}
         seed = derive_seed(config.seed, SeedFor.EVALUATION, wanted)
+        shares = share_episodes(wanted, self.envs.num_envs, seed)
         with separate_rng(seed), self._files.left_to_training():
             while any(shares):
                 film = contextlib.nullcontext(None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..config.rsl_rl import USUAL, preset_from
 from ..config.schema import Values
-from ..config.suites import check_env_id, is_mjlab, is_task
+from ..config.suites import check_env_id, simulator_of
 from ..devices.gpu import MASK
 from ..errors import RequestError, describe
 from ..process.child import ChildError
@@ -17,10 +17,12 @@ def task_preset(origin: str, algo: str, env_id: str) -> Values | None:
     """Return the values of `preset=rsl_rl`, or of `preset=tuned` for a simulator's task."""
     if origin == "rsl_rl" and algo != "ppo":
         raise RequestError(f"preset=rsl_rl is for ppo, not {algo}. Leave it out.")
-    if algo != "ppo" or not (origin == "rsl_rl" or is_task(env_id)):
+    simulator = simulator_of(env_id)
+    if algo != "ppo" or not (origin == "rsl_rl" or simulator):
         return None
-    if origin == "rsl_rl" or not is_mjlab(env_id):
-        return preset_from(USUAL, ages=is_task(env_id)) | {"preset": {"source": "rsl_rl's recipe"}}
+    if origin == "rsl_rl" or simulator != "mjlab":
+        can_age = simulator not in (None, "maniskill")
+        return preset_from(USUAL, ages=can_age) | {"preset": {"source": "rsl_rl's recipe"}}
     try:
         return preset_from(_asked_of_mjlab(env_id)) | {
             "preset": {"source": "the task's own settings"}

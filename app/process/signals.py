@@ -24,6 +24,27 @@ _FINISH_SECONDS = 3.0
 _TICK_SECONDS = 0.05
 _EXIT_SECONDS = 3.0  # for leftover threads to end, and then for the exit handlers
 
+_wakeup: int | None = None  # the pipe through which a `GracePeriod`'s thread hears of signals
+
+
+class Handlers:
+    """The handlers that the stop signals have now, for when a library has put in its own."""
+
+    def __init__(self) -> None:
+        self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+
+    def reinstall(self) -> bool:
+        """Put them back, and say whether Python had others. Native code's cannot be seen."""
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        were_replaced = False
+        for number, handler in self._handlers.items():
+            if handler is not None:
+                were_replaced |= signal.signal(number, handler) is not handler
+        if _wakeup is not None:  # asyncio takes it for its own handlers
+            signal.set_wakeup_fd(_wakeup)
+        return were_replaced
+
 
 @contextlib.contextmanager
 def handling(handler: Callable[[int], None]) -> Iterator[None]:
@@ -121,6 +142,7 @@ class GracePeriod(StopRequest):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Handle stop signals, and enforce the grace period, within the block."""
+        global _wakeup
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         watcher = threading.Thread(target=self._watch, args=[reader], daemon=True)
@@ -128,10 +150,12 @@ class GracePeriod(StopRequest):
         # A process that an env forks must not pass its own signals on to this one.
         os.register_at_fork(after_in_child=_forget_handlers)
         earlier = signal.set_wakeup_fd(writer)
+        _wakeup = writer
         try:
             with handling(self.receive):
                 yield
         finally:
+            _wakeup = None
             signal.set_wakeup_fd(earlier)
             os.write(writer, b"\0")
             watcher.join()
@@ -182,6 +206,8 @@ class GracePeriod(StopRequest):
 
 
 def _forget_handlers() -> None:
+    global _wakeup
+    _wakeup = None
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

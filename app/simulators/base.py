@@ -1,8 +1,6 @@
 """The interface that every simulator is adapted to."""
 
-import numbers
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
+from ..state.layers import layers_of
+from .curriculum import Curriculum
+from .logs import Logs
 
 Observations = Tensor | dict[str, Tensor]  # with a row for each env
-
-_MOST_LOGGED = 4096  # values under one name, before they are folded into one
 
 
 class Step(NamedTuple):
@@ -37,10 +36,16 @@ class Simulator(ABC):
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
     device: torch.device
+    evaluates = False  # whether it is evaluation's own
 
     def __init__(self, env: Any) -> None:
         self.env, self.unwrapped = env, getattr(env, "unwrapped", env)
-        self._logs: dict[str, list[Any]] = defaultdict(list)
+        self.layers = layers_of(env)
+        if self.layers[-1] is not self.unwrapped:
+            self.layers.append(self.unwrapped)
+        self.curriculum = Curriculum(self.layers)
+        self._logs = Logs()
+        self._is_as_made = True
         self._latest: Observations
 
     @abstractmethod
@@ -53,21 +58,23 @@ class Simulator(ABC):
 
     def reset(self, seed: int | None = None) -> Observations:
         """Start a new episode in every env, and return the observations."""
-        self._latest = self._own_copy(self._reset(seed))
+        with self.curriculum.resetting():
+            self._latest = _copied(self._reset(seed))
         return self._latest
 
     def step(self, actions: Tensor) -> Step:
         """Step every env. The results are copies, since simulators write into theirs again."""
-        with torch.no_grad():
+        self._is_as_made = False
+        with torch.no_grad(), self.curriculum.stepping():
             observations, rewards, terminated, truncated, last, info = self._step(actions)
-        before, self._latest = self._latest, self._own_copy(observations)
-        self._keep_logs(info.get("log", info.get("episode")))
+        before, self._latest = self._latest, _copied(observations)
+        self._keep_logs(info)
         return Step(
             self._latest,
             self._column(rewards, torch.float32, "rewards"),
             self._column(terminated, torch.bool, "flags"),
             self._column(truncated, torch.bool, "flags"),
-            None if last is None else self._own_copy(last),
+            None if last is None else _copied(last),
             before,
             info,
         )
@@ -83,15 +90,27 @@ class Simulator(ABC):
         ages = holder.episode_length_buf
         drawn = torch.rand(ages.shape, device=ages.device) * holder.max_episode_length
         holder.episode_length_buf = drawn.to(ages.dtype)
+        self.curriculum.spare_shortened_episodes(int(holder.max_episode_length))
 
     def take_logs(self) -> dict[str, float]:
         """Return the mean of each value that the simulator has logged since the last call."""
-        logs, self._logs = self._logs, defaultdict(list)
-        means = [self._mean(values) for values in logs.values()]
-        return dict(zip(logs, torch.stack(means).tolist() if means else (), strict=True))
+        return self._logs.take_means()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return its curriculum. A checkpoint also holds each of its `layers`' own state."""
+        return self.curriculum.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the curriculum. The envs then need a reset."""
+        self.curriculum.load_state_dict(state)
+        self._is_as_made = False
 
     def render(self) -> Any:
         """Return an image of the first env."""
+        if not hasattr(self.env, "render"):
+            raise RequestError(
+                f"To be filmed, {type(self.env).__name__} needs a render() that returns an image."
+            )
         image = self.env.render()
         image = image.cpu().numpy() if isinstance(image, Tensor) else image
         return image[0] if np.ndim(image) == 4 else image
@@ -113,8 +132,8 @@ class Simulator(ABC):
         boxes: dict[str, Any] = {name: _box_for(part) for name, part in parts.items()}
         self.observation_space = gym.spaces.Dict(boxes) if isinstance(first, dict) else boxes[""]
 
-    def _own_copy(self, observations: Any) -> Observations:
-        return _copied(observations)
+    def _keep_logs(self, info: Mapping[str, Any]) -> None:
+        self._logs.add(info.get("log", info.get("episode")))
 
     def _column(self, values: Any, dtype: torch.dtype, name: str) -> Tensor:
         column = torch.as_tensor(values).detach().to(self.device, dtype, copy=True).reshape(-1)
@@ -124,22 +143,6 @@ class Simulator(ABC):
                 f"{self.num_envs} envs."
             )
         return column.expand(self.num_envs)
-
-    def _keep_logs(self, logged: object) -> None:
-        for name, value in logged.items() if isinstance(logged, Mapping) else ():
-            if isinstance(value, Tensor) and value.numel():
-                value = value.detach().float().mean()
-            elif not isinstance(value, numbers.Real):
-                continue
-            if len(kept := self._logs[str(name)]) == _MOST_LOGGED:
-                kept[:] = [self._mean(kept)]
-            kept.append(value)
-
-    def _mean(self, values: list[Any]) -> Tensor:
-        there = [v for v in values if getattr(v, "device", None) == self.device]
-        here = sum(float(v) for v in values if getattr(v, "device", None) != self.device)
-        total = torch.stack(there).sum() if there else torch.zeros((), device=self.device)
-        return (total + here) / len(values)
 
 
 def flat_parts(observations: Any, prefix: str = "") -> Any:

@@ -11,23 +11,42 @@ import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from ..devices.gpu import MASK
 from ..errors import RequestError
+from ..state.layers import layers_of
 from .base import Simulator
 
 _EPISODE_STEPS = 1000  # Brax's default
+# Brax's and Playground's wrappers for what `JaxEnv` does itself.
+_TRAINING_WRAPPERS = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
 
 
 def check_device() -> None:
     """Refuse a JAX that would fall to the CPU although this process was given a GPU."""
     if os.environ.get(MASK) and jax.default_backend() == "cpu":
+        # JAX's builds for other versions of CUDA would overwrite torch's cuDNN and NCCL.
+        major = (torch.version.cuda or "13").partition(".")[0]
         raise RequestError(
-            "The envs are planned on a GPU, and JAX sees only the CPU. Install jax[cuda], or set "
-            "device.envs=cpu."
+            f"The envs are planned on a GPU, and JAX sees only the CPU. Install jax[cuda{major}], "
+            "or set device.envs=cpu."
         )
+
+
+def _without_training_wrappers(env: Any) -> Any:
+    """They would hide each episode's last observation, and pass its time limit off as a failure."""
+    while type(env).__name__ in _TRAINING_WRAPPERS:
+        env = env.env
+    for layer in layers_of(env):
+        if type(layer).__name__ in _TRAINING_WRAPPERS:
+            raise RequestError(
+                f"The env has Brax's {type(layer).__name__} beneath {type(env).__name__}. Leave it "
+                "out, or put it outermost: Berth batches, limits and resets the envs itself."
+            )
+    return env
 
 
 class JaxEnv(Simulator):
@@ -38,9 +57,11 @@ class JaxEnv(Simulator):
     """
 
     def __init__(self, env: Any, num_envs: int, action_limit: float) -> None:
-        super().__init__(env)
+        super().__init__(_without_training_wrappers(env))
         check_device()
-        settings = getattr(env, "_config", env)
+        limits = (each for each in layers_of(env) if type(each).__name__ == "EpisodeWrapper")
+        settings = next(limits, getattr(env, "_config", env))
+        env = self.env
         self._repeat = int(getattr(settings, "action_repeat", 1))
         self._limit = int(getattr(settings, "episode_length", _EPISODE_STEPS)) // self._repeat
         self.num_envs = num_envs
@@ -49,6 +70,9 @@ class JaxEnv(Simulator):
             lambda key: jax.vmap(env.reset)(jax.random.split(key, num_envs))
         )
         self._advance = jax.jit(self._step_and_reset)
+        # What torch was given last. It reads that in its own time, while XLA would at once reuse
+        # the memory of an array that is dropped. So it is kept until XLA has waited for torch.
+        self._lent: Any = None
         self._describe(self._reset(0))
 
     def randomise_ages(self) -> None:
@@ -56,24 +80,29 @@ class JaxEnv(Simulator):
 
     def render(self) -> Any:
         first = jax.tree.map(lambda part: part[0] if self._has_rows(part) else part, self._state)
-        return np.asarray(self.env.render(first))
+        return np.asarray(self.env.render(getattr(first, "pipeline_state", first)))
 
     def _reset(self, seed: int | None) -> Any:
+        if self._lent is not None and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
         if seed is not None:
             self._key = jax.random.PRNGKey(seed)
         self._state, self._steps = self._make_states(self._next_key()), 0
         self._ages = jnp.zeros(self.num_envs, jnp.int32)
-        return _to_torch(self._state.obs)
+        self._lent = self._state.obs
+        return _to_torch(self._lent)
 
     def _step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
-        if self._steps % self._limit == 0:
+        # In evaluation no two episodes may have the same start.
+        if self._steps % self._limit == 0 or (self.evaluates and not self._ages.all()):
             self._starts = self._make_states(self._next_key())
         self._steps += 1
         moves = jnp.from_dlpack(actions.contiguous().clone())
-        self._state, self._ages, results = self._advance(
+        # It waits for the actions, which torch computes after its reads of the last results.
+        self._state, self._ages, self._lent = self._advance(
             self._state, self._starts, self._ages, moves
         )
-        *step, metrics = _to_torch(results)
+        *step, metrics = _to_torch(self._lent)
         observations, rewards, terminated, truncated, last = step
         return observations, rewards, terminated, truncated, last, {"log": metrics, **metrics}
 

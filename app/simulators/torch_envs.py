@@ -9,9 +9,20 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
+from ..state.layers import layers_of
 from .base import Observations, Simulator, flat_parts
 
 _LAST = ("final_obs", "final_observation")
+
+
+def is_maniskill(env: Any) -> bool:
+    """Say whether an env is ManiSkill's. Its vector env declares itself a plain Gymnasium one."""
+    has_its_wrapper = any(hasattr(layer, "ignore_terminations") for layer in layers_of(env))
+    return has_its_wrapper or _is_maniskills_task(getattr(env, "unwrapped", env))
+
+
+def _is_maniskills_task(env: object) -> bool:
+    return any(base.__module__.startswith("mani_skill.") for base in type(env).__mro__)
 
 
 class FiveValues(Simulator):
@@ -24,9 +35,11 @@ class FiveValues(Simulator):
         """`first` are its observations, if it has been reset already."""
         super().__init__(env)
         settings = getattr(self.unwrapped, "cfg", None)
-        bare_maniskill = type(self.unwrapped).__module__.startswith("mani_skill.envs")
-        resets = getattr(env, "auto_reset", getattr(settings, "auto_reset", not bare_maniskill))
-        if not resets:
+        self._is_maniskill = is_maniskill(env)
+        holder = next(
+            (each for each in (*self.layers, settings) if hasattr(each, "auto_reset")), None
+        )
+        if not getattr(holder, "auto_reset", not _is_maniskills_task(self.unwrapped)):
             raise RequestError(
                 "The simulator does not reset the envs whose episodes end. Turn its auto_reset on; "
                 "for ManiSkill, wrap it in ManiSkillVectorEnv."
@@ -36,16 +49,6 @@ class FiveValues(Simulator):
         self.num_envs = int(self._attribute("num_envs"))
         self.action_space = self._single_action_space()
         self._describe(self._reset(None) if first is None else first)
-
-    def state_dict(self) -> dict[str, int]:
-        """Keep the count of steps by which mjlab's and Isaac Lab's curricula advance."""
-        steps = getattr(self.unwrapped, "common_step_counter", None)
-        return {} if steps is None else {"steps": int(steps)}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        """Restore that count."""
-        if state:
-            self.unwrapped.common_step_counter = state["steps"]
 
     def _reset(self, seed: int | None) -> Any:
         return self.env.reset(**({} if seed is None else {"seed": seed}))[0]
@@ -58,6 +61,15 @@ class FiveValues(Simulator):
         if self._finite:
             terminated = terminated | truncated
         return observations, rewards, terminated, truncated, last, info
+
+    def _keep_logs(self, info: Mapping[str, Any]) -> None:
+        if not self._is_maniskill:
+            super()._keep_logs(info)
+            return
+        # Its `episode` has each env's totals so far, which count only as its episode ends.
+        self._logs.add(info.get("log"))
+        if "episode" in info.get("final_info", ()):
+            self._logs.add_episodes(info["final_info"]["episode"], info["_final_observation"])
 
     def _attribute(self, name: str) -> Any:
         return getattr(self.env, name, getattr(self.unwrapped, name, None))
@@ -80,7 +92,7 @@ class RslRlEnv(Simulator):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.num_envs, self._stepped = int(env.num_envs), False
+        self.num_envs = int(env.num_envs)
         limit = getattr(env, "clip_actions", None)
         limit = limit if isinstance(limit, int | float) else np.inf
         self.action_space = gym.spaces.Box(-limit, limit, (int(env.num_actions),))
@@ -92,7 +104,7 @@ class RslRlEnv(Simulator):
             env.seed(seed)
         if hasattr(env, "reset"):
             env.reset()
-        elif self._stepped:  # the protocol has no reset, so every episode is run into its limit
+        elif not self._is_as_made:  # the protocol has no reset, so every episode meets its limit
             env.episode_length_buf = (
                 torch.zeros_like(env.episode_length_buf) + env.max_episode_length
             )
@@ -103,7 +115,6 @@ class RslRlEnv(Simulator):
         return _with_critics(found, getattr(env, "get_privileged_observations", lambda: None)())
 
     def _step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
-        self._stepped = True
         # Before rsl_rl 2, the critic's observations came second.
         observations, *privileged, rewards, dones, extras = self.env.step(actions)
         critics = privileged[0] if privileged else extras.get("observations", {}).get("critic")

@@ -10,9 +10,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from .base import Simulator
-from .torch_envs import FiveValues, RslRlEnv
+from .torch_envs import FiveValues, RslRlEnv, is_maniskill
 
 _OURS = ("log", "episode", "final_observation", "_final_observation", "observations", "time_outs")
+
+
+def is_plain_gymnasium(env: Any) -> bool:
+    """Say whether an object is a Gymnasium vector env that needs no adapter."""
+    return isinstance(env, VectorEnv) and "autoreset_mode" in env.metadata and not is_maniskill(env)
 
 
 def adapted(env: Any, num_envs: int, action_limit: float | None) -> Simulator | None:

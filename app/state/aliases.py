@@ -54,7 +54,7 @@ def make_alias(owner: Any, form: tuple[Any, ...]) -> Any:
         memory = owner if isinstance(owner, np.ndarray) else owner.detach().numpy()
         return np.ndarray(shape, dtype, memory, offset, strides)
     torch = importlib.import_module("torch")
-    whole = torch.as_tensor(owner).detach()
+    whole = torch.from_numpy(owner) if isinstance(owner, np.ndarray) else owner.detach()
     start = whole.storage_offset() * whole.element_size() + offset
     alias = torch.empty(0, dtype=getattr(torch, dtype), device=whole.device)
     return alias.set_(whole.untyped_storage(), start // alias.element_size(), shape, strides)

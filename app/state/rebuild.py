@@ -284,7 +284,7 @@ def _empty(node: Node, kind: Any) -> Any:
 def _tensor(node: Node) -> Any:
     torch = importlib.import_module("torch")
     shape, dtype, on_gpu = node.form
-    flat = torch.empty(len(node.data), dtype=torch.uint8)
+    flat = torch.empty(len(node.data), dtype=torch.uint8, device="cpu")
     flat.numpy()[:] = node.data
     device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
     return flat.view(getattr(torch, dtype)).reshape(shape).to(device, copy=True)

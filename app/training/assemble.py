@@ -37,7 +37,7 @@ from .logger import tracking
 from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, RemoteEvaluator
 from .reset_steps import ReplaceResetSteps
 from .run import RunContext
-from .simulation import SharedEvaluator, Simulation, shares_simulator
+from .simulation import SharedEvaluator, Simulation, suggesting_sharing
 from .trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     policy = choose_policy(config, envs.observation_space)
     check_buffer_fits(config, envs, plan.allocation)
     setup, device = _set_up_learner(config, run, policy)
-    shares = is_simulator(bare, config) and shares_simulator(config)
-    setup = replace(setup, n_envs=envs.num_envs, shares_envs=shares)
+    setup = replace(setup, n_envs=envs.num_envs)
+    simulates = is_simulator(bare, config)
     log.info("%s\n", plan.table(setup))
     for warning in plan.warnings:
         log.warning("%s", warning)
@@ -70,10 +70,11 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
             evaluator = RemoteEvaluator(config, plan, setup)
             stack.callback(evaluator.close)
             evaluator.wait_until_ready()
-        elif plan.eval_envs and shares:
+        elif plan.eval_envs and config.eval.shared:
             evaluator = SharedEvaluator(config, run.pool)
         elif plan.eval_envs:
-            evaluator = LocalEvaluator(config, run.eval_pool())
+            with suggesting_sharing(simulates):
+                evaluator = LocalEvaluator(config, run.eval_pool())
         sources = [run.pool.observe, *([evaluator.observe] if evaluator else [])]
         placement = PlacementMonitor(plan, setup, run.inventory.gpus, sources, folder)
 
@@ -99,7 +100,9 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         native = config.vecenv.name == "native" and not config.algo.population_based
         if native and bare.get_attr(SPENDS_RESET_STEPS, 0)[0]:
             callbacks.insert(0, ReplaceResetSteps())
-        evaluation = PeriodicEvaluation(config.eval, folder, tracker, evaluator, interface)
+        evaluation = PeriodicEvaluation(
+            config.eval, folder, tracker, evaluator, interface, simulates
+        )
         checkpointer = Checkpointer(run, setup, model, interface, callbacks, [evaluation, metrics])
         parts = tracker, evaluation, checkpointer, placement, Simulation(config, model, run.pool)
         yield Trainer(run, model, callbacks, *parts)

@@ -1,5 +1,7 @@
 """SB3's `learn`, taken apart so that the trainer can own the loop."""
 
+import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +15,8 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from ..algorithms.startup_check import TESTED
 from ..engine.callbacks import LazyLocals
 
+log = logging.getLogger(__name__)
+
 _OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
 
 Hook = Callable[[], None]
@@ -24,9 +28,23 @@ def has_stock_learn(model: BaseAlgorithm) -> bool:
     homes = [getattr(each, "__globals__", {}).get("__name__", "") for each in methods if each]
     return (
         isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm)
-        and stable_baselines3.__version__.startswith(TESTED[stable_baselines3])
+        and _has_tested_loop()
         and all(home.startswith(("stable_baselines3.", "berth.")) for home in homes)
     )
+
+
+@functools.cache
+def _has_tested_loop() -> bool:
+    version, tested = stable_baselines3.__version__, TESTED[stable_baselines3]
+    if not version.startswith(tested):
+        log.warning(
+            "Berth needs stable-baselines3 %s*, and this is %s. So SB3's own loop runs, and a "
+            "simulator's steps are copied to the host. Install 'stable-baselines3==%s*'.",
+            tested,
+            version,
+            tested,
+        )
+    return bool(version.startswith(tested))
 
 
 class LearnSteps:

@@ -31,6 +31,7 @@ from ..tracking.tracker import Tracker
 from .health import check_weights
 
 # Unless another interval is set, evaluation takes one part in this many of a simulator's steps.
+# On a GPU a step of ten envs takes about as long as one of thousands.
 _BUDGET = 20
 USUAL_EVAL_EVERY = 25_000  # as in conf/config.yaml
 
@@ -46,8 +47,6 @@ class ModelCopy:
 
 class Evaluator(Protocol):
     """Plays evaluation episodes with the policy as it is at some moment of training."""
-
-    cost: int  # the steps of the training envs that the last evaluation took, if it used those
 
     def begin(self, model: BaseAlgorithm, copy: ModelCopy, video: Path | None) -> None:
         """Start an evaluation of the model, of which `copy` has just been taken."""
@@ -78,7 +77,10 @@ class PeriodicEvaluation:
         tracker: Tracker,
         evaluator: Evaluator | None,
         interface: TrainingInterface,
+        simulates: bool,
     ) -> None:
+        self._has_budget = simulates and not config.background
+        self._longest = 0  # the steps of the last evaluation's longest episode
         self._config, self._folder, self._tracker = config, folder, tracker
         self._evaluator, self._evaluated_at = evaluator, 0
         self._interface = interface
@@ -92,7 +94,8 @@ class PeriodicEvaluation:
         if self._copy and self._evaluator.ready():
             self._conclude(on_step)
         every, since = self._config.every, model.num_timesteps - self._evaluated_at
-        if every == USUAL_EVAL_EVERY and since < _BUDGET * self._evaluator.cost:
+        cost = self._longest * model.n_envs if self._has_budget else 0
+        if every == USUAL_EVAL_EVERY and since < _BUDGET * cost:
             return
         if not self._copy and model.num_timesteps // every > self._evaluated_at // every:
             self._begin(model)
@@ -134,7 +137,9 @@ class PeriodicEvaluation:
 
     def _conclude(self, on_step: Callable[[], None]) -> None:
         assert self._evaluator is not None and self._copy is not None
-        metrics = summarise(self._evaluator.result(on_step), self._gives_success)
+        episodes = self._evaluator.result(on_step)
+        self._longest = max(episode.length for episode in episodes)
+        metrics = summarise(episodes, self._gives_success)
         self._gives_success = "eval/success_rate" in metrics
         self._evaluated_at, files = self._copy.timesteps, self._copy.files
         self._copy = None
@@ -152,8 +157,6 @@ class PeriodicEvaluation:
 
 class LocalEvaluator:
     """Evaluates in the learner's process, with the model's own policy."""
-
-    cost = 0
 
     def __init__(self, config: Config, pool: Pool) -> None:
         self._envs = EvaluationEnvs(config, pool)
@@ -174,8 +177,6 @@ class LocalEvaluator:
 
 class RemoteEvaluator:
     """Evaluates a copy of the policy in a process of its own, which may have another device."""
-
-    cost = 0
 
     def __init__(self, config: Config, plan: Plan, setup: LearnerSetup) -> None:
         assert plan.evaluator is not None

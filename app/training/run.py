@@ -92,9 +92,9 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
             pools.push(eval_pool)
             return eval_pool
 
-        # Now, so that its worker starts while torch loads. But a simulator may need none, and
-        # training's envs must be the first to open any file.
-        early = config.vecenv.name != "native" and not OwnFiles.of(config).starts
+        # Now, so that its worker starts while torch loads. But training's envs must be the first
+        # to open any file.
+        early = not config.eval.shared and not OwnFiles.of(config).starts
         if plan.eval_envs and plan.evaluator is None and early:
             start_eval_pool()
         context = config, inventory, plan, folder, code, stop, pool, start_eval_pool, saved

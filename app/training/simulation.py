@@ -1,7 +1,8 @@
 """What a run does only for a batch of envs: keep its data on the device, and follow a simulator."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -18,13 +19,15 @@ from ..algorithms.device_steps import DeviceSteps
 from ..config.algorithms import Continuous, OnPolicy
 from ..config.schema import Config
 from ..devices.device_plan import Choice
+from ..envs.failures import EnvFailed
+from ..envs.interface import Interface
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..envs.spaces import parts
-from ..envs.state import layers_of
 from ..envs.vecenv import is_simulator
 from ..errors import RequestError
 from ..evaluation.episodes import Episode
+from ..state.layers import layers_of
 from .exactness import start_fresh_episodes
 from .learn_steps import has_stock_learn
 from .periodic_evaluation import LocalEvaluator
@@ -127,22 +130,38 @@ def _is_vector(space: Any) -> bool:
     return isinstance(space, spaces.Box) and space.dtype == np.float32 and bool(space.shape)
 
 
-def shares_simulator(config: Config) -> bool:
-    """Say whether nothing in the config asks for a second simulator, for evaluation."""
-    asked = config.eval
-    return not (asked.env or asked.kwargs or asked.background or config.device.eval)
+@contextlib.contextmanager
+def suggesting_sharing(simulates: bool) -> Iterator[None]:
+    """Name the remedy, if it is evaluation's own simulator that fails to start in the block."""
+    try:
+        yield
+    except EnvFailed as error:
+        if not simulates:
+            raise
+        raise EnvFailed(
+            f"{error}\nThat was the simulator for evaluation. If there is no room for a second, "
+            "set eval.shared=true."
+        ) from None
 
 
 class SharedEvaluator(LocalEvaluator):
-    """Evaluates on the training simulator, since a second may not fit on the card.
+    """Evaluates on the training simulator, for a card that has no room for a second.
 
-    Training then goes on with new episodes.
+    Training then goes on with new episodes, and with its curriculum as it was.
     """
 
     def __init__(self, config: Config, pool: Pool) -> None:
         super().__init__(config, pool)
+        if not is_simulator(self._envs.wrapped.bare, config):
+            raise RequestError(
+                f"eval.shared is for a simulator, and {config.env.id} is none. Leave it out."
+            )
         self._config, self._pool = config, pool
         self.observe = dict  # the training envs report for themselves
+
+    def check(self, interface: Interface) -> None:
+        super().check(interface)
+        self._envs.wrapped.thaw(interface.statistics)
 
     def result(self, on_step: Callable[[], None]) -> list[Episode]:
         model: Any = self._model
@@ -153,7 +172,6 @@ class SharedEvaluator(LocalEvaluator):
             model.env.env_method("take_logs", indices=0)
             self._envs.wrapped.thaw(self._interface.statistics)
             self._pool.each("restore", state)
-        self.cost = max(episode.length for episode in episodes) * model.n_envs
         start_fresh_episodes(
             model, derive_seed(self._config.seed, SeedFor.RESUME, model.num_timesteps)
         )

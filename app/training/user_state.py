@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 
 from ..algorithms.accelerated import engine_of
 from ..engine.callbacks import children
-from ..envs.state import layers_of, not_state
+from ..envs.state import not_state
 from ..runs.checkpoints import State
 from ..state.code import is_library
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours
+from ..state.layers import layers_of
 from .model_state import MODEL_ATTRIBUTES, arrays_of, holders
 
 # What a resume makes anew, in a callback, a wrapper and the model.

@@ -15,11 +15,11 @@ BACKENDS = [Backend("eager"), Backend("eager", cuda_graphs=True)]
     "case",
     [
         "ppo Gymnasium",
-        "ppo ManiSkill env.info_keys=[distance]",
+        "ppo ManiSkill env.kwargs.fault=hasty env.info_keys=[distance]",
         f"ppo isaac_lab {WHOLE}",
         "ppo RslRl",
         "sac isaac_lab",
-        "td3 ManiSkill algo.action_noise.std=0.1",
+        "td3 ManiSkill env.kwargs.fault=hasty algo.action_noise.std=0.1",
     ],
     ids=lambda case: case[:13],
 )

@@ -27,6 +27,8 @@ generator = torch.Generator()
 pinned = weakref.WeakValueDictionary()  # storages, by address
 graphs = weakref.WeakSet()
 capturing = []
+# By stream: how often its cuBLAS workspace has been freed, as it is when any graph of its dies.
+workspaces = Counter()
 
 _aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -36,6 +38,7 @@ _ALLOCATE = {"empty", "empty_strided", "resize_"}
 _METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "is_set_to"}
 _COMPOSITE = ("_foreach_", "convolution.", "convolution_backward.", "copy_.")
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
+_CUBLAS = {"mm", "addmm", "bmm", "baddbmm", "addmv", "mv"}
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -132,6 +135,7 @@ def _run(op, name, *args, **kwargs):
     result = call()
     if capturing and kinds:
         capturing[0].steps.append((call, _tensors(result)))
+        capturing[0].uses_cublas |= name in _CUBLAS
     else:
         counts.update(kinds)
     for tensor in written:
@@ -183,24 +187,33 @@ class Graph:
 
     def __init__(self):
         self.steps, self.undo, self.spoilt = [], [], False
+        self.stream, self.workspace, self.uses_cublas = None, 0, False
         graphs.add(self)
 
     def replay(self):
+        if self.uses_cublas and workspaces[self.stream] != self.workspace:
+            raise RuntimeError(
+                "CUDA error: an illegal memory access was encountered (another graph of this "
+                "one's stream was destroyed, and with it their cuBLAS workspace)"
+            )
         counts["graph"] += 1
         with torch._C.DisableTorchFunction(), torch.no_grad():
             for call, kept in self.steps:
                 for old, new in zip(kept, _tensors(call()), strict=True):
                     old.copy_(new)
 
-    def __del__(self, under_way=capturing):
+    def __del__(self, under_way=capturing, freed=workspaces):
+        freed[self.stream] += 1
         for other in under_way:
             other.spoilt = True
 
 
 @contextlib.contextmanager
-def capture(graph, **options):
+def capture(graph, stream=None, **options):
     """Stands in for `torch.cuda.graph`. As there, what is captured has no effect until a replay."""
     state = generator.get_state()
+    graph.stream = stream.cuda_stream if stream else "torch's own for captures"
+    graph.workspace = workspaces[graph.stream]
     capturing.append(graph)
     try:
         yield

@@ -7,6 +7,7 @@ tallies from `torch.cuda.simulated`, which is the module device.py.
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import types
 
@@ -81,6 +82,15 @@ class Queue:
     wait_stream = record = synchronize = __init__
 
 
+class Stream(Queue):
+    """As in torch, a new stream is the next of a pool."""
+
+    pool = itertools.cycle(range(1, 33))
+
+    def __init__(self, *arguments, **options):
+        self.cuda_stream = next(self.pool)
+
+
 class _AnyGenerator(type(torch.Generator)):
     def __instancecheck__(cls, value):
         return isinstance(value, torch._C.Generator)
@@ -119,9 +129,9 @@ class AsCuda(TorchFunctionMode):
         if name == "cuda":
             function, args = Tensor.to, (args[0], *(args[1:2] or [kwargs.pop("device", "cuda")]))
         if function is Tensor.to:
-            args = tuple(map(self._translated, args))
+            args = tuple(map(self.translated, args))
         if "device" in kwargs and name != "_parse_to":
-            kwargs["device"] = self._translated(kwargs["device"])
+            kwargs["device"] = self.translated(kwargs["device"])
         if kwargs.pop("pin_memory", False):
             return self._pin(function(*args, **kwargs))
         if function is torch.autograd.grad and sim.capturing:
@@ -140,7 +150,7 @@ class AsCuda(TorchFunctionMode):
             return torch.device("cuda", self.driver.used)
         return tensor.device == self.sim.DEVICE if name == "is_cuda" else value
 
-    def _translated(self, device):
+    def translated(self, device):
         named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
         if not named and type(device) is not int:
             return device
@@ -191,7 +201,8 @@ def install(load_device):
         "manual_seed_all": sim.generator.manual_seed,
         "get_rng_state": lambda device=None: sim.generator.get_state(),
         "set_rng_state": lambda state, device=None: sim.generator.set_state(state),
-        **dict.fromkeys(("Stream", "current_stream", "Event"), Queue),
+        **dict.fromkeys(("current_stream", "Event"), Queue),
+        "Stream": Stream,
         "stream": driver.stream,
         "CUDAGraph": sim.Graph,
         "graph": sim.capture,
@@ -201,4 +212,7 @@ def install(load_device):
     torch.Generator = Generator
     torch.compile = lambda function, **options: function  # there is no compiler for this device
     torch.serialization.register_package(1, tag, restore)
-    AsCuda(driver, sim).__enter__()
+    as_cuda = AsCuda(driver, sim)
+    set_default_device = torch.set_default_device  # its mode lies beneath ours
+    torch.set_default_device = lambda device: set_default_device(as_cuda.translated(device))
+    as_cuda.__enter__()

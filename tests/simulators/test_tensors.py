@@ -21,7 +21,6 @@ SHAPES = (
     "Gymnasium",
     "RslRl",
     "OlderRslRl",
-    "ManiSkill env.kwargs.fault=sparse",
 )
 ROLLOUT = ("observations", "actions", "rewards", "episode_starts", "advantages", "returns")
 REPLAY = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")

@@ -1,10 +1,14 @@
-"""One small task in each shape that GPU simulators have, following each simulator's documentation.
+"""One small task in each shape that GPU simulators have, following each simulator's source.
 
 Points should move to the origin. Like the real ones, they write into the same tensors at each step.
+tests/simulators/contracts.py holds them and the real ones to the same facts.
 """
 
 import copy
+import itertools
+import os
 import pickle
+import signal
 import types
 
 import gymnasium as gym
@@ -84,12 +88,78 @@ class Averaged(IsaacLab):
         return observations, rewards.mean(), *rest
 
 
-class ManiSkill(Points, gym.vector.VectorEnv):
+class Terrain:
+    """Four kinds of ground, dealt out in blocks with the flat one first."""
+
+    def __init__(self, num_envs, device):
+        levels, kinds = torch.meshgrid(torch.arange(100.0), torch.arange(4.0), indexing="ij")
+        self.terrain_origins = torch.stack([levels, kinds, 0 * kinds], 2).to(device)
+        self.terrain_types = torch.arange(num_envs, device=device) * 4 // num_envs
+        self.terrain_levels = torch.full((num_envs,), 3, device=device)
+        self.env_origins = self.terrain_origins[self.terrain_levels, self.terrain_types]
+
+    def update_env_origins(self, env_ids, move_up, move_down):
+        levels = (self.terrain_levels[env_ids] + 1 * move_up - 1 * move_down).clamp(0, 99)
+        self.terrain_levels[env_ids] = levels
+        self.env_origins[env_ids] = self.terrain_origins[levels, self.terrain_types[env_ids]]
+
+
+class Rough(IsaacLab):
+    """A robot that walks for a whole episode goes up a level, and any other down one.
+
+    Each step pays the kind of its ground.
+    """
+
+    def __init__(self, num_envs=8):
+        super().__init__(num_envs)
+        self.scene = types.SimpleNamespace(terrain=Terrain(num_envs, self.device))
+        self.walked = torch.zeros_like(self.rows)
+
+    def restart(self, done):
+        far = self.walked[done] >= LIMIT
+        self.scene.terrain.update_env_origins(self.rows[done], far, ~far)
+        self.walked.masked_fill_(done, 0)
+        super().restart(done)
+
+    def move(self, actions):
+        *_, truncated = super().move(0 * actions)
+        self.walked += 1
+        return self.scene.terrain.terrain_types.float(), torch.zeros_like(truncated), truncated
+
+    def step(self, actions):
+        *results, _ = super().step(actions)
+        return *results, {"log": {"Curriculum/level": self.scene.terrain.terrain_levels.float()}}
+
+
+class Staged(IsaacLab):
+    """Its stage is kept where only its `state_dict` reaches, and a reset sets it back."""
+
+    def __init__(self, num_envs=8):
+        super().__init__(num_envs)
+        self.stage = itertools.count()
+
+    def state_dict(self):
+        return {"stage": int(repr(self.stage)[6:-1])}
+
+    def load_state_dict(self, state):
+        self.stage = itertools.count(state["stage"])
+
+    def reset(self, seed=None, options=None):
+        self.stage = itertools.count()
+        return super().reset()
+
+    def step(self, actions):
+        *results, _ = super().step(actions)
+        return *results, {"log": {"stage": next(self.stage)}}
+
+
+class Gymnasium(Points, gym.vector.VectorEnv):
     """Five values, with the last observations and infos of all the envs in one tensor each."""
 
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
     single_observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
     single_action_space = gym.spaces.Box(-1, 1, (2,))
-    last = "final_observation"
+    last = "final_obs"
 
     def reset(self, *, seed=None, options=None):
         self.restart(self.rows >= 0)
@@ -98,18 +168,26 @@ class ManiSkill(Points, gym.vector.VectorEnv):
     def step(self, actions):
         rewards, terminated, truncated = self.move(actions)
         done, final = terminated | truncated, {"success": ~terminated, "distance": -rewards}
+        final["episode"] = {"episode_len": self.episode_length_buf.clone()}
         info = {self.last: self.at.clone(), f"_{self.last}": done, "final_info": final}
         self.restart(done)
         if self.fault == "last":
             info[self.last][3] = torch.nan
-        if self.fault == "sparse" and not done.any():  # as the real one does, which makes it wait
-            info = {}
         return self.at, rewards, terminated, truncated, info
 
 
-class Gymnasium(ManiSkill):
-    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
-    last = "final_obs"
+class ManiSkill(Gymnasium):
+    """It has last observations only in a step that ends an episode, and waits to find that out."""
+
+    last = "final_observation"
+    auto_reset = True
+    ignore_terminations = False
+
+    def step(self, actions):
+        *results, info = super().step(actions)
+        if self.fault == "hasty" or info["_final_observation"].any():
+            return *results, info | {"success": torch.zeros_like(self.rows, dtype=torch.bool)}
+        return *results, info["final_info"]
 
 
 class RslRl(Points):
@@ -127,7 +205,8 @@ class RslRl(Points):
     def step(self, actions):
         rewards, terminated, truncated = self.move(actions)
         self.restart(dones := terminated | truncated)
-        return self.get_observations(), rewards, dones.long(), {"time_outs": truncated}
+        extras = {"time_outs": truncated, "episode": {"rew_distance": rewards.mean()}}
+        return self.get_observations(), rewards, dones.long(), extras
 
 
 class OlderRslRl(RslRl):
@@ -139,6 +218,30 @@ class OlderRslRl(RslRl):
     def step(self, actions):
         (observations, more), rewards, dones, extras = super().step(actions)
         return observations, rewards, dones, extras | more
+
+
+class Genesis(RslRl):
+    """It starts once in a process. Until version 1 it then set torch's default device and dtype."""
+
+    started = False
+
+    def __init__(self, num_envs=8, folder=None):
+        if Genesis.started:
+            raise RuntimeError("Genesis already initialized.")
+        Genesis.started = True
+        torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+        torch.set_default_dtype(torch.float64)
+        if folder:  # as simulators do that load their assets by relative paths
+            os.chdir(folder)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self.folder = os.getcwd()
+        super().__init__(num_envs)
+
+    def move(self, actions):
+        plain = torch.zeros(1)
+        assert (plain.dtype, plain.device) == (torch.float64, self.at.device)
+        assert os.getcwd() == self.folder
+        return super().move(actions)
 
 
 class Idle(BaseCallback):
