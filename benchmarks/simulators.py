@@ -1,6 +1,6 @@
 """Berth beside rsl_rl: learning an mjlab task, and the cost of an iteration on a cheap batch.
 
-It needs mjlab, which brings rsl_rl. `make test-sim` makes such a venv, .venv-sim.
+It needs mjlab, which brings rsl_rl. `make test-sim-mujoco` makes .venv-sim/mujoco for that.
 """
 
 import argparse

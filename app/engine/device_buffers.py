@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common import type_aliases as sb3
-from stable_baselines3.common.buffers import BaseBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import (
+    BaseBuffer,
+    DictReplayBuffer,
+    DictRolloutBuffer,
+    ReplayBuffer,
+    RolloutBuffer,
+)
 from torch import Tensor
 
 from .buffers import each
@@ -20,7 +26,7 @@ from .transfer import Value, own_array, to_host
 
 
 class DeviceBuffer(BaseBuffer):
-    """What the two kinds share. `moved_to_device` puts one before a buffer's own class."""
+    """What the two kinds share."""
 
     columns: dict[str, Value]  # each a tensor or a dict of them, by step and then by env
     stock_class: type[BaseBuffer]
@@ -116,10 +122,34 @@ class DeviceReplay(DeviceBuffer):
         return kind(now, drawn["actions"], then, dones[:, None], rewards[:, None])
 
 
+class DeviceRolloutBuffer(DeviceRollouts, RolloutBuffer):
+    stock_class = RolloutBuffer
+
+
+class DeviceDictRolloutBuffer(DeviceRollouts, DictRolloutBuffer):
+    stock_class = DictRolloutBuffer
+
+
+class DeviceReplayBuffer(DeviceReplay, ReplayBuffer):
+    stock_class = ReplayBuffer
+
+
+class DeviceDictReplayBuffer(DeviceReplay, DictReplayBuffer):
+    stock_class = DictReplayBuffer
+
+
+_ON_DEVICE: tuple[type[DeviceBuffer], ...] = (
+    DeviceDictRolloutBuffer,
+    DeviceDictReplayBuffer,
+    DeviceRolloutBuffer,
+    DeviceReplayBuffer,
+)
+
+
 def moved_to_device(buffer: Any) -> Any:
     """Return a buffer like one of SB3's own, with its contents, whose columns are on its device."""
     moved = copy.copy(buffer)
-    if on_policy := isinstance(buffer, RolloutBuffer):
+    if isinstance(buffer, RolloutBuffer):
         moved.reset()
 
     def uploaded(array: Any) -> Tensor:
@@ -132,8 +162,7 @@ def moved_to_device(buffer: Any) -> Any:
         k for k, v in vars(moved).items() if k != "obs_shape" and isinstance(v, np.ndarray | dict)
     ]
     moved.columns = {name: each(uploaded, vars(moved).pop(name)) for name in names}
-    bases = DeviceRollouts if on_policy else DeviceReplay, type(buffer)
-    moved.__class__ = type(type(buffer).__name__, bases, {"stock_class": type(buffer)})
+    moved.__class__ = next(kind for kind in _ON_DEVICE if isinstance(buffer, kind.stock_class))
     return moved
 
 

@@ -84,7 +84,7 @@ class BatchedEnvs(ResumableBatch):
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         try:
             if self._evaluates and arguments[0].get("seed") is not None:
-                self._forget_evaluations(arguments[0]["seed"])
+                seed_globals(arguments[0]["seed"])  # a simulator's own resets draw from them
             observations, info = self.vector.reset(**arguments[0])
             write_all(self._arrays.observations, observations)
             check_choices(self.vector.single_observation_space, self._arrays.observations)
@@ -156,14 +156,15 @@ class BatchedEnvs(ResumableBatch):
         own = wrappers_of_member(bare, index)
         if index:
             return own, []
+        if self.simulator:
+            own = self.simulator.layers[-2::-1]
         count = wrappers.index(self._inner)
         return own + wrappers[:count], wrappers[count + 1 :]
 
-    def _forget_evaluations(self, seed: int) -> None:
-        """Make an evaluation depend on its seed alone, and not on the ones before it."""
+    def forget_evaluations(self) -> None:
+        """Put evaluation's own simulator back as it was made, so that its curriculum stands."""
         if self._as_made:
             super().restore(self._as_made)
-        seed_globals(seed)  # a simulator's own resets draw from them
 
     def _beneath_normalisers(self) -> list[OwnRewards]:
         """Count rewards beneath each env's own `NormalizeReward`, or else beneath the batch's."""
@@ -246,6 +247,7 @@ class _Attributes:
 
     def __init__(self, group: BatchedEnvs, index: int) -> None:
         self._group, self._index, simulator = group, index, group.simulator
+        self.simulator = simulator
         self._shared = simulator.unwrapped if simulator else group.vector.unwrapped
         render: Callable[[], Any] = group.vector.render
         self._own: dict[str, Any] = {
@@ -261,6 +263,7 @@ class _Attributes:
                 name: getattr(simulator, name) for name in ("randomise_ages", "take_logs")
             }
             self._own |= {"metadata": group.vector.metadata}
+            self._own |= {"forget_evaluations": group.forget_evaluations}
             self._own |= {"render_mode": getattr(self._shared, "render_mode", None)}
 
     def wrappers_in(self) -> tuple[list[Any], list[Any]]:

@@ -13,7 +13,7 @@ from .effects import Effect, effect_of
 from .state import wrappers_in
 
 UPDATES = "update_running_mean"  # Gymnasium's switch
-STEPPING = ("reset", "step", "step_wait")  # the methods in which a wrapper may learn
+STEPPING = ("reset", "step", "step_wait", "get_observations")  # in which a wrapper may learn
 
 
 @dataclass(frozen=True)

@@ -173,8 +173,7 @@ class ResumableBatch:
     _keeper: Keeper | None = None
 
     def _keep(self, layers: Sequence[Any]) -> None:
-        view = view_of_batch(layers)
-        self._keeper = Keeper("the envs", lambda: view)
+        self._keeper = Keeper("the envs", view_of_batch(layers))
 
     def save(self, indices: Iterable[int]) -> dict[int, State]:
         """Return the state that outlasts the envs' episodes."""

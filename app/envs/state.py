@@ -1,6 +1,6 @@
 """What a checkpoint holds of an env and its wrappers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..state.code import TRANSPARENT, is_installed, package_of
@@ -56,17 +56,28 @@ def view_of(layers: Sequence[Any]) -> View:
     return View(roots, skipped={id(layer): not_state(layer) for layer in layers})
 
 
-def view_of_batch(layers: Sequence[Any]) -> View:
-    """Do as `view_of` does, but of a simulator and its adapters take only the plain settings."""
-    view = view_of(layers)
-    skipped = dict(view.skipped)
+def view_of_batch(layers: Sequence[Any]) -> Callable[[], View]:
+    """Do as `view_of` does, but of a simulator and its adapters take only the plain settings.
+
+    The view is renewed at each call, since they gain attributes as they run.
+    """
+    whole = view_of(layers)
+    saved = {}  # by layer: the attributes that were settings when it was made
     for layer in layers:
         package = package_of(type(layer).__module__)
         if package == "berth":
-            skipped[id(layer)] = set(vars(layer))
+            saved[id(layer)] = set()
         elif is_installed(package) and package not in TRANSPARENT:
-            skipped[id(layer)] = {k for k, v in vars(layer).items() if not _is_setting(v)}
-    return View(view.roots, skipped=skipped)
+            saved[id(layer)] = {name for name, value in vars(layer).items() if _is_setting(value)}
+
+    def view() -> View:
+        skipped = dict(whole.skipped)
+        for layer in layers:
+            if id(layer) in saved:
+                skipped[id(layer)] = vars(layer).keys() - saved[id(layer)]
+        return View(whole.roots, skipped=skipped)
+
+    return view
 
 
 def _is_setting(value: Any) -> bool:

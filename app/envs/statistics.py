@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Number
+from numbers import Number
 from typing import Any
 
 import gymnasium as gym
@@ -46,26 +46,30 @@ _watches: weakref.WeakKeyDictionary[object, _Watch] = weakref.WeakKeyDictionary(
 def read_statistics(env: Any, names: Sequence[str]) -> Statistics:
     """Return what the named wrappers have learnt since the first call, which precedes training."""
     statistics = {}
+    simulator = vars(env).get("simulator")
     for name, wrapper in named_wrappers(env).items():
-        if name in names and (learnt := _learnt(wrapper)):
+        if name in names and (learnt := _learnt(wrapper, simulator)):
             statistics[name] = learnt
     return statistics
 
 
-def _learnt(wrapper: Any) -> State | None:
+def _learnt(wrapper: Any, simulator: Any) -> State | None:
     now = copied_attributes(wrapper)
     watch = _watches.setdefault(wrapper, _Watch(now))
-    changed = [name for name in now if not same_copy(now[name], watch.made.get(name))]
+    changed = {name: now[name] for name in now if not same_copy(now[name], watch.made.get(name))}
     if not changed:
         return None
     tried = True
-    if not isinstance(wrapper, gym.Wrapper):
-        kept, frozen = _common_to_batch(wrapper, changed)
+    if simulator is not None and any(wrapper is layer for layer in simulator.layers):
+        kept = frozen = _common_to_batch(wrapper, changed, simulator)
+    elif not isinstance(wrapper, gym.Wrapper):
+        batch = getattr(wrapper, "env", None) or wrapper.venv
+        kept = frozen = _common_to_batch(wrapper, changed, batch)
     else:
         try:
-            kept, frozen = _found_by_trial(wrapper, changed, watch)
+            kept, frozen = _found_by_trial(wrapper, list(changed), watch)
         except CannotTry:
-            kept, frozen = _presumed(wrapper, changed)
+            kept, frozen = _presumed(wrapper, list(changed))
             tried = kept == frozen
     if not kept:
         return None
@@ -93,7 +97,7 @@ def _found_by_trial(wrapper: Any, changed: list[str], watch: _Watch) -> tuple[se
 def _presumed(wrapper: object, changed: list[str]) -> tuple[set[str], set[str]]:
     """Keep all, unless they are only counters. Freeze the running moments that no reset names."""
     values = [vars(wrapper)[name] for name in changed]
-    if not (numbers_in(values) % 1).any():
+    if not _has_fractions(values):
         return set(), set()
     reset = getattr(type(wrapper), "reset", None)
     names = reset.__code__.co_names if inspect.isfunction(reset) else ()
@@ -101,19 +105,31 @@ def _presumed(wrapper: object, changed: list[str]) -> tuple[set[str], set[str]]:
     return set(changed), running.difference(names)
 
 
-def _common_to_batch(wrapper: Any, changed: list[str]) -> tuple[set[str], set[str]]:
+def _common_to_batch(wrapper: Any, changed: dict[str, State], batch: Any) -> set[str]:
     """A batch has its episodes' state in a row for each env, so any other array is a statistic."""
-    inner = getattr(wrapper, "env", None) or wrapper.venv
-    space = getattr(inner, "single_observation_space", inner.observation_space)
-    shapes = {part.shape for _, part in parts(space)}
-    values = {name: vars(wrapper)[name] for name in changed}
+    space = getattr(batch, "single_observation_space", batch.observation_space)
+    observed = {part.shape for _, part in parts(space)}
     frozen = {path[0] for path in moments_of(wrapper)}.intersection(changed)
-    frozen |= {name for name, value in values.items() if getattr(value, "shape", None) in shapes}
-    numbers = {name for name, value in values.items() if isinstance(value, Number)}
-    if frozen:
-        return frozen | numbers, frozen | numbers
-    has_fractions = any(not isinstance(values[name], Integral) for name in numbers)
-    return (numbers, numbers) if has_fractions else (set(), set())
+    numbers = {}
+    for name, copied in changed.items():
+        value = vars(wrapper)[name]
+        arrays = [node for node in copied.values() if node["kind"] in ("array", "tensor")]
+        shapes = {tuple(node["form"][0]) for node in arrays} - {()}
+        has_rows = any(batch.num_envs in shape for shape in shapes - observed)
+        is_network = hasattr(type(value), "named_buffers")
+        if isinstance(value, Number) or getattr(value, "shape", None) == ():
+            numbers[name] = value
+        elif is_network or (
+            shapes and not has_rows and (shapes & observed or _has_fractions(value))
+        ):
+            frozen.add(name)
+    if frozen or any(isinstance(each, float) or _has_fractions(each) for each in numbers.values()):
+        return frozen | set(numbers)
+    return set()
+
+
+def _has_fractions(value: object) -> bool:
+    return bool((numbers_in(value) % 1).any())
 
 
 def read_drawn(env: Any, names: Sequence[str]) -> Statistics:

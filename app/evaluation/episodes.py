@@ -21,7 +21,7 @@ from ..envs.own_files import OwnFiles
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..envs.time_limits import declared_limit
-from ..envs.vecenv import MaskedVecEnv, settled, vec_env_over
+from ..envs.vecenv import MaskedVecEnv, is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..envs.wrappers import MASKS
 from ..runs.metrics import EVAL_RETURN
@@ -98,6 +98,7 @@ class EvaluationEnvs:
             self.wrapped = WrappedEnvs(self._inner, self._config)
         self.envs = self.wrapped.envs
         self._has_stepped = False
+        self._simulates = is_simulator(self._inner, config)
         limit = pool.each("apply", {0: None}, declared_limit)[0]
         self._max_steps = config.eval.max_steps or max(limit, USUAL_MAX_STEPS)
         if config.eval.video and config.eval.every:  # now, and not after hours of training
@@ -106,6 +107,8 @@ class EvaluationEnvs:
 
     def prepare(self, interface: Interface) -> None:
         """Make `envs` show a model what it was trained on, or raise if they cannot."""
+        if self._simulates:
+            self._inner.env_method("forget_evaluations", indices=0)
         self.envs = interface.fitted(
             self.wrapped, self._config, training=False, own_run=self._own_run
         )

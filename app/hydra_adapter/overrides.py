@@ -16,7 +16,7 @@ GROUPS = {"device": "spec", "env": "id"} | dict.fromkeys(
     ("vecenv", "policy", "algo", "preset", "engine", "tracker"), "name"
 )
 # A plain lower-case word is not taken for one: it may be a file of the user's.
-ENV_ID = re.compile(r"(?=.*(:|[A-Z]|-v\d+$))[\w.:/-]+")
+ENV_ID = re.compile(r"(?=.*(:|[A-Z]|-v\d+$)|brax/|genesis/)[\w.:/-]+")
 
 # Free-form mappings: their keys cannot be listed beforehand, so they need no `+`.
 _OPEN = re.compile(

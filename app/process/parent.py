@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # How many seconds a silent process gets before the user is shown where it is.
 PATIENCE = float(os.environ.get("BERTH_PATIENCE", 60))
+_LINES_WHILE_WAITING = 12  # of its stack, which is hundreds of frames deep in a compiler
 # How many seconds each env has to close, and a child to finish what it is doing before that.
 CLOSE_SECONDS = PATIENCE / 2
 _BUSY_SECONDS = 5.0
@@ -254,7 +255,7 @@ class Child:
                     "vecenv.step_timeout. It is at:\n%s",
                     self.name,
                     PATIENCE,
-                    self.stack(),
+                    "\n".join(self.stack().splitlines()[:_LINES_WHILE_WAITING]),
                 )
 
     def _death(self) -> ChildLost:

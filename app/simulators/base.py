@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
-from ..state.layers import layers_of
 from .curriculum import Curriculum
 from .logs import Logs
 
@@ -40,9 +39,7 @@ class Simulator(ABC):
 
     def __init__(self, env: Any) -> None:
         self.env, self.unwrapped = env, getattr(env, "unwrapped", env)
-        self.layers = layers_of(env)
-        if self.layers[-1] is not self.unwrapped:
-            self.layers.append(self.unwrapped)
+        self.layers = simulator_layers(env)
         self.curriculum = Curriculum(self.layers)
         self._logs = Logs()
         self._is_as_made = True
@@ -143,6 +140,23 @@ class Simulator(ABC):
                 f"{self.num_envs} envs."
             )
         return column.expand(self.num_envs)
+
+
+def simulator_layers(env: Any) -> list[Any]:
+    """List a simulator's wrappers from the outside in, and then itself.
+
+    Their wrappers have no common class, so any object that holds another env counts as one.
+    """
+    layers = [env]
+    while True:
+        attributes = getattr(layers[-1], "__dict__", {})
+        held = [attributes.get(name) for name in ("env", "_env")]
+        inner = next((each for each in held if hasattr(type(each), "step")), None)
+        if inner is None or any(inner is layer for layer in layers):
+            break
+        layers.append(inner)
+    bare = getattr(env, "unwrapped", env)
+    return layers if any(bare is layer for layer in layers) else [*layers, bare]
 
 
 def flat_parts(observations: Any, prefix: str = "") -> Any:

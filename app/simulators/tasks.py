@@ -22,6 +22,7 @@ from ..process.parent import set_as_users
 _CONTACT_TOTALS = ("naconmax", "naccdmax")
 _FEWEST_TUNED_ENVS = 1024  # that any of its tasks has a budget for
 _FEWEST_BUDGETED_ENVS = 256  # in a smaller batch, contacts do not average out
+_UNDRAWN = ("state", "state_dict")  # ManiSkill's observations that need no camera
 _NO_VULKAN = ("rendering device", "supported physical device", "vk::")
 
 
@@ -153,7 +154,12 @@ def _maniskill(task: _Task) -> Any:
         )
     # Left to itself, it takes the CPU for one env, and renders on whichever GPU it finds.
     backend = "cuda" if on_gpu else "cpu"
-    usual = {"obs_mode": "state", "sim_backend": backend, "render_backend": backend}
+    draws = task.render_mode or task.settings.get("obs_mode", "state") not in _UNDRAWN
+    usual = {
+        "obs_mode": "state",
+        "sim_backend": backend,
+        "render_backend": backend if draws else "none",
+    }
     arguments: dict[str, Any] = usual | task.settings
     # Its rewards are positive, so an agent whose episode ended at success would learn to fail.
     goes_on = arguments.pop("ignore_terminations", True)

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
-from ..state.layers import layers_of
-from .base import Observations, Simulator, flat_parts
+from .base import Observations, Simulator, flat_parts, simulator_layers
 
 _LAST = ("final_obs", "final_observation")
 
 
 def is_maniskill(env: Any) -> bool:
     """Say whether an env is ManiSkill's. Its vector env declares itself a plain Gymnasium one."""
-    has_its_wrapper = any(hasattr(layer, "ignore_terminations") for layer in layers_of(env))
+    has_its_wrapper = any(hasattr(layer, "ignore_terminations") for layer in simulator_layers(env))
     return has_its_wrapper or _is_maniskills_task(getattr(env, "unwrapped", env))
 
 

@@ -1,25 +1,29 @@
-"""Whole runs on simulators of our own. tests/real_simulators has mjlab and MuJoCo Playground."""
+"""Whole runs on simulators of our own. tests/real_simulators has the real ones."""
 
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
+import psutil
 import pytest
 
 from berth import Run
 from berth.algorithms.observation_groups import unseen_by_actor
 from berth.runs.checkpoints import Checkpoints
 from berth.state.keeper import value_of
-from tests.running import metrics
+from tests.manual import commands
+from tests.running import ROOT, finish, metrics, wait_until
 
 TASK = ("env=my_simulators:isaac_lab", "vecenv=native", "vecenv.n_envs=64", "hydra.run.dir=run")
+ROUGH = (*TASK[1:], "algo.n_steps=7", "algo.batch_size=448", "algo.n_epochs=1", "eval.episodes=4")
 
 
 def test_it_learns_is_resumed_evaluated_and_exported(berth):
     recipe = ("preset=rsl_rl", "policy.net_arch=[32]", "algo.random_episode_ages=true")
     berth(*TASK, *recipe, "total_timesteps=15360", "eval.every=7680")
     said = berth("resume", "run", "total_timesteps=30720")
-    assert "fresh episodes" in said.stderr
+    assert "fresh episodes" in said.stderr and "cannot hold" not in said.stderr
     plan, rows = berth.read("plan.json"), metrics(berth.out)
     assert (plan["choices"]["data"]["value"], plan["engine_changes"]) == ("tensors", [])
     rollouts = [row for row in rows if "rollout/ep_rew_mean" in row]
@@ -52,20 +56,46 @@ def test_it_learns_is_resumed_evaluated_and_exported(berth):
     assert graph.run(None, seen)[0] == pytest.approx(wanted, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("more", "simulators"), [("", 1), ("vecenv.step_timeout=99", 1), ("eval.kwargs.fault=0", 2)]
-)
-def test_evaluation_makes_a_second_simulator_only_when_asked(berth, more, simulators):
-    (berth.cwd / "counted.py").write_text(
-        "import my_simulators\n"
-        "def make(num_envs, **more):\n"
-        "    print('a simulator')\n"
-        "    return my_simulators.RslRl(num_envs, **more)\n"
-    )
-    said = berth.train("env=counted:make", "vecenv=native", *more.split())
-    assert said.stdout.count("a simulator\n") == simulators
-    assert metrics(berth.out)[-1]["eval/mean_ep_length"] > 1
-    assert all(process["observed"] for process in berth.read("plan.json")["processes"])
+def levels(folder):
+    return [row["Curriculum/level"] for row in metrics(folder) if "Curriculum/level" in row]
+
+
+def test_the_manuals_isaac_lab_is_stopped_and_goes_on_from_its_levels(berth):
+    commands("simulators.md", berth.cwd)
+    shutil.copytree(ROOT / "tests/simulators/isaac_lab", berth.cwd, dirs_exist_ok=True)
+    running = berth.start("env=sims:isaac_lab", *ROUGH, "total_timesteps=1e9", "eval.every=448")
+    wait_until(lambda: (berth.out / "best").exists() or running.poll() is not None)
+    [worker] = psutil.Process(running.pid).children()
+    worker.terminate()  # as a scheduler does to every process
+    running.terminate()
+    assert "Saved at" in finish(running, 143).stdout
+    steps = berth.read("run.json")["timesteps"]
+    berth("resume", "run", f"total_timesteps={steps + 896}")
+    # Each rollout is one episode, and each evaluation has all four grounds.
+    assert levels(berth.out) == pytest.approx([2 + n + 1 / 7 for n in range(steps // 448 + 2)])
+    assert {row.get("eval/mean_reward") for row in metrics(berth.out)} == {None, 7 * 1.5}
+
+
+def test_shared_evaluation_has_every_ground_and_puts_the_curriculum_back(berth):
+    shared = ("eval.shared=true", "eval.every=448", "algo.random_episode_ages=true")
+    berth("env=my_simulators:Rough", *ROUGH, *shared, "total_timesteps=2240")
+    assert [process["name"] for process in berth.read("plan.json")["processes"]] == ["learner"]
+    assert {row.get("eval/mean_reward") for row in metrics(berth.out)} == {None, 7 * 1.5}
+    # Its episodes all start anew at random ages, and a shortened one is no cause to go down.
+    first, *later = levels(berth.out)
+    assert len(later) == 4 and min(later) > first - 0.5
+
+
+def test_a_simulator_may_change_its_process(berth):
+    (berth.cwd / "assets").mkdir()
+    task = ("env=my_simulators:Genesis", "env.kwargs.folder=assets", "vecenv=native")
+    writes = "callbacks=[{stable_baselines3.common.callbacks.CheckpointCallback: %s}]"
+    berth.train(*task, writes % "{save_freq: 32, save_path: kept}")
+    plan = berth.read("plan.json")
+    assert (plan["choices"]["data"]["value"], plan["engine_changes"]) == ("tensors", [])
+    assert list(berth.cwd.glob("kept/*.zip")) and not list(berth.cwd.glob("assets/*"))
+    scored = json.loads(berth("evaluate", "--json", "run", "seed=0").stdout)
+    assert scored["mean_return"] == pytest.approx(berth.read("run.json")["eval_return"])
 
 
 def test_a_replay_buffer_on_the_device_is_checkpointed(berth):

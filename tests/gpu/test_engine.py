@@ -77,6 +77,44 @@ def test_the_start_up_check_takes_gsde_and_leaves_no_graph(algo):
     assert graphs() == before
 
 
+def test_the_simulated_card_faults_on_a_graph_that_outlives_its_streams_other(simulated):
+    if not simulated:
+        pytest.skip("a real card would be left unusable")
+    stream, matrix = torch.cuda.Stream(), torch.ones(2, 2, device=CARD)
+    graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    for number in range(2):
+        with torch.cuda.graph(graphs[number], stream=stream):
+            matrix @ matrix
+    graphs[0].replay()
+    del graphs[1]
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        graphs[0].replay()
+
+
+def test_a_models_graphs_outlive_other_models():
+    survivor = trained("ppo box", GRAPHS, CARD)
+    for _ in range(31):  # torch has 32 streams, so its next is the survivor's
+        torch.cuda.Stream()
+    trained("sac box", GRAPHS, CARD)
+    gc.collect()
+    assert train(survivor).fast_engine.backend == GRAPHS
+
+
+@pytest.mark.parametrize("backend", [EAGER, GRAPHS, Backend("tape")], ids=str)
+@pytest.mark.parametrize("case", ["ppo box", "sac box", "dqn discrete"])
+def test_a_script_may_set_torchs_default_device(case, backend):
+    device = "cpu" if backend.name == "tape" else CARD
+    stock = trained(case, None, device)
+    fast = built(case, backend, device)
+    torch.set_default_device(CARD)
+    try:
+        train(fast)
+    finally:
+        torch.set_default_device(None)
+    assert fast.fast_engine.backend == backend
+    assert_alike(fast, stock)
+
+
 # For 16 steps: copies to the card, reads from it, and replays if there are graphs. Each step acts,
 # and so takes one of each. Episodes that are cut short would add to them, so these have no limit.
 TRAFFIC = {

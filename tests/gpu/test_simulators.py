@@ -48,3 +48,10 @@ def test_a_callback_that_reads_locals_gets_arrays_on_the_host():
     seen = learner.learn(2).seen
     assert {type(step["new_obs"]["policy"]).__name__ for step in seen} == {"ndarray"}
     assert sum(len(step["episodes"]) for step in seen) >= 32
+
+
+def test_a_simulator_may_make_the_card_torchs_default(berth):
+    berth.train("env=my_simulators:Genesis", "vecenv=native", "device=cuda", "env.normalize=true")
+    plan = berth.read("plan.json")
+    assert (plan["choices"]["data"]["value"], plan["engine_changes"]) == ("tensors", [])
+    berth("resume", "run", "total_timesteps=128")

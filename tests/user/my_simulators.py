@@ -244,6 +244,28 @@ class Genesis(RslRl):
         return super().move(actions)
 
 
+class Centred:
+    """A wrapper of no library's class. It learns the mean of what the policy sees."""
+
+    def __init__(self, num_envs=8):
+        self.env = RslRl(num_envs)
+        self.mean = torch.nn.BatchNorm1d(2, momentum=None, affine=False, device=self.device)
+        self.latest = None
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+    def get_observations(self):
+        seen = self.env.get_observations()
+        return seen | {"policy": seen["policy"] + 5 - self.mean.running_mean}
+
+    def step(self, actions):
+        seen, *rest = self.env.step(actions)
+        self.latest = self.get_observations()
+        self.mean(seen["policy"] + 5)
+        return self.latest, *rest
+
+
 class Idle(BaseCallback):
     def _on_step(self):
         return True

@@ -1,8 +1,7 @@
-"""Whole runs on mjlab and MuJoCo Playground, on the CPU. The first compiles kernels for minutes."""
+"""mjlab on the CPU. The first test compiles kernels for minutes."""
 
+import importlib
 import json
-import signal
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -10,14 +9,15 @@ import pytest
 import stable_baselines3 as sb3
 
 from berth import Run
-from tests.running import finish, metrics, read_until
+from berth.runs.checkpoints import Checkpoints
+from berth.simulators.tasks import make_task
+from berth.state.keeper import value_of
+from tests.real_simulators.runs import from_the_manual, logged, stopped_and_resumed
+from tests.running import metrics, weights
+from tests.simulators import contracts
 
+ROUGH = "Mjlab-Velocity-Rough-Unitree-Go1"
 CARTPOLE = ("vecenv.n_envs=8", "total_timesteps=512", "env.kwargs.episode_length_s=1.0")
-
-
-@pytest.fixture(autouse=True)
-def compiled_once(berth):
-    berth.env["WARP_CACHE_PATH"] = str(Path.home() / ".cache/warp")
 
 
 def returns(folder):
@@ -25,17 +25,9 @@ def returns(folder):
 
 
 def test_go1_is_trained_stopped_resumed_and_exported(berth):
-    task = ("env=Mjlab-Velocity-Flat-Unitree-Go1", "vecenv.n_envs=8", "eval.max_steps=10")
-    running = berth.start(*task, "checkpoint.grace=60", "checkpoint.every=384", "hydra.run.dir=run")
-    read_until(running, " steps")
-    while not list(berth.out.glob("checkpoints/*.zip")):
-        read_until(running, " steps")
-    running.send_signal(signal.SIGTERM)
-    finish(running, 143)
-    steps = berth.read("run.json")["timesteps"]
-    assert "fresh episodes" in berth("resume", "run", f"total_timesteps={steps + 384}").stderr
-    assert Run(berth.out).status == "finished"
-    assert berth.read("plan.json")["choices"]["data"]["value"] == "tensors"
+    task = from_the_manual(berth, "Mjlab-Velocity-Flat-Unitree-Go1")
+    sizes = ("vecenv.n_envs=8", "eval.max_steps=10", "eval.every=384")
+    stopped_and_resumed(berth, *task, *sizes, more=384)
     assert any(name.startswith("Episode_Reward/") for row in metrics(berth.out) for name in row)
 
     berth("export", "run")
@@ -72,17 +64,45 @@ def test_a_task_of_the_users_own_is_swept_evaluated_and_filmed(berth):
     [
         ("env=Mjlab-Cartpole-Balanse", "Did you mean Mjlab-Cartpole-Balance"),
         ("env=Mjlab-Cartpole-Balance env.kwargs.decimaton=2", "Did you mean decimation"),
-        ("env=playground/CartpoleBalanse", "Did you mean CartpoleBalance"),
     ],
 )
 def test_a_wrong_name_is_refused(berth, overrides, message):
     assert message in berth(*overrides.split(), "vecenv.n_envs=2", code=2).stderr
 
 
-def test_a_playground_tasks_return_rises(berth):
-    task = ("env=playground/CartpoleBalance", "env.kwargs.episode_length=100", "vecenv.n_envs=256")
-    berth(*task, "policy.net_arch=[64,64]", "total_timesteps=250000", "hydra.run.dir=run")
-    assert berth.read("plan.json")["choices"]["data"]["value"] == "tensors"
-    assert returns(berth.out)[-1] > max(90, returns(berth.out)[5] + 10)
-    berth("evaluate", "run", "video=true", "eval.episodes=1")
-    assert (berth.out / "videos/last.mp4").stat().st_size > 1000
+def terrain_in_checkpoint(berth):
+    layers = Checkpoints(berth.out).latest()["envs"][0]["state"]["state_dicts"]
+    [adapter] = (value_of(state) for name, state in layers.items() if "FiveValues" in name)
+    return {name: adapter[name].tolist() for name in ("terrain_levels", "env_origins")}
+
+
+@pytest.mark.parametrize("shared", ["false", "true"])
+def test_evaluation_and_a_resume_leave_the_robots_on_their_terrain(berth, shared):
+    sizes = ("vecenv.n_envs=8", "eval.episodes=4", "eval.max_steps=10", "eval.every=192")
+    task = (f"env={ROUGH}", *sizes, f"eval.shared={shared}", "algo.random_episode_ages=false")
+    berth(*task, "algo.n_steps=2", "total_timesteps=16", "hydra.run.dir=run")
+    before = terrain_in_checkpoint(berth)
+    assert len(set(before["terrain_levels"])) > 1
+    berth("resume", "run", "total_timesteps=32")
+    assert len(logged(berth, "eval/mean_reward")) == 2
+    assert terrain_in_checkpoint(berth) == before
+
+
+def test_training_is_the_same_with_and_without_evaluation(berth):
+    for every in (0, 192):
+        task = ("env=Mjlab-Cartpole-Balance", *CARTPOLE, f"eval.every={every}")
+        berth(*task, f"hydra.run.dir={every}")
+    assert weights(berth.cwd / "0") == weights(berth.cwd / "192")
+
+
+class TestRough(contracts.WithTerrain):
+    @pytest.fixture(scope="class")
+    def env(self):
+        return make_task(ROUGH, 8, 0, {"episode_length_s": 0.2})
+
+
+class TestRslRlsWrapper(contracts.RslRls):
+    @pytest.fixture
+    def env(self):
+        env = make_task("Mjlab-Cartpole-Balance", 4, 0, {"episode_length_s": 0.5})
+        return importlib.import_module("mjlab.rl").RslRlVecEnvWrapper(env)

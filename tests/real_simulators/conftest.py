@@ -1,0 +1,9 @@
+import pytest
+
+from tests.real_simulators.runs import keep_kernels
+
+
+@pytest.fixture
+def berth(berth):
+    keep_kernels(berth)
+    return berth
