@@ -21,10 +21,11 @@ def keep_kernels(berth):
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     berth.env["XDG_CACHE_HOME"] = str(cache)
     berth.env["WARP_CACHE_PATH"] = str(cache / "warp")
+    berth.env["JAX_COMPILATION_CACHE_DIR"] = str(cache / "jax")
 
 
 def stopped_and_resumed(berth, *overrides, more):
-    """Stop a run after an evaluation, train `more` steps, and evaluate. Return the steps between."""
+    """Stop a run after an evaluation, train it for `more` steps, and evaluate it."""
     output = berth.cwd / "output"
     with output.open("w") as file:
         endless = ("total_timesteps=1e9", "checkpoint.grace=120", "hydra.run.dir=run")
@@ -40,8 +41,7 @@ def stopped_and_resumed(berth, *overrides, more):
     assert Run(berth.out).status == "finished"
     assert berth.read("plan.json")["choices"]["data"]["value"] == "tensors"
     scored = json.loads(berth("evaluate", "--json", "run").stdout)
-    assert scored["mean_length"] > 1
-    return steps
+    assert min(scored["lengths"]) > 1
 
 
 def logged(berth, name):

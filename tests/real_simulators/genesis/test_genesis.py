@@ -39,7 +39,8 @@ def test_a_wrong_name_is_refused(berth, overrides, message):
 
 class TestGenesis(contracts.RslRls):
     @pytest.fixture(scope="class")
-    def env(self):
+    @classmethod
+    def env(cls):
         sys.path.insert(0, str(TASK))
         yield make_task("genesis/puck", 4, 0, {})
         sys.path.remove(str(TASK))

@@ -97,7 +97,8 @@ def test_training_is_the_same_with_and_without_evaluation(berth):
 
 class TestRough(contracts.WithTerrain):
     @pytest.fixture(scope="class")
-    def env(self):
+    @classmethod
+    def env(cls):
         return make_task(ROUGH, 8, 0, {"episode_length_s": 0.2})
 
 
