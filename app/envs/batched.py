@@ -25,6 +25,7 @@ from .infos import (
 )
 from .layers import UPDATES, check_reachable
 from .make import Purpose, Recipe, apply_wrappers
+from .moments import moments_by_name
 from .own_rewards import OwnRewards
 from .resumable import ResumableBatch
 from .seeds import seed_globals
@@ -157,7 +158,8 @@ class BatchedEnvs(ResumableBatch):
         if index:
             return own, []
         if self.simulator:
-            own = self.simulator.layers[-2::-1]
+            task, *own = reversed(self.simulator.layers)
+            own = [task, *own] if moments_by_name(task) else own
         count = wrappers.index(self._inner)
         return own + wrappers[:count], wrappers[count + 1 :]
 
@@ -259,9 +261,8 @@ class _Attributes:
             SPENDS_RESET_STEPS: group.spends_reset_steps,
         }
         if simulator:
-            self._own |= {
-                name: getattr(simulator, name) for name in ("randomise_ages", "take_logs")
-            }
+            for name in ("randomise_ages", "take_logs", "zero_ages"):
+                self._own[name] = getattr(simulator, name)
             self._own |= {"metadata": group.vector.metadata}
             self._own |= {"forget_evaluations": group.forget_evaluations}
             self._own |= {"render_mode": getattr(self._shared, "render_mode", None)}

@@ -33,7 +33,7 @@ def _freeze(wrapper: Any, names: Sequence[str]) -> None:
             running.update = _learn_nothing
     if names and _may_learn_unasked(wrapper):
         values = copy.deepcopy({name: vars(wrapper)[name] for name in names})
-        for method in filter(lambda name: hasattr(wrapper, name), STEPPING):
+        for method in filter(lambda name: hasattr(type(wrapper), name), STEPPING):
             setattr(wrapper, method, Pinned(wrapper, method, values))
 
 

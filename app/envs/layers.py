@@ -8,8 +8,8 @@ from typing import Any
 
 from ..errors import RequestError
 from ..state.code import TRANSPARENT, package_of
+from ..state.effects import Effect, effect_of
 from .adapt import AdaptBatch, AdaptSpaces
-from .effects import Effect, effect_of
 from .state import wrappers_in
 
 UPDATES = "update_running_mean"  # Gymnasium's switch

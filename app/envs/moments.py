@@ -1,6 +1,7 @@
 """Find the running means and variances that wrappers keep, and pool them over envs."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from ..runs.checkpoints import State
+from ..state.code import is_installed, package_of
 from ..state.keeper import copy_value
 from .layers import named_wrappers
 
@@ -16,6 +18,9 @@ from .layers import named_wrappers
 Statistics = dict[str, State]
 
 MOMENTS = ("mean", "var", "count")
+MEAN = re.compile(r"(^|_)(mean|avg|mu)($|_)")
+SPREAD = re.compile(r"(^|_)(var|variance|std|sigma|m2)($|_)", re.IGNORECASE)
+_NORMALISER = re.compile(r"(^|_)(rms|norm|normali[sz]er)($|_)")
 
 
 def moments_of(wrapper: object) -> dict[tuple[str, ...], Any]:
@@ -30,6 +35,21 @@ def moments_of(wrapper: object) -> dict[tuple[str, ...], Any]:
         for path, value in found.items()
         if set(MOMENTS) <= set(getattr(value, "__dict__", ())) and hasattr(value, "update")
     }
+
+
+def moments_by_name(task: object) -> list[str]:
+    """Name the attributes with which a task of the user's seems to normalise its observations."""
+    if is_installed(package_of(type(task).__module__)):
+        return []
+    attributes = getattr(task, "__dict__", {})
+    names = [path[0] for path in moments_of(task)] if attributes else []
+    for name, value in attributes.items():
+        if _NORMALISER.search(name) and hasattr(type(value), "named_buffers"):
+            names.append(name)
+    if any(map(MEAN.search, attributes)) and any(map(SPREAD.search, attributes)):
+        names += [name for name in attributes if MEAN.search(name) or SPREAD.search(name)]
+        names += [name for name in attributes if name == "n" or name.endswith("count")]
+    return names
 
 
 def moments_in(running: object) -> State:

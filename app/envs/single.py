@@ -11,10 +11,10 @@ import numpy as np
 from ..config.suites import is_standard
 from ..errors import BerthError
 from ..runs.checkpoints import State
+from ..state.effects import effect_of
 from ..state.keeper import Neighbours
 from .api import Env, ResetResult
 from .arrays import NotFinite, StepArrays, as_number, check_choices, check_finite, write_row
-from .effects import effect_of
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
 from .make import EpisodeMeter, Purpose, Recipe, WouldReset, make_env

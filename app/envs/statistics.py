@@ -4,6 +4,7 @@ The public functions take an env, so that a pool can apply them wherever that is
 """
 
 import contextlib
+import dis
 import inspect
 import weakref
 from collections import deque
@@ -22,11 +23,12 @@ from ..state.rebuild import is_same
 from .freezing import load_statistics
 from .layers import STEPPING, named_wrappers
 from .learning import CannotTry, Trials, numbers_in
-from .moments import Statistics, moments_of
+from .moments import MEAN, SPREAD, Statistics, moments_by_name, moments_of
 from .spaces import parts
 from .state import not_state, wrappers_in
 
 _DRAWING = frozenset({"random", "default_rng", "rand", "randn", "randperm", "normal", "Linear"})
+_PLAIN_NAMES = ("mean", "obs_mean", "running_mean")
 _MOST_NUMBERS = 2**21  # in one attribute; more are a network or a data set
 
 
@@ -54,17 +56,18 @@ def read_statistics(env: Any, names: Sequence[str]) -> Statistics:
 
 
 def _learnt(wrapper: Any, simulator: Any) -> State | None:
-    now = copied_attributes(wrapper)
+    is_task = simulator is not None and wrapper is simulator.layers[-1]
+    now = copied_attributes(wrapper, moments_by_name(wrapper) if is_task else None)
     watch = _watches.setdefault(wrapper, _Watch(now))
     changed = {name: now[name] for name in now if not same_copy(now[name], watch.made.get(name))}
     if not changed:
         return None
     tried = True
     if simulator is not None and any(wrapper is layer for layer in simulator.layers):
-        kept = frozen = _common_to_batch(wrapper, changed, simulator)
+        kept, frozen = _common_to_batch(wrapper, changed, simulator, has_curricula=True)
     elif not isinstance(wrapper, gym.Wrapper):
         batch = getattr(wrapper, "env", None) or wrapper.venv
-        kept = frozen = _common_to_batch(wrapper, changed, batch)
+        kept, frozen = _common_to_batch(wrapper, changed, batch, has_curricula=False)
     else:
         try:
             kept, frozen = _found_by_trial(wrapper, list(changed), watch)
@@ -105,27 +108,44 @@ def _presumed(wrapper: object, changed: list[str]) -> tuple[set[str], set[str]]:
     return set(changed), running.difference(names)
 
 
-def _common_to_batch(wrapper: Any, changed: dict[str, State], batch: Any) -> set[str]:
-    """A batch has its episodes' state in a row for each env, so any other array is a statistic."""
+def _common_to_batch(
+    wrapper: Any, changed: dict[str, State], batch: Any, *, has_curricula: bool
+) -> tuple[set[str], set[str]]:
+    """A batch has its episodes' state in a row for each env, so any other array is a statistic.
+
+    Where wrappers may hold curricula, a single number is one only if it is named as one.
+    """
     space = getattr(batch, "single_observation_space", batch.observation_space)
     observed = {part.shape for _, part in parts(space)}
     frozen = {path[0] for path in moments_of(wrapper)}.intersection(changed)
-    numbers = {}
-    for name, copied in changed.items():
+    has_both = any(map(MEAN.search, changed)) and any(map(SPREAD.search, changed))
+    numbers = set()
+    for name in changed.keys() - _set_by_reset(type(wrapper)):
         value = vars(wrapper)[name]
-        arrays = [node for node in copied.values() if node["kind"] in ("array", "tensor")]
+        is_paired = has_both and bool(MEAN.search(name) or SPREAD.search(name))
+        is_named = is_paired or name.lstrip("_") in _PLAIN_NAMES
+        arrays = [node for node in changed[name].values() if node["kind"] in ("array", "tensor")]
         shapes = {tuple(node["form"][0]) for node in arrays} - {()}
         has_rows = any(batch.num_envs in shape for shape in shapes - observed)
-        is_network = hasattr(type(value), "named_buffers")
         if isinstance(value, Number) or getattr(value, "shape", None) == ():
-            numbers[name] = value
-        elif is_network or (
-            shapes and not has_rows and (shapes & observed or _has_fractions(value))
-        ):
+            numbers.add(name)
+            is_real = isinstance(value, float) or _has_fractions(value)
+            is_statistic = is_named if has_curricula else is_real
+        elif has_rows:  # unless its width only happens to be the count of envs
+            is_statistic = is_named and shapes == {(batch.num_envs,)}
+        else:
+            is_statistic = bool(shapes) and bool(shapes & observed or _has_fractions(value))
+        if is_statistic or hasattr(type(value), "named_buffers"):
             frozen.add(name)
-    if frozen or any(isinstance(each, float) or _has_fractions(each) for each in numbers.values()):
-        return frozen | set(numbers)
-    return set()
+    return (frozen | numbers, frozen) if frozen else (set(), set())
+
+
+def _set_by_reset(wrapper: type) -> set[str]:
+    """Name the attributes to which its `reset` assigns a constant."""
+    reset = getattr(wrapper, "reset", None)
+    code = list(dis.get_instructions(reset)) if inspect.isfunction(reset) else []
+    triples = zip(code, code[1:], code[2:], strict=False)
+    return {c.argval for a, _, c in triples if (a.opname, c.opname) == ("LOAD_CONST", "STORE_ATTR")}
 
 
 def _has_fractions(value: object) -> bool:
@@ -155,13 +175,17 @@ def _draws(wrapper: type) -> bool:
     return any(_DRAWING.intersection(each.__code__.co_names) for each in constructors)
 
 
-def copied_attributes(wrapper: object) -> dict[str, State]:
-    """Copy those of a wrapper's attributes that are data."""
+def copied_attributes(wrapper: object, among: Sequence[str] | None = None) -> dict[str, State]:
+    """Copy those of a wrapper's attributes that are data, and are `among` any given names."""
     copies = {}
     skipped = not_state(wrapper)
+    if among is not None:
+        skipped |= vars(wrapper).keys() - set(among)
     for name, value in vars(wrapper).items():
         if name in skipped or name in STEPPING or inspect.isroutine(value):
             continue
+        if hasattr(type(value), "step") and not hasattr(type(value), "param_groups"):
+            continue  # the env that it wraps
         if value is None or 0 < len(numbers_in(value)) <= _MOST_NUMBERS or _is_empty(value):
             with contextlib.suppress(Exception):  # it is anyone's object, and need not be data
                 copies[name] = copy_value(value)

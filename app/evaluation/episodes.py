@@ -117,12 +117,17 @@ class EvaluationEnvs:
         """Reset an env for each seed, and return the observations of all."""
         self._inner.use_seeds(seeds)
         self._has_stepped = False
-        return self.envs.reset()
+        observations = self.envs.reset()
+        if self._simulates:
+            self._inner.env_method("zero_ages", indices=0)
+        return observations
 
     def step(self, actions: Array) -> tuple[Any, Array, list[Info]]:
         """Step the envs, and return their observations, dones and infos."""
         observations, _, dones, infos = self.envs.step(actions)
         self._has_stepped = True
+        if self._simulates and dones.all():  # to the simulator, that is a reset of the whole batch
+            self._inner.env_method("zero_ages", indices=0)
         return observations, dones, infos
 
     def masks(self) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from ..config.dotted import locate
 from ..config.schema import Config
 from ..envs.api import Env, ResetResult, StepResult, Wrapper
 from ..envs.detached import Detached, NeedsEnv
-from ..envs.effects import effect_of
 from ..envs.interface import Interface
 from ..envs.layers import Layer, named_wrappers, survey
 from ..envs.learning import numbers_in
@@ -25,6 +24,7 @@ from ..envs.state import wrappers_in
 from ..envs.statistics import copied_attributes, same_copy
 from ..errors import RequestError, describe
 from ..models.model_file import class_name
+from ..state.effects import effect_of
 
 INSIDE, OUTSIDE = "inside", "outside"
 STEPS = 100

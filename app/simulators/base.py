@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
-from .curriculum import Curriculum
+from .curriculum import Curriculum, write_in_place
 from .logs import Logs
 
 Observations = Tensor | dict[str, Tensor]  # with a row for each env
+
+AGES = "episode_length_buf"
+_OF_ACTIONS = ("action_size", "action_space", "num_actions", "single_action_space")
 
 
 class Step(NamedTuple):
@@ -66,28 +69,48 @@ class Simulator(ABC):
             observations, rewards, terminated, truncated, last, info = self._step(actions)
         before, self._latest = self._latest, _copied(observations)
         self._keep_logs(info)
+        if last is not None:
+            last = _copied(last)
+            if _shapes(last) != _shapes(before):
+                raise RequestError(
+                    f"The simulator's last observations have the shapes {_shapes(last)}, and its "
+                    f"others {_shapes(before)}. A wrapper must change both alike."
+                )
         return Step(
             self._latest,
             self._column(rewards, torch.float32, "rewards"),
             self._column(terminated, torch.bool, "flags"),
             self._column(truncated, torch.bool, "flags"),
-            None if last is None else _copied(last),
+            last,
             before,
             info,
         )
 
     def randomise_ages(self) -> None:
         """Age each episode by a random share of its limit, so that they do not all end together."""
-        holder = self.env if hasattr(self.env, "episode_length_buf") else self.unwrapped
-        if not (hasattr(holder, "episode_length_buf") and hasattr(holder, "max_episode_length")):
+        ages = self.attribute(AGES)
+        limit = self.attribute("max_episode_length")
+        if ages is None or limit is None:
             raise RequestError(
                 "algo.random_episode_ages needs a simulator with episode_length_buf and "
                 "max_episode_length. Set it to false."
             )
-        ages = holder.episode_length_buf
-        drawn = torch.rand(ages.shape, device=ages.device) * holder.max_episode_length
-        holder.episode_length_buf = drawn.to(ages.dtype)
-        self.curriculum.spare_shortened_episodes(int(holder.max_episode_length))
+        self._set_ages(torch.rand(ages.shape, device=ages.device) * limit)
+        self.curriculum.spare_shortened_episodes(int(limit))
+
+    def zero_ages(self) -> None:
+        """Give each episode its whole time limit. Some simulators spread the ages as they reset."""
+        ages = self.attribute(AGES)
+        if isinstance(ages, Tensor):
+            self._set_ages(torch.zeros_like(ages))
+
+    def attribute(self, name: str) -> Any:
+        """Return an attribute of the outermost layer that has it, or None."""
+        return next((getattr(each, name) for each in self.layers if hasattr(each, name)), None)
+
+    def _set_ages(self, ages: Tensor) -> None:
+        owner = next(each for each in reversed(self.layers) if hasattr(each, AGES))
+        write_in_place(owner, AGES, ages)
 
     def take_logs(self) -> dict[str, float]:
         """Return the mean of each value that the simulator has logged since the last call."""
@@ -150,13 +173,20 @@ def simulator_layers(env: Any) -> list[Any]:
     layers = [env]
     while True:
         attributes = getattr(layers[-1], "__dict__", {})
-        held = [attributes.get(name) for name in ("env", "_env")]
-        inner = next((each for each in held if hasattr(type(each), "step")), None)
-        if inner is None or any(inner is layer for layer in layers):
+        held = (value for name, value in attributes.items() if _is_env(name, value))
+        inner = next((each for each in held if not any(each is seen for seen in layers)), None)
+        if inner is None:
             break
         layers.append(inner)
     bare = getattr(env, "unwrapped", env)
     return layers if any(bare is layer for layer in layers) else [*layers, bare]
+
+
+def _is_env(name: str, value: object) -> bool:
+    """A simulator's scene and its physics have a `step` too, but take no actions."""
+    if not hasattr(type(value), "step"):
+        return False
+    return name in ("env", "_env") or any(hasattr(value, each) for each in _OF_ACTIONS)
 
 
 def flat_parts(observations: Any, prefix: str = "") -> Any:
@@ -184,6 +214,12 @@ def _copied(observations: Any) -> Observations:
     parts = flat_parts(observations)
     # In the order of a Dict space's keys.
     return {k: copy(parts[k]) for k in sorted(parts)} if isinstance(parts, dict) else copy(parts)
+
+
+def _shapes(observations: Observations) -> object:
+    if isinstance(observations, dict):
+        return {key: _shapes(part) for key, part in observations.items()}
+    return tuple(observations.shape)
 
 
 def _box_for(batch: Tensor) -> gym.spaces.Box:

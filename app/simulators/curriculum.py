@@ -40,12 +40,13 @@ class Curriculum:
         """Restore them."""
         for key, (owner, name) in self._places().items():
             if key in state and key != _MAP:
-                _write(owner, name, state[key])
+                write_in_place(owner, name, state[key])
         terrain = self._terrain()
         patches: Any = getattr(terrain, _MAP, None)
         if _MAP in state and patches is not None and not patches.cpu().equal(state[_MAP].cpu()):
             # The terrain was drawn anew, so the saved origins may lie beneath the ground.
-            terrain.env_origins.copy_(patches[terrain.terrain_levels, terrain.terrain_types])
+            origins = patches[terrain.terrain_levels, terrain.terrain_types]
+            write_in_place(terrain, "env_origins", origins)
 
     def keep_through_next_reset(self) -> None:
         """Note that it has been restored, with whatever a layer's own `state_dict()` holds."""
@@ -122,10 +123,12 @@ def _has_state_dict(layer: object) -> bool:
     return all(hasattr(type(layer), name) for name in ("state_dict", "load_state_dict"))
 
 
-def _write(owner: object, name: str, value: Any) -> None:
+def write_in_place(owner: object, name: str, value: Any) -> None:
     """Write a tensor in place, since other parts of the simulator may hold it."""
     if _has_tensor(owner, name):
-        getattr(owner, name).copy_(torch.as_tensor(value))
+        tensor = getattr(owner, name)
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.copy_(torch.as_tensor(value))
     else:
         setattr(owner, name, value)
 

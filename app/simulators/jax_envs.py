@@ -60,10 +60,12 @@ class JaxEnv(Simulator):
         super().__init__(_without_training_wrappers(env))
         check_device()
         limits = (each for each in layers_of(env) if type(each).__name__ == "EpisodeWrapper")
-        settings = next(limits, getattr(env, "_config", env))
+        settings = next(limits, None) or self.attribute("_config")
         env = self.env
-        self._repeat = int(getattr(settings, "action_repeat", 1))
-        self._limit = int(getattr(settings, "episode_length", _EPISODE_STEPS)) // self._repeat
+        repeat = getattr(settings, "action_repeat", None) or self.attribute("action_repeat")
+        limit = getattr(settings, "episode_length", None) or self.attribute("episode_length")
+        self._repeat = int(repeat or 1)
+        self._limit = int(limit or _EPISODE_STEPS) // self._repeat
         self.num_envs = num_envs
         self.action_space = gym.spaces.Box(-action_limit, action_limit, (env.action_size,))
         self._make_states = jax.jit(

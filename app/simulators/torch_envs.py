@@ -1,6 +1,7 @@
 """The two shapes of torch simulator: Gymnasium's five values, and rsl_rl's `VecEnv`."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
-from .base import Observations, Simulator, flat_parts, simulator_layers
+from ..state.effects import effect_of
+from .base import AGES, Observations, Simulator, flat_parts, simulator_layers
 
 _LAST = ("final_obs", "final_observation")
 
@@ -24,6 +26,23 @@ def _is_maniskills_task(env: object) -> bool:
     return any(base.__module__.startswith("mani_skill.") for base in type(env).__mro__)
 
 
+def _passes_last_observations(layers: Sequence[Any]) -> bool:
+    """Say whether no wrapper changes the observations and leaves the last ones as they were."""
+    for wrapper in layers[:-1]:
+        if any("final_obs" in _source(base) for base in type(wrapper).__mro__):
+            return True
+        if effect_of(type(wrapper)).observations:
+            return False
+    return True
+
+
+def _source(kind: type) -> str:
+    try:
+        return inspect.getsource(kind)
+    except (OSError, TypeError):
+        return ""
+
+
 class FiveValues(Simulator):
     """A simulator that steps as Gymnasium's envs do, and resets each env in the step that ends it.
 
@@ -33,19 +52,20 @@ class FiveValues(Simulator):
     def __init__(self, env: Any, first: Any = None) -> None:
         """`first` are its observations, if it has been reset already."""
         super().__init__(env)
-        settings = getattr(self.unwrapped, "cfg", None)
+        settings = getattr(self.layers[-1], "cfg", None)
         self._is_maniskill = is_maniskill(env)
         holder = next(
             (each for each in (*self.layers, settings) if hasattr(each, "auto_reset")), None
         )
-        if not getattr(holder, "auto_reset", not _is_maniskills_task(self.unwrapped)):
+        if not getattr(holder, "auto_reset", not _is_maniskills_task(self.layers[-1])):
             raise RequestError(
                 "The simulator does not reset the envs whose episodes end. Turn its auto_reset on; "
                 "for ManiSkill, wrap it in ManiSkillVectorEnv."
             )
         # In such a task the time limit is part of the problem, and nothing lies beyond it.
         self._finite = bool(getattr(settings, "is_finite_horizon", False))
-        self.num_envs = int(self._attribute("num_envs"))
+        self._has_last = _passes_last_observations(self.layers)
+        self.num_envs = int(self.attribute("num_envs"))
         self.action_space = self._single_action_space()
         self._describe(self._reset(None) if first is None else first)
 
@@ -54,7 +74,8 @@ class FiveValues(Simulator):
 
     def _step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, Any, Mapping[str, Any]]:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        last = next((info[key] for key in _LAST if info.get(key) is not None), None)
+        keys = _LAST if self._has_last else ()
+        last = next((info[key] for key in keys if info.get(key) is not None), None)
         if isinstance(last, list | np.ndarray):  # Gymnasium's form: None for those that go on
             last = _filled_in(flat_parts(observations), last)
         if self._finite:
@@ -70,13 +91,10 @@ class FiveValues(Simulator):
         if "episode" in info.get("final_info", ()):
             self._logs.add_episodes(info["final_info"]["episode"], info["_final_observation"])
 
-    def _attribute(self, name: str) -> Any:
-        return getattr(self.env, name, getattr(self.unwrapped, name, None))
-
     def _single_action_space(self) -> gym.Space[Any]:
-        space, batched = self._attribute("single_action_space"), False
+        space, batched = self.attribute("single_action_space"), False
         if space is None:
-            space, batched = self._attribute("action_space"), True
+            space, batched = self.attribute("action_space"), True
         if not hasattr(space, "low"):
             if batched or not isinstance(space, gym.Space):
                 raise RequestError("The simulator needs a single_action_space: a Box, or a choice.")
@@ -104,9 +122,8 @@ class RslRlEnv(Simulator):
         if hasattr(env, "reset"):
             env.reset()
         elif not self._is_as_made:  # the protocol has no reset, so every episode meets its limit
-            env.episode_length_buf = (
-                torch.zeros_like(env.episode_length_buf) + env.max_episode_length
-            )
+            limit = self.attribute("max_episode_length")
+            self._set_ages(torch.zeros_like(self.attribute(AGES)) + limit)
             env.step(torch.zeros(self.num_envs, env.num_actions, device=self.device))
         found = env.get_observations()
         if isinstance(found, tuple):

@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from .base import Simulator
+from .base import Simulator, simulator_layers
 from .torch_envs import FiveValues, RslRlEnv, is_maniskill
 
 _OURS = ("log", "episode", "final_observation", "_final_observation", "observations", "time_outs")
@@ -22,14 +22,13 @@ def is_plain_gymnasium(env: Any) -> bool:
 
 def adapted(env: Any, num_envs: int, action_limit: float | None) -> Simulator | None:
     """Return the adapter for an object's shape, or None. The other arguments are for JAX's."""
-    bare = getattr(env, "unwrapped", env)
     if hasattr(env, "action_size") and hasattr(env, "step"):
         from .jax_envs import JaxEnv  # JAX is there, since the env is written in it
 
         return JaxEnv(env, num_envs, action_limit or 1.0)
     if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
         return RslRlEnv(env)
-    if hasattr(env, "step") and (hasattr(env, "num_envs") or hasattr(bare, "num_envs")):
+    if hasattr(env, "step") and any(hasattr(each, "num_envs") for each in simulator_layers(env)):
         return FiveValues(env)
     return None
 

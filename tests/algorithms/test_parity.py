@@ -1,10 +1,13 @@
 """From one seed, the fast engine and stock SB3 collect the same steps and make the same updates."""
 
+import importlib.metadata
 import io
+import re
 
 import pytest
 import stable_baselines3 as sb3
 import torch
+from packaging.requirements import Requirement
 from stable_baselines3.common.logger import Logger
 
 import berth
@@ -125,3 +128,12 @@ def test_what_is_not_covered_runs_on_sb3_and_says_why(case, why):
     engine = choose_engine(settings_for(case), "mlp", False)
     assert (engine.fast, engine.backend) == (False, None)
     assert why in engine.why
+
+
+def test_no_sb3_is_accepted_but_the_tested_one():
+    requirements = map(Requirement, importlib.metadata.requires("berth-rl"))
+    ranges = [each.specifier for each in requirements if re.match("stable-b|sb3-", each.name)]
+    assert len(ranges) == 2
+    for accepted in ranges:
+        assert f"{TESTED[sb3]}99" in accepted
+        assert not list(accepted.filter(["2.8.9", "2.10.0", "3.0"]))

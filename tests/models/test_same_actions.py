@@ -12,7 +12,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from berth import BerthError, Run
-from berth.envs.effects import Effect, effect_of
+from berth.state.effects import Effect, effect_of
 from berth.state.layers import layers_of
 from tests.making import exported, played, saved_run
 

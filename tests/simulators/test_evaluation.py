@@ -98,6 +98,39 @@ def test_evaluations_simulator_has_what_a_wrapper_learnt_in_training_and_holds_i
         seen += [envs.step(np.zeros((10, 2), np.float32))[0] for _ in range(3)]
         for each in seen:
             assert each["policy"] == pytest.approx(each["critic"][:, :2] + 5 - mean, abs=1e-5)
+        clock = envs.envs.get_attr("clock", 0)[0]
+        envs.step(np.zeros((10, 2), np.float32))
+        assert envs.envs.get_attr("clock", 0) == [clock + 0.5]
+
+
+@pytest.mark.parametrize("n_envs", [2, 8])
+def test_moments_in_a_tasks_own_class_are_found_whatever_the_count_of_envs(n_envs):
+    settings = config("env=my_simulators:Standardised", *NATIVE, f"vecenv.n_envs={n_envs}")
+    training = WrappedEnvs(vec_env(settings), settings)
+    training.envs.reset()
+    training.read()
+    training.envs.step(np.zeros((n_envs, 2), np.float32))
+    assert training.read()["Standardised"]["frozen"] == ["obs_mean", "obs_var"]
+
+
+def test_episodes_are_whole_though_a_reset_spreads_their_ages():
+    settings = config("env=my_simulators:Spread", *NATIVE)
+    envs = EvaluationEnvs(settings, evaluation_pool(settings))
+    policy = Learner("ppo Spread").model.policy
+    interface = Interface().with_spaces(policy.observation_space, policy.action_space)
+    assert {episode.length for episode in envs.play(policy, interface)} == {7}
+
+
+def test_ages_are_written_to_the_simulator_beneath_a_wrapper():
+    model = Learner("ppo Centred vecenv.n_envs=64 algo.random_episode_ages=true").model
+    assert len(model.env.get_attr("task", 0)[0].episode_length_buf.unique()) == 7
+
+
+def test_a_last_observation_that_a_wrapper_has_passed_by_is_not_used():
+    model = Learner("sac Stacked").collect(7)
+    buffer = model.replay_buffer
+    cut = buffer.timeouts.astype(bool)
+    assert cut.any() and (buffer.next_observations[cut] == buffer.observations[cut]).all()
 
 
 def test_a_simulators_own_state_outlasts_the_reset_of_a_resume():

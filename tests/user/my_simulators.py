@@ -248,22 +248,62 @@ class Centred:
     """A wrapper of no library's class. It learns the mean of what the policy sees."""
 
     def __init__(self, num_envs=8):
-        self.env = RslRl(num_envs)
+        self.task = RslRl(num_envs)
+        self.clock = 0.0
         self.mean = torch.nn.BatchNorm1d(2, momentum=None, affine=False, device=self.device)
         self.latest = None
 
     def __getattr__(self, name):
-        return getattr(self.env, name)
+        return getattr(self.task, name)
 
     def get_observations(self):
-        seen = self.env.get_observations()
+        seen = self.task.get_observations()
         return seen | {"policy": seen["policy"] + 5 - self.mean.running_mean}
 
     def step(self, actions):
-        seen, *rest = self.env.step(actions)
+        seen, *rest = self.task.step(actions)
+        self.clock += 0.5
         self.latest = self.get_observations()
         self.mean(seen["policy"] + 5)
         return self.latest, *rest
+
+
+class Stacked:
+    """It shows the last two observations, and forgets those on which episodes end."""
+
+    def __init__(self, num_envs=8):
+        self.env = ManiSkill(num_envs)
+
+    def reset(self, seed=None):
+        self.before = self.env.reset()[0].clone()
+        return self.before.repeat(1, 2), {}
+
+    def step(self, actions):
+        now, *rest = self.env.step(actions)
+        both, self.before = torch.cat([self.before, now], 1), now.clone()
+        return both, *rest
+
+
+class Standardised(RslRl):
+    """The task itself learns the moments of its observations."""
+
+    def __init__(self, num_envs=8):
+        super().__init__(num_envs)
+        self.obs_mean, self.obs_var = torch.zeros(2), torch.ones(2)
+
+    def step(self, actions):
+        self.obs_mean = 0.9 * self.obs_mean + 0.1 * (self.at + 5).mean(0)
+        self.obs_var = 0.9 * self.obs_var + 0.1 * self.at.var(0)
+        return super().step(actions)
+
+
+class Spread(Rough):
+    """As many of Isaac Lab's tasks do, a reset of all its envs spreads their ages."""
+
+    def reset(self, seed=None, options=None):
+        results = super().reset()
+        self.episode_length_buf = self.rows % LIMIT
+        return results
 
 
 class Idle(BaseCallback):
