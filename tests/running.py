@@ -1,7 +1,9 @@
 """Run Berth as a user does, and read what it leaves."""
 
 import contextlib
+import functools
 import io
+import itertools
 import json
 import os
 import shutil
@@ -15,6 +17,7 @@ import psutil
 
 from berth.runs.checkpoints import Checkpoints
 from berth.runs.folder import read_record
+from tests.preloading import READ_AT_START, Forked, Server
 from tests.simgpu import Node, python_path
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +33,18 @@ SHORT = (
 )
 _INHERITED = ("CUDA_", "SLURM_", "OMP_", "MKL_", "OPENBLAS_", "MUJOCO_", "JAX_", "XLA_", "BERTH_")
 _INHERITED += ("PYOPENGL_",)  # importing mjlab sets it
+_APP = ("-m", "app")
+
+
+def _read_at_start(env):
+    return {name: value for name, value in env.items() if name.startswith(READ_AT_START)}
+
+
+@functools.cache
+def _servers(variables):
+    """Two take turns, so that a run and its resume have different seeds for their hashes."""
+    usual = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
+    return itertools.cycle([Server.started(usual | dict(variables)) for _ in range(2)])
 
 
 class Berth:
@@ -45,6 +60,12 @@ class Berth:
             "BERTH_LEASE_DIR": str(folder / "leases"),
         }
         self.on_node().lose_driver()
+        self._at_start = _read_at_start(self.env)
+        self._afresh = False
+
+    def start_afresh(self):
+        """Have every later command start in a new interpreter, with nothing imported."""
+        self._afresh = True
 
     def on_node(self, **options):
         self.node = Node(self.cwd.parent / "node", self._libraries, **options)
@@ -59,13 +80,18 @@ class Berth:
         self._fake_torch("cuda = None")
 
     def _fake_torch(self, version):
+        self.start_afresh()
         (self.cwd / "torch").mkdir(exist_ok=True)
         (self.cwd / "torch/__init__.py").write_text("raise SystemExit('torch was imported')")
         (self.cwd / "torch/version.py").write_text(version)
 
-    def start(self, *arguments, program=("-m", "app"), prefix=(), **options):
+    def start(self, *arguments, program=_APP, prefix=(), **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        process = subprocess.Popen(
+        is_plain = program == _APP and not prefix and options.keys() == {"stdout", "stderr"}
+        start = subprocess.Popen
+        if is_plain and not self._afresh and _read_at_start(self.env) == self._at_start:
+            start = functools.partial(Forked, next(_servers(tuple(self._at_start.items()))))
+        process = start(
             [*prefix, sys.executable, *program, *map(str, arguments)],
             cwd=self.cwd,
             env=self.env,

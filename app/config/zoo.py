@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import yaml
 
 from ..errors import RequestError, suggest
@@ -249,7 +250,7 @@ def _wrappers(wrappers: list[Any]) -> Values:
         if name == _ATARI and not places["env.wrappers"]:
             places["env.atari"] = named or True
             continue
-        if name in _TWINS:
+        if name in _TWINS and hasattr(gymnasium.wrappers, _TWINS[name][0]):
             twin, new, old, default = _TWINS[name]
             name, named = f"gymnasium.wrappers.{twin}", {new: named.pop(old, default), **named}
         # Gymnasium moves its wrappers between modules.

@@ -67,7 +67,7 @@ class FiveValues(Simulator):
         self._has_last = _passes_last_observations(self.layers)
         self.num_envs = int(self.attribute("num_envs"))
         self.action_space = self._single_action_space()
-        self._describe(self._reset(None) if first is None else first)
+        self._describe(self.reset() if first is None else first)
 
     def _reset(self, seed: int | None) -> Any:
         return self.env.reset(**({} if seed is None else {"seed": seed}))[0]
@@ -113,7 +113,7 @@ class RslRlEnv(Simulator):
         limit = getattr(env, "clip_actions", None)
         limit = limit if isinstance(limit, int | float) else np.inf
         self.action_space = gym.spaces.Box(-limit, limit, (int(env.num_actions),))
-        self._describe(self._reset(None))
+        self._describe(self.reset())
 
     def _reset(self, seed: int | None) -> Any:
         env = self.env

@@ -38,6 +38,7 @@ _RUNS_OWN = (
     *("run.json", "config.json", "plan.json", "wandb.json", "evaluations.json"),
     *("best.yaml", "multirun.yaml", ".hydra-job.yaml"),
 )
+_MADE_BY_TORCH = "_remote_module_non_scriptable.py"  # torch 2.8 puts it on `sys.path`
 _PYTHONS_OWN = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib")}
 
 Files = dict[str, bytes]  # by the number of its root, a slash, and its path under that root
@@ -97,6 +98,7 @@ def find_project(home: Path, skip: Collection[str] = ()) -> Project:
     project = home if project == Path.home() else project  # which is a repository of dotfiles
     entries = [Path(entry).resolve() for entry in sys.path if type(entry) is str]
     listed = [path for path in entries if str(path) not in skip and not _is_installed(path)]
+    listed = [path for path in listed if not (path / _MADE_BY_TORCH).exists()]
     listed = list(dict.fromkeys([home, *listed, *_editable()]))
     roots = [project]
     for folder in listed:

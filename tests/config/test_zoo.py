@@ -1,5 +1,6 @@
 import contextlib
 
+import gymnasium
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -70,8 +71,11 @@ def test_anchors_her_wrappers_and_callbacks(read):
     assert settings.algo.replay_buffer_kwargs == {"n_sampled_goal": 2}
     assert (settings.env.kwargs, settings.env.info_keys) == ({"level": 2}, ("is_success",))
     assert settings.callbacks == (("my_algos.Diary", {"path": "here"}),)
+    skipping = "gymnasium.wrappers.RepeatAction", {"num_repeats": 2}
+    if not hasattr(gymnasium.wrappers, "RepeatAction"):
+        skipping = "rl_zoo3.wrappers.FrameSkip", {"skip": 2}
     assert settings.env.wrappers == (
-        ("gymnasium.wrappers.RepeatAction", {"num_repeats": 2}),
+        skipping,
         ("gymnasium.wrappers.TimeLimit", {"max_episode_steps": 5}),
     )
 

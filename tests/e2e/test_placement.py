@@ -9,6 +9,12 @@ SIMULATOR = ("env=my_envs:Simulator-v0", "device.learner=cpu", "vecenv=subproc",
 MASK = "CUDA_VISIBLE_DEVICES"
 
 
+@pytest.fixture
+def berth(berth):
+    berth.start_afresh()
+    return berth
+
+
 def test_sb3_2116_workers_open_their_contexts_on_the_card_that_was_asked_for(berth):
     node = berth.on_node(mixed=True)
     berth.train(*SIMULATOR, "device=cuda:3")

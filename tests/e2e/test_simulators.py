@@ -72,7 +72,7 @@ def test_the_manuals_isaac_lab_is_stopped_and_goes_on_from_its_levels(berth):
     steps = berth.read("run.json")["timesteps"]
     berth("resume", "run", f"total_timesteps={steps + 896}")
     # Each rollout is one episode, and each evaluation has all four grounds.
-    assert levels(berth.out) == pytest.approx([2 + n + 1 / 7 for n in range(steps // 448 + 2)])
+    assert levels(berth.out) == pytest.approx([3 + n + 1 / 7 for n in range(steps // 448 + 2)])
     assert {row.get("eval/mean_reward") for row in metrics(berth.out)} == {None, 7 * 1.5}
 
 

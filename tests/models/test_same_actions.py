@@ -173,7 +173,7 @@ def test_wrappers_that_change_anything_need_a_choice_and_others_do_not(tmp_path)
         (my_wrappers.Blinded, True, False),
         (my_wrappers.Rewarded, True, False),
         (my_wrappers.Lagged, False, True),
-        (gym.wrappers.RepeatAction, True, True),
+        (gym.wrappers.MaxAndSkipObservation, True, True),
         (my_wrappers.VecCentred, True, False),
     ],
 )
@@ -187,7 +187,7 @@ def test_a_wrappers_source_tells_what_it_may_change(wrapper, observations, actio
         ("my_wrappers.Peeking", "policy", "Peeking .* reads age from the env"),
         ("my_wrappers.Rewarded", "policy", "Rewarded .* reads rewards"),
         ("my_wrappers.Glitch", "policy", "Glitch .* draws random numbers"),
-        (f"{{{STOCK}RepeatAction:{{num_repeats:2}}}}", "policy", "RepeatAction .* one step"),
+        (f"{{{STOCK}MaxAndSkipObservation:{{skip:2}}}}", "policy", "MaxAndSkip.* one step"),
         ("my_wrappers.Folded", "export", "Folded .* branches on values"),
         ("my_wrappers.Smoothed", "export", "Smoothed .* keeps state"),
     ],

@@ -99,7 +99,9 @@ class TestRough(contracts.WithTerrain):
     @pytest.fixture(scope="class")
     @classmethod
     def env(cls):
-        return make_task(ROUGH, 8, 0, {"episode_length_s": 0.2})
+        # In so short an episode, a start beside the origin would count as a long walk.
+        at_origin = {"reset_base": {"params": {"pose_range": {"x": [0, 0], "y": [0, 0]}}}}
+        return make_task(ROUGH, 8, 0, {"episode_length_s": 0.2, "events": at_origin})
 
 
 class TestRslRlsWrapper(contracts.RslRls):
