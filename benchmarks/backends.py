@@ -18,9 +18,9 @@ from benchmarks.workloads import WORKLOADS
 from berth.algorithms.accelerated import engine_of
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
-from berth.engine.program import Backend
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import vec_env_over
+from berth.jit.program import Backend
 
 CONTENDERS = {
     "sb3": None,

@@ -143,6 +143,7 @@ def _become(request, fds, says_ready):
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].seed()
     sys.path_importer_cache.clear()
+    sys.orig_argv = [sys.executable, *request["arguments"]]
     return request["arguments"]
 
 

@@ -29,10 +29,9 @@ from torch import Tensor, nn
 from ..devices.learner_setup import against_tape
 from ..engine.base import Engine
 from ..engine.extra_loss import adds_nothing
-from ..engine.obstacles import flat_obstacle
-from ..engine.program import Backend
+from ..jit.program import Backend
 from .audit import audit, enforce
-from .startup_check import step_down_until_right
+from .startup_check import fall_back_until_right
 from .torch_device import checked_device
 
 Model = TypeVar("Model", bound="Accelerated")
@@ -52,9 +51,8 @@ class Accelerated(BaseAlgorithm):
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback, progress_bar)
         if not (engine := engine_for(self)).started:
-            engine.in_script = True
             engine.start(_usual_backend(engine))
-            step_down_until_right(engine)
+            fall_back_until_right(engine)
         engine.expect(callback)
         return callback
 
@@ -196,9 +194,9 @@ def synchronise(model: BaseAlgorithm) -> None:
 
 def _usual_backend(engine: Engine) -> Backend:
     """Choose as the planner does for `engine.backend=auto`, but from the model itself."""
-    model, modules = engine.model, list(engine.policy.modules())
+    model, modules = engine.model, list(engine.model.policy.modules())
     try:
-        own_modules = flat_obstacle(engine.parts(), model.device) is not None
+        own_modules = engine.support().why_not_flat is not None
     except AttributeError:  # the engine will say what the policy lacks
         return Backend()
     has_images = any(isinstance(module, nn.Conv2d) for module in modules)

@@ -26,9 +26,9 @@ from ..config.fields import field_names
 from ..config.schema import POLICY_KINDS, Config, PolicyConfig
 from ..devices.device_plan import ProcessPlan
 from ..devices.learner_setup import LearnerSetup
-from ..engine.lowering import blas_pools
-from ..engine.program import Backend
 from ..errors import RequestError
+from ..jit.lowering import blas_pools
+from ..jit.program import Backend
 from ..process.parent import inherited_environ
 from .accelerated import Accelerated, engine_of
 from .compatibility import check_actions, check_goals

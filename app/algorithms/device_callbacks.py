@@ -14,12 +14,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..engine.buffers import each
 from ..engine.callbacks import LazyLocals
-from ..engine.transfer import Value, own_array, to_host
 from ..envs.arrays import copy_of, write_row
 from ..envs.infos import split_by_env
 from ..envs.vector import on_host
+from ..jit.transfer import Value, to_host, to_numpy_copy, tree_map
 from .device_steps import DeviceSteps, Transition
 
 _OF_THE_STEP = ("new_obs", "rewards", "dones", "infos")
@@ -93,7 +92,7 @@ class DeviceCallbacks:
 
         def show() -> dict[str, Any]:
             shown.update(self._as_sb3s(transition, during))
-            shown.update({name: own_array(tensor) for name, tensor in arrays.items()})
+            shown.update({name: to_numpy_copy(tensor) for name, tensor in arrays.items()})
             lasts.extend(copy.deepcopy(info.get(_LAST)) for info in shown["infos"])
             return shown
 
@@ -115,11 +114,11 @@ class DeviceCallbacks:
 
     def _as_sb3s(self, transition: Transition, during: bool) -> dict[str, Any]:
         """Return a step as SB3's `VecEnv` would have, under the names of SB3's locals."""
-        steps, raw, dones = self._steps, transition.raw, own_array(transition.dones)
+        steps, raw, dones = self._steps, transition.raw, to_numpy_copy(transition.dones)
         steps.synchronise(transition if during else None)
         infos = split_by_env(on_host(steps.plain_info(raw.info)), len(dones))
         last = steps.normalizer.observations(raw.before if raw.last is None else raw.last)
-        last, episodes = each(to_host, last), steps.latest_episodes()
+        last, episodes = tree_map(to_host, last), steps.latest_episodes()
         for index, cut in enumerate(to_host(transition.timeouts).tolist()):
             for key in ("final_obs", "episode"):
                 infos[index].pop(key, None)
@@ -128,7 +127,10 @@ class DeviceCallbacks:
                 infos[index] = dict(final if isinstance(final, dict) and final else infos[index])
                 infos[index] |= {_LAST: copy_of(last, index), "episode": episodes[index]}
             infos[index][_CUT] = cut
-        seen, rewards = each(own_array, transition.observations), own_array(transition.rewards)
+        seen, rewards = (
+            tree_map(to_numpy_copy, transition.observations),
+            to_numpy_copy(transition.rewards),
+        )
         return {"new_obs": seen, "rewards": rewards, "dones": dones, "infos": infos}
 
     def _edited(self, transition: Transition, shown: dict[str, Any], lasts: Any) -> Transition:
@@ -139,7 +141,7 @@ class DeviceCallbacks:
             for index in (i for i, info in enumerate(infos) if info.get(_LAST) is not None):
                 write_row(last, index, infos[index][_LAST])
             last = self._normalizer.unnormalize_obs(last) if self._normalizer else last
-            raw = raw._replace(last=upload(each(np.float32, last)))
+            raw = raw._replace(last=upload(tree_map(np.float32, last)))
         seen, rewards, dones = (upload(shown[name]) for name in ("new_obs", "rewards", "dones"))
         return Transition(raw, seen, rewards, dones, upload(np.array(cuts)) & dones)
 

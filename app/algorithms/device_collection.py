@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 from torch import Tensor
 
 from ..engine.device_buffers import moved_to_device, take, write
-from ..engine.transfer import Value
+from ..jit.transfer import Value
 from .device_callbacks import DeviceCallbacks
 from .device_steps import DeviceSteps, Transition
 
@@ -26,6 +26,13 @@ class _Collector:
     def synchronise(self) -> None:
         """Bring what the host holds up to date, before it is saved or evaluated."""
         self._steps.synchronise()
+
+    def _act(self) -> Any:
+        try:
+            return self._engine.act_on_device(self._steps.observations)
+        except ValueError:  # torch has met a NaN, which an env may be to blame for
+            self._steps.synchronise()
+            raise
 
 
 class RolloutCollector(_Collector):
@@ -50,7 +57,7 @@ class RolloutCollector(_Collector):
         self._callbacks.between_steps(callback.on_rollout_start)
         steps.take_over()
         for row in range(n_steps):
-            actions, values, log_probs = self._engine.act_on_device(steps.observations)
+            actions, values, log_probs = self._act()
             actions, clipped = self._for_the_envs(actions)
             transition = steps.step(clipped)
             model.num_timesteps += model.n_envs
@@ -176,7 +183,7 @@ class ReplayCollector(_Collector):
         if model.num_timesteps < learning_starts:
             scaled = 2 * torch.rand(shape, device=model.device) - 1
         else:
-            scaled = self._engine.act_on_device(self._steps.observations).reshape(shape)
+            scaled = self._act().reshape(shape)
         if model.action_noise is None:
             return scaled
         if self._noise is None:

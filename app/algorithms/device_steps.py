@@ -12,15 +12,14 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..engine.buffers import each
 from ..engine.device_normalizer import DeviceNormalizer
-from ..engine.transfer import Array, Value, own_array, to_host
 from ..envs.arrays import NotFinite
 from ..envs.batched import NO_LAST_OBSERVATION, BatchedEnvs
 from ..envs.failures import EnvFailed, Phase
 from ..envs.infos import INFO, SUCCESS, Info
 from ..envs.own_settings import OWN_SETTINGS
 from ..errors import RequestError
+from ..jit.transfer import Array, Value, to_host, to_numpy_copy, tree_map
 from ..simulators.base import Simulator, Step
 from ..simulators.vector import plain_info
 
@@ -65,7 +64,7 @@ class DeviceSteps:
 
     def uploaded(self, arrays: Value) -> Value:
         """Copy an array, or a dict of them, to the device."""
-        return each(lambda array: torch.tensor(array, device=self._model.device), arrays)
+        return tree_map(lambda array: torch.tensor(array, device=self._model.device), arrays)
 
     def step(self, actions: Tensor) -> Transition:
         """Step the simulator. `advance` then moves on to the result."""
@@ -98,13 +97,15 @@ class DeviceSteps:
         if self._resident:
             self._read_statistics(but_latest=amid is not None)
             model, self._resident = self._model, False
-            model._last_obs = each(own_array, self.observations)
-            model._last_episode_starts = own_array(self.starts)
+            model._last_obs = tree_map(to_numpy_copy, self.observations)
+            model._last_episode_starts = to_numpy_copy(self.starts)
             if normalizer := model.get_vec_normalize_env():
-                model._last_original_obs = each(own_array, self.raw)
-                normalizer.old_obs = each(own_array, amid.raw.observations if amid else self.raw)
+                model._last_original_obs = tree_map(to_numpy_copy, self.raw)
+                normalizer.old_obs = tree_map(
+                    to_numpy_copy, amid.raw.observations if amid else self.raw
+                )
                 if self._rewards is not None:
-                    normalizer.old_reward = own_array(self._rewards)
+                    normalizer.old_reward = to_numpy_copy(self._rewards)
 
     def _read_statistics(self, *, but_latest: bool) -> None:
         """Check the steps since the last call, count their episodes, and update the normaliser."""

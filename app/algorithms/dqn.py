@@ -1,73 +1,53 @@
 """Deep Q-learning."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import stable_baselines3 as sb3
-import torch
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSamples
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import Tensor
 
-from ..engine.distributions import pick
 from ..engine.extra_loss import Hook, adds_nothing
-from ..engine.obstacles import Parts
-from ..engine.transfer import Array, Value, rows_to_host
+from ..engine.support import Parts, StandIns
+from ..jit.transfer import Array, Value, rows_to_host
+from ..learn import dqn
+from ..learn.steps import GradientStep
 from .accelerated import AcceleratedOffPolicy, Placed
-from .off_policy import Batch, OffPolicyEngine
+from .off_policy import PREDICTING, OffPolicyEngine
 
 
 class DQNEngine(OffPolicyEngine):
     """DQN's update."""
 
+    stand_ins = StandIns("predict", ("max_grad_norm",), PREDICTING)
     hooks = (Hook("extra_loss", "policy.optimizer", "loss"),)
 
-    def read_parts(self) -> Sequence[object]:
-        model, policy = self.model, self.model.policy
-        own = policy, model.q_net, model.q_net_target, model.replay_buffer, policy.optimizer
-        return *own, *policy._modules.values()
-
     def parts(self) -> Parts:
-        aliases = {"q_net": self.q_net, "q_net_target": self.q_net_target}
-        networks, optimizers = [self.policy, self.q_net], [self.policy.optimizer]
-        targets = [self.q_net_target]
-        return Parts(self.policy, networks, self.replay_buffer, optimizers, aliases, targets)
+        model = self.model
+        networks = [model.policy, model.q_net, model.q_net_target]
+        return Parts(networks, [model.policy.optimizer], model.replay_buffer, [model.q_net_target])
+
+    def _read_parts(self) -> Sequence[object]:
+        model = self.model
+        policy = model.policy
+        return policy, model.q_net, model.q_net_target, policy.optimizer, model.replay_buffer
+
+    def _read_hyper(self) -> dqn.Hyper:
+        return dqn.Hyper(float(self.model.max_grad_norm))
 
     def _prepare(self) -> None:
         super()._prepare()
-        self._optimizer = self._optimizer_for(self.policy.optimizer)
-        self._compiled_loss = self._runner.compiled(self._loss)
-        self._differentiate = self._runner.program(self._gradient)
-        self._update = self._runner.program(self._minimise)
+        model = self.model
+        loss = self.jit.compiled(partial(dqn.loss, model.q_net, model.q_net_target))
+        self._prepare_gradient_step(GradientStep(loss, self._optimizer_for(model.policy.optimizer)))
 
-    def _exploration_actions(self, observations: PyTorchObs, *weights: Tensor) -> Tensor:
-        values: Tensor = self.q_net(observations)
-        return values.argmax(1)
-
-    def _explore(self, observations: Value, *weights: Tensor) -> Array:
+    def _actions_for(self, observations: Value) -> Array:
         model = self.model
         if np.random.rand() < model.exploration_rate:
             return np.array([model.action_space.sample() for _ in range(model.n_envs)])
-        return super()._explore(observations)
-
-    def _loss(self, batch: Batch) -> Tensor:
-        observations, actions, rewards, next_observations, discounts = batch
-        with torch.no_grad():
-            best = self.q_net_target(next_observations).amax(1, keepdim=True)
-        values = pick(self.q_net(observations), actions)[:, None]
-        errors: Tensor = values - (rewards + discounts * best)
-        slopes = errors.detach().clamp(-1, 1)
-        return (slopes * (errors - 0.5 * slopes)).mean()  # the Huber loss
-
-    def _gradient(self, *batch: Value) -> Tensor:
-        loss = self._compiled_loss(batch)
-        self._optimizer.differentiate(loss)
-        return loss.detach()
-
-    def _minimise(self, *batch: Value) -> Tensor:
-        loss = self._gradient(*batch)
-        self._optimizer.step(self.max_grad_norm)
-        return loss
+        return super()._actions_for(observations)
 
     def _train(self, *arguments: int) -> None:
         """Update the Q network on each of `gradient_steps` batches."""
@@ -75,9 +55,11 @@ class DQNEngine(OffPolicyEngine):
         self._begin_training()
         losses = []
         for batch in self._batches(gradient_steps, batch_size):
-            losses.append((self._differentiate if self._extras else self._update)(*batch))
             if self._extras:
-                self._optimizer.step(self.max_grad_norm, self._extra("extra_loss"))
+                losses.append(self._differentiate(*batch))
+                self._step_with_extra(batch, self._samples)
+            else:
+                losses.append(self._minimise(*batch))
         self.model._n_updates += gradient_steps
         self._end_training(loss=rows_to_host(losses).mean())
 

@@ -15,8 +15,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor
 from torch import nn
 
 from ..config.schema import PolicyConfig
-from ..engine.gradient_mask import GradientMask
 from ..errors import RequestError, suggest
+from ..jit.gradient_mask import GradientMask
 
 log = logging.getLogger(__name__)
 

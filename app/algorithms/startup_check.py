@@ -17,11 +17,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from ..devices.device_plan import EngineChange
 from ..engine.base import Engine
-from ..engine.program import Backend
 from ..engine.rng import separate_rng
-from ..engine.transfer import Array, Value
 from ..envs.arrays import Space
 from ..errors import describe
+from ..jit.program import Backend
+from ..jit.transfer import Array, Value
 
 # The versions on which the test suite holds the CPU's back ends to SB3.
 TESTED = {torch: "2.13.", stable_baselines3: "2.9."}
@@ -70,13 +70,13 @@ def needs_check(backend: Backend, device: str) -> bool:
     return device != "cpu" or backend.name == "compile" or not tested
 
 
-def step_down_until_right(engine: Engine) -> None:
+def fall_back_until_right(engine: Engine) -> None:
     """Try the engine's back end if it needs that, and step down for as long as it disagrees."""
-    while (backend := engine.backend) and needs_check(backend, engine.device.type):
+    while (backend := engine.backend) and needs_check(backend, engine.model.device.type):
         if not (problem := disagreement(engine.model, backend)):
             return
         slower = None if backend == Backend() else Backend()
-        engine.step_down(slower, f"{backend} failed its check ({problem})")
+        engine.fall_back(slower, f"{backend} failed its check ({problem})")
 
 
 def disagreement(model: Any, backend: Backend) -> str:

@@ -3,26 +3,20 @@
 The arrays stay on the host, and there is no other copy of them: a callback may edit any row.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from .transfer import Array, Value
+from ..jit.transfer import Array, Value, tree_map
 
 _SCALARS = ("values", "log_probs", "advantages", "returns")
 _GATHERED = 2**17  # bytes of observations
 _TRANSITION = ("observations", "actions", "next_observations", "dones", "rewards", "timeouts")
-
-
-def each(function: Callable[[Value], Value], column: Value) -> Value:
-    """Apply `function` to an array, or to each array of a dict."""
-    if isinstance(column, dict):
-        return {key: function(part) for key, part in column.items()}
-    return function(column)
 
 
 def store(
@@ -89,10 +83,11 @@ def minibatches(buffer: RolloutBuffer, size: int | None) -> Iterator[list[Value]
     order = np.random.permutation(buffer.buffer_size * buffer.n_envs)
     if not buffer.generator_ready:
         for name in ("observations", "actions", *_SCALARS):
-            setattr(buffer, name, each(buffer.swap_and_flatten, getattr(buffer, name)))
+            setattr(buffer, name, tree_map(buffer.swap_and_flatten, getattr(buffer, name)))
         buffer.generator_ready = True
     actions = buffer.actions
-    actions = actions if actions.dtype == np.int64 else actions.astype(np.float32, copy=False)
+    if not isinstance(buffer.action_space, spaces.Discrete):  # which are made integers again
+        actions = actions.astype(np.float32, copy=False)
     columns = [buffer.observations, actions, *(getattr(buffer, name).ravel() for name in _SCALARS)]
     size = size or len(order)
     for start in range(0, len(order), size):
@@ -102,7 +97,7 @@ def minibatches(buffer: RolloutBuffer, size: int | None) -> Iterator[list[Value]
 def replay_batches(
     buffer: ReplayBuffer, count: int, size: int, gamma: float
 ) -> Iterator[list[Value]]:
-    """Yield what `count` calls of `replay_batch` would, from a plain buffer that nothing changes.
+    """Yield the `columns_of` `count` samples, from a plain buffer that nothing changes.
 
     Several are gathered at a time, since each gradient step leaves the processor's caches cold.
     """
@@ -130,27 +125,18 @@ def _draw(buffer: ReplayBuffer, size: int) -> Array:
     return rows
 
 
-def replay_batch(
-    buffer: ReplayBuffer, stock: bool, size: int, gamma: float, normalizer: VecNormalize | None
-) -> list[Value]:
-    """Sample observations, actions, rewards, next observations and the next values' discounts.
-
-    `stock` says that the buffer is of an SB3 class, with none of its methods replaced.
-    """
-    if stock and is_plain(buffer, normalizer):
-        return next(replay_batches(buffer, 1, size, gamma))
+def sample_on_host(buffer: ReplayBuffer, size: int, normalizer: VecNormalize | None) -> object:
+    """Have a stock buffer sample a batch, which a program then sends to the GPU in one copy."""
     device = buffer.device
-    if stock:  # a program sends the whole batch to the GPU in one copy
-        buffer.device = torch.device("cpu")
+    buffer.device = torch.device("cpu")
     try:
-        batch = buffer.sample(size, env=normalizer)
+        return buffer.sample(size, env=normalizer)
     finally:
         buffer.device = device
-    return columns_of(batch, gamma)
 
 
 def columns_of(batch: Any, gamma: float) -> list[Value]:
-    """Turn what a replay buffer's `sample` returns into what `replay_batch` does."""
+    """Return a sample's observations, actions, rewards, next observations and discounts."""
     discounts = (1 - batch.dones) * (gamma if batch.discounts is None else batch.discounts)
     return [batch.observations, batch.actions, batch.rewards, batch.next_observations, discounts]
 

@@ -1,15 +1,19 @@
 """Let users' code cost only what it uses: know what is passive, and make locals when read."""
 
-import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
 from stable_baselines3.common import callbacks as sb3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 
-from .obstacles import own_methods
+from ..state.users_code import find_users_code
+from .support import own_methods
 
 SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
-_PASSIVE_PACKAGES = ("ale_py", "berth", "gymnasium", "stable_baselines3")
+_OF_UPDATES = SCHEDULES[:3]
+_STOCK_SCHEDULES = (ConstantSchedule, LinearSchedule, type(None))
+_UPDATE_RATE = BaseAlgorithm._update_learning_rate
 _PASSIVE = (
     sb3.CallbackList,
     sb3.CheckpointCallback,
@@ -34,22 +38,21 @@ def is_passive(callback: Any) -> bool:
         return True
     if type(callback) is sb3.ConvertCallback:
         return callback.callback is None  # what SB3 makes of no callback at all
-    known = type(callback) in _PASSIVE and not own_methods(callback)
-    return known and all(map(is_passive, children(callback)))
+    if type(callback) not in _PASSIVE or own_methods(callback):
+        return False
+    has_own_code = find_users_code([type(callback), getattr(callback, "eval_env", None)])
+    return not has_own_code and all(map(is_passive, children(callback)))
 
 
-def calls_users_code(model: Any) -> bool:
-    """Say whether an env, a wrapper, a schedule or the noise is the user's, and in this process."""
-    schedules = [getattr(model, name, None) for name in SCHEDULES]
-    found = [getattr(each, "value_schedule", each) for each in schedules]
-    found += getattr(model.action_noise, "noises", [model.action_noise])
-    layers = [model.env]
-    for layer in layers:
-        held = getattr(layer, "__dict__", {})
-        layers += [*held.get("envs", ()), *(held[k] for k in ("venv", "env") if k in held)]
-        found += [layer, *(value for value in held.values() if inspect.isroutine(value))]
-    homes = (getattr(each, "__module__", None) or "" for each in found if each is not None)
-    return any(home.partition(".")[0] not in _PASSIVE_PACKAGES for home in homes)
+def has_own_schedule(model: Any) -> bool:
+    """Say whether setting an update's rate or its clip ranges may run code of the user's."""
+    if type(model)._update_learning_rate is not _UPDATE_RATE:
+        return True
+    for name in _OF_UPDATES:
+        schedule = getattr(model, name, None)
+        if type(getattr(schedule, "value_schedule", schedule)) not in _STOCK_SCHEDULES:
+            return True
+    return False
 
 
 class LazyLocals(dict[str, Any]):

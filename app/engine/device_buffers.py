@@ -20,9 +20,8 @@ from stable_baselines3.common.buffers import (
 )
 from torch import Tensor
 
-from .buffers import each
+from ..jit.transfer import Value, to_host, to_numpy_copy, tree_map
 from .device_normalizer import DeviceNormalizer
-from .transfer import Value, own_array, to_host
 
 
 class DeviceBuffer(BaseBuffer):
@@ -37,7 +36,7 @@ class DeviceBuffer(BaseBuffer):
             raise AttributeError(name)
         if "before_lending" in vars(self):
             self.before_lending()
-        lent = vars(self)[name] = each(self._lent, self.columns[name])
+        lent = vars(self)[name] = tree_map(self._lent, self.columns[name])
         return lent
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -46,13 +45,15 @@ class DeviceBuffer(BaseBuffer):
     def take_back(self) -> None:
         """Copy to the device the columns that have been read, since they may have been edited."""
         for name in self.columns.keys() & vars(self).keys():
-            write(self.columns[name], ..., each(torch.as_tensor, vars(self).pop(name)))
+            write(self.columns[name], ..., tree_map(torch.as_tensor, vars(self).pop(name)))
 
     def on_host(self) -> Any:
         """Return SB3's own buffer, with what this one holds."""
         self.take_back()
         stock: Any = object.__new__(self.stock_class)
-        vars(stock).update({name: each(to_host, column) for name, column in self.columns.items()})
+        vars(stock).update(
+            {name: tree_map(to_host, column) for name, column in self.columns.items()}
+        )
         ours = ("columns", "normalizer", "before_lending")
         vars(stock).update({k: v for k, v in vars(self).items() if k not in ours})
         return stock
@@ -74,7 +75,7 @@ class DeviceRollouts(DeviceBuffer):
         """Yield one epoch of shuffled minibatches, as SB3's does."""
         self.take_back()
         names = ("observations", "actions", "values", "log_probs", "advantages", "returns")
-        columns = [each(lambda part: part.flatten(0, 1), self.columns[name]) for name in names]
+        columns = [tree_map(lambda part: part.flatten(0, 1), self.columns[name]) for name in names]
         is_dict = isinstance(columns[0], dict)
         kind: Any = sb3.DictRolloutBufferSamples if is_dict else sb3.RolloutBufferSamples
         order = torch.randperm(self.buffer_size * self.n_envs, device=self.device)
@@ -95,7 +96,7 @@ class DeviceRollouts(DeviceBuffer):
         columns["advantages"], columns["returns"] = advantages, advantages + columns["values"]
 
     def _lent(self, tensor: Tensor) -> Value:
-        return own_array(tensor)  # as in SB3, the next rollout leaves a kept array alone
+        return to_numpy_copy(tensor)  # as in SB3, the next rollout leaves a kept array alone
 
 
 class DeviceReplay(DeviceBuffer):
@@ -108,7 +109,7 @@ class DeviceReplay(DeviceBuffer):
         self.take_back()
         rows = torch.randint(self.size() * self.n_envs, (batch_size,), device=self.device)
         drawn = {
-            name: take(each(lambda part: part.flatten(0, 1), column), rows)
+            name: take(tree_map(lambda part: part.flatten(0, 1), column), rows)
             for name, column in self.columns.items()
         }
         now, then, rewards = drawn["observations"], drawn["next_observations"], drawn["rewards"]
@@ -161,7 +162,7 @@ def moved_to_device(buffer: Any) -> Any:
     names = [
         k for k, v in vars(moved).items() if k != "obs_shape" and isinstance(v, np.ndarray | dict)
     ]
-    moved.columns = {name: each(uploaded, vars(moved).pop(name)) for name in names}
+    moved.columns = {name: tree_map(uploaded, vars(moved).pop(name)) for name in names}
     moved.__class__ = next(kind for kind in _ON_DEVICE if isinstance(buffer, kind.stock_class))
     return moved
 
@@ -177,4 +178,4 @@ def write(column: Value, row: Any, values: Value) -> None:
 
 def take(column: Value, rows: Tensor) -> Value:
     """Select rows of a tensor, or of each of a dict's."""
-    return each(lambda part: part.index_select(0, rows), column)
+    return tree_map(lambda part: part.index_select(0, rows), column)

@@ -7,7 +7,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
-from .transfer import Value, to_host
+from ..jit.transfer import Value, to_host
 
 
 class _Moments:

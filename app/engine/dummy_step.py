@@ -10,17 +10,17 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from .obstacles import replaced_methods
-from .transfer import Array
+from ..jit.patches import first_patch, names_behind
+from ..jit.transfer import Array
 
 _STEPPING = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
 
 
 def quick_step_for(env: VecEnv) -> Callable[[Array], Any] | None:
     """Return a stand-in for `env.step`, if the env is SB3's own class and observes one array."""
-    if type(env) is DummyVecEnv and env.keys == [None] and not replaced_methods(env, _STEPPING):
-        return partial(_step, env)
-    return None
+    if type(env) is not DummyVecEnv or env.keys != [None]:
+        return None
+    return None if first_patch(names_behind(env, _STEPPING)) else partial(_step, env)
 
 
 def _step(vec_env: Any, actions: Array) -> tuple[Array, Array, Array, list[dict[str, Any]]]:

@@ -1,33 +1,12 @@
-"""Save and restore the state of the global RNGs: Python's, NumPy's and torch's."""
+"""Draw random numbers apart from training's."""
 
 import contextlib
-import random
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import torch
 
 from ..envs.seeds import seed_globals
-
-
-def get_rng_state(device: torch.device) -> dict[str, Any]:
-    """Return the state of the global RNGs, with CUDA's if `device` is a GPU."""
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state().numpy(),
-        "cuda": torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None,
-    }
-
-
-def set_rng_state(rng_state: dict[str, Any], device: torch.device) -> None:
-    """Restore what `get_rng_state` returned."""
-    random.setstate(rng_state["python"])
-    np.random.set_state(rng_state["numpy"])
-    torch.set_rng_state(torch.from_numpy(rng_state["torch"]))
-    if rng_state["cuda"] is not None and device.type == "cuda":
-        torch.cuda.set_rng_state(torch.from_numpy(rng_state["cuda"]), device)
+from ..jit.rng import get_rng_state, set_rng_state
 
 
 @contextlib.contextmanager

@@ -12,13 +12,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from ..algorithms.loading import SavedModel
 from ..algorithms.observation_groups import unseen_by_actor
 from ..config.schema import Config
-from ..engine.buffers import each
 from ..envs.api import Env
 from ..envs.arrays import Array, Space
 from ..envs.spaces import parts, parts_of
 from ..envs.vec_wrappers import rounded
 from ..envs.wrappers import MASKS
 from ..errors import RequestError
+from ..jit.transfer import tree_map
 from .inside import InsideWrappers, Pipeline, goes_inside
 from .single_env import single_env
 
@@ -78,7 +78,7 @@ class TrainedPolicy:
         if isinstance(observation, Mapping) and set(observation) == set(interface.keys):
             observation = {key: observation[key] for key in interface.keys}
         if interface.frames > 1 or (interface.normalizer and interface.normalizer.observations):
-            observation = self._prepared(each(np.asarray, observation), starts)
+            observation = self._prepared(tree_map(np.asarray, observation), starts)
         state = self._memory if state is None else state
         actions, self._memory = self.policy.predict(
             observation, state, starts, deterministic, **more
@@ -104,7 +104,7 @@ class TrainedPolicy:
                 raise RequestError(f"This policy observes a dict with the keys {list(space)}.")
             first, its_space = next((observation[key], part) for key, part in space.items())
         alone = first.ndim == len(its_space.shape)
-        batch = each(lambda part: part[None], observation) if alone else observation
+        batch = tree_map(lambda part: part[None], observation) if alone else observation
         count = 1 if alone else len(first)
         if self._wrapped is None or self._wrapped.num_envs != count:
             self._source = _Source(count, _space_of(batch, space), self.policy.action_space)
@@ -115,7 +115,7 @@ class TrainedPolicy:
             self._source.observations = batch
             self._source.starts = np.broadcast_to(False if starts is None else starts, count)
             prepared = self._wrapped.step_wait()[0]
-        return each(lambda part: part[0], prepared) if alone else prepared
+        return tree_map(lambda part: part[0], prepared) if alone else prepared
 
 
 class WrappedPolicy(TrainedPolicy):
@@ -188,11 +188,11 @@ class _Source(VecEnv):
     starts: Array
 
     def reset(self) -> Any:
-        return each(np.array, self.observations)
+        return tree_map(np.array, self.observations)
 
     def step_wait(self) -> Any:
         infos = [
-            {"terminal_observation": each(lambda part: part[0].copy(), self.observations)}
+            {"terminal_observation": tree_map(lambda part: part[0].copy(), self.observations)}
             for _ in self.starts
         ]
         return self.reset(), np.zeros(self.num_envs), self.starts, infos

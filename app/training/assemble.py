@@ -13,19 +13,19 @@ from ..algorithms.audit import audit, enforce
 from ..algorithms.build import build_callbacks, build_model, set_up_torch
 from ..algorithms.compatibility import choose_policy
 from ..algorithms.observation_groups import restrict_observations
-from ..algorithms.startup_check import step_down_until_right
+from ..algorithms.startup_check import fall_back_until_right
 from ..algorithms.warm_start import WarmStart
 from ..config.schema import Config
 from ..devices.device_plan import EngineChange
 from ..devices.learner_setup import LearnerSetup
 from ..devices.planner import settle
 from ..devices.verification import PlacementMonitor
-from ..engine.program import Backend
 from ..envs.batched import SPENDS_RESET_STEPS
 from ..envs.interface import Interface, TrainingInterface
 from ..envs.vecenv import is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..errors import RequestError
+from ..jit.program import Backend
 from ..runs.checkpoints import State
 from ..runs.sb3_file import WARM_START_COPY
 from ..snapshots.warm_start import copy_warm_start
@@ -150,7 +150,7 @@ def _check_engine(
         for change in engine.changes:
             placement.note(change)
         engine.on_change = placement.note
-        step_down_until_right(engine)
+        fall_back_until_right(engine)
     elif backend:
         cause = f"{type(model).__name__} is not built on the chosen algorithm's class"
         placement.note(change := EngineChange(0, cause, "sb3"))

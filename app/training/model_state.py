@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..algorithms.accelerated import engine_of
 from ..algorithms.saving import plain_episodes, plain_metrics
 from ..engine.device_buffers import DeviceBuffer
-from ..engine.rng import get_rng_state, set_rng_state
+from ..jit.rng import get_rng_state, set_rng_state
 from ..runs.checkpoints import Bulk, State
 from .logger import exclusions
 

@@ -1,5 +1,6 @@
 """Train one small case on both engines, and compare all that they leave."""
 
+from types import FunctionType
 from unittest import mock
 
 import numpy as np
@@ -100,10 +101,17 @@ def built(case, backend, device="cpu"):
     return model
 
 
+def as_if_of(kind, function):
+    """The function, as if that class's module defined it: so not as code of the user's."""
+    home = {"__name__": kind.__module__}
+    return FunctionType(function.__code__, home, closure=function.__closure__)
+
+
 def train(model, callback=None, steps=24, **options):
     # Schedules stop halfway: at a clip range of zero, rounding decides which side a sample is on.
     advance = BaseAlgorithm._update_current_progress_remaining
     halfway = lambda self, done, total: advance(self, done, 2 * total)  # noqa: E731
+    halfway = as_if_of(BaseAlgorithm, halfway)
     with mock.patch.object(BaseAlgorithm, "_update_current_progress_remaining", halfway):
         model.learn(steps * model.n_envs, callback, log_interval=None, **options)
     return model

@@ -11,13 +11,13 @@ from packaging.requirements import Requirement
 from stable_baselines3.common.logger import Logger
 
 import berth
+from berth.algorithms import off_policy, on_policy
 from berth.algorithms.compatibility import choose_policy
 from berth.algorithms.ppo import PPOEngine
 from berth.algorithms.startup_check import TESTED, needs_check
-from berth.algorithms.td3 import TD3Engine
 from berth.devices.learner_setup import ACTIVATIONS, choose_engine
-from berth.engine import distributions
-from berth.engine.program import Backend
+from berth.jit.program import Backend
+from berth.learn import ppo
 from tests.algorithms.parity import CASES, assert_alike, settings_for, start_up_check, trained
 from tests.making import vec_env
 
@@ -96,10 +96,10 @@ def test_the_start_up_check_passes_a_right_update(case):
 @pytest.mark.parametrize(
     ("case", "owner", "name", "spoil", "part"),
     [
-        ("ppo box", PPOEngine, "_total_loss", lambda loss: -loss, "update"),
+        ("ppo box", ppo, "total_loss", lambda loss: -loss, "update"),
         ("ppo box", PPOEngine, "_values", lambda values: values + 1, "returns"),
-        ("ppo box", distributions.Gaussian, "sample", lambda actions: -actions, "actions"),
-        ("td3 box", TD3Engine, "_exploration_actions", lambda actions: -actions, "actions"),
+        ("ppo box", on_policy, "act", lambda acted: -acted, "actions"),
+        ("td3 box", off_policy, "_explore", lambda actions: -actions, "actions"),
     ],
 )
 def test_the_start_up_check_catches_a_wrong_one(monkeypatch, case, owner, name, spoil, part):

@@ -18,8 +18,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 from threadpoolctl import ThreadpoolController
 
 import berth
-from berth.engine import lowering
-from berth.engine.program import Backend
+from berth.jit import lowering
+from berth.jit.program import Backend
 from tests.algorithms.parity import assert_alike
 
 OFF_POLICY = {"learning_starts": 8, "batch_size": 8, "train_freq": 4, "buffer_size": 200}
@@ -63,7 +63,7 @@ def test_a_script_gets_what_sb3_would_give_it(name, tmp_path, caplog):
         ours, theirs = script(getattr(berth, name)), script(getattr(sb3, name))
     assert_alike(ours, theirs)
     assert (ours.fast_engine.backend, caplog.messages) == (Backend("tape"), [])
-    assert ours.fast_engine._runner.replays > 10
+    assert ours.fast_engine.jit.replays > 10
     assert len(list(tmp_path.glob(f"*/{name}_[12]"))) == 4
 
 
@@ -174,7 +174,7 @@ def test_a_subclass_may_use_any_name_that_sb3_leaves_free():
     taken = {name: "mine" for name in dir(engine) if name not in stock and name[:2] != "__"}
     model = learned(made(type("Mine", (berth.SAC,), taken), "SAC"))
     assert_alike(model, learned(made(sb3.SAC, "SAC")))
-    assert {"_update", "_actor_loss", "backend"} <= taken.keys() - vars(model).keys()
+    assert {"_updates", "_prepare", "backend"} <= taken.keys() - vars(model).keys()
 
 
 class Penalties:

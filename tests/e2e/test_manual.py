@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from berth import Run
 from tests.manual import commands
 from tests.running import ROOT, SHORT, finish
 
@@ -44,7 +45,8 @@ def test_from_a_sweep_to_a_deployed_policy(berth):
     played = finish(berth.start(*play, program=["-c", ALONE])).stdout
     returns = json.loads((berth.cwd / "scores.json").read_text())["returns"]
     assert list(map(float, played.split())) == returns
-    assert sum(returns) / 10 == max(float(row["return"]) for row in rows[1:4])
+    best = Run(berth.cwd / winner).eval_return
+    assert best == pytest.approx(max(float(row["return"]) for row in rows[1:4]))
 
 
 def test_a_day_on_a_shared_node(berth):

@@ -205,17 +205,17 @@ def change_one_critics_activation(c):
         c.model.critic.q_networks[-1][1] = nn.LeakyReLU(0.3)
 
 
-@change("eager")
+@change(...)
 def add_dropout(c):
     next(m for m in c.network.modules() if isinstance(m, nn.Sequential)).append(nn.Dropout(0.2))
 
 
-@change("sb3")
+@change("eager")
 def hook_the_policy(c):
     c.model.policy.register_forward_pre_hook(lambda module, inputs: (inputs[0] * 0.5,))
 
 
-@change("sb3")
+@change("eager")
 def act_deterministically(c):
     policy, kind = c.model.policy, type(c.model.policy)
     policy.forward = lambda x, deterministic=False: kind.forward(policy, x, True)

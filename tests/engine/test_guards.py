@@ -11,9 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from berth.algorithms import a2c
-from berth.algorithms.a2c import A2CEngine
-from berth.engine.program import Backend
+from berth.jit.program import Backend
 from tests.algorithms.parity import assert_alike, built, close, train, trained
 from tests.engine.changes import CHANGES, Meddler, compare, random_trial
 
@@ -49,9 +47,9 @@ def test_annealing_needs_no_new_recording(case):
     plan = [(name, "step", 0, True) for name in ("anneal", "anneal_the_optimisers_options")]
     meddler = Meddler(plan)
     model = train(built(case, TAPE), meddler)
-    before = model.fast_engine._runner.recordings
+    before = model.fast_engine.jit.recordings
     train(model, meddler, reset_num_timesteps=False)
-    assert (model.fast_engine.backend, model.fast_engine._runner.recordings) == (TAPE, before)
+    assert (model.fast_engine.backend, model.fast_engine.jit.recordings) == (TAPE, before)
 
 
 def test_a_change_at_every_step_is_said_once_and_ends_the_recording(caplog):
@@ -93,13 +91,14 @@ def test_an_input_of_another_dtype_gets_a_recording_of_its_own():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(sb3.PPO, "train"), (ActorCriticPolicy, "evaluate_actions")]
+    ("owner", "name", "outcome"),
+    [(sb3.PPO, "train", "sb3"), (ActorCriticPolicy, "evaluate_actions", "eager")],
 )
-def test_a_method_that_is_replaced_in_sb3s_class_is_used(monkeypatch, owner, name):
+def test_a_method_that_is_replaced_in_sb3s_class_is_used(monkeypatch, owner, name, outcome):
     calls, plain = [], getattr(owner, name)
     model = built("ppo box", TAPE)
     monkeypatch.setattr(owner, name, lambda *arguments: (calls.append(1), plain(*arguments))[1])
-    assert (outcomes(train(model)), bool(calls)) == (["sb3"], True)
+    assert (outcomes(train(model)), bool(calls)) == ([outcome], True)
 
 
 def test_another_of_sb3s_own_distributions_is_not_taken_for_the_usual_one():
@@ -135,34 +134,3 @@ def test_a_copy_of_a_model_trains_its_own_weights():
     twin = train(copy.deepcopy(model, {id(model.env): model.env}))
     assert (model.policy.parameters_to_vector() == before).all()
     assert (twin.policy.parameters_to_vector() != before).any()
-
-
-class Penalised(A2CEngine):
-    @property
-    def fade(self):
-        return 1 / (1 + self.num_timesteps)
-
-    def _total_loss(self, policy, entropy, value):
-        return super()._total_loss(policy, entropy, value) + self.strength * self.fade * entropy
-
-
-class Scheduled(Penalised):
-    strengths = {"entropy": 0.5}  # noqa: RUF012
-
-    def _total_loss(self, policy, entropy, value):
-        return policy + value + self.strengths["entropy"] * entropy
-
-
-class Strengthen(BaseCallback):
-    def _on_step(self):
-        self.model.strength = Scheduled.strengths["entropy"] = float(self.n_calls)
-        return True
-
-
-@pytest.mark.parametrize(("kind", "backend"), [(Penalised, TAPE), (Scheduled, Backend())])
-def test_a_subclass_has_its_numbers_as_inputs_or_is_not_recorded(monkeypatch, kind, backend):
-    monkeypatch.setattr(a2c.A2C, "fast_engine_class", kind)
-    fast = trained("a2c discrete", TAPE, callback=Strengthen())
-    assert_alike(fast, trained("a2c discrete", Backend(), callback=Strengthen()))
-    assert fast.fast_engine.backend == backend
-    assert fast.fast_engine._runner.recordings <= 5

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.engine.lowering import replayer
-from berth.engine.rewriting import rewritten
-from berth.engine.tape import record
+from berth.jit.lowering import replayer
+from berth.jit.rewriting import rewritten
+from berth.jit.tape import record
 
 # Each takes a matrix, weights and biases, and keeps the matrix's shape.
 LAYERS = {
@@ -31,7 +31,7 @@ LAYERS = {
 
 def replay_of(function):
     operations, result = record(function)
-    return replayer(rewritten(operations, result)), result
+    return replayer(rewritten(operations, [result])), result
 
 
 @settings(max_examples=150)

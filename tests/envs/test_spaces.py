@@ -14,13 +14,13 @@ from torch import nn
 
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
-from berth.engine.program import Backend
 from berth.envs.adapt import AdaptSpaces, adapt_actions, adapt_observations
 from berth.envs.interface import Interface
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import vec_env_over
 from berth.errors import RequestError
 from berth.evaluation.episodes import EvaluationEnvs
+from berth.jit.program import Backend
 from tests.making import config, wrap
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -5,10 +5,12 @@ import gc
 import pytest
 import torch
 
-from berth.engine.program import Backend
+from berth.jit.program import Backend
+from berth.learn.critics import Target
 from tests.algorithms.parity import (
     CASES,
     Unseeing,
+    as_if_of,
     assert_alike,
     built,
     start_up_check,
@@ -54,10 +56,16 @@ def test_a_users_python_state_is_not_frozen_by_graphs():
 
 def test_a_capture_that_fails_leaves_the_run_on_eager(monkeypatch):
     fast = built("sac box", GRAPHS, CARD)
-    update = fast.fast_engine._critic_updater.update
-    # Reading a value is allowed everywhere but in a capture.
-    fast.fast_engine._critic_updater.update = lambda tau: (update(tau), fast.log_ent_coef.item())
+    update = Target.update
+
+    def waiting(target, tau):
+        """Reading a value is allowed everywhere but in a capture."""
+        float(tau)
+        update(target, tau)
+
+    monkeypatch.setattr(Target, "update", as_if_of(Target, waiting))
     assert train(fast).fast_engine.backend == EAGER
+    assert "capturing" in fast.fast_engine.changes[0].cause
     assert_alike(fast, trained("sac box", None, CARD))
 
 

@@ -11,7 +11,7 @@ from berth.config.algorithms import ALGOS, OffPolicy, OnPolicy
 from berth.config.presets import ATARI, catalogue
 from berth.config.suites import suite_of
 from berth.devices.learner_setup import choose_engine
-from berth.engine.program import Backend
+from berth.jit.program import Backend
 from tests.making import config, vec_env, wrap
 
 MODULES = {"atari": "ale_py", "box2d": "Box2D", "mujoco": "mujoco"}

@@ -3,7 +3,7 @@
 import my_simulators
 import pytest
 
-from berth.engine.program import Backend
+from berth.jit.program import Backend
 from tests.simulators.learning import Learner
 from tests.simulators.test_recipe import WHOLE
 

@@ -5,8 +5,8 @@ from stable_baselines3.common.logger import Logger
 from berth.algorithms.accelerated import engine_of, synchronise
 from berth.algorithms.build import build_model
 from berth.algorithms.compatibility import choose_policy
-from berth.engine.program import Backend
 from berth.envs.vecenv import settled
+from berth.jit.program import Backend
 from berth.training.learn_steps import Hooks, LearnSteps
 from berth.training.simulation import Simulation
 from tests.making import config, vec_env, wrap

@@ -10,8 +10,8 @@ import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from torch.utils._pytree import tree_leaves
 
-from berth.engine.program import Backend
 from berth.errors import BerthError, RequestError
+from berth.jit.program import Backend
 from tests.algorithms.parity import close
 from tests.simulators.learning import Learner
 
@@ -120,8 +120,8 @@ def test_it_learns_there_and_after_stepping_down(algo, backend):
     first = learner.model.policy.parameters_to_vector()
     second = learner.learn(3).policy.parameters_to_vector()
     assert (learner.engine.changes, (first != second).any()) == ([], True)
-    learner.model.policy.register_forward_hook(lambda *_: None)
-    third = learner.learn(3).policy.parameters_to_vector()
+    with mock.patch.object(torch.Tensor, "backward", lambda loss: torch.autograd.backward(loss)):
+        third = learner.learn(3).policy.parameters_to_vector()
     assert (learner.engine.backend, np.isfinite(third).all()) == (None, True)
     assert (second != third).any()
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -161,7 +162,7 @@ class Paying(Walk):
     def __init__(self, pay):
         open_context()
         self.pay = pay
-        while b"berth job 0" in Path("/proc/self/cmdline").read_bytes() and not Path("go").exists():
+        while "berth job 0" in sys.orig_argv and not Path("go").exists():
             time.sleep(0.02)
 
     def step(self, action):

@@ -9,7 +9,7 @@ import torch
 from rsl_rl.algorithms import PPO
 from tensordict import TensorDict
 
-from berth.engine.program import Backend
+from berth.jit.program import Backend
 from tests.simulators.learning import Learner
 
 ENVS, STEPS = 64, 16

@@ -12,7 +12,9 @@ HERE = Path(__file__).resolve().parent
 
 
 def _load(name):
-    spec = importlib.util.spec_from_file_location(f"simgpu_{name}", HERE.parent / f"{name}.py")
+    """Under torch's name, since it is a part of this build, and no code of the user's."""
+    file = HERE.parent / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(f"torch._simulated_{name}", file)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

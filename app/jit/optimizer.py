@@ -5,19 +5,19 @@ never moves either. Saving, loading and callbacks therefore see what they would 
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer, RMSprop
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
 
 from .gradient_mask import mask_of
-from .program import Runner
-from .vectors import Stack, joined, split_like, stacked
+from .guards import Guards, same_memory, same_objects, same_value
+from .program import Jit
+from .vectors import joined, split_like
 
 
 class _Kind(NamedTuple):
@@ -27,8 +27,13 @@ class _Kind(NamedTuple):
 
 _ADAM = _Kind(("exp_avg", "exp_avg_sq"), ("betas", "eps", "weight_decay"))
 _RMSPROP = _Kind(("square_avg",), ("alpha", "eps", "weight_decay"))
-# The optimisers that `FlatOptimizer` reimplements.
-OPTIMIZERS = {Adam: _ADAM, AdamW: _ADAM, RMSprop: _RMSPROP, RMSpropTFLike: _RMSPROP}
+# The optimisers that `FlatOptimizer` stands in for, by their classes' full names.
+_KINDS = {
+    "torch.optim.adam.Adam": _ADAM,
+    "torch.optim.adamw.AdamW": _ADAM,
+    "torch.optim.rmsprop.RMSprop": _RMSPROP,
+    "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike": _RMSPROP,
+}
 # Their options that it does not have.
 UNSUPPORTED = (
     *("amsgrad", "capturable", "centered", "differentiable"),
@@ -38,8 +43,14 @@ UNSUPPORTED = (
 _STEPS_BETWEEN_FLUSHES = 64
 _STEPS = itertools.count(1)
 _first = itemgetter(0)
+_parameters = itemgetter("params")
 # Changes the gradients just before a step. It is given a way to find each parameter's.
 Edit = Callable[[Callable[[Tensor], Tensor | None]], None] | None
+
+
+def kind_of(optimizer: Optimizer) -> _Kind | None:
+    """Return what `FlatOptimizer` knows of an optimiser, or None if it cannot stand in for it."""
+    return _KINDS.get(f"{type(optimizer).__module__}.{type(optimizer).__qualname__}")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -50,7 +61,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 class TorchOptimizer:
     """Steps with the model's own optimiser as SB3 does, which works for any network."""
 
-    def __init__(self, original: Optimizer, clipped: torch.nn.Module) -> None:
+    def __init__(self, original: Optimizer, clipped: nn.Module) -> None:
         self.original, self._clipped = original, clipped
 
     def differentiate(self, loss: Tensor, also: object = None) -> None:
@@ -72,29 +83,31 @@ class TorchOptimizer:
 
 
 class FlatOptimizer:
-    """Takes the steps of `original`, one of `OPTIMIZERS`, on a few flat vectors."""
+    """Takes the steps of `original` on a few flat vectors."""
 
-    def __init__(self, original: Optimizer, runner: Runner, stacks: Sequence[Stack] = ()) -> None:
-        self.original, self._runner, self._kind = original, runner, OPTIMIZERS[type(original)]
+    def __init__(self, original: Optimizer, clipped: nn.Module, jit: Jit) -> None:
+        kind = kind_of(original)
+        assert kind is not None
+        self.original = original
+        self.keeps_graph = False  # for a later loss that shares a part of the first one's
+        self._jit = jit
+        self._kind = kind
         self._adam = isinstance(original, Adam)
-        in_stacks = [member for stack in stacks for member in stack]
-        stacked_ids = set(map(id, in_stacks))
-        alone = [p for p in parameters_of(original) if p.requires_grad and id(p) not in stacked_ids]
-        # SB3 clips only the policy's gradients, so any others go last.
-        in_policy = set(map(id, runner.owner.policy.parameters()))
-        alone.sort(key=lambda parameter: id(parameter) not in in_policy)
-        self._members = [*alone, *in_stacks]
-        self.stacked = [stacked(stack).requires_grad_() for stack in stacks]  # type: ignore[union-attr]
-        self._leaves = [*alone, *self.stacked]
-        self._members_per_leaf = [1] * len(alone) + list(map(len, stacks))
+        self._like_tensorflow = type(original).__name__ == "RMSpropTFLike"
+        # Only that module's gradients are clipped, so any others go last.
+        is_clipped = set(map(id, clipped.parameters()))
+        self._members = [p for p in parameters_of(original) if p.requires_grad]
+        self._members.sort(key=lambda parameter: id(parameter) not in is_clipped)
 
         self._gradient = self._members[0].new_zeros(sum(m.numel() for m in self._members))
-        self._gradients = split_like(self._gradient, self._leaves)
-        self._clipped = self._gradient[: sum(p.numel() for p in alone if id(p) in in_policy)]
-        views = split_like(self._gradient, self._members)
-        self._gradient_of = {id(p): view for p, view in zip(self._members, views, strict=True)}
-        masks = ((view, mask_of(p)) for p, view in zip(self._members, views, strict=True))
-        self._masks = [(view, mask) for view, mask in masks if mask is not None]
+        self._gradients = split_like(self._gradient, self._members)
+        self._clipped = self._gradient[
+            : sum(p.numel() for p in self._members if id(p) in is_clipped)
+        ]
+        pairs = list(zip(self._members, self._gradients, strict=True))
+        self._gradient_of = {id(member): gradient for member, gradient in pairs}
+        masks = ((gradient, mask_of(member)) for member, gradient in pairs)
+        self._masks = [(gradient, mask) for gradient, mask in masks if mask is not None]
         self._states = self._find_states()
         # torch counts steps on the host. These are views of its counts, and what they should say.
         self._counters = [memoryview(state["step"].view(1).numpy()) for state in self._states]
@@ -102,24 +115,43 @@ class FlatOptimizer:
         self._steps = self._gradient.new_tensor(self._counts)
         self._options = [self._read_options(group) for group in original.param_groups]
 
-        # Whether each leaf gets a gradient from the loss, and whether it gets one at all.
+        # Whether each member gets a gradient from the loss, and whether it gets one at all.
         self._reached: list[bool] = []
         self._used: list[bool] = []
         self._state_unshared = True
         self.stepped_at = 0  # its last step since `expose_gradients`, counted over all optimisers
+        moments = [state[name] for state in self._states for name in kind.moments]
+        jit.state += [*self._members, *moments, self._gradient, self._steps]
+        self._state_holds: Callable[[], bool] = self._same_state()
 
-    def tensors(self) -> list[Tensor]:
-        """List every tensor that a step writes to."""
-        moments = (state[name] for state in self._states for name in self._kind.moments)
-        return [*self._members, *moments, self._gradient, self._steps]
+    def guard(self, guards: Guards) -> None:
+        """Add what it assumes of the original: its groups, their options, and its state."""
+        groups = list(self.original.param_groups)
+        inputs = [
+            dict.fromkeys(["params", "lr", *(() if options["fixed"] else self._kind.options)])
+            for options in self._options
+        ]
 
-    def inputs_of(self, group: int) -> list[str]:
-        """Name the options of a parameter group that may change without a new recording."""
-        varies = not self._options[group]["fixed"]
-        return ["lr", *(self._kind.options if varies else ())]
+        def contents() -> list[object]:
+            now = self.original.param_groups
+            return [*now, *itertools.chain.from_iterable(map(_parameters, now))]
 
-    def counts_agree(self) -> bool:
-        """Return whether nothing else has changed the step counts in the original's state."""
+        same_options = same_value(lambda: [*map(dict.__or__, groups, inputs)])
+        guards.require(same_options, "an optimiser's options were changed")
+        guards.require(same_objects(contents), "an optimiser's parameters were changed")
+        guards.require(lambda: self._state_holds(), "an optimiser's state was replaced")
+        guards.require(self._counts_agree, "an optimiser's step count was changed")
+        guards.watch_tensors(parameters_of(self.original))
+
+    def _same_state(self) -> Callable[[], bool]:
+        def values() -> list[object]:
+            return [*itertools.chain.from_iterable(map(dict.values, self.original.state.values()))]
+
+        same_values = same_objects(values)
+        same_places = same_memory([value for value in values() if isinstance(value, Tensor)])
+        return lambda: same_values() and same_places()
+
+    def _counts_agree(self) -> bool:
         return [*map(_first, self._counters)] == self._counts
 
     def differentiate(self, loss: Tensor, also: "FlatOptimizer | None" = None) -> None:
@@ -127,12 +159,13 @@ class FlatOptimizer:
 
         Its gradient by the parameters of `also` is added to theirs, as `backward` would.
         """
-        leaves = [*self._leaves, *(also._leaves if also else ())]
-        gradients = torch.autograd.grad(loss, [*map(self._runner.leaf, leaves)], allow_unused=True)
-        own, others = gradients[: len(self._leaves)], gradients[len(self._leaves) :]
+        leaves = [*map(self._jit.leaf, [*self._members, *(also._members if also else ())])]
+        gradients = torch.autograd.grad(loss, leaves, None, self.keeps_graph, allow_unused=True)
+        own = gradients[: len(self._members)]
+        others = gradients[len(self._members) :]
         if (used := [gradient is not None for gradient in own]) != self._reached:
             if self._reached:
-                self._runner.refuse_recording("which parameters get a gradient varies")
+                self._jit.refuse_recording("which parameters get a gradient varies")
                 self._gradient.zero_()
             self._reached = used
             self._arrange(used)
@@ -167,7 +200,7 @@ class FlatOptimizer:
             else:
                 for run in runs:
                     (_adam if self._adam else _rmsprop)(options, step, *run)
-        self._runner.on_host(self._count_step)
+        self._jit.on_host(self._count_step)
 
     def expose_gradients(self) -> None:
         """Put in `.grad` what SB3's last step would have, as new tensors that a user may keep."""
@@ -185,9 +218,9 @@ class FlatOptimizer:
         if term.requires_grad:
             term.backward()  # type: ignore[no-untyped-call]
         used = list(self._reached)
-        for index, view in enumerate(split_like(self._gradient, self._members)):
+        for index, view in enumerate(self._gradients):
             gradient = self._members[index].grad
-            if index < len(used) and not used[index]:  # a stack's members are always reached
+            if not used[index]:
                 used[index] = gradient is not None
                 view.zero_()
             if gradient is not None:
@@ -197,7 +230,7 @@ class FlatOptimizer:
 
     def _find_states(self) -> list[dict[str, Any]]:
         """Return each parameter's state, making what torch would at a first step if it has none."""
-        start = 1.0 if isinstance(self.original, RMSpropTFLike) else 0.0
+        start = 1.0 if self._like_tensorflow else 0.0
         states = [self.original.state.get(member) or {} for member in self._members]
         for name in self._kind.moments:
             if not all(name in state for state in states):
@@ -212,7 +245,7 @@ class FlatOptimizer:
 
     def _read_options(self, group: dict[str, Any]) -> dict[str, Any]:
         """Read a group's options. If none has changed they are constants, as a fused step needs."""
-        as_input = self._runner.hyperparameters.input
+        as_input = self._jit.hyperparameters.input
         names = self._kind.options
         options = {name: group[name] for name in names}
         fixed = all(options[name] == self.original.defaults[name] for name in names)
@@ -225,20 +258,18 @@ class FlatOptimizer:
             "lr": as_input(partial(group.get, "lr")),
             "fixed": fixed,
             "decoupled": group.get("decoupled_weight_decay", False),
-            "like_tensorflow": isinstance(self.original, RMSpropTFLike),
+            "like_tensorflow": self._like_tensorflow,
         }
 
     def _arrange(self, used: list[bool]) -> None:
         """Join the members that get a gradient into runs, each of which steps as one vector."""
         self._used, self._state_unshared = used, True
-        flags = [u for u, n in zip(used, self._members_per_leaf, strict=True) for _ in range(n)]
-        self._stepping = [index for index, flag in enumerate(flags) if flag]
+        self._stepping = [index for index, is_used in enumerate(used) if is_used]
         stepping = {id(self._members[index]) for index in self._stepping}
         self._idle = [p for p in parameters_of(self.original) if id(p) not in stepping]
-        self._increments = self._gradient.new_tensor(flags)
+        self._increments = self._gradient.new_tensor(used)
         groups = self.original.param_groups
         group_of = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
-        gradients = split_like(self._gradient, self._members)
         alike: dict[tuple[int, float], list[int]] = {}
         for index in self._stepping:
             key = group_of[id(self._members[index])], self._counts[index]
@@ -246,7 +277,7 @@ class FlatOptimizer:
 
         def row(index: int) -> list[Tensor]:
             moments = (self._states[index][name] for name in self._kind.moments)
-            return [self._members[index], gradients[index], *moments]
+            return [self._members[index], self._gradients[index], *moments]
 
         self._runs = [
             (self._options[group], self._steps[indices[0]], joined(list(map(row, indices))))
@@ -258,13 +289,14 @@ class FlatOptimizer:
             self._state_unshared = False
             for index in self._stepping:
                 self.original.state[self._members[index]] = self._states[index]
+            self._state_holds = self._same_state()
         counters, counts = self._counters, self._counts
         for index in self._stepping:
             counters[index][0] += 1
             counts[index] = counters[index][0]
         self.stepped_at = next(_STEPS)
         if self._stepping and counts[self._stepping[0]] % _STEPS_BETWEEN_FLUSHES == 0:
-            for _, _, runs in self._runs if self._runner.owner.device.type == "cpu" else ():
+            for _, _, runs in self._runs if self._jit.device.type == "cpu" else ():
                 for _, _, *means, squares in runs:
                     _avoid_denormals(means, squares)
 

@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Parameters of one shape, such as the same layer of each critic, that are used as one tensor.
-Stack = Sequence[Tensor]
-
 
 def pack(tensors: Iterable[Tensor]) -> None:
     """Move the tensors into one vector. Nothing else may refer to their old memory."""
@@ -25,15 +22,6 @@ def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Split a flat vector into views with the shapes of `tensors`."""
     unflatten: Any = torch._utils._unflatten_dense_tensors  # a loop over `view` takes far longer
     return list(unflatten(vector, tensors))
-
-
-def stacked(stack: Stack) -> Tensor | None:
-    """View the tensors as one with a leading axis, or return None unless they lie in a row."""
-    first = stack[0]
-    in_a_row = all(map(_adjacent, stack, stack[1:]))
-    if not in_a_row or any(member.shape != first.shape for member in stack):
-        return None
-    return _vector(first, len(stack) * first.numel()).view(len(stack), *first.shape).data
 
 
 def joined(rows: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:

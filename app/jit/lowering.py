@@ -13,7 +13,8 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from .tape import Operation
+from .errors import CheckFailed
+from .tape import NOT_NAN, Operation, address, tensors_in
 from .transfer import Array
 
 Step = Callable[[], object]
@@ -70,6 +71,8 @@ def lower(operation: Operation) -> list[Step]:
     name = operation.name
     if name.startswith("empty"):
         return []
+    if name == NOT_NAN:
+        return [_nan_check(operation.args[0].numpy())]
     if name == "_foreach_copy":
         pairs = zip(*map(_to_numpy, operation.args), strict=True)
         return [step for pair in pairs for step in _copy(*pair)]
@@ -86,6 +89,18 @@ def lower(operation: Operation) -> list[Step]:
     return [_in_torch(operation)]
 
 
+def _nan_check(array: Array) -> Step:
+    """A sum of squares is NaN only if one of the numbers is."""
+    flat = array.reshape(-1) if array.flags.c_contiguous or array.ndim == 1 else None
+
+    def check() -> None:
+        total = np.vdot(array, array) if flat is None else flat.dot(flat)
+        if total != total:
+            raise CheckFailed
+
+    return check
+
+
 def _to_numpy(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_to_numpy, value))
@@ -95,23 +110,25 @@ def _to_numpy(value: Any) -> Any:
 def _in_torch(operation: Operation) -> Step:
     op, args, kwargs = operation.op, operation.args, operation.kwargs
     if bound := _BINDINGS.get(op.overloadpacket.__name__):
-        out = {} if op._schema.is_mutable else {"out": operation.result}
+        out = {} if operation.writes else {"out": operation.result}
         return partial(bound, *args, **kwargs, **out)
-    if op._schema.is_mutable:
+    sources = set(map(address, operation.inputs()))
+    if operation.writes and sources.issuperset(map(address, tensors_in(operation.result))):
         return partial(op._op, *args, **kwargs)
-    results = operation.result if isinstance(operation.result, tuple) else (operation.result,)
+    results = operation.result if isinstance(operation.result, tuple | list) else [operation.result]
+    # Some losses use a scalar output as scratch space, and would resize it.
+    takes_outs = all(result is not None and result.ndim for result in results)
     signature = [(a.name, str(a.type)) for a in op._schema.arguments]
     for overload in op.overloadpacket.overloads():
         variant = getattr(op.overloadpacket, overload)
         outs = [a.name for a in variant._schema.arguments if a.is_out]
         others = [(a.name, str(a.type)) for a in variant._schema.arguments if not a.is_out]
-        # Some losses use a scalar output as scratch space, and would resize it.
-        if outs and others == signature and all(result.ndim for result in results):
+        if takes_outs and len(outs) == len(results) and others == signature:
             return partial(variant._op, *args, **kwargs, **dict(zip(outs, results, strict=True)))
 
     def compute_and_copy() -> None:
         fresh = op(*args, **kwargs)
-        for kept, value in zip(results, fresh if len(results) > 1 else [fresh], strict=True):
+        for kept, value in zip(tensors_in(results), tensors_in(fresh), strict=True):
             kept.copy_(value)
 
     return compute_and_copy
@@ -254,41 +271,104 @@ def _multiply(out: Array, a: Operand, b: Operand) -> list[Step]:
     return steps
 
 
-def _log_softmax(out: Array, x: Array, dim: int, _: bool) -> list[Step] | None:
-    if x.ndim != 2 or dim != 1 or not 2 <= x.shape[1] <= _SHORT:
+def _is_short_row(x: Array, dim: int | Sequence[int]) -> bool:
+    """Say whether an operation runs along the few columns of a matrix."""
+    is_along_rows = dim in (1, -1, [1], [-1])
+    return x.ndim == 2 and is_along_rows and 2 <= x.shape[1] <= _SHORT
+
+
+def _logsumexp(out: Array, x: Array, dims: Sequence[int], keep: bool = False) -> list[Step] | None:
+    if not _is_short_row(x, dims):
         return None
-    column, exponentials = np.empty((len(x), 1), np.float32), np.empty(x.shape, np.float32)
+    column = out if keep else out[:, None]
     if len(x) < _MANY_ROWS:  # where the calls cost more than `logaddexp`, which is not vectorised
-        return [*_fold(np.logaddexp, column, x, [1], True), *_ufunc(np.subtract, out, x, column)]
+        return _fold(np.logaddexp, column, x, [1], True)
+    largest = np.empty((len(x), 1), np.float32)
+    exponentials = np.empty(x.shape, np.float32)
+    limit = np.finfo(np.float32).max
+    return [
+        *_fold(np.maximum, largest, x, [1], True),
+        *_clamp(largest, largest, -limit, limit),  # or two infinities would make a NaN
+        *_ufunc(np.subtract, exponentials, x, largest),
+        _call(np.exp, exponentials, exponentials),
+        *_sum(column, exponentials, [1]),
+        _call(np.log, column, column),
+        _call(np.add, column, largest, column),
+    ]
+
+
+def _softmax(out: Array, x: Array, dim: int, _: bool) -> list[Step] | None:
+    if not _is_short_row(x, dim) or not out.flags.c_contiguous:
+        return None
+    column = np.empty((len(x), 1), np.float32)
+    if len(x) < _MANY_ROWS:
+        total = _fold(np.logaddexp, column, x, [1], True)
+        return [*total, *_ufunc(np.subtract, out, x, column), _call(np.exp, out, out)]
     return [
         *_fold(np.maximum, column, x, [1], True),
         *_ufunc(np.subtract, out, x, column),
-        _call(np.exp, out, exponentials),
-        *_sum(column, exponentials, [1]),
-        _call(np.log, column, column),
-        *_ufunc(np.subtract, out, out, column),
+        _call(np.exp, out, out),
+        *_sum(column, out, [1]),
+        *_ufunc(np.divide, out, out, column),
     ]
 
 
-def _log_softmax_backward(out: Array, grad: Array, y: Array, dim: int, _: object) -> Any:
-    if y.ndim != 2 or dim != 1 or y.shape[1] > _SHORT:
+def _softmax_backward(out: Array, grad: Array, y: Array, dim: int, _: object) -> list[Step] | None:
+    if not _is_short_row(y, dim) or not out.flags.c_contiguous:
         return None
     column = np.empty((len(y), 1), np.float32)
-    total = _sum(column, grad, [1])
-    return total and [
-        *total,
-        _call(np.exp, y, out),
-        *_ufunc(np.multiply, out, out, column),
-        _call(np.subtract, grad, out, out),
+    return [
+        *_ufunc(np.multiply, out, grad, y),
+        *_sum(column, out, [1]),
+        *_ufunc(np.subtract, out, grad, column),
+        _call(np.multiply, out, y, out),
     ]
+
+
+def _places(x: Array, dim: int, index: Array) -> tuple[Array, list[Step]] | None:
+    """Find one entry of each row in the flattened matrix. An index beyond its row fails."""
+    if x.ndim != 2 or dim not in (1, -1) or index.shape != (len(x), 1) or not x.flags.c_contiguous:
+        return None
+    starts = np.arange(len(x)) * x.shape[1]
+    places = np.empty(len(x), np.int64)
+    columns = index[:, 0]
+    return places, [partial(np.add, starts, columns, places), _range_check(columns, x.shape[1])]
+
+
+def _range_check(indices: Array, count: int) -> Step:
+    unsigned = indices.view(np.uint64)  # so that a negative one is too large
+    is_within = np.empty(len(indices), bool)
+    limit = np.array(count, np.uint64)
+    all_true = np.ones_like(is_within).tobytes()
+
+    def check() -> None:
+        if np.less(unsigned, limit, is_within).tobytes() != all_true:
+            raise CheckFailed
+
+    return check
 
 
 def _gather(out: Array, x: Array, dim: int, index: Array) -> list[Step] | None:
-    if dim != 1 or index.shape != (len(x), 1) or x.ndim != 2 or not x.flags.c_contiguous:
+    found = _places(x, dim, index)
+    if found is None:
         return None
-    starts, places = np.arange(len(x)) * x.shape[1], np.empty(len(x), np.int64)
-    take = partial(x.take, places, None, out[:, 0], "clip")  # any other mode makes a copy
-    return [partial(np.add, starts, index[:, 0], places), take]
+    places, steps = found
+    return [*steps, partial(x.take, places, None, out[:, 0], "clip")]  # other modes make a copy
+
+
+def _scatter_add(out: Array, x: Array, dim: int, index: Array, more: Array) -> list[Step] | None:
+    found = _places(out, dim, index)
+    if found is None or more.shape != index.shape:
+        return None
+    places, steps = found
+    sums = np.empty(len(x), out.dtype)
+    return [
+        *steps,
+        *_copy(out, x),
+        partial(out.take, places, None, sums, "clip"),
+        partial(np.add, sums, more[:, 0], sums),
+        partial(out.put, places, sums),
+    ]
 
 
 def _fold(
@@ -335,8 +415,10 @@ _RULES: dict[str, Rule] = {
     "amin": partial(_fold, np.minimum),
     "gather": _gather,
     "mul": _multiply,
-    "_log_softmax": _log_softmax,
-    "_log_softmax_backward_data": _log_softmax_backward,
+    "scatter_add": _scatter_add,
+    "logsumexp": _logsumexp,
+    "_softmax": _softmax,
+    "_softmax_backward_data": _softmax_backward,
     "relu": _relu,
     "pow": _power,
     "tanh": _tanh,
@@ -359,12 +441,12 @@ _RULES: dict[str, Rule] = {
 # torch's Python functions cost a third of its operators. These take the same arguments.
 _BINDINGS: dict[str, Callable[..., object]] = {
     **{name: getattr(torch, name) for name in ("_fused_adam_", "_fused_adamw_")},
-    **{name: getattr(torch, name) for name in ("_log_softmax", "_log_softmax_backward_data")},
+    **{name: getattr(torch, name) for name in ("_softmax", "_softmax_backward_data", "logsumexp")},
     **{name: getattr(torch, name) for name in ("addmm", "baddbmm", "bmm", "mm")},
     **{name: getattr(Tensor, name) for name in ("exponential_", "lerp_", "mul_", "normal_")},
 }
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
-_ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "eq", "gather")
+_ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "eq", "gather", "scatter_add")
 _ANY_SIZE = ("sum", "mean", "linalg_vector_norm", "mul", "tanh", "relu")
 # Options that the output's memory has settled already.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")

@@ -6,42 +6,42 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from .tape import Operation, address, tensors_in
+from .tape import Operation, address, map_tensors, tensors_in
 
 _WORTH_SHARING = 2**14  # bytes
 # Operations that may write their result over their first argument.
 _IN_PLACE = (torch.ops.aten.relu.default, torch.ops.aten.threshold_backward.default)
-_READ_ONLY_SHAPES = ("full_like", "ones_like", "zeros_like")
+_READ_ONLY_SHAPES = ("full_like", "new_zeros", "ones_like", "zeros_like")
 _COPY = torch.ops.aten._foreach_copy_.default
 
 
-def rewritten(operations: Sequence[Operation], result: Tensor) -> list[Operation]:
-    """Return operations with the same effect as these on `result`, and on all that outlasts it."""
+def rewritten(operations: Sequence[Operation], results: Sequence[Tensor]) -> list[Operation]:
+    """Return operations with the same effect on `results`, and on all that outlasts a call."""
+    kept = set(map(address, results))
     operations = _without_constants(operations)
     lasting = {address(t) for op in operations for t in op.inputs()} - _made_by(operations).keys()
-    operations = _without_copies(operations, result)
-    return _sharing_memory(operations, result, lasting | {address(result)})
+    operations = _without_copies(operations, kept)
+    return _sharing_memory(operations, lasting | kept)
 
 
 def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
     """Drop what gives the same values on every call. They are still there from the recording."""
-    changed = {address(t) for op in operations if op.op._schema.is_mutable for t in op.inputs()}
+    changed = {address(t) for op in operations if op.writes for t in op.inputs()}
     constants: set[int] = set()
     kept = []
     for operation in operations:
         made = set(map(address, tensors_in(operation.result)))
         read = () if operation.name in _READ_ONLY_SHAPES else map(address, operation.inputs())
-        random = torch.Tag.nondeterministic_seeded in operation.op.tags
-        if made and constants.issuperset(read) and made.isdisjoint(changed) and not random:
+        is_constant = constants.issuperset(read) and not operation.draws
+        if made and is_constant and made.isdisjoint(changed):
             constants |= made
         else:
             kept.append(operation)
     return kept
 
 
-def _without_copies(operations: Sequence[Operation], result: Tensor) -> list[Operation]:
+def _without_copies(operations: Sequence[Operation], results: set[int]) -> list[Operation]:
     """Have what is only made to be copied, as a gradient is, made where it was to go."""
     made_at, kept = _made_by(operations), list(operations)
     uses = Counter(address(t) for operation in operations for t in operation.inputs())
@@ -56,14 +56,7 @@ def _without_copies(operations: Sequence[Operation], result: Tensor) -> list[Ope
             untouched = all(address(t) != address(to) for op in since for t in op.tensors())
             whole = source.nbytes == source.untyped_storage().nbytes() and source.is_contiguous()
             alike = (to.shape, to.dtype) == (source.shape, source.dtype) and to.is_contiguous()
-            if (
-                since
-                and untouched
-                and whole
-                and alike
-                and uses[own] == 1
-                and own != address(result)
-            ):
+            if since and untouched and whole and alike and uses[own] == 1 and own not in results:
                 homes[own] = to
             else:
                 left.append((to, source))
@@ -76,12 +69,9 @@ def _without_copies(operations: Sequence[Operation], result: Tensor) -> list[Ope
     return [_on(operation, moved) for operation in kept]
 
 
-def _sharing_memory(
-    operations: Sequence[Operation], result: Tensor, lasting: set[int]
-) -> list[Operation]:
+def _sharing_memory(operations: Sequence[Operation], lasting: set[int]) -> list[Operation]:
     """Let large intermediate results reuse memory that is done with, unless it is `lasting`."""
     last_use = {address(t): i for i, op in enumerate(operations) for t in op.tensors()}
-    last_use[address(result)] = len(operations)
     homes: dict[int, torch.UntypedStorage] = {}  # by the address that a result was recorded at
     free: defaultdict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
 
@@ -133,4 +123,4 @@ def _view(like: Tensor, storage: torch.UntypedStorage, offset: Any = 0) -> Tenso
 
 def _on(operation: Operation, moved: Callable[[Tensor], Tensor]) -> Operation:
     parts = (operation.args, operation.kwargs, operation.result)
-    return Operation(operation.op, *tree_map_only(Tensor, moved, parts))
+    return Operation(operation.op, *map_tensors(moved, parts))

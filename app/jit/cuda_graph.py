@@ -4,10 +4,13 @@ import contextlib
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+
+T = TypeVar("T")
 
 _WARM_UPS = 2
 _POOLED_STREAMS = 32  # torch hands them out in turn
@@ -35,8 +38,8 @@ class GraphFamily:
                 break
         return _families.setdefault(stream.cuda_stream, cls(stream))
 
-    def capture(self, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Capture `call`. Return a function that replays it and returns a copy of its result."""
+    def capture(self, call: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        """Capture `call`. Return a function that replays it, and the result that this rewrites."""
         main = torch.cuda.current_stream()
         self._stream.wait_stream(main)
         number = len(self._graphs)
@@ -55,11 +58,10 @@ class GraphFamily:
         finally:
             main.wait_stream(self._stream)
 
-        def replay() -> Tensor:
+        def replay() -> None:
             self._graphs[number].replay()
-            return result.clone()
 
-        return replay
+        return replay, result
 
     def _capturing(self) -> torch.cuda.graph:
         graph = torch.cuda.CUDAGraph()
@@ -76,14 +78,15 @@ class GraphFamily:
 
 
 @contextlib.contextmanager
-def fresh_leaves(network: nn.Module) -> Iterator[Mapping[int, Tensor]]:
-    """Give the network new parameters on the same memory. Yields them by the old ones' ids.
+def fresh_leaves(networks: Sequence[nn.Module]) -> Iterator[Mapping[int, Tensor]]:
+    """Give the networks new parameters on the same memory. Yields them by the old ones' ids.
 
     While any tensor that was computed from a parameter lives, as gSDE's noise does, autograd ties
     that parameter to the stream that it was used on, and a capture on another stream fails.
     """
     places = [
         (module._parameters, name, parameter)
+        for network in networks
         for module in network.modules()
         for name, parameter in module._parameters.items()
         if parameter is not None

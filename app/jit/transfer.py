@@ -122,6 +122,13 @@ def nest(flat: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
     ]
 
 
-def own_array(tensor: Tensor) -> Array:
+def tree_map(function: Callable[[Value], Value], value: Value) -> Value:
+    """Apply `function` to an array or a tensor, or to each one of a dict."""
+    if isinstance(value, dict):
+        return {key: function(part) for key, part in value.items()}
+    return function(value)
+
+
+def to_numpy_copy(tensor: Tensor) -> Array:
     """Copy a tensor into an array that shares no memory with it."""
     return np.array(to_host(tensor))

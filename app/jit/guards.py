@@ -1,0 +1,299 @@
+"""Quick checks that Python would still do what it did when it was recorded.
+
+They are derived from the functions that ran: whatever those can read by name is guarded, in their
+globals, and in the objects and classes that the networks lead to.
+"""
+
+import functools
+import gc
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter, getitem, is_
+from types import FunctionType, MethodType, ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..state.code import package_of
+from .tracing import Trace
+
+Namespace = Mapping[str, object]
+Place = tuple[object, str]  # an object, and the name of one of its attributes
+
+Container = dict[object, object] | list[object] | tuple[object, ...]
+
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+_CALLED_UNNAMED = {"__call__", "__getattr__", "__getitem__", "__init__", "__iter__"}
+_CACHES = ("__slotnames__", "__annotations__")  # which Python adds to a class when it is asked
+_INERT = (bool, bytes, float, int, str, type(None), ModuleType, torch.device, torch.dtype)
+_code = attrgetter("__code__")
+_defaults = attrgetter("__defaults__", "__kwdefaults__")
+
+
+@dataclass(frozen=True)
+class _Size:
+    """A dict or a list, as it was. A new key in an object's or a class's dict may be harmless."""
+
+    label: str
+    keys: frozenset[str] | None  # None for a container, where every change counts
+
+
+class Guards:
+    """What some recordings depend on. The checks loop in C, since they run at every step."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._unguarded: set[tuple[int, str]] = set()  # by the id of an object's dict
+        self._copied: dict[int, object] = {}  # the containers that are compared with a copy
+        self._known: set[tuple[int, object]] = set()
+        # For each entry: where it is, its value, and its label. Tensors cannot be compared by `==`.
+        self._values = _Entries()
+        self._tensor_values = _Entries()
+        self._sized: list[Collection[object]] = []
+        self._sizes: list[int] = []
+        self._about_sizes: list[_Size] = []
+        self._objects: list[object] = []
+        self._classes: list[type] = []
+        self._functions: list[FunctionType] = []
+        self._codes: list[object] = []
+        self._defaults: list[object] = []
+        self._conditions: list[tuple[Callable[[], bool], str]] = []
+
+    def broken(self, *, thoroughly: bool = False) -> str | None:
+        """Say what has changed, or return None. `thoroughly` checks functions' defaults too."""
+        try:
+            if [*map(len, self._sized)] != self._sizes and (change := self._resized()):
+                return change
+            if not (self._values.are_equal() and self._tensor_values.are_same()):
+                return self._values.first_change() or self._tensor_values.first_change()
+            if [*map(type, self._objects)] != self._classes:
+                return "an object's class was changed"
+            if not all(map(is_, map(_code, self._functions), self._codes)):
+                return "a function's code was replaced"
+            if thoroughly and [*map(_defaults, self._functions)] != self._defaults:
+                return "a function's defaults were changed"
+            for holds, change in self._conditions:
+                if not holds():
+                    return change
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            return self._values.first_change() or "a part of the model was replaced"
+        return None
+
+    def require(self, holds: Callable[[], bool], change: str) -> None:
+        """Add a condition. `change` says what has happened if it fails."""
+        self._conditions.append((holds, change))
+
+    def watch(self, namespace: Namespace, name: str, owner: str) -> None:
+        """Guard a name in a dict: its value, or that it has none."""
+        self._names.add(name)
+        if name in namespace:
+            self._watch_value(namespace, name, f"{owner}.{name}")
+        else:
+            self._watch_size(namespace, owner, is_namespace=True)
+
+    def watch_tensors(self, tensors: Iterable[Tensor]) -> None:
+        """Guard the tensors' memory, shapes, dtypes and `requires_grad`."""
+        new = [tensor for tensor in tensors if self._is_new(tensor, "tensor")]
+        if new:
+            self.require(same_memory(new), "a tensor's memory was replaced")
+            self.require(_same_kind(new), "a tensor was frozen, thawed or reshaped")
+
+    def follow(
+        self, roots: Iterable[object], trace: Trace, unguarded: Iterable[Place] = ()
+    ) -> None:
+        """Guard all that the trace's functions can read, from their globals and from `roots`."""
+        names = trace.names() | _CALLED_UNNAMED
+        self._names |= names
+        self._unguarded.update((id(vars(owner)), name) for owner, name in unguarded)
+        waiting = [root for root in roots if root in trace.modules]
+        for code, namespace in trace.functions.items():
+            if package_of(namespace["__name__"]) != "berth":
+                waiting += self._watch_globals(namespace, set(code.co_names))
+        visited: dict[int, object] = {}
+        while waiting:
+            thing = waiting.pop()
+            if not isinstance(thing, _INERT) and id(thing) not in visited:
+                visited[id(thing)] = thing
+                waiting += self._watch_object(thing, names, trace)
+        self.watch_tensors(each for each in visited.values() if isinstance(each, Tensor))
+
+    def _watch_globals(self, namespace: Namespace, names: set[str]) -> list[object]:
+        """Guard the names in a module, and in the modules that those name. Return their values."""
+        found = []
+        modules = [namespace]
+        for module in modules:
+            for name in names & module.keys():
+                value = module[name]
+                self._watch_value(module, name, f"{module['__name__']}.{name}")
+                if not isinstance(value, ModuleType):
+                    found.append(value)
+                elif not any(vars(value) is each for each in modules):
+                    modules.append(vars(value))
+        return found
+
+    def _watch_object(self, thing: object, names: set[str], trace: Trace) -> Iterable[object]:
+        """Guard one object, and return those that it leads to."""
+        if isinstance(thing, dict | list | tuple):
+            return self._watch_container(thing, names, trace)
+        if isinstance(thing, MethodType):
+            return thing.__self__, thing.__func__
+        if isinstance(thing, functools.partial):
+            return thing.func, thing.args, thing.keywords
+        if isinstance(thing, classmethod | staticmethod):
+            return [thing.__func__]
+        if isinstance(thing, FunctionType):
+            if thing.__code__ in trace.functions and self._is_new(thing, "code"):
+                self._functions.append(thing)
+                self._codes.append(thing.__code__)
+                self._defaults.append(_defaults(thing))
+            return ()
+        if isinstance(thing, type):
+            is_patchable = thing.__flags__ & _HEAP_TYPE and not thing.__flags__ & _IMMUTABLE_TYPE
+            return [*thing.__bases__, *self._watch_attributes(thing, names)] if is_patchable else ()
+        if isinstance(thing, Tensor):
+            return [type(thing)]
+        if package_of(type(thing).__module__) == "berth" or not hasattr(thing, "__dict__"):
+            return ()
+        if self._is_new(thing, "class"):
+            self._objects.append(thing)
+            self._classes.append(type(thing))
+        return [type(thing), *self._watch_attributes(thing, names)]
+
+    def _watch_attributes(self, owner: object, names: set[str]) -> list[object]:
+        namespace = dict_of(owner)
+        label = (owner if isinstance(owner, type) else type(owner)).__name__
+        self._watch_size(namespace, label, is_namespace=True)
+        found = []
+        for name in names & namespace.keys() - {"__dict__", "__doc__"}:
+            if (id(namespace), name) not in self._unguarded:
+                self._watch_value(namespace, name, f"{label}.{name}")
+                found.append(namespace[name])
+        return found
+
+    def _watch_container(self, held: Container, names: set[str], trace: Trace) -> list[object]:
+        entries = list(held.items() if isinstance(held, dict) else enumerate(held))
+        if not isinstance(held, tuple) and id(held) not in self._copied:
+            self._watch_size(held, "a list of parameters", is_namespace=False)
+            for key, _ in entries:
+                self._watch_value(held, key, f"the parameter {key}")
+        return [
+            value
+            for key, value in entries
+            if not isinstance(value, nn.Module) or value in trace.modules or key in names
+        ]
+
+    def _watch_value(self, holder: object, key: object, label: str) -> None:
+        if not self._is_new(holder, key):
+            return
+        value = getitem(holder, key)  # type: ignore[call-overload]
+        if isinstance(value, Tensor | np.ndarray):
+            self._tensor_values.add(holder, key, value, label)
+            return
+        if isinstance(value, dict | list | set) and not _holds_arrays(value):
+            self._copied[id(value)] = value
+            value = dict(value) if isinstance(value, dict) and len(value) < 2 else value.copy()
+        self._values.add(holder, key, value, label)
+
+    def _watch_size(self, held: Collection[object], label: str, *, is_namespace: bool) -> None:
+        if self._is_new(held, len):
+            keys = frozenset(map(str, held)) if is_namespace else None
+            self._sized.append(held)
+            self._sizes.append(len(held))
+            self._about_sizes.append(_Size(label, keys))
+
+    def _is_new(self, thing: object, aspect: object) -> bool:
+        """The guards keep each such thing alive, so its id stays its own."""
+        is_new = (id(thing), aspect) not in self._known
+        self._known.add((id(thing), aspect))
+        return is_new
+
+    def _resized(self) -> str | None:
+        """Say what was added or removed, or accept the new sizes if no function names it."""
+        for index, (held, about) in enumerate(zip(self._sized, self._about_sizes, strict=True)):
+            if len(held) == self._sizes[index]:
+                continue
+            if about.keys is None:
+                return f"{about.label} was changed"
+            for name in about.keys.symmetric_difference(map(str, held)):
+                is_read = name in self._names or (name.startswith("__") and name not in _CACHES)
+                if is_read and (id(held), name) not in self._unguarded:
+                    return f"{about.label}.{name} was replaced"
+            self._sizes[index] = len(held)
+        return None
+
+
+class _Entries:
+    """Values in dicts and lists, as columns."""
+
+    def __init__(self) -> None:
+        self._holders: list[object] = []
+        self._keys: list[object] = []
+        self._kept: list[object] = []
+        self._labels: list[str] = []
+
+    def add(self, holder: object, key: object, kept: object, label: str) -> None:
+        self._holders.append(holder)
+        self._keys.append(key)
+        self._kept.append(kept)
+        self._labels.append(label)
+
+    def are_equal(self) -> bool:
+        return [*map(getitem, self._holders, self._keys)] == self._kept  # type: ignore[arg-type]
+
+    def are_same(self) -> bool:
+        return all(map(is_, map(getitem, self._holders, self._keys), self._kept))  # type: ignore[arg-type]
+
+    def first_change(self) -> str | None:
+        rows = zip(self._holders, self._keys, self._kept, self._labels, strict=True)
+        for holder, key, kept, label in rows:
+            try:
+                value = getitem(holder, key)  # type: ignore[call-overload]
+                if value is not kept and (isinstance(kept, Tensor) or value != kept):
+                    return f"{label} was changed"
+            except (LookupError, RuntimeError, TypeError, ValueError):
+                return f"{label} was changed"
+        return None
+
+
+def dict_of(owner: object) -> Namespace:
+    """Return an object's own dict. For a class, `vars` gives a new and slower view each time."""
+    namespace: Namespace = vars(owner)
+    return gc.get_referents(namespace)[0] if isinstance(owner, type) else namespace
+
+
+def _holds_arrays(held: Iterable[object]) -> bool:
+    values = held.values() if isinstance(held, dict) else held
+    return any(isinstance(value, Tensor | np.ndarray) for value in values)
+
+
+def same_value(read: Callable[[], object]) -> Callable[[], bool]:
+    """Return a condition: that `read` returns what it does now."""
+    kept = read()
+    return lambda: bool(read() == kept)
+
+
+def same_objects(read: Callable[[], Sequence[object]]) -> Callable[[], bool]:
+    """Return a condition: that `read` returns the very objects that it does now."""
+    kept = read()
+
+    def holds() -> bool:
+        found = read()
+        return len(found) == len(kept) and all(map(is_, found, kept))
+
+    return holds
+
+
+def same_memory(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """Return a condition: that the tensors lie where they do now."""
+    addresses = list(map(Tensor.data_ptr, tensors))
+    alive = [tensor.data for tensor in tensors]  # or other memory could get the same address
+    return lambda: alive is not None and [*map(Tensor.data_ptr, tensors)] == addresses
+
+
+def _same_kind(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """Guard type, dtype, device, shape, strides and `requires_grad`, with torch.compile's check."""
+    make = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    kinds = make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(kinds.check, *tensors)

@@ -1,0 +1,135 @@
+"""The attributes that a recorded function sets, such as a policy's latest distribution.
+
+A replay leaves them alone. They are set, to objects of their real classes, only for code that may
+look at them.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .errors import NotRecordable
+from .guards import Place
+
+Builder = Callable[[Sequence[Tensor]], object]  # makes a value again, around other tensors
+
+_MISSING = object()
+_CONTAINERS = (dict, list, tuple)
+_PLAIN = (bool, float, int, str, type(None), torch.Size)
+
+
+class Attributes:
+    """The attributes, as they are now, of all the objects that some networks hold."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self._copies: dict[int, tuple[object, dict[str, object]]] = {}
+        waiting = list(roots)
+        while waiting:
+            thing = waiting.pop()
+            if isinstance(thing, _CONTAINERS):
+                waiting += thing.values() if isinstance(thing, dict) else thing
+            elif _is_object(thing) and id(thing) not in self._copies:
+                self._copies[id(thing)] = thing, vars(thing).copy()
+                waiting += vars(thing).values()
+
+    def changed(self) -> list[Place]:
+        """List the attributes that have been set since."""
+        return [
+            (owner, name)
+            for owner, before in self._copies.values()
+            for name, value in vars(owner).items()
+            if before.get(name, _MISSING) is not value
+        ]
+
+    def restore(self) -> None:
+        """Undo that."""
+        for owner, before in self._copies.values():
+            for name in vars(owner).keys() - before.keys():
+                del vars(owner)[name]
+            vars(owner).update(before)
+
+
+class SideEffects:
+    """The values that a call has left in some attributes."""
+
+    def __init__(self, places: Sequence[Place]) -> None:
+        self.places = places
+        self.tensors: list[Tensor] = []
+        self._builders = [self._builder(getattr(*place), place) for place in places]
+
+    def repeat(self, tensors: Sequence[Tensor]) -> None:
+        """Set the attributes again, with these in the place of its `tensors`."""
+        for (owner, name), build in zip(self.places, self._builders, strict=True):
+            setattr(owner, name, build(tensors))
+
+    def _builder(self, value: object, place: Place) -> Builder:
+        owner, name = place
+        if isinstance(owner, nn.Module) or isinstance(value, _PLAIN):
+            raise NotRecordable(f"{type(owner).__name__}.{name} is set on every call")
+        if isinstance(value, Tensor):
+            index = self._index_of(value)
+            return lambda tensors: tensors[index]
+        if isinstance(value, list):
+            parts = [self._builder(part, place) for part in value]
+            return lambda tensors: [build(tensors) for build in parts]
+        if not _is_object(value):
+            raise NotRecordable(f"{type(owner).__name__}.{name} is set to a {type(value).__name__}")
+        kind = type(value)
+        plain = {key: part for key, part in vars(value).items() if isinstance(part, _PLAIN)}
+        others = [(k, self._builder(v, place)) for k, v in vars(value).items() if k not in plain]
+
+        def build_object(tensors: Sequence[Tensor]) -> object:
+            built = object.__new__(kind)
+            built.__dict__ = attributes = plain.copy()
+            for key, build in others:
+                attributes[key] = build(tensors)
+            return built
+
+        return build_object
+
+    def _index_of(self, tensor: Tensor) -> int:
+        for index, known in enumerate(self.tensors):
+            if known is tensor:
+                return index
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+
+def differentiable(
+    tensors: Sequence[Tensor], compute_again: Callable[[], Sequence[Tensor]]
+) -> Sequence[Tensor]:
+    """Return tensors with these values, whose gradients are those of `compute_again`'s results.
+
+    It is called only if a gradient is asked for.
+    """
+    anchor = torch.empty(0, device=tensors[0].device, requires_grad=True)
+    results: Sequence[Tensor] = _Recomputed.apply(anchor, compute_again, *tensors)  # type: ignore[no-untyped-call]
+    return results
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, compute_again: Callable[[], Sequence[Tensor]], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.compute_again = compute_again
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        with torch.enable_grad():  # type: ignore[no-untyped-call]
+            pairs = zip(ctx.compute_again(), gradients, strict=True)
+            used = [
+                (t, gradient) for t, gradient in pairs if gradient is not None and t.requires_grad
+            ]
+        torch.autograd.backward([t for t, _ in used], [gradient for _, gradient in used])
+        return (None,) * (2 + len(gradients))
+
+
+def _is_object(thing: object) -> bool:
+    if isinstance(thing, Tensor | type) or not hasattr(thing, "__dict__"):
+        return False
+    return isinstance(thing, nn.Module) or not callable(thing)

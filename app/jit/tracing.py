@@ -1,0 +1,86 @@
+"""Note the Python functions that run in a block, and stop at any that a recording cannot repeat."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+
+from torch import Tensor, nn
+
+from ..state.code import package_of
+from ..state.users_code import home_of_globals, is_known
+from .errors import NotRecordable
+
+_GUARDED = ("berth", "gymnasium", "sb3_contrib", "stable_baselines3", "torch")
+# It does the same whatever the model, or is the recording's own machinery.
+_PLUMBING = ("torch._", "torch.utils.", "torch.overrides", "torch.autograd", "berth.jit.")
+_COMPILERS = ("torch._dynamo.eval_frame", "torch.jit._script")
+_READS = ("__array__", "data_ptr", "item", "numpy", "tolist")
+
+
+@dataclass
+class Trace:
+    """What ran."""
+
+    functions: dict[CodeType, dict[str, object]] = field(default_factory=dict)  # with their globals
+    modules: set[nn.Module] = field(default_factory=set)  # those whose methods they were
+
+    def names(self) -> set[str]:
+        """Name the globals and attributes that they may read, by a name or by a text."""
+        names = set()
+        for code in self.functions:
+            names.update(code.co_names)
+            names.update(each for each in code.co_consts if isinstance(each, str))
+        return names
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[Trace]:
+    """Yield what runs of libraries' code in the block.
+
+    It raises `NotRecordable` before any of the user's code runs, which may count or draw.
+    """
+    trace = Trace()
+    functions = trace.functions
+    seen: set[CodeType] = set()
+
+    def on_event(frame: FrameType, event: str, called: object) -> None:
+        if event == "call":
+            if frame.f_code not in seen and _is_guarded(frame):
+                functions[frame.f_code] = frame.f_globals
+            seen.add(frame.f_code)
+            owner = frame.f_locals.get("self") if frame.f_code in functions else None
+            if isinstance(owner, nn.Module):
+                trace.modules.add(owner)
+        elif event == "c_call" and frame.f_code in functions and _reads_a_tensor(called):
+            raise NotRecordable(f"{_place(frame)} reads a tensor's value into Python")
+
+    earlier = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield trace
+    finally:
+        sys.setprofile(earlier if callable(earlier) else None)
+        getattr(earlier, "enable", bool)()  # cProfile's
+
+
+def _is_guarded(frame: FrameType) -> bool:
+    home = home_of_globals(frame.f_globals)
+    if not is_known(home):
+        if frame.f_code.co_name == "__del__":  # the garbage collector's doing
+            return False
+        raise NotRecordable(f"{_place(frame)} may not do the same thing on every call")
+    if home in _COMPILERS and frame.f_code.co_name in ("__call__", "compile_wrapper"):
+        raise NotRecordable("a module is compiled")
+    return package_of(home) in _GUARDED and not home.startswith(_PLUMBING)
+
+
+def _reads_a_tensor(called: object) -> bool:
+    is_method = isinstance(getattr(called, "__self__", None), Tensor)
+    return is_method and getattr(called, "__name__", "") in _READS
+
+
+def _place(frame: FrameType) -> str:
+    code = frame.f_code
+    return f"{code.co_name} ({code.co_filename}, line {frame.f_lineno})"

@@ -1,0 +1,70 @@
+"""What PPO and A2C share: acting, and the terms of their losses."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .steps import Observations
+
+
+class Policy(Protocol):
+    """The part of SB3's `ActorCriticPolicy` that they call."""
+
+    def __call__(self, observations: Observations, /) -> tuple[Tensor, Tensor, Tensor]:
+        """Return actions (batch, ...), values (batch, 1) and log-probabilities (batch,)."""
+
+    def evaluate_actions(
+        self, observations: Observations, actions: Tensor, /
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return values (batch, 1), log-probabilities (batch,) and any entropies (batch,)."""
+
+
+@dataclass(frozen=True)
+class Hyper:
+    """The hyperparameters that they share. In a recording each float is a tensor."""
+
+    vf_coef: float
+    ent_coef: float | None  # None for as long as it has been 0, which spares its gradient
+    max_grad_norm: float
+    normalize_advantage: bool
+    discrete: bool  # whether an action is one choice
+
+
+def act(policy: Policy, observations: Observations) -> Tensor:
+    """Sample actions. Return a row for each env: its value, its log-probability, its action.
+
+    They are one tensor so that one transfer brings them all to the host.
+    """
+    with torch.no_grad():
+        actions, values, log_probs = policy(observations)
+        return torch.cat([values, log_probs[:, None], actions.reshape(len(values), -1).float()], 1)
+
+
+def evaluate(
+    policy: Policy, hyper: Hyper, observations: Observations, actions: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the values (batch,), the actions' log-probabilities (batch,), and the entropy loss."""
+    if hyper.discrete:
+        actions = actions.long().flatten()
+    values, log_probs, entropies = policy.evaluate_actions(observations, actions)
+    entropy_loss = log_probs.mean() if entropies is None else -entropies.mean()
+    return values.flatten(), log_probs, entropy_loss
+
+
+def total_loss(
+    hyper: Hyper, policy_loss: Tensor, value_loss: Tensor, entropy_loss: Tensor
+) -> Tensor:
+    """Weigh the three terms."""
+    loss = policy_loss + hyper.vf_coef * value_loss
+    if hyper.ent_coef is None:
+        return loss
+    return loss + hyper.ent_coef * entropy_loss
+
+
+def standardised(advantages: Tensor) -> Tensor:
+    """Scale the advantages (batch,) to a mean of 0 and a standard deviation of 1."""
+    centred = advantages - advantages.mean()
+    variance = (centred**2).sum() / (len(centred) - 1)
+    return centred / (variance.sqrt() + 1e-8)

@@ -1,0 +1,441 @@
+"""Scripts that do what few do. Each must end as it does with stock SB3, or raise as it does."""
+
+import copy
+import functools
+import itertools
+import math
+import sys
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common import buffers, distributions, policies, preprocessing
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.torch_layers import MlpExtractor
+from torch import nn
+from torch.nn import functional
+
+import berth
+from berth.errors import BerthError
+from berth.jit import program
+
+ON_POLICY = ("PPO", "A2C")
+ALL = (*ON_POLICY, "DQN", "SAC", "TD3")
+_SIZES = {"PPO": {"n_steps": 16, "batch_size": 8, "n_epochs": 2}, "A2C": {"n_steps": 16}}
+_OFF_POLICY = {"learning_starts": 8, "batch_size": 8, "buffer_size": 200, "train_freq": 8}
+
+
+def made(library, algo, env=None, kind=None, policy="MlpPolicy", **more):
+    env = env or ("Pendulum-v1" if algo in ("SAC", "TD3") else "Acrobot-v1")
+    settings = _SIZES.get(algo, _OFF_POLICY) | {"seed": 0, "device": "cpu", "learning_rate": 3e-3}
+    if algo == "DQN":
+        settings |= {"exploration_fraction": 0.2, "target_update_interval": 20}
+    more["policy_kwargs"] = {"net_arch": [8], **more.get("policy_kwargs", {})}
+    return (kind or getattr(library, algo))(policy, env, **settings | more)
+
+
+class At(BaseCallback):
+    """Calls a function with the model: at one step, or else at each."""
+
+    def __init__(self, function, step=None):
+        super().__init__()
+        self.function, self.step = function, step
+
+    def _on_step(self):
+        if self.step in (None, self.n_calls):
+            self.function(self.model)
+        return True
+
+
+def numbers(result):
+    if isinstance(result, tuple | list):
+        return np.concatenate([np.zeros(0), *map(numbers, result)])
+    if hasattr(result, "policy"):
+        return numbers(list(result.policy.state_dict().values()))
+    return np.asarray(torch.as_tensor(result).detach(), float).ravel()
+
+
+def assert_ends_alike(script):
+    """Return what the script gives with Berth."""
+    theirs, ours = script(sb3), script(berth)
+    assert np.isfinite(numbers(theirs)).all()
+    np.testing.assert_allclose(numbers(ours), numbers(theirs), rtol=1e-3, atol=5e-5)
+    return ours
+
+
+def assert_raises_alike(script):
+    with pytest.raises(Exception) as theirs:
+        script(sb3)
+    with pytest.raises(theirs.type) as ours:
+        script(berth)
+    assert str(ours.value)[:30] == str(theirs.value)[:30]
+
+
+def first_layer(network):
+    return next(each for each in network.modules() if isinstance(each, nn.Linear))
+
+
+def scaled(factor):
+    return lambda stock: lambda *given, **named: factor * stock(*given, **named)
+
+
+def clipping_less(stock):
+    return lambda parameters, limit: stock(parameters, 0.01)
+
+
+def with_results(change):
+    return lambda stock: lambda *given, **named: change(stock(*given, **named))
+
+
+def every_other(stock):
+    turns = itertools.cycle([True, False])
+    return lambda *given, **named: stock(*given, **named) if next(turns) else None
+
+
+def halving_returns(samples):
+    name = "returns" if hasattr(samples, "returns") else "rewards"
+    return samples._replace(**{name: 0.5 * getattr(samples, name)})
+
+
+def negating_rewards(stock):
+    place = 3 if stock.__qualname__.startswith("Rollout") else 4
+    return lambda *a: stock(*a[:place], -a[place], *a[place + 1 :])
+
+
+# Each: the algorithms that it bears on, where it is put, and how it is made from what was there.
+PATCHES = {
+    "clip_grad_norm_": ("PPO A2C DQN", nn.utils, clipping_less),
+    "mse_loss": ("PPO A2C SAC TD3", functional, lambda _: functional.l1_loss),
+    "smooth_l1_loss": ("DQN", functional, lambda _: functional.mse_loss),
+    "linear": ("PPO DQN SAC", functional, scaled(0.9)),
+    "relu": ("DQN TD3", functional, lambda _: functional.elu),
+    "tanh": ("A2C SAC", torch, lambda _: torch.sigmoid),
+    "min": ("SAC TD3", torch, lambda _: torch.max),
+    "exp": ("PPO SAC", torch, scaled(0.5)),
+    "backward": ("A2C DQN TD3", torch.Tensor, lambda stock: lambda loss: stock(-loss)),
+    "std": ("PPO", torch.Tensor, scaled(3)),
+    "step": ("PPO DQN SAC", torch.optim.Adam, every_other),
+    "zero_grad": ("PPO A2C TD3", torch.optim.Optimizer, every_other),
+    "_single_tensor_adam": ("PPO SAC", sys.modules["torch.optim.adam"], every_other),
+    "_single_tensor_rmsprop": ("A2C", sys.modules["torch.optim.rmsprop"], every_other),
+    "polyak_update": ("SAC", sb3.sac.sac, lambda stock: lambda a, b, tau: stock(a, b, 0.5)),
+    "LOG_STD_MAX": ("SAC", sb3.sac.policies, lambda _: -1),
+    "preprocess_obs": ("PPO DQN SAC", policies, scaled(2)),
+    "sum_independent_dims": ("SAC", distributions, scaled(2)),
+    "obs_as_tensor": ("A2C", sb3.common.on_policy_algorithm, scaled(0.5)),
+    "forward": ("SAC TD3", policies.ContinuousCritic, with_results(lambda qs: [2 * q for q in qs])),
+    "q1_forward": ("TD3", policies.ContinuousCritic, scaled(-1)),
+    "forward_critic": ("PPO A2C", MlpExtractor, scaled(0.5)),
+    "log_prob": ("PPO A2C", torch.distributions.Categorical, scaled(0.5)),
+    "rsample": ("SAC", torch.distributions.Normal, scaled(0.5)),
+    "sample": ("PPO", distributions.CategoricalDistribution, lambda _: lambda self: self.mode()),
+    "_call_impl": ("DQN", nn.Module, scaled(0.9)),
+    "_get_samples": ("PPO A2C", buffers.RolloutBuffer, with_results(halving_returns)),
+    "_normalize_reward": ("DQN SAC", buffers.BaseBuffer, lambda _: staticmethod(lambda r, _: -r)),
+    "add": ("PPO A2C", buffers.RolloutBuffer, negating_rewards),
+    "unscale_action": ("SAC TD3", policies.BasePolicy, scaled(0.5)),
+    "predict": ("SAC", policies.BasePolicy, with_results(lambda pair: (-pair[0], None))),
+    "is_image_space": ("PPO", preprocessing, lambda _: lambda *_: True),
+}
+
+
+@pytest.mark.parametrize("step", [0, 24], ids=["before", "meanwhile"])
+@pytest.mark.parametrize(
+    ("name", "algo"), [(name, algo) for name, row in PATCHES.items() for algo in row[0].split()]
+)
+def test_a_patch_of_sb3_or_torch_takes_effect(name, algo, step):
+    _, owner, replace = PATCHES[name]
+
+    def script(library, patches=True):
+        patch = mock.patch.object(owner, name, replace(getattr(owner, name)))
+        model = made(library, algo)
+        try:
+            if patches and not step:
+                patch.start()
+            return model.learn(64, At(lambda _: patches and patch.start(), step) if step else None)
+        finally:
+            mock.patch.stopall()
+
+    ours = assert_ends_alike(script)
+    assert not np.allclose(numbers(ours), numbers(script(sb3, patches=False)), atol=1e-4)
+
+
+@pytest.mark.parametrize("algo", ALL)
+def test_a_functions_code_may_be_replaced(algo):
+    def doubled(self, input):
+        return 2 * torch.nn.functional.linear(input, self.weight, self.bias)
+
+    def script(library):
+        model, stock = made(library, algo).learn(32), nn.Linear.forward.__code__
+        nn.Linear.forward.__code__ = doubled.__code__
+        try:
+            return model.learn(32)
+        finally:
+            nn.Linear.forward.__code__ = stock
+
+    assert_ends_alike(script)
+
+
+@pytest.mark.parametrize(
+    ("algo", "name"),
+    [
+        ("PPO", "_get_action_dist_from_latent"),
+        ("A2C", "extract_features"),
+        ("PPO", "predict_values"),
+        ("DQN", "_predict"),
+        ("SAC", "obs_to_tensor"),
+        ("TD3", "set_training_mode"),
+    ],
+)
+def test_a_policy_may_override_any_method(algo, name):
+    stock = getattr(sb3, algo).policy_aliases["MlpPolicy"]
+
+    def method(self, first, *rest, **named):
+        self.calls = getattr(self, "calls", 0) + 1
+        first = first if isinstance(first, bool) else first * (1 + self.calls % 3)
+        return getattr(stock, name)(self, first, *rest, **named)
+
+    def script(library):
+        model = made(library, algo, policy=type("Mine", (stock,), {name: method})).learn(64)
+        return model, model.policy.calls
+
+    assert assert_ends_alike(script)[0].fast_engine.backend == program.Backend()
+
+
+@pytest.mark.parametrize("algo", ALL)
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Dropout, nn.PReLU, nn.RReLU, functools.partial(nn.LayerNorm, 8)],
+    ids=["Dropout", "PReLU", "RReLU", "LayerNorm"],
+)
+def test_torchs_own_layers_are_recorded(algo, layer):
+    def script(library):
+        # Its observations are small. Where SAC's tanh saturates, rounding decides the gradient.
+        env = "MountainCarContinuous-v0" if algo == "SAC" else None
+        return made(library, algo, env, policy_kwargs={"activation_fn": layer}).learn(64)
+
+    assert assert_ends_alike(script).fast_engine.backend.name == "tape"
+
+
+@pytest.mark.parametrize("algo", ["PPO", "DQN", "SAC", "TD3"])
+def test_batch_norm_is_recorded_and_counts_each_batch_once(algo):
+    def script(library):
+        layer = functools.partial(nn.BatchNorm1d, 8)
+        # A bias before it has a gradient of only rounding errors, which Adam would enlarge.
+        settings = {"activation_fn": layer, "optimizer_kwargs": {"eps": 1e-2}}
+        return made(library, algo, policy_kwargs=settings).learn(64)
+
+    assert assert_ends_alike(script).fast_engine.backend.name == "tape"
+
+
+@pytest.mark.parametrize(
+    ("algo", "by"), [*itertools.product(ON_POLICY, ["a hook", "a bias"]), ("DQN", "a hook")]
+)
+def test_an_action_may_be_masked_with_minus_infinity(algo, by):
+    def script(library):
+        env = gym.make("Acrobot-v1")
+        env.action_space.sample = functools.partial(env.action_space.sample, np.int8([1, 0, 1]))
+        model = made(library, algo, env, **({} if algo == "DQN" else {"ent_coef": 0.1}))
+        networks = [model.q_net, model.q_net_target] if algo == "DQN" else []
+        heads = [each.q_net[-1] for each in networks] or [model.policy.action_net]
+        for head in heads:
+            if by == "a hook":
+                mask = torch.tensor([False, True, False])
+                head.register_forward_hook(lambda *a, m=mask: a[2].masked_fill(m, -math.inf))
+            else:
+                head.bias.data[1] = -math.inf
+                head.bias.requires_grad_(False)
+        model.learn(64)
+        return [each.nan_to_num(neginf=0, nan=math.nan) for each in model.policy.parameters()]
+
+    assert_ends_alike(script)
+
+
+class Spoilt(gym.Wrapper):
+    def __init__(self, name, part):
+        super().__init__(gym.make(name).unwrapped)
+        self.part, self.steps = part, 0
+
+    def step(self, action):
+        results = list(self.env.step(action))
+        self.steps += 1
+        if self.steps == 20:
+            results[self.part] = results[self.part] * np.nan
+        return tuple(results)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("part", [0, 1], ids=["observation", "reward"])
+@pytest.mark.parametrize("layers", [[8], [8, 8]], ids=["tape", "eager"])
+@pytest.mark.parametrize(
+    ("algo", "env"),
+    [*itertools.product(ON_POLICY, ["Acrobot-v1", "Pendulum-v1"]), ("SAC", "Pendulum-v1")],
+)
+def test_a_nan_raises(algo, env, part, layers):
+    def script(library):
+        model = made(library, algo, Spoilt(env, part), policy_kwargs={"net_arch": layers})
+        if len(layers) == 2:
+            model.policy.register_forward_hook(lambda *_: None)
+        model.learn(200)
+
+    assert_raises_alike(script)
+
+
+def test_dqn_refuses_an_action_that_has_no_value():
+    def script(library):
+        shifted = gym.spaces.Discrete(3, start=-1)
+        env = gym.wrappers.TransformAction(gym.make("Acrobot-v1"), lambda a: a % 3, shifted)
+        made(library, "DQN", env).learn(64)
+
+    assert_raises_alike(script)
+
+
+def test_an_observation_outside_its_choices_raises():
+    def script(library):
+        steps = itertools.count()
+        choices = gym.spaces.Discrete(30)
+        env = gym.wrappers.TransformObservation(
+            gym.make("Acrobot-v1"), lambda _: next(steps), choices
+        )
+        made(library, "A2C", env).learn(64)
+
+    assert_raises_alike(script)
+
+
+def set_rate(model):
+    getattr(model, "actor", model.policy).optimizer.param_groups[0]["lr"] *= 1.1
+
+
+def set_numbers(model):
+    for name in {"ent_coef", "vf_coef", "max_grad_norm", "tau", "gamma"} & vars(model).keys():
+        if isinstance(getattr(model, name), float):
+            setattr(model, name, 0.9 * getattr(model, name) + 0.01)
+
+
+def freeze(model):
+    first_layer(model.policy).requires_grad_(False)
+
+
+def shrink(model):
+    model.policy.load_from_vector(0.99 * model.policy.parameters_to_vector())
+
+
+@pytest.mark.parametrize("change", [set_rate, set_numbers, freeze, shrink])
+@pytest.mark.parametrize("algo", ALL)
+def test_a_buffer_may_change_the_model_within_an_update(algo, change):
+    class Rollouts(buffers.RolloutBuffer):
+        def get(self, batch_size=None):
+            for batch in super().get(batch_size):
+                change(self.model)
+                yield batch
+
+    class Replay(buffers.ReplayBuffer):
+        def sample(self, *given, **named):
+            change(self.model)
+            return super().sample(*given, **named)
+
+    def script(library):
+        if algo in ON_POLICY:
+            model = made(library, algo, rollout_buffer_class=Rollouts)
+            model.rollout_buffer.model = model
+        else:
+            model = made(library, algo, replay_buffer_class=Replay, gradient_steps=2)
+            model.replay_buffer.model = model
+        return model.learn(48)
+
+    assert_ends_alike(script)
+
+
+@pytest.mark.parametrize("change", [set_rate, set_numbers, freeze])
+@pytest.mark.parametrize("algo", ["PPO", "A2C", "DQN"])
+def test_an_extra_loss_may_change_the_model(algo, change):
+    def extra_loss(self, batch):
+        change(self)
+        return 0.0
+
+    def script(library):
+        model = made(berth, algo, kind=type("Mine", (getattr(berth, algo),), locals_))
+        model.fast_engine.start(program.Backend("tape") if library is berth else None)
+        return model.learn(48)
+
+    locals_ = {"extra_loss": extra_loss}
+    assert_ends_alike(script)
+
+
+def all_that_shows(model):
+    parameters = list(model.policy.parameters())
+    gradients = [0 if each.grad is None else each.grad.norm() for each in parameters]
+    modes = [module.training for module in model.policy.modules()]
+    owner = getattr(model, "actor", model.policy)
+    latest = getattr(getattr(owner, "action_dist", None), "distribution", None)
+    return [gradients, modes, [] if latest is None else latest.entropy()]
+
+
+class Caller:
+    def __init__(self, seen):
+        self.seen, self.model = seen, None
+
+    def __call__(self, value):
+        if self.model:
+            self.seen.append(all_that_shows(self.model))
+        return value
+
+
+@pytest.mark.parametrize("place", ["writer", "wrapper", "schedule", "class", "callback"])
+@pytest.mark.parametrize("algo", ALL)
+def test_code_of_the_users_sees_what_sb3_shows_wherever_it_hangs(algo, place):
+    def script(library):
+        look = Caller(seen := [])
+        env = gym.make(
+            "Pendulum-v1" if algo in ("SAC", "TD3") else "Acrobot-v1", max_episode_steps=9
+        )
+        if place == "wrapper":
+            env = gym.wrappers.TransformReward(env, look)
+        more = {"learning_rate": lambda _: look(3e-3)} if place == "schedule" else {}
+        model = made(library, algo, env, **more)
+        if place == "writer":
+            writer = type("Writer", (KVWriter,), {"write": lambda *_: look(None)})
+            model.set_logger(Logger(None, [writer()]))
+        record = Logger.record
+        patch = mock.patch.object(Logger, "dump", lambda *_, **__: look(record))
+        look.model = model
+        with patch if place == "class" else mock.MagicMock():
+            model.learn(48, At(look) if place == "callback" else None, log_interval=1)
+        assert seen
+        return model, seen, all_that_shows(model)
+
+    assert assert_ends_alike(script)[0].fast_engine.backend.name == "tape"
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "more"),
+    [
+        ("PPO", "Acrobot-v1", {}),
+        ("A2C", "Pendulum-v1", {}),
+        ("PPO", "Pendulum-v1", {"use_sde": True}),
+        ("SAC", "Pendulum-v1", {"learning_starts": 0}),
+    ],
+)
+def test_a_kept_distribution_is_the_one_that_acted(algo, env, more):
+    def script(library):
+        kept = []
+        model = made(library, algo, env, **more)
+        owner = getattr(model, "actor", model.policy)
+        model.learn(48, At(lambda _: kept.append(owner.action_dist.distribution)))
+        first = copy.deepcopy(kept[0])
+        return model, [torch.distributions.kl_divergence(each, first) for each in kept]
+
+    assert_ends_alike(script)
+
+
+def test_a_change_that_the_guards_miss_stops_training(monkeypatch):
+    monkeypatch.setattr(program, "REPLAYS_BETWEEN_AUDITS", 10)
+    model = made(berth, "A2C").learn(32)
+    monkeypatch.setattr("berth.jit.guards.Guards.broken", lambda *_, **__: None)
+    model.policy.mlp_extractor.policy_net[1] = nn.ReLU()
+    with pytest.raises(BerthError, match="its guards did not notice"):
+        model.learn(32)
