@@ -50,10 +50,10 @@ def measure(workload: Workload, backend: Backend | None, callback: BaseCallback)
         engine = engine_of(model) or SimpleNamespace(check=None)
         check, spent = engine.check, 0.0
 
-        def timed(updating: bool) -> Any:
+        def timed(**how: bool) -> Any:
             nonlocal spent
             began = time.perf_counter()
-            result = check and check(updating=updating)
+            result = check and check(**how)
             spent += time.perf_counter() - began
             return result
 

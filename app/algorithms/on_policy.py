@@ -31,7 +31,9 @@ from ..jit.tape import check_not_nan
 from ..jit.transfer import Array, Value, to_host, tree_map
 from ..learn.actor_critic import act, evaluate
 from ..learn.steps import GradientStep, Loss
+from ..state.users_code import find_users_code, home_of, is_known
 
+_NOT_IN_ROLLOUTS = {"__init__", "_setup_model", "_excluded_save_params", "learn", "train"}
 _has_episode = methodcaller("__contains__", "episode")
 _UPDATE_INFOS = OnPolicyAlgorithm._update_info_buffer
 
@@ -43,6 +45,7 @@ class OnPolicyEngine(Engine):
     loss: Loss  # it takes the policy first
 
     _with_entropy = False
+    _is_reached_in_steps = True  # by code of the user's, other than a callback
     _has_collected = False  # in this call of `learn`
     _expected: tuple[BaseCallback, bool] | None = None  # and whether it is passive
     _stepped: tuple[VecEnv, Callable[[Array], Any] | None] | None = None  # and its quicker step
@@ -54,6 +57,7 @@ class OnPolicyEngine(Engine):
     def expect(self, callback: BaseCallback) -> None:
         super().expect(callback)
         self._has_collected = False
+        self._is_reached_in_steps = self._reached and _steps_run_users_code(self.model)
         self._expected = callback, is_passive(callback)
         self._stepped = self.model.env, quick_step_for(self.model.env)
 
@@ -130,7 +134,7 @@ class OnPolicyEngine(Engine):
                 actions, values, log_probs = self._act_for_callbacks(fast, obs_tensor, *form)
             else:
                 acted = self._on_host(self._act(model._last_obs))
-                if self._reached:
+                if self._is_reached_in_steps:
                     self.jit.show_side_effects()
                 actions = acted[:, 2:].astype(form[0]).reshape(form[1])
                 values, log_probs = acted[:, :1], acted[:, 1]
@@ -143,7 +147,7 @@ class OnPolicyEngine(Engine):
             if not callback.on_step():
                 callback.update_locals(locals() | {"self": model})
                 return False
-            if watched or self._reached:
+            if watched or self._is_reached_in_steps:
                 fast = self._acts_fast()
                 watched = watched or not fast
                 plain = plain and self._stock_buffer
@@ -164,6 +168,8 @@ class OnPolicyEngine(Engine):
             else:
                 rollout_buffer.add(*step, _tensor(values), _tensor(log_probs))
             model._last_obs, model._last_episode_starts = new_obs, dones
+        if self._watched:
+            self.jit.show_side_effects()
         values = self._values(fast, new_obs)
         if self._is_stock(rollout_buffer):
             estimate_advantages(rollout_buffer, to_host(values)[:, 0], dones)
@@ -287,6 +293,17 @@ class OnPolicyEngine(Engine):
 def _tensor(value: Value) -> Tensor:
     tensor: Tensor = torch.from_numpy(value) if type(value) is np.ndarray else value
     return tensor
+
+
+def _steps_run_users_code(model: Any) -> bool:
+    """A subclass's own methods run only if they are called, and these are not within a rollout."""
+    for base in type(model).__mro__:
+        overridden = {name for name in vars(base) if hasattr(OnPolicyAlgorithm, name)}
+        methods = {name for name in overridden if callable(vars(base)[name])} - _NOT_IN_ROLLOUTS
+        has_properties = any(isinstance(each, property) for each in vars(base).values())
+        if not is_known(home_of(base)) and (methods or has_properties):
+            return True
+    return find_users_code([model.env, model.rollout_buffer, model.policy]) is not None
 
 
 def _checked(act: Callable[[PyTorchObs], Tensor], observations: PyTorchObs) -> Tensor:

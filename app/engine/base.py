@@ -140,7 +140,7 @@ class Engine:
         for attributes, _ in modes:
             attributes["training"] = False
         self._unchecked = _MOST_UNCHECKED
-        self.check(updating=False)
+        self.check(updating=False, thoroughly=True)
         for attributes, mode in modes:
             attributes["training"] = mode
         self._unchecked = _MOST_UNCHECKED
@@ -153,7 +153,7 @@ class Engine:
             self.rebuild()
         if self._flat:
             self._set_mode(training=True)  # as the update's guards expect it
-        if self.check(updating=True) and self._can_train():
+        if self.check(updating=True, thoroughly=True) and self._can_train():
             self._is_updating = True
             try:
                 self._train(*arguments)
@@ -164,7 +164,7 @@ class Engine:
         for extra in self._extras.values():
             extra.log()
 
-    def check(self, *, updating: bool) -> bool:
+    def check(self, *, updating: bool, thoroughly: bool = False) -> bool:
         """Bring the engine up to date with the model. Return False if SB3's own code must run."""
         if self.backend is None:
             return False
@@ -173,7 +173,7 @@ class Engine:
             return True
         self._unchecked = 0
         guards = self._updating if updating else self._acting
-        change = guards.broken(thoroughly=updating)
+        change = guards.broken(thoroughly=thoroughly)
         if not (change or updating or self._act.calls):  # a recording has yet to bring its guards
             change = self._structure.broken()
         if change:

@@ -123,11 +123,11 @@ class DeviceReplay(DeviceBuffer):
         return kind(now, drawn["actions"], then, dones[:, None], rewards[:, None])
 
 
-class DeviceRolloutBuffer(DeviceRollouts, RolloutBuffer):
+class DeviceRolloutBuffer(DeviceRollouts, RolloutBuffer):  # type: ignore[misc]
     stock_class = RolloutBuffer
 
 
-class DeviceDictRolloutBuffer(DeviceRollouts, DictRolloutBuffer):
+class DeviceDictRolloutBuffer(DeviceRollouts, DictRolloutBuffer):  # type: ignore[misc]
     stock_class = DictRolloutBuffer
 
 

@@ -7,7 +7,7 @@
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from operator import attrgetter
@@ -282,7 +282,7 @@ def _has_tensor_hooks(parameter: Tensor) -> bool:
     return not all(isinstance(hook, GradientMask) for hook in hooks)
 
 
-def _step_hooks(optimizers: Iterable[Optimizer]) -> list[Mapping[int, object]]:
+def _step_hooks(optimizers: Iterable[Optimizer]) -> list[object]:
     """List the collections of hooks that these optimisers call at a step."""
     own = ((each._optimizer_step_pre_hooks, each._optimizer_step_post_hooks) for each in optimizers)
     return [*_chain(own), *_GLOBAL_STEP_HOOKS]

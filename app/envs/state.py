@@ -62,7 +62,7 @@ def view_of_batch(layers: Sequence[Any]) -> Callable[[], View]:
     The view is renewed at each call, since they gain attributes as they run.
     """
     whole = view_of(layers)
-    saved = {}  # by layer: the attributes that were settings when it was made
+    saved: dict[int, set[str]] = {}  # by layer: the attributes that were settings when it was made
     for layer in layers:
         package = package_of(type(layer).__module__)
         if package == "berth":

@@ -6,6 +6,7 @@ globals, and in the objects and classes that the networks lead to.
 
 import functools
 import gc
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, getitem, is_
@@ -14,6 +15,7 @@ from types import FunctionType, MethodType, ModuleType
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..state.code import package_of
 from .tracing import Trace
@@ -26,10 +28,12 @@ Container = dict[object, object] | list[object] | tuple[object, ...]
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 _CALLED_UNNAMED = {"__call__", "__getattr__", "__getitem__", "__init__", "__iter__"}
+_NOT_READ = {"__class__", "__dict__", "__doc__", "__name__"}
+# Empty ones are checked only thoroughly, or once torch has numbered a new hook.
+_RARELY_FILLED = re.compile("_buffers|_parameters|_.*_hooks.*")
 _CACHES = ("__slotnames__", "__annotations__")  # which Python adds to a class when it is asked
 _INERT = (bool, bytes, float, int, str, type(None), ModuleType, torch.device, torch.dtype)
-_code = attrgetter("__code__")
-_defaults = attrgetter("__defaults__", "__kwdefaults__")
+_code_and_defaults = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Guards:
         # For each entry: where it is, its value, and its label. Tensors cannot be compared by `==`.
         self._values = _Entries()
         self._tensor_values = _Entries()
+        self._rare_values = _Entries()
+        self._latest_hook = RemovableHandle.next_id
         self._sized: list[Collection[object]] = []
         self._sizes: list[int] = []
         self._about_sizes: list[_Size] = []
@@ -58,11 +64,10 @@ class Guards:
         self._classes: list[type] = []
         self._functions: list[FunctionType] = []
         self._codes: list[object] = []
-        self._defaults: list[object] = []
         self._conditions: list[tuple[Callable[[], bool], str]] = []
 
     def broken(self, *, thoroughly: bool = False) -> str | None:
-        """Say what has changed, or return None. `thoroughly` checks functions' defaults too."""
+        """Say what has changed, or return None. `thoroughly` also checks what rarely does."""
         try:
             if [*map(len, self._sized)] != self._sizes and (change := self._resized()):
                 return change
@@ -70,10 +75,12 @@ class Guards:
                 return self._values.first_change() or self._tensor_values.first_change()
             if [*map(type, self._objects)] != self._classes:
                 return "an object's class was changed"
-            if not all(map(is_, map(_code, self._functions), self._codes)):
-                return "a function's code was replaced"
-            if thoroughly and [*map(_defaults, self._functions)] != self._defaults:
-                return "a function's defaults were changed"
+            if thoroughly or self._latest_hook != RemovableHandle.next_id:
+                self._latest_hook = RemovableHandle.next_id
+                if not self._rare_values.are_equal():
+                    return self._rare_values.first_change()
+                if [*map(_code_and_defaults, self._functions)] != self._codes:
+                    return "a function's code or defaults were replaced"
             for holds, change in self._conditions:
                 if not holds():
                     return change
@@ -107,10 +114,10 @@ class Guards:
         names = trace.names() | _CALLED_UNNAMED
         self._names |= names
         self._unguarded.update((id(vars(owner)), name) for owner, name in unguarded)
-        waiting = [root for root in roots if root in trace.modules]
+        waiting: list[object] = [root for root in roots if root in trace.modules]
         for code, namespace in trace.functions.items():
             if package_of(namespace["__name__"]) != "berth":
-                waiting += self._watch_globals(namespace, set(code.co_names))
+                waiting += self._watch_globals(namespace, set(code.co_names), trace)
         visited: dict[int, object] = {}
         while waiting:
             thing = waiting.pop()
@@ -119,13 +126,15 @@ class Guards:
                 waiting += self._watch_object(thing, names, trace)
         self.watch_tensors(each for each in visited.values() if isinstance(each, Tensor))
 
-    def _watch_globals(self, namespace: Namespace, names: set[str]) -> list[object]:
+    def _watch_globals(self, namespace: Namespace, names: set[str], trace: Trace) -> list[object]:
         """Guard the names in a module, and in the modules that those name. Return their values."""
         found = []
         modules = [namespace]
         for module in modules:
             for name in names & module.keys():
                 value = module[name]
+                if name in _NOT_READ or trace.leaves_out(value):
+                    continue
                 self._watch_value(module, name, f"{module['__name__']}.{name}")
                 if not isinstance(value, ModuleType):
                     found.append(value)
@@ -146,12 +155,15 @@ class Guards:
         if isinstance(thing, FunctionType):
             if thing.__code__ in trace.functions and self._is_new(thing, "code"):
                 self._functions.append(thing)
-                self._codes.append(thing.__code__)
-                self._defaults.append(_defaults(thing))
+                self._codes.append(_code_and_defaults(thing))
             return ()
         if isinstance(thing, type):
             is_patchable = thing.__flags__ & _HEAP_TYPE and not thing.__flags__ & _IMMUTABLE_TYPE
-            return [*thing.__bases__, *self._watch_attributes(thing, names)] if is_patchable else ()
+            return (
+                [*thing.__bases__, *self._watch_attributes(thing, names, trace)]
+                if is_patchable
+                else ()
+            )
         if isinstance(thing, Tensor):
             return [type(thing)]
         if package_of(type(thing).__module__) == "berth" or not hasattr(thing, "__dict__"):
@@ -159,15 +171,17 @@ class Guards:
         if self._is_new(thing, "class"):
             self._objects.append(thing)
             self._classes.append(type(thing))
-        return [type(thing), *self._watch_attributes(thing, names)]
+        return [type(thing), *self._watch_attributes(thing, names, trace)]
 
-    def _watch_attributes(self, owner: object, names: set[str]) -> list[object]:
+    def _watch_attributes(self, owner: object, names: set[str], trace: Trace) -> list[object]:
         namespace = dict_of(owner)
         label = (owner if isinstance(owner, type) else type(owner)).__name__
         self._watch_size(namespace, label, is_namespace=True)
         found = []
-        for name in names & namespace.keys() - {"__dict__", "__doc__"}:
-            if (id(namespace), name) not in self._unguarded:
+        for name in names & namespace.keys() - _NOT_READ:
+            if (id(namespace), name) not in self._unguarded and not trace.leaves_out(
+                namespace[name]
+            ):
                 self._watch_value(namespace, name, f"{label}.{name}")
                 found.append(namespace[name])
         return found
@@ -194,6 +208,9 @@ class Guards:
         if isinstance(value, dict | list | set) and not _holds_arrays(value):
             self._copied[id(value)] = value
             value = dict(value) if isinstance(value, dict) and len(value) < 2 else value.copy()
+            if not value and _RARELY_FILLED.fullmatch(str(key)):
+                self._rare_values.add(holder, key, value, label)
+                return
         self._values.add(holder, key, value, label)
 
     def _watch_size(self, held: Collection[object], label: str, *, is_namespace: bool) -> None:
@@ -294,6 +311,6 @@ def same_memory(tensors: Sequence[Tensor]) -> Callable[[], bool]:
 
 def _same_kind(tensors: Sequence[Tensor]) -> Callable[[], bool]:
     """Guard type, dtype, device, shape, strides and `requires_grad`, with torch.compile's check."""
-    make = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    make = torch._C._dynamo.guards.TensorGuards
     kinds = make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return functools.partial(kinds.check, *tensors)

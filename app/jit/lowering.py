@@ -29,7 +29,7 @@ _UNTHREADED = 4096
 # From this many numbers, the passes over memory matter more than the calls.
 _MEDIUM = 2048
 _SHORT = 4  # entries of an axis, up to which a call for each beats one along it
-_MANY_ROWS = 32
+_MANY_ROWS = 100
 
 
 def replayer(operations: Sequence[Operation]) -> Step:
@@ -282,7 +282,7 @@ def _logsumexp(out: Array, x: Array, dims: Sequence[int], keep: bool = False) ->
         return None
     column = out if keep else out[:, None]
     if len(x) < _MANY_ROWS:  # where the calls cost more than `logaddexp`, which is not vectorised
-        return _fold(np.logaddexp, column, x, [1], True)
+        return [*_fold(np.logaddexp, column, x, [1], True)]
     largest = np.empty((len(x), 1), np.float32)
     exponentials = np.empty(x.shape, np.float32)
     limit = np.finfo(np.float32).max

@@ -154,7 +154,7 @@ class FlatOptimizer:
     def _counts_agree(self) -> bool:
         return [*map(_first, self._counters)] == self._counts
 
-    def differentiate(self, loss: Tensor, also: "FlatOptimizer | None" = None) -> None:
+    def differentiate(self, loss: Tensor, also: Any = None) -> None:
         """Compute the loss's gradient, for the next `step`.
 
         Its gradient by the parameters of `also` is added to theirs, as `backward` would.
@@ -253,9 +253,9 @@ class FlatOptimizer:
             if name == "betas":
                 options[name] = [as_input(partial(_beta, group, index)) for index in (0, 1)]
             else:
-                options[name] = as_input(partial(group.get, name))
+                options[name] = as_input(partial(group.__getitem__, name))
         return options | {
-            "lr": as_input(partial(group.get, "lr")),
+            "lr": as_input(partial(group.__getitem__, "lr")),
             "fixed": fixed,
             "decoupled": group.get("decoupled_weight_decay", False),
             "like_tensorflow": self._like_tensorflow,

@@ -77,7 +77,9 @@ class SideEffects:
         if not _is_object(value):
             raise NotRecordable(f"{type(owner).__name__}.{name} is set to a {type(value).__name__}")
         kind = type(value)
-        plain = {key: part for key, part in vars(value).items() if isinstance(part, _PLAIN)}
+        plain: dict[str, object] = {
+            key: part for key, part in vars(value).items() if isinstance(part, _PLAIN)
+        }
         others = [(k, self._builder(v, place)) for k, v in vars(value).items() if k not in plain]
 
         def build_object(tensors: Sequence[Tensor]) -> object:
@@ -120,7 +122,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             pairs = zip(ctx.compute_again(), gradients, strict=True)
             used = [
                 (t, gradient) for t, gradient in pairs if gradient is not None and t.requires_grad

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 
 from torch import Tensor, nn
 
@@ -25,10 +25,16 @@ class Trace:
 
     functions: dict[CodeType, dict[str, object]] = field(default_factory=dict)  # with their globals
     modules: set[nn.Module] = field(default_factory=set)  # those whose methods they were
+    codes: set[CodeType] | None = None  # of all that ran, plumbing too; None if that is not known
+
+    def leaves_out(self, value: object) -> bool:
+        """Say whether a value is a function that did not run, so that nothing depends on it."""
+        code = value.__code__ if isinstance(value, FunctionType) else None
+        return code is not None and self.codes is not None and code not in self.codes
 
     def names(self) -> set[str]:
         """Name the globals and attributes that they may read, by a name or by a text."""
-        names = set()
+        names: set[str] = set()
         for code in self.functions:
             names.update(code.co_names)
             names.update(each for each in code.co_consts if isinstance(each, str))
@@ -41,9 +47,9 @@ def tracing() -> Iterator[Trace]:
 
     It raises `NotRecordable` before any of the user's code runs, which may count or draw.
     """
-    trace = Trace()
-    functions = trace.functions
     seen: set[CodeType] = set()
+    trace = Trace(codes=seen)
+    functions = trace.functions
 
     def on_event(frame: FrameType, event: str, called: object) -> None:
         if event == "call":

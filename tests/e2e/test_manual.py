@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from berth import Run
 from tests.manual import commands
 from tests.running import ROOT, SHORT, finish
 
@@ -45,7 +44,7 @@ def test_from_a_sweep_to_a_deployed_policy(berth):
     played = finish(berth.start(*play, program=["-c", ALONE])).stdout
     returns = json.loads((berth.cwd / "scores.json").read_text())["returns"]
     assert list(map(float, played.split())) == returns
-    best = Run(berth.cwd / winner).eval_return
+    best = json.loads((berth.cwd / winner / "run.json").read_text())["eval_return"]
     assert best == pytest.approx(max(float(row["return"]) for row in rows[1:4]))
 
 

@@ -35,7 +35,9 @@ def test_it_matches_sb3_with_and_without_graphs(case):
     for backend in (EAGER, GRAPHS):
         fast = trained(case, backend, CARD, watched=backend == EAGER)
         assert_alike(fast, stock)
-        assert fast.fast_engine.backend == (EAGER if "my_nets" in case else backend)
+        # With `full_std=false` SB3 makes a tensor on the host, which no graph can hold.
+        stays_eager = "my_nets" in case or "full_std=false" in case
+        assert fast.fast_engine.backend == (EAGER if stays_eager else backend)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1024))
