@@ -11,6 +11,7 @@ from typing import Any
 
 from berth.cli import main as command_line
 from berth.training import run
+from berth.training.context import RunContext
 
 
 def main() -> None:
@@ -18,7 +19,7 @@ def main() -> None:
     marks: dict[int, float] = {}
     models: list[Any] = []
 
-    def train_with_clock(context: run.RunContext) -> None:
+    def train_with_clock(context: RunContext) -> None:
         # Here rather than at the top, since torch must wait for the mask.
         from berth.training.assemble import assemble_trainer
 

@@ -86,7 +86,7 @@ engine:
   cuda_graphs: false # on a GPU, for networks that are made of stock modules
 
 eval:
-  every: 25_000 # timesteps; 0: no evaluation at all
+  every: auto # timesteps; auto: 25,000, or more on a simulator; 0: no evaluation at all
   episodes: 10
   max_steps: auto # for one episode; auto: 27,000, or the env's own limit if that is longer
   deterministic: true

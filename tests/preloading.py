@@ -177,7 +177,7 @@ def _fork_jobs_too():
     class Popen(_Popen):
         def __new__(cls, arguments, *more, **options):
             is_python = list(arguments[:2]) == [sys.executable, "-c"]
-            if is_python and ("evaluate" in arguments or arguments[-1].startswith("berth job")):
+            if is_python and arguments[-1].startswith("berth job"):
                 return Forked(server, arguments, **options)
             return super().__new__(cls)
 

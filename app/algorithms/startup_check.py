@@ -71,7 +71,7 @@ def needs_check(backend: Backend, device: str) -> bool:
 
 
 def fall_back_until_right(engine: Engine) -> None:
-    """Try the engine's back end if it needs that, and step down for as long as it disagrees."""
+    """Try the engine's back end if it needs that, and fall back for as long as it disagrees."""
     while (backend := engine.backend) and needs_check(backend, engine.model.device.type):
         if not (problem := disagreement(engine.model, backend)):
             return

@@ -1,9 +1,11 @@
 """`evaluate SWEEP`: score each run in a process of its own, all on the same unseen episodes."""
 
+import io
 import json
 import logging
+import os
 import shlex
-import subprocess
+import sys
 import tempfile
 import time
 from collections import deque
@@ -14,10 +16,11 @@ from typing import Any, TextIO
 from ..devices.inventory import take_inventory
 from ..errors import BerthError, RequestError, last_line
 from ..hydra_adapter.overrides import parse_overrides
-from ..process.parent import berth_command, describe_exit
+from ..process.parent import Child, describe_exit
 from ..reports.tables import number, percent, span
 from ..runs.journal import job_names, read_jobs
 from ..terminal import columns
+from . import main
 from .saved_policy import UNSEEN_SEED
 
 log = logging.getLogger(__name__)
@@ -78,29 +81,40 @@ def _each(runs: Sequence[Path], overrides: list[str]) -> Iterator[tuple[int, int
     inventory = take_inventory()
     at_once = min(inventory.cores, len(inventory.usable) or inventory.cores)
     waiting = deque(enumerate(runs))
-    running: dict[int, tuple[subprocess.Popen[bytes], Any, Any]] = {}
+    running: dict[int, tuple[Child, io.BufferedRandom, io.BufferedRandom]] = {}
     try:
         while waiting or running:
             if waiting and len(running) < at_once:
                 place, run = waiting.popleft()
-                out, err = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
-                command = berth_command("evaluate", "--json", run.absolute(), *overrides)
-                process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+                out = tempfile.TemporaryFile()  # noqa: SIM115
+                err = tempfile.TemporaryFile()  # noqa: SIM115
+                command = ["evaluate", "--json", str(run.absolute()), *overrides]
+                fd = out.fileno()
+                child = Child(
+                    f"job {place}'s evaluation", {}, _run, command, fd, fds=[fd], output=err
                 )
-                running[place] = process, out, err
-            for place in [place for place, each in running.items() if each[0].poll() is not None]:
-                process, out, err = running.pop(place)
+                running[place] = child, out, err
+            for place, (child, out, err) in list(running.items()):
+                if (code := child.wait(0)) is None:
+                    continue
+                del running[place]
+                child.kill()
                 with out, err:
                     out.seek(0)
                     err.seek(0)
-                    result = None if process.returncode else json.load(out)
-                    yield place, process.returncode, result, err.read().decode(errors="replace")
+                    result = None if code else json.load(out)
+                    yield place, code, result, err.read().decode(errors="replace")
             time.sleep(0.02)
     finally:
-        for process, *_ in running.values():
-            process.kill()
-            process.wait()
+        for child, *_ in running.values():
+            child.kill()
+
+
+def _run(arguments: list[str], standard_output: int) -> None:
+    """Be the `berth` command, in a child."""
+    os.dup2(standard_output, 1)
+    sys.argv[1:] = arguments
+    sys.exit(main())
 
 
 def _table(rows: Sequence[dict[str, Any]]) -> str:

@@ -43,6 +43,7 @@ MAX_ENVS = 4096
 MAX_BATCHED_ENVS = 65_536
 MAX_WIDTH = 65_536
 USUAL_MAX_STEPS = 27_000  # `eval.max_steps=auto`, unless the env declares a longer limit
+USUAL_EVAL_EVERY = 25_000  # what `eval.every=auto` stands for, at the least
 
 # Each kind of policy, and how the name of SB3's class for it starts.
 POLICY_KINDS = {"mlp": "Mlp", "cnn": "Cnn", "multi_input": "MultiInput", "linear": "Linear"}
@@ -73,6 +74,11 @@ def _or_auto(parser: Parser) -> Parser:
     """Make a parser that reads `auto` as None."""
     parse = either(parser, one_of("auto"))
     return lambda value: None if str(value).lower() == "auto" else parse(value)
+
+
+def _eval_every(value: object) -> int:
+    every = _or_auto(whole(0))(value)
+    return USUAL_EVAL_EVERY if every is None else int(every)
 
 
 def _flag_or(schema: type, key: str) -> Parser:
@@ -241,7 +247,7 @@ class EngineConfig:
 class EvalConfig:
     """The `eval` group: how often the policy is evaluated, and on how many episodes."""
 
-    every: Annotated[CountOrZero, Mark.OPERATIONAL | Mark.SCORING]
+    every: Annotated[int, _eval_every, Mark.OPERATIONAL | Mark.SCORING]
     episodes: Annotated[int, whole(1, 100_000), Mark.EVALUATION]
     max_steps: Annotated[int | None, _or_auto(whole(1)), Mark.EVALUATION]
     deterministic: Annotated[Flag, Mark.EVALUATION]

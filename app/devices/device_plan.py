@@ -66,13 +66,13 @@ class EngineChange:
 
     timesteps: int
     cause: str
-    outcome: str  # ADOPTED, or what it stepped down to: a back end, or "sb3"
+    outcome: str  # ADOPTED, or what it fell back to: a back end, or "sb3"
 
     def __str__(self) -> str:
         outcome = {
             ADOPTED: "The fast engine has adopted the change",
             "sb3": "From here on, stock SB3 trains",
-        }.get(self.outcome, f"The fast engine steps down to plain {self.outcome}")
+        }.get(self.outcome, f"The fast engine falls back to plain {self.outcome}")
         return f"At {self.timesteps:,} steps, {self.cause}. {outcome}."
 
 

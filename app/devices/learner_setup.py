@@ -6,7 +6,7 @@ The choice depends on the config and the kind of policy, never on timing, so tha
 import re
 from dataclasses import dataclass
 
-from ..config.algorithms import Continuous, OffPolicy, RolloutBuffer
+from ..config.algorithms import OffPolicy, RolloutBuffer
 from ..config.schema import Config
 from ..config.suites import is_task, known_policy
 from ..errors import RequestError
@@ -156,8 +156,6 @@ def _not_covered(config: Config) -> str | None:
         return f"{optimizer}'s {', '.join(sorted(unknown))}"
     if isinstance(algo, RolloutBuffer) and algo.rollout_buffer_class:
         return "a rollout buffer of your own"
-    if isinstance(algo, Continuous) and not _plain_activation(config):
-        return f"{policy.activation_fn} in batched critics"
     return None
 
 

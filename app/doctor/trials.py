@@ -43,7 +43,7 @@ def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
         overrides = [*_PPO, on_it, f"env.kwargs.context={'env' in roles}"]
         yield _trial(train, name, gpu, [*overrides, _NO_GRAPHS], roles)
         yield _trial(train, f"{name}, CUDA graphs", gpu, [*overrides, _GRAPHS], roles)
-        # SAC's batched critics use kernels that PPO does not.
+        # SAC's update uses kernels that PPO's does not.
         yield _trial(train, f"{name}, SAC", gpu, [*_SAC, on_it], ["learner"])
 
 
@@ -71,7 +71,7 @@ def judge(
     """Turn a trial's plan.json into a finding.
 
     The processes with those `roles` must have had a context on `gpu` alone, and the others none.
-    A fast engine that stepped down is a warning.
+    A fast engine that fell back is a warning.
     """
     seen = {process["role"]: process["observed"]["contexts"] for process in plan["processes"]}
     wanted = {role: [gpu.uuid] if gpu and role in roles else [] for role in seen}
@@ -81,7 +81,7 @@ def judge(
         )
     if causes := [change["cause"] for change in plan["engine_changes"]]:
         remedy = "Runs will be right, but slower."
-        found = f"it ran there, but the fast engine stepped down ({causes[0]})"
+        found = f"it ran there, but the fast engine fell back ({causes[0]})"
         return Finding(subject, found, "warning", f"{remedy} {_rerun(command)}")
     who = " and ".join("worker" if role == "env" else role for role in roles)
     where = f"the {who} had a context there, and on no other card" if roles else "it trained"

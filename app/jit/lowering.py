@@ -441,7 +441,7 @@ _RULES: dict[str, Rule] = {
 # torch's Python functions cost a third of its operators. These take the same arguments.
 _BINDINGS: dict[str, Callable[..., object]] = {
     **{name: getattr(torch, name) for name in ("_fused_adam_", "_fused_adamw_")},
-    **{name: getattr(torch, name) for name in ("_softmax", "_softmax_backward_data", "logsumexp")},
+    **{name: getattr(torch, name) for name in ("_softmax", "logsumexp")},
     **{name: getattr(torch, name) for name in ("addmm", "baddbmm", "bmm", "mm")},
     **{name: getattr(Tensor, name) for name in ("exponential_", "lerp_", "mul_", "normal_")},
 }

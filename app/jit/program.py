@@ -340,6 +340,8 @@ class Jit:
         kept = [tensor.detach() for tensor in side_effects.tensors]
         side_effects.tensors.clear()  # they hold autograd's graph
         run = replayer(rewritten(operations, [result, *kept]))
+        with contextlib.suppress(CheckFailed):
+            run()  # now, while a replay that fails can still be rolled back
         array = result.numpy()
         arrays = [tensor.numpy() for tensor in kept]
         replays = 0

@@ -95,14 +95,6 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-c", _START.format(module), _PACKAGE_ROOT]
 
 
-def berth_command(*arguments: object) -> list[str]:
-    """Return the command that is `berth` with these arguments, from this copy of Berth."""
-    start = (
-        "import sys; sys.path[0] = sys.argv.pop(1); from berth.cli import main; sys.exit(main())"
-    )
-    return [sys.executable, "-c", start, _PACKAGE_ROOT, *map(str, arguments)]
-
-
 def call_in_child(function: Callable[..., T], *arguments: object, variables: Variables) -> T | None:
     """Call `function` in a throwaway process. Return None if it fails, crashes or hangs."""
     child = Child("probe", variables, function, *arguments)

@@ -23,9 +23,11 @@ _CLASSES = {
 def upgrade_config(values: State, version: int) -> State:
     """Return a stored config in today's format."""
     evaluation = values.get("eval")
-    if version == 1 and isinstance(evaluation, dict) and evaluation.get("max_steps") == 27_000:
-        return values | {"eval": evaluation | {"max_steps": "auto"}}  # that was the default
-    return values
+    if version != 1 or not isinstance(evaluation, dict):
+        return values
+    defaults = {"max_steps": 27_000, "every": 25_000}  # which meant what `auto` now does
+    unset = {key: "auto" for key, default in defaults.items() if evaluation.get(key) == default}
+    return values | {"eval": evaluation | unset}
 
 
 def normalizer_moments(state: State) -> list[State]:

@@ -32,11 +32,11 @@ from ..snapshots.warm_start import copy_warm_start
 from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb
 from .checkpointer import Checkpointer
+from .context import RunContext
 from .health import check_buffer_fits
 from .logger import tracking
 from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, RemoteEvaluator
 from .reset_steps import ReplaceResetSteps
-from .run import RunContext
 from .simulation import SharedEvaluator, Simulation, suggesting_sharing
 from .trainer import Trainer
 
@@ -100,8 +100,9 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         native = config.vecenv.name == "native" and not config.algo.population_based
         if native and bare.get_attr(SPENDS_RESET_STEPS, 0)[0]:
             callbacks.insert(0, ReplaceResetSteps())
+        has_budget = simulates and str(config.written["eval"]["every"]).lower() == "auto"
         evaluation = PeriodicEvaluation(
-            config.eval, folder, tracker, evaluator, interface, simulates
+            config.eval, folder, tracker, evaluator, interface, has_budget
         )
         checkpointer = Checkpointer(run, setup, model, interface, callbacks, [evaluation, metrics])
         parts = tracker, evaluation, checkpointer, placement, Simulation(config, model, run.pool)
@@ -145,7 +146,7 @@ def _set_up_learner(config: Config, run: RunContext, policy: str) -> tuple[Learn
 def _check_engine(
     model: BaseAlgorithm, backend: Backend | None, placement: PlacementMonitor
 ) -> None:
-    """Step down until the engine agrees with SB3 on this device, and record every such change."""
+    """Fall back until the engine agrees with SB3 on this device, and record every such change."""
     if engine := engine_of(model):
         for change in engine.changes:
             placement.note(change)

@@ -18,10 +18,10 @@ from ..envs.interface import TrainingInterface
 from ..errors import BerthError, RequestError, describe
 from ..runs.checkpoints import Checkpoints, State, kept_policy
 from ..runs.run_status import model_timesteps
+from .context import RunContext
 from .exactness import EnvStates, Exactness
 from .health import check_weights
 from .model_state import Logs, Networks, Progress, ReplayBuffer, RngState, Wrappers
-from .run import RunContext
 from .user_state import UsersObjects
 
 log = logging.getLogger(__name__)

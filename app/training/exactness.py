@@ -20,7 +20,7 @@ from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..runs.checkpoints import State
 from ..state.keeper import differing, names_of
-from .run import RunContext
+from .context import RunContext
 
 log = logging.getLogger(__name__)
 

@@ -43,7 +43,7 @@ from ..tracking.tracker import (
     Trackers,
 )
 from ..tracking.wandb import WeightsAndBiases
-from .run import RunContext
+from .context import RunContext
 
 log = logging.getLogger(__name__)
 

@@ -33,7 +33,6 @@ from .health import check_weights
 # Unless another interval is set, evaluation takes one part in this many of a simulator's steps.
 # On a GPU a step of ten envs takes about as long as one of thousands.
 _BUDGET = 20
-USUAL_EVAL_EVERY = 25_000  # as in conf/config.yaml
 
 
 @dataclass(frozen=True)
@@ -77,9 +76,9 @@ class PeriodicEvaluation:
         tracker: Tracker,
         evaluator: Evaluator | None,
         interface: TrainingInterface,
-        simulates: bool,
+        has_budget: bool,
     ) -> None:
-        self._has_budget = simulates and not config.background
+        self._has_budget = has_budget and not config.background
         self._longest = 0  # the steps of the last evaluation's longest episode
         self._config, self._folder, self._tracker = config, folder, tracker
         self._evaluator, self._evaluated_at = evaluator, 0
@@ -95,7 +94,7 @@ class PeriodicEvaluation:
             self._conclude(on_step)
         every, since = self._config.every, model.num_timesteps - self._evaluated_at
         cost = self._longest * model.n_envs if self._has_budget else 0
-        if every == USUAL_EVAL_EVERY and since < _BUDGET * cost:
+        if since < _BUDGET * cost:
             return
         if not self._copy and model.num_timesteps // every > self._evaluated_at // every:
             self._begin(model)

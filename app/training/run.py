@@ -5,8 +5,8 @@ import functools
 import gc
 import logging
 import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from .. import terminal
@@ -27,27 +27,9 @@ from ..runs.folder import RunFolder
 from ..runs.lock import asked_to_stop
 from ..runs.metrics import cut_metrics
 from ..snapshots.choice import CodeInUse
+from .context import RunContext
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RunContext:
-    """What a run has once its processes are started, and before torch is imported."""
-
-    config: Config
-    inventory: Inventory
-    plan: Plan
-    folder: RunFolder
-    code: CodeInUse
-    stop: GracePeriod
-    pool: Pool
-    eval_pool: Callable[[], Pool]  # starts it, unless it has been started
-    checkpoint: State | None  # the one to resume from
-
-    def earlier_files(self) -> OwnFiles:
-        """Return the files that the user's code may have written before this resume, if any."""
-        return OwnFiles.of(self.config) if self.checkpoint else OwnFiles()
 
 
 def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -> float | None:

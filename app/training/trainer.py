@@ -19,10 +19,10 @@ from ..envs.failures import EnvFailed
 from ..errors import BerthError, RequestError
 from ..tracking.tracker import Tracker
 from .checkpointer import Checkpointer
+from .context import RunContext
 from .health import check_losses, check_not_from_nan
 from .learn_steps import Hooks, LearnSteps, has_stock_learn
 from .periodic_evaluation import PeriodicEvaluation
-from .run import RunContext
 from .simulation import Simulation
 
 log = logging.getLogger(__name__)

@@ -121,7 +121,6 @@ def test_the_tape_is_checked_on_a_version_that_the_tests_have_not_seen(monkeypat
         ("ppo box policy.optimizer_class=SGD", "the optimiser SGD"),
         ("ppo box policy.optimizer_kwargs.amsgrad=true", "Adam's amsgrad"),
         ("ppo box algo.rollout_buffer_class=my.Buffer", "a rollout buffer of your own"),
-        ("sac box policy.activation_fn=PReLU", "PReLU in batched critics"),
     ],
 )
 def test_what_is_not_covered_runs_on_sb3_and_says_why(case, why):

@@ -37,7 +37,7 @@ def test_a_change_under_the_engine_is_said_once_and_recorded(berth):
         "        return True\n"
     )
     said = berth.train("callbacks=[meddling.Meddle]")
-    assert (said.stdout.count("has adopted"), said.stderr.count("steps down")) == (1, 1)
+    assert (said.stdout.count("has adopted"), said.stderr.count("falls back")) == (1, 1)
     changes = berth.read("plan.json")["engine_changes"]
     assert [(c["timesteps"], c["outcome"]) for c in changes] == [(6, "adopted"), (40, "eager")]
     assert choices(berth)["backend"] == "eager"

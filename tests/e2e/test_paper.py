@@ -13,7 +13,24 @@ from berth.hydra_adapter.compose import resolved
 from berth.hydra_adapter.more_seeds import StoredJob, added_jobs
 from berth.hydra_adapter.request import CommandLine
 from berth.runs.sb3_file import algorithm_of
-from tests.running import SHORT, weights
+from tests.running import SHORT, assert_all_end, wait_until, weights
+
+
+def test_the_evaluations_of_a_sweep_end_with_their_command(berth):
+    (berth.cwd / "stuck.py").write_text(
+        "import os, pathlib, time, gymnasium\n"
+        "def make():\n"
+        "    while pathlib.Path('stick').exists():\n"
+        "        pathlib.Path(f'stuck-{os.getpid()}').touch()\n"
+        "        time.sleep(0.1)\n"
+        "    return gymnasium.make('CartPole-v1')\n"
+    )
+    berth("-m", *SHORT, "env=stuck:make", "vecenv=dummy", "hydra.sweep.dir=sweep")
+    (berth.cwd / "stick").touch()
+    command = berth.start("evaluate", "sweep")
+    stuck = wait_until(lambda: list(berth.cwd.glob("stuck-*")))
+    command.kill()
+    assert_all_end([int(file.name[6:]) for file in stuck])
 
 
 def test_added_seeds_are_those_of_a_fresh_run_and_the_sweep_is_scored_anew(berth):

@@ -86,6 +86,14 @@ def test_shared_evaluation_has_every_ground_and_puts_the_curriculum_back(berth):
     assert len(later) == 4 and min(later) > first - 0.5
 
 
+@pytest.mark.parametrize(("every", "count"), [("auto", 2), (25000, 4)])
+def test_evaluations_are_spaced_out_only_if_no_spacing_was_asked_for(berth, every, count):
+    sizes = ("vecenv.n_envs=4096", "algo.n_steps=7", "algo.batch_size=28672", "algo.n_epochs=1")
+    task = ("env=my_simulators:Rough", "vecenv=native", "policy.net_arch=[4]", "hydra.run.dir=run")
+    berth(*task, *sizes, f"eval.every={every}", "total_timesteps=110000")
+    assert sum("eval/mean_reward" in row for row in metrics(berth.out)) == count
+
+
 def test_a_simulator_may_change_its_process(berth):
     (berth.cwd / "assets").mkdir()
     task = ("env=my_simulators:Genesis", "env.kwargs.folder=assets", "vecenv=native")

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from berth.jit.errors import NotRecordable
 from berth.jit.lowering import replayer
 from berth.jit.rewriting import rewritten
 from berth.jit.tape import record
@@ -16,6 +17,12 @@ LAYERS = {
     "tanh": lambda x, w, b: x.tanh(),
     "relu": lambda x, w, b: x.relu(),
     "log_softmax": lambda x, w, b: x.log_softmax(1),
+    "softmax": lambda x, w, b: x.softmax(-1),
+    "normalised": lambda x, w, b: x - x.logsumexp(-1, keepdim=True),
+    "less a column": lambda x, w, b: x - x.gather(-1, x.argmin(1, keepdim=True)),
+    "sampled": lambda x, w, b: x + torch.multinomial(x.detach().softmax(1), 1, True),
+    "layer norm": lambda x, w, b: x + torch.nn.functional.layer_norm(x + b, x.shape[1:], eps=1.0),
+    "leaky at random": lambda x, w, b: torch.nn.functional.rrelu(x, training=True),
     "by a column": lambda x, w, b: x * x.sum(1, keepdim=True).tanh(),
     "by a row": lambda x, w, b: x - b,
     "less the best": lambda x, w, b: x - x.detach().amax(1, keepdim=True),
@@ -88,3 +95,36 @@ def test_a_copy_is_kept_where_its_destination_is_read_first():
     source.fill_(1)
     replay()
     assert (earlier.tolist(), kept.tolist()) == ([0] * 3, [2] * 3)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_distribution_of_logits_that_are_not_finite_is_torchs(rows, odd):
+    logits = torch.zeros(rows, 3)
+
+    def step():
+        return torch.cat([logits.softmax(-1), logits.logsumexp(-1, keepdim=True)], 1)
+
+    replay, result = replay_of(step)
+    logits.normal_()[:, 1] = odd
+    replay()
+    expected = step()
+    if odd == np.inf:  # torch gives a whole row of NaN, and one is enough to be refused
+        assert result[:, :3].isnan().any(1).all()
+        result, expected = result[:, 3], expected[:, 3]
+    torch.testing.assert_close(result, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x * x.sum().item(), "read into Python"),
+        (lambda x: x * int(x.argmax()), "read into Python"),
+        (lambda x: x[x > 0], "depends on values"),
+        (lambda x: x.nonzero(), "depends on values"),
+    ],
+)
+def test_what_depends_on_values_is_not_recorded(function, message):
+    with pytest.raises(NotRecordable, match=message):
+        record(lambda: function(torch.ones(3)))

@@ -115,7 +115,7 @@ def test_a_callback_finds_the_model_and_the_normaliser_up_to_date(algo, rollouts
 
 @pytest.mark.parametrize("backend", ["tape", "eager"])
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "sac", "td3"])
-def test_it_learns_there_and_after_stepping_down(algo, backend):
+def test_it_learns_there_and_after_falling_back(algo, backend):
     learner = Learner(f"{algo} ManiSkill env.normalize=true", Backend(backend))
     first = learner.model.policy.parameters_to_vector()
     second = learner.learn(3).policy.parameters_to_vector()
