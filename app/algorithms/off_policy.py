@@ -53,10 +53,7 @@ class OffPolicyEngine(Engine):
     def _acts_fast(self) -> bool:
         if self._watched and self._flat:
             self._set_mode(training=False)  # as `predict` does, whatever a callback has left
-            builds = self._builds
             self.check(updating=False)
-            if self._builds != builds:
-                self._set_mode(training=False)
         return self._flat and self._support.has_stock_predict
 
     def _actions_for(self, observations: Value) -> Array:

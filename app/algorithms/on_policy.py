@@ -46,7 +46,6 @@ class OnPolicyEngine(Engine):
 
     _with_entropy = False
     _is_reached_in_steps = True  # by code of the user's, other than a callback
-    _has_collected = False  # in this call of `learn`
     _expected: tuple[BaseCallback, bool] | None = None  # and whether it is passive
     _stepped: tuple[VecEnv, Callable[[Array], Any] | None] | None = None  # and its quicker step
 
@@ -56,7 +55,6 @@ class OnPolicyEngine(Engine):
 
     def expect(self, callback: BaseCallback) -> None:
         super().expect(callback)
-        self._has_collected = False
         self._is_reached_in_steps = self._reached and _steps_run_users_code(self.model)
         self._expected = callback, is_passive(callback)
         self._stepped = self.model.env, quick_step_for(self.model.env)
@@ -106,11 +104,7 @@ class OnPolicyEngine(Engine):
         model = self.model
         own_infos = getattr(model._update_info_buffer, "__func__", None) is not _UPDATE_INFOS
         watched = self._watched and (own_infos or self._expected != (callback, True))
-        if self._reached or not self._has_collected:  # a module may have been added unseen
-            model.policy.set_training_mode(False)
-        else:
-            self._set_mode(training=False)
-        self._has_collected = self._is_learning
+        self._set_mode(training=False)
         n_steps = 0
         rollout_buffer.reset()
         if model.use_sde:

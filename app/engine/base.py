@@ -25,6 +25,7 @@ from ..learn.steps import GradientStep
 from ..state.users_code import find_users_code
 from .callbacks import has_own_schedule, is_passive
 from .extra_loss import ExtraLoss, Hook, warn_of_unused
+from .modes import TrainingModes
 from .support import Parts, StandIns, Support, guard_gradients, guard_networks, guard_update
 
 log = logging.getLogger(__name__)
@@ -63,8 +64,9 @@ class Engine:
         self._optimizers: list[FlatOptimizer] = []
         self._acting = Guards()
         self._updating = Guards()
+        self._structure = Guards()  # the networks' modules, parameters and hooks
         self._act: Program
-        self._with_modes: list[dict[str, object]] = []  # the attributes of those modules
+        self._modes: TrainingModes | None = None
         self._unchecked = 0
         self._builds = 0
 
@@ -136,13 +138,11 @@ class Engine:
             if self._flat != was_flat:
                 self._build()
         # Where nothing can change the model from here on, no action is preceded by a check.
-        modes = [(attributes, attributes["training"]) for attributes in self._with_modes]
-        for attributes, _ in modes:
-            attributes["training"] = False
+        if self.backend and (change := self._structure.broken(thoroughly=True)):
+            self._take_up(change)
         self._unchecked = _MOST_UNCHECKED
-        self.check(updating=False, thoroughly=True)
-        for attributes, mode in modes:
-            attributes["training"] = mode
+        with self._modes.as_if_acting() if self._modes else contextlib.nullcontext():
+            self.check(updating=False, thoroughly=True)
         self._unchecked = _MOST_UNCHECKED
 
     def update(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
@@ -153,7 +153,8 @@ class Engine:
             self.rebuild()
         if self._flat:
             self._set_mode(training=True)  # as the update's guards expect it
-        if self.check(updating=True, thoroughly=True) and self._can_train():
+        has_steps = not arguments or arguments[0] > 0
+        if self.check(updating=True, thoroughly=True) and has_steps and self._can_train():
             self._is_updating = True
             try:
                 self._train(*arguments)
@@ -177,10 +178,7 @@ class Engine:
         if not (change or updating or self._act.calls):  # a recording has yet to bring its guards
             change = self._structure.broken()
         if change:
-            before = self.backend
-            self.rebuild()
-            if self.backend == before:
-                self._report(change, ADOPTED)
+            self._take_up(change)
         return self.backend is not None
 
     def fall_back(self, backend: Backend | None, cause: str) -> None:
@@ -233,6 +231,12 @@ class Engine:
 
     # Building.
 
+    def _take_up(self, change: str) -> None:
+        before = self.backend
+        self.rebuild()
+        if self.backend == before:
+            self._report(change, ADOPTED)
+
     def _find_extras(self) -> dict[str, ExtraLoss]:
         hooks = (hook for hook in self.hooks if self.heeds_hooks and hook.is_used_by(self.model))
         return {hook.method: ExtraLoss(self.model, hook) for hook in hooks}
@@ -268,6 +272,7 @@ class Engine:
         self._acting = Guards()
         self._updating = Guards()
         self._structure = Guards()
+        self._modes = None
         self.jit.reset(())
         if self.backend is None and not self._is_updating:  # an update that has begun goes on
             return
@@ -275,7 +280,6 @@ class Engine:
         self.jit.reset(parts.networks)
         self.jit.knows_networks = self._flat
         self.jit.validates = not (self.backend and self._support.has_stock_distributions)
-        self._with_modes = _modules_with_modes(self.model.policy) if self._flat else []
         self._prepare()
         if self.backend:
             self._add_guards(parts)
@@ -286,7 +290,11 @@ class Engine:
             guards.require(same_objects(self._read_parts), replaced)
         if self._flat or self.jit.backend.name == "compile":
             guard_networks(self._updating, parts)
-            guard_networks(self._structure if self.jit.backend.records else self._acting, parts)
+            guard_networks(self._structure, parts)
+            if not self.jit.backend.records:
+                guard_networks(self._acting, parts)
+        if self._flat:
+            self._modes = TrainingModes(self.model.policy, self._structure)
         for name in self._support.names_for_acting:
             self._acting.watch(name.namespace, name.name, name.owner)
         guard_update(self._updating, self.model, self.stand_ins, self._support)
@@ -315,14 +323,14 @@ class Engine:
     # An update.
 
     def _set_mode(self, *, training: bool) -> None:
-        if not self._flat:
+        if self._flat and self._modes:
+            self._modes.set(training=training, checks=self._watched)
+        else:
             self.model.policy.set_training_mode(training)
-            return
-        for attributes in self._with_modes:
-            attributes["training"] = training
 
     def _begin_training(self) -> None:
-        self._set_mode(training=True)
+        if not self._flat:
+            self._set_mode(training=True)
         self._ask_schedules()
         if self._watched and has_own_schedule(self.model):
             self.check(updating=True)
@@ -392,16 +400,3 @@ def noise_of(owner: nn.Module) -> list[Place]:
     distribution = vars(owner).get("action_dist")
     names = ("exploration_mat", "exploration_matrices")
     return [(distribution, name) for name in names if hasattr(distribution, name)]
-
-
-def _modules_with_modes(policy: Any) -> list[dict[str, object]]:
-    """Find which modules `set_training_mode` reaches, since it takes as long as a small step."""
-    modules: list[nn.Module] = list(policy.modules())
-    before = [module.training for module in modules]
-    for module in modules:
-        vars(module)["training"] = None
-    policy.set_training_mode(True)
-    reached = [vars(module) for module in modules if module.training is not None]
-    for module, mode in zip(modules, before, strict=True):
-        module.training = mode
-    return reached

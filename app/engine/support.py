@@ -43,9 +43,8 @@ _OF_BUFFERS = (
     *("add", "compute_returns_and_advantage", "get", "sample"),
     *("_get_samples", "_normalize_obs", "_normalize_reward", "swap_and_flatten", "to_torch"),
 )
-# What runs whenever a network is called, or has its mode set.
+# What runs whenever a network is called.
 _CALLING = (nn.Module._wrapped_call_impl, nn.Module._call_impl, nn.Module.__getattr__)
-_SETTING_MODES = ("set_training_mode", "train", "eval")
 
 _tensor_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _chain = itertools.chain.from_iterable
@@ -123,6 +122,7 @@ def guard_update(guards: Guards, model: Any, stand_ins: StandIns, support: Suppo
         guards.watch(name.namespace, name.name, name.owner)
     kind = model.device.type
     precision = same_value(lambda: (torch.is_autocast_enabled(kind), torch.get_default_dtype()))
+    guards.require(torch.is_grad_enabled, "gradients were turned off")
     guards.require(precision, "torch's precision was changed")
     guards.require(lambda: not _not_a_number(model, stand_ins), "a hyperparameter is no number")
 
@@ -141,9 +141,6 @@ def guard_gradients(guards: Guards, parts: Parts) -> None:
 
     guards.require(has_no_new_hook, "a hook was added")
     guards.watch_tensors(parts.tensors)
-    for module in _modules(parts):
-        for name in _SETTING_MODES:
-            guards.watch(vars(module), name, type(module).__name__)
     # Only where SB3 clips them all together, which is where there is one optimiser.
     if len(parts.optimizers) == 1:
         known = set(map(id, stepped))
@@ -164,6 +161,8 @@ def _model_obstacles(model: Any, stand_ins: StandIns) -> Iterator[str]:
         yield f"the model is on {model.device}"
     if torch.is_autocast_enabled(model.device.type) or torch.get_default_dtype() != torch.float32:
         yield "torch computes in another precision"
+    if not torch.is_grad_enabled():
+        yield "gradients are turned off"
     if name := _not_a_number(model, stand_ins):
         yield f"{name} is not a plain number"
 

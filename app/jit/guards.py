@@ -65,6 +65,7 @@ class Guards:
         self._functions: list[FunctionType] = []
         self._codes: list[object] = []
         self._conditions: list[tuple[Callable[[], bool], str]] = []
+        self._orders = _Entries()  # the keys of dicts, since equal dicts may differ in their order
 
     def broken(self, *, thoroughly: bool = False) -> str | None:
         """Say what has changed, or return None. `thoroughly` also checks what rarely does."""
@@ -73,6 +74,8 @@ class Guards:
                 return change
             if not (self._values.are_equal() and self._tensor_values.are_same()):
                 return self._values.first_change() or self._tensor_values.first_change()
+            if not self._orders.are_in_order():
+                return "some modules were put in another order"
             if [*map(type, self._objects)] != self._classes:
                 return "an object's class was changed"
             if thoroughly or self._latest_hook != RemovableHandle.next_id:
@@ -113,6 +116,8 @@ class Guards:
         """Guard all that the trace's functions can read, from their globals and from `roots`."""
         names = trace.names() | _CALLED_UNNAMED
         self._names |= names
+        if self._is_new(torch, "modes"):
+            self.require(same_value(_count_modes), "torch was put in another mode")
         self._unguarded.update((id(vars(owner)), name) for owner, name in unguarded)
         waiting: list[object] = [root for root in roots if root in trace.modules]
         for code, namespace in trace.functions.items():
@@ -207,6 +212,8 @@ class Guards:
             return
         if isinstance(value, dict | list | set) and not _holds_arrays(value):
             self._copied[id(value)] = value
+            if isinstance(value, dict) and len(value) > 1:
+                self._orders.add(holder, key, list(value), label)
             value = dict(value) if isinstance(value, dict) and len(value) < 2 else value.copy()
             if not value and _RARELY_FILLED.fullmatch(str(key)):
                 self._rare_values.add(holder, key, value, label)
@@ -259,6 +266,9 @@ class _Entries:
     def are_equal(self) -> bool:
         return [*map(getitem, self._holders, self._keys)] == self._kept  # type: ignore[arg-type]
 
+    def are_in_order(self) -> bool:
+        return [*map(list, map(getitem, self._holders, self._keys))] == self._kept  # type: ignore[arg-type]
+
     def are_same(self) -> bool:
         return all(map(is_, map(getitem, self._holders, self._keys), self._kept))  # type: ignore[arg-type]
 
@@ -272,6 +282,10 @@ class _Entries:
             except (LookupError, RuntimeError, TypeError, ValueError):
                 return f"{label} was changed"
         return None
+
+
+def _count_modes() -> tuple[int, int]:
+    return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
 
 
 def dict_of(owner: object) -> Namespace:

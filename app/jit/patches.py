@@ -15,8 +15,9 @@ from ..state.users_code import find_users_code, home_of, is_known
 from .guards import dict_of
 
 # The functions that are followed into the functions that they call.
-_FOLLOWED = ("stable_baselines3.", "torch.optim.", "torch.nn.utils.")
+_FOLLOWED = ("stable_baselines3.", "torch._tensor", "torch.optim.", "torch.nn.utils.")
 _LIBRARIES = ("stable_baselines3", "torch")
+_OPERATORS = [f"__{name}__" for name in ("add", "sub", "mul", "truediv", "neg", "pow", "getitem")]
 _MISSING = object()
 
 
@@ -102,3 +103,4 @@ def _named_by(function: FunctionType) -> Iterator[Name]:
     for name in names:
         if callable(getattr(Tensor, name, None)) and not name.startswith("_"):
             yield Name(dict_of(Tensor), name, "Tensor")
+    yield from (Name(dict_of(Tensor), name, "Tensor") for name in _OPERATORS)

@@ -128,6 +128,7 @@ class Jit:
         self.latest: Recording | None = None  # the last one replayed that sets attributes
         self._on_failure = on_failure
         self._programs: list[Program] = []
+        self._trained: list[Tensor] = []
         self._graphs: GraphFamily | None = None
         self._effects: list[Effect] | None = None  # collected during a dry run or a recording
         self._leaves: Mapping[int, Tensor] = {}
@@ -141,6 +142,7 @@ class Jit:
         self.state = [
             t for network in networks for t in (*network.parameters(), *network.buffers())
         ]
+        self._trained = list(dict.fromkeys(each for each in self.state if each.requires_grad))
         self.hyperparameters = Hyperparameters(self.device, self.hyperparameters.values)
 
     def drop_recordings(self) -> None:
@@ -190,7 +192,8 @@ class Jit:
             self.latest = None
         else:
             places = recording.side_effects.places
-            tensors = differentiable(tensors, partial(_tensors_set_by, call_again, places))
+            again = partial(_tensors_set_by, call_again, places)
+            tensors = differentiable(tensors, again, self._trained)
         recording.side_effects.repeat(tensors)
 
     def on_host(self, effect: Effect) -> None:

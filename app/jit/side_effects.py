@@ -100,35 +100,44 @@ class SideEffects:
 
 
 def differentiable(
-    tensors: Sequence[Tensor], compute_again: Callable[[], Sequence[Tensor]]
+    tensors: Sequence[Tensor],
+    compute_again: Callable[[], Sequence[Tensor]],
+    parameters: Sequence[Tensor],
 ) -> Sequence[Tensor]:
     """Return tensors with these values, whose gradients are those of `compute_again`'s results.
 
-    It is called only if a gradient is asked for.
+    It is called only if a gradient by the `parameters` is asked for.
     """
-    anchor = torch.empty(0, device=tensors[0].device, requires_grad=True)
-    results: Sequence[Tensor] = _Recomputed.apply(anchor, compute_again, *tensors)  # type: ignore[no-untyped-call]
+    results: Sequence[Tensor] = _Recomputed.apply(tensors, compute_again, *parameters)  # type: ignore[no-untyped-call]
     return results
 
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, compute_again: Callable[[], Sequence[Tensor]], *tensors: Tensor
+        ctx: Any,
+        tensors: Sequence[Tensor],
+        compute_again: Callable[[], Sequence[Tensor]],
+        *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.compute_again = compute_again
+        ctx.parameters = parameters
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         with torch.enable_grad():
             pairs = zip(ctx.compute_again(), gradients, strict=True)
-            used = [
-                (t, gradient) for t, gradient in pairs if gradient is not None and t.requires_grad
-            ]
-        torch.autograd.backward([t for t, _ in used], [gradient for _, gradient in used])
-        return (None,) * (2 + len(gradients))
+            used = [(t, grad) for t, grad in pairs if grad is not None and t.requires_grad]
+        if not used:
+            return (None,) * (2 + len(ctx.parameters))
+        outputs, by_outputs = zip(*used, strict=True)
+        twice = torch.is_grad_enabled()  # as for a penalty on a gradient
+        found = torch.autograd.grad(
+            outputs, ctx.parameters, by_outputs, create_graph=twice, allow_unused=True
+        )
+        return None, None, *found
 
 
 def _is_object(thing: object) -> bool:

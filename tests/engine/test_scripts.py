@@ -117,6 +117,7 @@ PATCHES = {
     "min": ("SAC TD3", torch, lambda _: torch.max),
     "exp": ("PPO SAC", torch, scaled(0.5)),
     "backward": ("A2C DQN TD3", torch.Tensor, lambda stock: lambda loss: stock(-loss)),
+    "__mul__": ("SAC", torch.Tensor, lambda stock: lambda a, b: stock(stock(a, b), 0.9)),
     "std": ("PPO", torch.Tensor, scaled(3)),
     "step": ("PPO DQN SAC", torch.optim.Adam, every_other),
     "zero_grad": ("PPO A2C TD3", torch.optim.Optimizer, every_other),
@@ -430,6 +431,93 @@ def test_a_kept_distribution_is_the_one_that_acted(algo, env, more):
         return model, [torch.distributions.kl_divergence(each, first) for each in kept]
 
     assert_ends_alike(script)
+
+
+def keep_in_eval_mode(model):
+    for layer in (each for each in model.policy.modules() if isinstance(each, nn.Dropout)):
+        layer.eval()
+        layer.train = lambda mode=True: None
+
+
+def keep_dropout_on(model):
+    stock = nn.Module.train
+    patched = lambda self, mode=True: stock(self, mode or isinstance(self, nn.Dropout))  # noqa: E731
+    mock.patch.object(nn.Module, "train", patched).start()
+
+
+def reorder(model):
+    layers = next(each for each in model.policy.modules() if isinstance(each, nn.Sequential))
+    layers._modules["1"] = layers._modules.pop("1")
+
+
+def negate_backward(model):
+    stock = torch.autograd.backward
+    patched = lambda loss, *more, **named: stock(-loss, *more, **named)  # noqa: E731
+    mock.patch.object(torch.autograd, "backward", patched).start()
+
+
+@pytest.mark.parametrize("change", [keep_in_eval_mode, keep_dropout_on, reorder, negate_backward])
+@pytest.mark.parametrize("algo", ["PPO", "DQN", "TD3"])
+def test_a_callback_may_change_how_the_layers_are_run(algo, change):
+    def script(library):
+        layers = {"net_arch": [8, 8], "activation_fn": nn.ReLU if change is reorder else nn.Dropout}
+        try:
+            return made(library, algo, policy_kwargs=layers).learn(64, At(change, 24))
+        finally:
+            mock.patch.stopall()
+
+    assert_ends_alike(script)
+
+
+def test_a_mode_of_torchs_may_be_entered_after_a_recording():
+    class Halving(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, given=(), named=None):
+            result = function(*given, **named or {})
+            return result / 2 if function is torch.tanh else result
+
+    def script(library):
+        model = made(library, "PPO").learn(32)
+        with Halving():
+            return model.learn(32)
+
+    assert_ends_alike(script)
+
+
+@pytest.mark.parametrize("algo", ["PPO", "SAC"])
+def test_training_without_gradients_raises(algo):
+    def script(library):
+        model = made(library, algo).learn(32)
+        with torch.no_grad():
+            model.learn(32)
+
+    assert_raises_alike(script)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("algo", ["DQN", "SAC", "TD3"])
+def test_an_update_may_have_no_steps(algo):
+    def script(library):
+        model = made(library, algo).learn(32)
+        model.train(0, 8)
+        return model.learn(16)
+
+    assert_ends_alike(script)
+
+
+def test_an_extra_loss_may_penalise_a_gradient_of_the_latest_distribution():
+    class Penalised(berth.PPO):
+        def extra_loss(self, batch):
+            entropy = self.policy.action_dist.entropy().mean()
+            weight = self.policy.action_net.weight
+            [gradient] = torch.autograd.grad(entropy, weight, create_graph=True)
+            return 100 * gradient.square().sum()
+
+    def script(library):
+        model = made(berth, "PPO", kind=Penalised)
+        model.fast_engine.start(program.Backend("tape") if library is berth else None)
+        return model.learn(64)
+
+    assert assert_ends_alike(script).fast_engine.backend.name == "tape"
 
 
 def test_a_change_that_the_guards_miss_stops_training(monkeypatch):
