@@ -1,7 +1,6 @@
 """Capture a tensor function as a CUDA graph."""
 
 import contextlib
-import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +8,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from .tracing import gc_disabled
 
 T = TypeVar("T")
 
@@ -44,7 +45,8 @@ class GraphFamily:
         self._stream.wait_stream(main)
         number = len(self._graphs)
         try:
-            with torch.cuda.stream(self._stream), _gc_disabled():
+            # Collecting an older graph would spoil the capture.
+            with torch.cuda.stream(self._stream), gc_disabled():
                 # Libraries and the compiler set themselves up in their first calls, which cannot
                 # be captured.
                 for _ in range(_WARM_UPS):
@@ -99,15 +101,3 @@ def fresh_leaves(networks: Sequence[nn.Module]) -> Iterator[Mapping[int, Tensor]
     finally:
         for owner, name, parameter in places:
             owner[name] = parameter
-
-
-@contextlib.contextmanager
-def _gc_disabled() -> Iterator[None]:
-    """Pause garbage collection, since destroying an older graph would spoil a capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -27,7 +27,7 @@ Container = dict[object, object] | list[object] | tuple[object, ...]
 
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
-_CALLED_UNNAMED = {"__call__", "__getattr__", "__getitem__", "__init__", "__iter__"}
+_CALLED_UNNAMED = {"__call__", "__getattr__", "__getitem__", "__iter__"}
 _NOT_READ = {"__class__", "__dict__", "__doc__", "__name__"}
 # Empty ones are checked only thoroughly, or once torch has numbered a new hook.
 _RARELY_FILLED = re.compile("_buffers|_parameters|_.*_hooks.*")
@@ -99,7 +99,8 @@ class Guards:
         """Guard a name in a dict: its value, or that it has none."""
         self._names.add(name)
         if name in namespace:
-            self._watch_value(namespace, name, f"{owner}.{name}")
+            if self._is_new(namespace, name):  # not what it holds: libraries add to their lists
+                self._values.add(namespace, name, namespace[name], f"{owner}.{name}")
         else:
             self._watch_size(namespace, owner, is_namespace=True)
 
@@ -115,6 +116,8 @@ class Guards:
     ) -> None:
         """Guard all that the trace's functions can read, from their globals and from `roots`."""
         names = trace.names() | _CALLED_UNNAMED
+        if trace.codes is not None:  # constructors count only where it is known which ones ran
+            names.add("__init__")
         self._names |= names
         if self._is_new(torch, "modes"):
             self.require(same_value(_count_modes), "torch was put in another mode")
@@ -241,7 +244,7 @@ class Guards:
             if about.keys is None:
                 return f"{about.label} was changed"
             for name in about.keys.symmetric_difference(map(str, held)):
-                is_read = name in self._names or (name.startswith("__") and name not in _CACHES)
+                is_read = name in self._names or (name.endswith("__") and name not in _CACHES)
                 if is_read and (id(held), name) not in self._unguarded:
                     return f"{about.label}.{name} was replaced"
             self._sizes[index] = len(held)

@@ -1,6 +1,7 @@
 """Note the Python functions that run in a block, and stop at any that a recording cannot repeat."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -65,16 +66,31 @@ def tracing() -> Iterator[Trace]:
     earlier = sys.getprofile()
     sys.setprofile(on_event)
     try:
-        yield trace
+        with gc_disabled():  # or a finaliser would be taken for the networks' code
+            yield trace
+        if sys.getprofile() is not on_event:  # Python removes it once it has raised
+            raise NotRecordable("code that Berth does not know ran in the networks")
     finally:
         sys.setprofile(earlier if callable(earlier) else None)
         getattr(earlier, "enable", bool)()  # cProfile's
 
 
+@contextlib.contextmanager
+def gc_disabled() -> Iterator[None]:
+    """Pause garbage collection."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _is_guarded(frame: FrameType) -> bool:
     home = home_of_globals(frame.f_globals)
     if not is_known(home):
-        if frame.f_code.co_name == "__del__":  # the garbage collector's doing
+        if frame.f_code.co_name == "__del__":  # of something that was dropped meanwhile
             return False
         raise NotRecordable(f"{_place(frame)} may not do the same thing on every call")
     if home in _COMPILERS and frame.f_code.co_name in ("__call__", "compile_wrapper"):

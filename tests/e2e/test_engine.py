@@ -56,9 +56,9 @@ def test_when_torch_cannot_use_the_card_auto_trains_as_it_would_on_the_cpu(berth
 def test_an_engine_that_disagrees_with_sb3_is_replaced_by_it(berth):
     (berth.cwd / "broken.py").write_text(
         "import my_envs\n"
-        "from berth.algorithms.ppo import PPOEngine\n"
+        "from berth.learn import ppo\n"
         "import berth.algorithms.startup_check as check\n"
-        "PPOEngine._total_loss = lambda self, policy, entropy, value: policy - value\n"
+        "ppo.total_loss = lambda hyper, policy, value, entropy: policy - value\n"
         "check.needs_check = lambda backend, device: True  # as on a GPU\n"
     )
     assert "stock SB3 trains" in berth.train("env=broken:Shapes-v0", "vecenv=dummy").stderr
