@@ -153,8 +153,8 @@ class Engine:
             self.rebuild()
         if self._flat:
             self._set_mode(training=True)  # as the update's guards expect it
-        has_steps = not arguments or arguments[0] > 0
-        if self.check(updating=True, thoroughly=True) and has_steps and self._can_train():
+        is_usual = torch.is_grad_enabled() and (not arguments or arguments[0] > 0)  # steps
+        if self.check(updating=True, thoroughly=True) and is_usual and self._can_train():
             self._is_updating = True
             try:
                 self._train(*arguments)

@@ -122,7 +122,6 @@ def guard_update(guards: Guards, model: Any, stand_ins: StandIns, support: Suppo
         guards.watch(name.namespace, name.name, name.owner)
     kind = model.device.type
     precision = same_value(lambda: (torch.is_autocast_enabled(kind), torch.get_default_dtype()))
-    guards.require(torch.is_grad_enabled, "gradients were turned off")
     guards.require(precision, "torch's precision was changed")
     guards.require(lambda: not _not_a_number(model, stand_ins), "a hyperparameter is no number")
 
@@ -161,8 +160,6 @@ def _model_obstacles(model: Any, stand_ins: StandIns) -> Iterator[str]:
         yield f"the model is on {model.device}"
     if torch.is_autocast_enabled(model.device.type) or torch.get_default_dtype() != torch.float32:
         yield "torch computes in another precision"
-    if not torch.is_grad_enabled():
-        yield "gradients are turned off"
     if name := _not_a_number(model, stand_ins):
         yield f"{name} is not a plain number"
 

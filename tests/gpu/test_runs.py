@@ -32,7 +32,8 @@ def test_it_trains_on_the_card(berth, last, name):
     berth(*RUNS[name].split(), *SHORT, f"device={last.uuid}")
     plan = berth.read("plan.json")
     contexts = {p["name"]: p["observed"]["contexts"] for p in plan["processes"]}
-    assert contexts.pop("eval worker", []) == []  # of an env that uses no GPU
+    # Only that env computes on the card.
+    assert contexts.pop("eval worker", []) == ([last.uuid] if name == "batched" else [])
     assert list(contexts.values()) == [[last.uuid]] * (2 if name == "remote evaluator" else 1)
     assert plan["engine_changes"] == []
     if name not in ("masks", "recurrent"):
