@@ -64,15 +64,15 @@ def tracing() -> Iterator[Trace]:
             raise NotRecordable(f"{_place(frame)} reads a tensor's value into Python")
 
     earlier = sys.getprofile()
-    sys.setprofile(on_event)
-    try:
-        with gc_disabled():  # or a finaliser would be taken for the networks' code
+    with gc_disabled():  # or a finaliser would be taken for the networks' code
+        sys.setprofile(on_event)
+        try:
             yield trace
-        if sys.getprofile() is not on_event:  # Python removes it once it has raised
-            raise NotRecordable("code that Berth does not know ran in the networks")
-    finally:
-        sys.setprofile(earlier if callable(earlier) else None)
-        getattr(earlier, "enable", bool)()  # cProfile's
+            if sys.getprofile() is not on_event:  # Python removes it once it has raised
+                raise NotRecordable("code that Berth does not know ran in the networks")
+        finally:
+            sys.setprofile(earlier if callable(earlier) else None)
+            getattr(earlier, "enable", bool)()  # cProfile's
 
 
 @contextlib.contextmanager

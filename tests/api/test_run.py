@@ -43,6 +43,7 @@ def test_normalisation_and_stacking_are_inside(case, tmp_path):
     assert ends
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 cannot read the pickles of NumPy 2")
 def test_it_reads_the_releases_folders(tmp_path):
     for name in ("format-1-td3", "format-1-sweep"):
         shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path / name)
