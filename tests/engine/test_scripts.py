@@ -148,6 +148,7 @@ PATCHES = {
 @pytest.mark.parametrize(
     ("name", "algo"), [(name, algo) for name, row in PATCHES.items() for algo in row[0].split()]
 )
+@pytest.mark.slow
 def test_a_patch_of_sb3_or_torch_takes_effect(name, algo, step):
     _, owner, replace = PATCHES[name]
 
@@ -327,6 +328,7 @@ def shrink(model):
 
 @pytest.mark.parametrize("change", [set_rate, set_numbers, freeze, shrink])
 @pytest.mark.parametrize("algo", ALL)
+@pytest.mark.slow
 def test_a_buffer_may_change_the_model_within_an_update(algo, change):
     class Rollouts(buffers.RolloutBuffer):
         def get(self, batch_size=None):
@@ -388,6 +390,7 @@ class Caller:
 
 @pytest.mark.parametrize("place", ["writer", "wrapper", "schedule", "class", "callback"])
 @pytest.mark.parametrize("algo", ALL)
+@pytest.mark.slow
 def test_code_of_the_users_sees_what_sb3_shows_wherever_it_hangs(algo, place):
     def script(library):
         look = Caller(seen := [])
