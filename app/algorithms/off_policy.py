@@ -63,7 +63,7 @@ class OffPolicyEngine(Engine):
             self.jit.show_side_effects()
         if not isinstance(model.action_space, spaces.Box):
             return actions
-        if not self._checks_at_once and np.isnan(actions).any():
+        if not self._on_cpu and np.isnan(actions).any():
             self._validate()
         actions = actions.reshape(-1, *model.action_space.shape)
         if model.policy.squash_output:

@@ -46,7 +46,7 @@ class OnPolicyEngine(Engine):
 
     _with_entropy = False
     _is_reached_in_steps = True  # by code of the user's, other than a callback
-    _expected: tuple[BaseCallback, bool] | None = None  # and whether it is passive
+    _passive_callback: BaseCallback | None = None
     _stepped: tuple[VecEnv, Callable[[Array], Any] | None] | None = None  # and its quicker step
 
     def parts(self) -> Parts:
@@ -56,7 +56,7 @@ class OnPolicyEngine(Engine):
     def expect(self, callback: BaseCallback) -> None:
         super().expect(callback)
         self._is_reached_in_steps = self._reached and _steps_run_users_code(self.model)
-        self._expected = callback, is_passive(callback)
+        self._passive_callback = callback if is_passive(callback) else None
         self._stepped = self.model.env, quick_step_for(self.model.env)
 
     def _read_parts(self) -> Sequence[object]:
@@ -80,7 +80,6 @@ class OnPolicyEngine(Engine):
         policy = self.model.policy
         is_plain = type(self.model.rollout_buffer) in (RolloutBuffer, DictRolloutBuffer)
         self._stock_buffer = is_plain and bool(self.backend) and self._support.has_stock_buffer
-        self._on_cpu = self.model.device.type == "cpu"
         acting = partial(_checked, jit.compiled(partial(act, policy)))
         self._act = jit.program(acting, self._acting, input_attributes=noise_of(policy))
         self._value = jit.program(partial(_values_of, policy), self._acting)
@@ -103,7 +102,7 @@ class OnPolicyEngine(Engine):
         """
         model = self.model
         own_infos = getattr(model._update_info_buffer, "__func__", None) is not _UPDATE_INFOS
-        watched = self._watched and (own_infos or self._expected != (callback, True))
+        watched = self._watched and (own_infos or callback is not self._passive_callback)
         self._set_mode(training=False)
         n_steps = 0
         rollout_buffer.reset()

@@ -55,6 +55,8 @@ class Engine:
         self.heeds_hooks = True
         self.collector: Any = None  # collects in its place, if the envs' tensors are on its device
         self.jit = Jit(model.device, lambda cause: self.fall_back(Backend(), cause))
+        # There a program notices a NaN itself. On a GPU that would wait for the device.
+        self._on_cpu = model.device.type == "cpu"
         self._extras: Mapping[str, ExtraLoss] = {}
         self._flat = False  # whether `FlatOptimizer` takes the gradient steps, or torch's own
         self._is_learning = False
@@ -153,7 +155,8 @@ class Engine:
             self.rebuild()
         if self._flat:
             self._set_mode(training=True)  # as the update's guards expect it
-        is_usual = torch.is_grad_enabled() and (not arguments or arguments[0] > 0)  # steps
+        has_steps = not arguments or arguments[0] > 0
+        is_usual = has_steps and torch.is_grad_enabled()
         if self.check(updating=True, thoroughly=True) and is_usual and self._can_train():
             self._is_updating = True
             try:
@@ -199,7 +202,7 @@ class Engine:
             logger.record(f"train/{name}", value)
         logger.record("train/n_updates", self.model._n_updates, exclude="tensorboard")
         losses = (value for name, value in metrics.items() if name.endswith("loss"))
-        if not self._checks_at_once and any(map(math.isnan, losses)):
+        if not self._on_cpu and any(map(math.isnan, losses)):
             self._validate()
 
     # What each algorithm has.
@@ -382,11 +385,6 @@ class Engine:
         for optimizer in sorted(self._optimizers, key=lambda each: each.stepped_at):
             if optimizer.stepped_at:
                 optimizer.expose_gradients()
-
-    @property
-    def _checks_at_once(self) -> bool:
-        """Whether a program notices a NaN itself. On a GPU that would wait for the device."""
-        return bool(self.model.device.type == "cpu")
 
     def _validate(self) -> None:
         """After a NaN, call the policy as SB3 does, so that torch raises where it would there."""

@@ -10,8 +10,7 @@ from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 from ..state.users_code import find_users_code
 from .support import own_methods
 
-SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
-_OF_UPDATES = SCHEDULES[:3]
+_SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf")  # those that an update asks
 _STOCK_SCHEDULES = (ConstantSchedule, LinearSchedule, type(None))
 _UPDATE_RATE = BaseAlgorithm._update_learning_rate
 _PASSIVE = (
@@ -48,7 +47,7 @@ def has_own_schedule(model: Any) -> bool:
     """Say whether setting an update's rate or its clip ranges may run code of the user's."""
     if type(model)._update_learning_rate is not _UPDATE_RATE:
         return True
-    for name in _OF_UPDATES:
+    for name in _SCHEDULES:
         schedule = getattr(model, name, None)
         if type(getattr(schedule, "value_schedule", schedule)) not in _STOCK_SCHEDULES:
             return True

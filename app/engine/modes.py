@@ -31,7 +31,7 @@ class TrainingModes:
         for module in modules:
             for method in _SETTING:
                 structure.watch(vars(module), method, type(module).__name__)
-        with self._all_set_to(None):
+        with _modes_set_to(None, list(map(vars, modules))):
             policy.set_training_mode(True)
             self._flags = [vars(module) for module in modules if module.training is not None]
 
@@ -43,25 +43,19 @@ class TrainingModes:
         for attributes in self._flags:
             attributes["training"] = training
 
-    @contextlib.contextmanager
-    def as_if_acting(self) -> Iterator[None]:
+    def as_if_acting(self) -> contextlib.AbstractContextManager[None]:
         """Have the flags read as they do in a rollout, within the block."""
-        modes = [(attributes, attributes["training"]) for attributes in self._flags]
-        for attributes in self._flags:
-            attributes["training"] = False
-        try:
-            yield
-        finally:
-            for attributes, mode in modes:
-                attributes["training"] = mode
+        return _modes_set_to(False, self._flags)
 
-    @contextlib.contextmanager
-    def _all_set_to(self, mode: bool | None) -> Iterator[None]:
-        modes = [(vars(module), module.training) for module in self._policy.modules()]
-        for attributes, _ in modes:
-            attributes["training"] = mode
-        try:
-            yield
-        finally:
-            for attributes, before in modes:
-                attributes["training"] = before
+
+@contextlib.contextmanager
+def _modes_set_to(mode: bool | None, modules: list[dict[str, object]]) -> Iterator[None]:
+    """Set the flag in each module's attributes, within the block."""
+    before = [attributes["training"] for attributes in modules]
+    for attributes in modules:
+        attributes["training"] = mode
+    try:
+        yield
+    finally:
+        for attributes, earlier in zip(modules, before, strict=True):
+            attributes["training"] = earlier

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..state.code import package_of
+from ..state.kinds import is_mutable_class
 from .tracing import Trace
 
 Namespace = Mapping[str, object]
@@ -25,8 +26,6 @@ Place = tuple[object, str]  # an object, and the name of one of its attributes
 
 Container = dict[object, object] | list[object] | tuple[object, ...]
 
-_HEAP_TYPE = 1 << 9
-_IMMUTABLE_TYPE = 1 << 8
 _CALLED_UNNAMED = {"__call__", "__getattr__", "__getitem__", "__iter__"}
 _NOT_READ = {"__class__", "__dict__", "__doc__", "__name__"}
 # Empty ones are checked only thoroughly, or once torch has numbered a new hook.
@@ -166,12 +165,9 @@ class Guards:
                 self._codes.append(_code_and_defaults(thing))
             return ()
         if isinstance(thing, type):
-            is_patchable = thing.__flags__ & _HEAP_TYPE and not thing.__flags__ & _IMMUTABLE_TYPE
-            return (
-                [*thing.__bases__, *self._watch_attributes(thing, names, trace)]
-                if is_patchable
-                else ()
-            )
+            if not is_mutable_class(thing):
+                return ()
+            return [*thing.__bases__, *self._watch_attributes(thing, names, trace)]
         if isinstance(thing, Tensor):
             return [type(thing)]
         if package_of(type(thing).__module__) == "berth" or not hasattr(thing, "__dict__"):

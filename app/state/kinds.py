@@ -118,13 +118,17 @@ def partial_of(function: Any, given: tuple[Any, ...], named: Any) -> Any:
     return functools.partial(function, *given, **dict(named))
 
 
+def is_mutable_class(kind: type) -> bool:
+    """Say whether a class's attributes can be set, as those of any written in Python can."""
+    return bool(kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE)
+
+
 @functools.cache
 def native_base(kind: type) -> type:
     """Return the nearest of a class's bases that is not written in Python."""
     for base in kind.__mro__:
         has_own_new = isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-        in_python = base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
-        if has_own_new or not in_python:
+        if has_own_new or not is_mutable_class(base):
             return base
     return object
 
