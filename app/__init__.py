@@ -6,18 +6,19 @@ Importing this loads neither torch nor Hydra: each name is loaded when it is fir
 import importlib
 from typing import TYPE_CHECKING
 
-from .errors import BerthError
+from .errors import BerthError, check_extra
 
 if TYPE_CHECKING:
-    from .algorithms.a2c import A2C
-    from .algorithms.dqn import DQN
-    from .algorithms.ppo import PPO
-    from .algorithms.sac import SAC
-    from .algorithms.td3 import DDPG, TD3
     from .api.run import Run
     from .api.starting import sweep, train
     from .devices.placement import use_device
     from .envs.subproc import SubprocVecEnv
+    from .sb3.a2c import A2C
+    from .sb3.dqn import DQN
+    from .sb3.maskable_ppo import MaskablePPO as MaskablePPO
+    from .sb3.ppo import PPO
+    from .sb3.sac import SAC
+    from .sb3.td3 import DDPG, TD3
 
 __all__ = [
     "A2C",
@@ -35,12 +36,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "A2C": "algorithms.a2c",
-    "DDPG": "algorithms.td3",
-    "DQN": "algorithms.dqn",
-    "PPO": "algorithms.ppo",
-    "SAC": "algorithms.sac",
-    "TD3": "algorithms.td3",
+    "A2C": "sb3.a2c",
+    "DDPG": "sb3.td3",
+    "DQN": "sb3.dqn",
+    "MaskablePPO": "sb3.maskable_ppo",  # it needs an extra, so `import *` leaves it out
+    "PPO": "sb3.ppo",
+    "SAC": "sb3.sac",
+    "TD3": "sb3.td3",
     "Run": "api.run",
     "SubprocVecEnv": "envs.subproc",
     "sweep": "api.starting",
@@ -53,6 +55,8 @@ if not TYPE_CHECKING:  # or type checkers would accept any name at all
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'berth' has no attribute {name!r}")
+        if name not in __all__:
+            check_extra(f"berth.{name}", "contrib", "sb3_contrib")
         return getattr(importlib.import_module(f"berth.{_HOMES[name]}"), name)
 
 

@@ -15,12 +15,12 @@ from stable_baselines3.common.logger import Logger
 
 from benchmarks.configs import config_for
 from benchmarks.workloads import WORKLOADS
-from berth.algorithms.accelerated import engine_of
-from berth.algorithms.build import build_model
-from berth.algorithms.compatibility import choose_policy
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import vec_env_over
 from berth.jit.program import Backend
+from berth.sb3.algorithm import engine_of
+from berth.sb3.build import build_model
+from berth.sb3.compatibility import choose_policy
 
 CONTENDERS = {
     "sb3": None,

@@ -10,11 +10,11 @@ from stable_baselines3.common.logger import Logger
 
 from benchmarks.configs import config_for, plan_for
 from benchmarks.workloads import WORKLOADS, Workload
-from berth.algorithms.accelerated import engine_of
-from berth.algorithms.build import build_model, set_up_torch
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import vec_env_over
 from berth.jit.program import Backend
+from berth.sb3.algorithm import engine_of
+from berth.sb3.build import build_model, set_up_torch
 from berth.terminal import columns
 
 _A2C = Workload("a2c", "CartPole-v1", 1, 200, 6000, 0, {"ent_coef": 0.01})

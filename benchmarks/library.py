@@ -21,7 +21,7 @@ def script_speed(kind: str, name: str) -> float:
     import torch
     from stable_baselines3.common.env_util import make_vec_env
 
-    from berth.algorithms.ppo import PPO
+    from berth.sb3.ppo import PPO
 
     class Consistent(PPO):  # type: ignore[misc]
         def extra_loss(self, batch: Any) -> Any:

@@ -17,13 +17,13 @@ import yaml
 from hydra.types import RunMode
 from rl_zoo3 import exp_manager
 
-from berth.algorithms.build import algorithm_class, sb3_arguments
 from berth.config.algorithms import ALGOS
 from berth.config.rules import checked_config
 from berth.config.schema import Config, Normalize
 from berth.config.suites import suite_of
 from berth.errors import RequestError
 from berth.hydra_adapter.compose import resolved, start_hydra
+from berth.sb3.build import algorithm_class, sb3_arguments
 
 ENVS: Any = SimpleNamespace(action_space=gym.spaces.Box(-1, 1, (1,)))
 STAND_INS = {"atari": "ALE/Pong-v5", "default": "Unlisted-v0"}

@@ -2,10 +2,6 @@
 
 import functools
 
-from berth.algorithms.build import build_model
-from berth.algorithms.compatibility import choose_policy
-from berth.algorithms.loading import load_file, load_saved
-from berth.algorithms.saving import policy_files
 from berth.cli.saved_policy import read_request
 from berth.config.rules import checked_config
 from berth.devices.allocation import allocate, request_devices
@@ -21,6 +17,10 @@ from berth.evaluation.onnx_export import export
 from berth.hydra_adapter.compose import resolved
 from berth.hydra_adapter.request import CommandLine
 from berth.runs.checkpoints import Checkpoints
+from berth.sb3.build import build_model
+from berth.sb3.compatibility import choose_policy
+from berth.sb3.loading import load_file, load_saved
+from berth.sb3.saving import policy_files
 from tests.simgpu import card
 
 OPEN_POOLS = []  # closed after each test

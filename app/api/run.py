@@ -17,10 +17,10 @@ from ..runs.metrics import METRICS
 from ..runs.run_status import status_in_sweep
 
 if TYPE_CHECKING:
-    from ..algorithms.loading import SavedModel
     from ..config.schema import Config
     from ..envs.api import Env
     from ..evaluation.trained_policy import TrainedPolicy
+    from ..sb3.loading import SavedModel
 
 
 class Values(dict[str, Any]):
@@ -109,12 +109,12 @@ class Run:
         self, model: str | int, device: str, *, makes_env: bool
     ) -> Iterator[tuple["SavedModel", "Config"]]:
         """Within the block the run's own modules are found, and no global generator is used up."""
-        from ..algorithms.loading import load_saved
-        from ..algorithms.torch_device import checked_device
         from ..config.rules import checked_config
         from ..config.schema import with_folder
-        from ..engine.rng import separate_rng
         from ..hydra_adapter.job_settings import look_where_it_ran
+        from ..jit.rng import separate_rng
+        from ..sb3.loading import load_saved
+        from ..sb3.torch_device import checked_device
 
         values = with_folder(self._stored(), self.path)
         # Only an env needs the variables that the config refers to.

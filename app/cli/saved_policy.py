@@ -34,7 +34,7 @@ from ..runs.folder import RECORD
 from ..runs.journal import JOURNAL
 
 if TYPE_CHECKING:
-    from ..algorithms.loading import SavedModel
+    from ..sb3.loading import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -170,8 +170,8 @@ def loaded(saved: SavedPolicy) -> Iterator[tuple["SavedModel", Pool, PlacementMo
         log.warning("%s", warning)
     count = config.vecenv.n_envs
     with start_pool(config, count, plan.workers, training=False, cores=allocation.cores) as pool:
-        from ..algorithms.build import set_up_torch  # only now, since torch must wait for the mask
-        from ..algorithms.loading import load_file, load_saved
+        from ..sb3.build import set_up_torch  # only now, since torch must wait for the mask
+        from ..sb3.loading import load_file, load_saved
 
         placement = PlacementMonitor(plan, setup, inventory.gpus, [pool.observe])
         device = set_up_torch(plan.learner, setup)

@@ -123,7 +123,7 @@ class Algo:
 
     # Its class in SB3 or in sb3-contrib.
     target: ClassVar[str]
-    # Its class on the fast engine, under berth.algorithms, if it has one.
+    # Its class on the fast engine, under berth.sb3, if it has one.
     fast_class: ClassVar[str | None] = None
     # The Gymnasium spaces that it can act in.
     actions: ClassVar[Names] = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
@@ -322,6 +322,7 @@ class MaskablePpo(Clipped, RolloutBuffer):
     """PPO that never picks an action which the env has masked."""
 
     target = "sb3_contrib.MaskablePPO"
+    fast_class = "maskable_ppo.MaskablePPO"
     uses_masks = True
     policy_keys = ("share_features_extractor", "ortho_init")
     actions = ("Discrete", "MultiDiscrete", "MultiBinary")

@@ -130,11 +130,10 @@ class BatchedEnvs(ResumableBatch):
             return "the envs do not reset in the step that ends their episodes"
         return None
 
-    def as_simulator(self, latest: Any) -> Any:
-        """Return it as a `Simulator`. `latest` are its observations, as tensors on its device."""
-        from ..simulators.torch_envs import FiveValues
-
-        return self.simulator or FiveValues(self._inner.env, latest)
+    @property
+    def bare(self) -> Vector:
+        """The vector env itself, which gives its own kind of arrays."""
+        return self._inner.env
 
     @property
     def device(self) -> Any:

@@ -13,7 +13,6 @@ import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 
 from ..config.schema import USUAL_MAX_STEPS, Config
-from ..engine.rng import separate_rng
 from ..envs.arrays import Array
 from ..envs.infos import INFO, SUCCESS, Info
 from ..envs.interface import Interface
@@ -24,6 +23,7 @@ from ..envs.time_limits import declared_limit
 from ..envs.vecenv import MaskedVecEnv, is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..envs.wrappers import MASKS
+from ..jit.rng import separate_rng
 from ..runs.metrics import EVAL_RETURN
 from .video import recording_video, render_frame
 

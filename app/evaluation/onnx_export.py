@@ -16,7 +16,6 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from ..algorithms.loading import SavedModel
 from ..config.schema import Config
 from ..envs.arrays import Array, copy_of
 from ..envs.protocols import Pool
@@ -26,6 +25,7 @@ from ..envs.vecenv import OUT_OF_REACH
 from ..envs.wrappers import MASKS
 from ..errors import RequestError, describe
 from ..runs.replacing import MARK
+from ..sb3.loading import SavedModel
 from ..state.code import is_library
 from ..terminal import columns
 from .episodes import EvaluationEnvs

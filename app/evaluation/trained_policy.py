@@ -9,8 +9,6 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from stable_baselines3.common.vec_env import VecEnv
 
-from ..algorithms.loading import SavedModel
-from ..algorithms.observation_groups import unseen_by_actor
 from ..config.schema import Config
 from ..envs.api import Env
 from ..envs.arrays import Array, Space
@@ -18,7 +16,9 @@ from ..envs.spaces import parts, parts_of
 from ..envs.vec_wrappers import rounded
 from ..envs.wrappers import MASKS
 from ..errors import RequestError
-from ..jit.transfer import tree_map
+from ..sb3.loading import SavedModel
+from ..sb3.observation_groups import unseen_by_actor
+from ..trees import tree_map
 from .inside import InsideWrappers, Pipeline, goes_inside
 from .single_env import single_env
 

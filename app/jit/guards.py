@@ -7,6 +7,7 @@ globals, and in the objects and classes that the networks lead to.
 import functools
 import gc
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, getitem, is_
@@ -40,14 +41,16 @@ class _Size:
     """A dict or a list, as it was. A new key in an object's or a class's dict may be harmless."""
 
     label: str
-    keys: frozenset[str] | None  # None for a container, where every change counts
+    keys: frozenset[str]
+    names: Collection[str] | None  # the keys that matter; None for a container, where all do
 
 
 class Guards:
     """What some recordings depend on. The checks loop in C, since they run at every step."""
 
     def __init__(self) -> None:
-        self._names: set[str] = set()
+        self._names: set[str] = set()  # that the traced functions may read, from any object
+        self._absent: defaultdict[int, set[str]] = defaultdict(set)  # by the id of a dict
         self._unguarded: set[tuple[int, str]] = set()  # by the id of an object's dict
         self._copied: dict[int, object] = {}  # the containers that are compared with a copy
         self._known: set[tuple[int, object]] = set()
@@ -96,12 +99,12 @@ class Guards:
 
     def watch(self, namespace: Namespace, name: str, owner: str) -> None:
         """Guard a name in a dict: its value, or that it has none."""
-        self._names.add(name)
         if name in namespace:
             if self._is_new(namespace, name):  # not what it holds: libraries add to their lists
                 self._values.add(namespace, name, namespace[name], f"{owner}.{name}")
         else:
-            self._watch_size(namespace, owner, is_namespace=True)
+            self._absent[id(namespace)].add(name)
+            self._watch_size(namespace, owner, self._absent[id(namespace)])
 
     def watch_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Guard the tensors' memory, shapes, dtypes and `requires_grad`."""
@@ -180,7 +183,7 @@ class Guards:
     def _watch_attributes(self, owner: object, names: set[str], trace: Trace) -> list[object]:
         namespace = dict_of(owner)
         label = (owner if isinstance(owner, type) else type(owner)).__name__
-        self._watch_size(namespace, label, is_namespace=True)
+        self._watch_size(namespace, label, self._names)
         found = []
         for name in names & namespace.keys() - _NOT_READ:
             if (id(namespace), name) not in self._unguarded and not trace.leaves_out(
@@ -193,7 +196,7 @@ class Guards:
     def _watch_container(self, held: Container, names: set[str], trace: Trace) -> list[object]:
         entries = list(held.items() if isinstance(held, dict) else enumerate(held))
         if not isinstance(held, tuple) and id(held) not in self._copied:
-            self._watch_size(held, "a list of parameters", is_namespace=False)
+            self._watch_size(held, "a list of parameters", None)
             for key, _ in entries:
                 self._watch_value(held, key, f"the parameter {key}")
         return [
@@ -219,12 +222,13 @@ class Guards:
                 return
         self._values.add(holder, key, value, label)
 
-    def _watch_size(self, held: Collection[object], label: str, *, is_namespace: bool) -> None:
-        if self._is_new(held, len):
-            keys = frozenset(map(str, held)) if is_namespace else None
+    def _watch_size(self, held: Collection[object], label: str, names: set[str] | None) -> None:
+        """`names` are the keys that matter, or None for a container."""
+        if self._is_new(held, (len, id(names))):
+            keys = frozenset(() if names is None else map(str, held))
             self._sized.append(held)
             self._sizes.append(len(held))
-            self._about_sizes.append(_Size(label, keys))
+            self._about_sizes.append(_Size(label, keys, names))
 
     def _is_new(self, thing: object, aspect: object) -> bool:
         """The guards keep each such thing alive, so its id stays its own."""
@@ -237,10 +241,10 @@ class Guards:
         for index, (held, about) in enumerate(zip(self._sized, self._about_sizes, strict=True)):
             if len(held) == self._sizes[index]:
                 continue
-            if about.keys is None:
+            if about.names is None:
                 return f"{about.label} was changed"
             for name in about.keys.symmetric_difference(map(str, held)):
-                is_read = name in self._names or (name.endswith("__") and name not in _CACHES)
+                is_read = name in about.names or (name.endswith("__") and name not in _CACHES)
                 if is_read and (id(held), name) not in self._unguarded:
                     return f"{about.label}.{name} was replaced"
             self._sizes[index] = len(held)

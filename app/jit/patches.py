@@ -11,12 +11,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..state.code import package_of
-from ..state.users_code import find_users_code, home_of, is_known
+from ..state.users_code import SB3, find_users_code, home_of, is_known
 from .guards import dict_of
 
 # The functions that are followed into the functions that they call.
-_FOLLOWED = ("stable_baselines3.", "torch._tensor", "torch.optim.", "torch.nn.utils.")
-_LIBRARIES = ("stable_baselines3", "torch")
+_FOLLOWED = (*SB3, "torch._tensor", "torch.optim.", "torch.nn.utils.")
+_LIBRARIES = (*SB3, "torch")
 _OPERATORS = [f"__{name}__" for name in ("add", "sub", "mul", "truediv", "neg", "pow", "getitem")]
 _MISSING = object()
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..errors import BerthError, describe
+from ..trees import Tree
 from . import tape
 from .cuda_graph import GraphFamily, fresh_leaves
 from .errors import CheckFailed, NotRecordable
@@ -23,7 +24,7 @@ from .rewriting import rewritten
 from .rng import get_rng_state, set_rng_state, torch_has_drawn
 from .side_effects import Attributes, SideEffects, differentiable
 from .tracing import tracing
-from .transfer import Call, Value, as_tensor, flatten, make_slots, nest, tensor_copy
+from .transfer import Call, as_tensor, flatten, make_slots, nest, tensor_copy
 
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
@@ -82,7 +83,7 @@ class Program:
     input_attributes: Sequence[Place] = ()  # tensors that are replaced often, and that it reads
     calls: dict[tuple[object, ...], Call] = field(default_factory=dict)
 
-    def __call__(self, *inputs: Value) -> Value:
+    def __call__(self, *inputs: Tree) -> Tree:
         if self.input_attributes:
             inputs = (*inputs, *(getattr(*place).detach() for place in self.input_attributes))
         flat = flatten(inputs) if isinstance(inputs and inputs[0], dict) else inputs
@@ -98,7 +99,7 @@ class Program:
         except (CheckFailed, RuntimeError) as error:
             return self.jit.with_validation(partial(self._as_python, inputs), error)
 
-    def run(self, hyper: object, inputs: Sequence[Value]) -> Tensor:
+    def run(self, hyper: object, inputs: Sequence[Tree]) -> Tensor:
         """Call the function itself, on tensors."""
         if not self.input_attributes:
             return self.function(hyper, *inputs) if self.takes_hyper else self.function(*inputs)
@@ -106,7 +107,7 @@ class Program:
         with _holding(self.input_attributes, inputs[count:]):
             return self.function(*[hyper][: self.takes_hyper], *inputs[:count])
 
-    def _as_python(self, inputs: Sequence[Value]) -> Tensor:
+    def _as_python(self, inputs: Sequence[Tree]) -> Tensor:
         tensors = [as_tensor(value).to(self.jit.device, copy=True) for value in flatten(inputs)]
         return self.run(self.jit.hyperparameters.values, nest(tensors, inputs))
 
@@ -173,7 +174,7 @@ class Jit:
         # torch's own random numbers, so that a compiled run draws what an eager one would.
         compiled = torch.compile(function, dynamic=False, options={"fallback_random": True})
 
-        def either(*arguments: Value) -> object:
+        def either(*arguments: Tree) -> object:
             wanted = self._compiles and self.backend.name == "compile"
             return (compiled if wanted else function)(*arguments)
 
@@ -212,7 +213,7 @@ class Jit:
         """Return the tensor to differentiate by: the parameter, or its stand-in in a capture."""
         return self._leaves.get(id(parameter), parameter)
 
-    def prepare(self, program: Program, inputs: Sequence[Value]) -> Call:
+    def prepare(self, program: Program, inputs: Sequence[Tree]) -> Call:
         """Return a call that runs the program on inputs with the shapes and dtypes of these."""
         slots, fill = make_slots(flatten(inputs), self.device)
         hyper = None
@@ -235,7 +236,7 @@ class Jit:
     def _eager(
         self,
         program: Program,
-        like: Sequence[Value],
+        like: Sequence[Tree],
         slots: list[Tensor],
         fill: Call,
         hyper: object,
@@ -245,7 +246,7 @@ class Jit:
         # Convolutions on the CPU are a third faster so, but a user's module may not expect it.
         copy = _channels_last_copy if self.knows_networks else tensor_copy
 
-        def call(inputs: Sequence[Value]) -> Tensor:
+        def call(inputs: Sequence[Tree]) -> Tensor:
             # Copies that a user's module may keep. They are in torch's own memory, since a
             # product's last bits can depend on how it is aligned.
             if on_cpu:
@@ -299,14 +300,14 @@ class Jit:
                 vars(owner).pop(name, None)
             return call().detach(), SideEffects(places)
 
-        replay: Callable[[], Value]
+        replay: Callable[[], Tree]
         with self._rolled_back(effects):
             if self.backend.name == "tape":
                 replay, recording = self._taped(once)
             else:
                 replay, recording = self._captured(once)
 
-        def replay_on(inputs: Sequence[Value]) -> Value:
+        def replay_on(inputs: Sequence[Tree]) -> Tree:
             fill(inputs)
             result = replay()
             self.replays += 1
@@ -337,7 +338,7 @@ class Jit:
 
     def _taped(
         self, once: Callable[[], tuple[Tensor, SideEffects]]
-    ) -> tuple[Callable[[], Value], Recording]:
+    ) -> tuple[Callable[[], Tree], Recording]:
         operations, (result, side_effects) = tape.record(once)
         outline = [operation.outline() for operation in operations]
         kept = [tensor.detach() for tensor in side_effects.tensors]
@@ -349,7 +350,7 @@ class Jit:
         arrays = [tensor.numpy() for tensor in kept]
         replays = 0
 
-        def replay() -> Value:
+        def replay() -> Tree:
             nonlocal replays
             replays += 1
             if replays % REPLAYS_BETWEEN_AUDITS == 0:
@@ -374,7 +375,7 @@ class Jit:
 
     def _captured(
         self, once: Callable[[], tuple[Tensor, SideEffects]]
-    ) -> tuple[Callable[[], Value], Recording]:
+    ) -> tuple[Callable[[], Tree], Recording]:
         self._graphs = self._graphs or GraphFamily.take()
         with fresh_leaves(self.networks) as self._leaves:
             run, (result, side_effects) = self._graphs.capture(once)
@@ -429,7 +430,7 @@ def _tensors_set_by(call: Callable[[], object], places: Sequence[Place]) -> list
         return SideEffects(places).tensors
 
 
-def _channels_last_copy(value: Value) -> Tensor:
+def _channels_last_copy(value: Tree) -> Tensor:
     if value.ndim != 4:
         return tensor_copy(value)
     return as_tensor(value).detach().clone(memory_format=torch.channels_last)

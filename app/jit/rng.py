@@ -1,6 +1,8 @@
 """Save and restore the state of the global RNGs: Python's, NumPy's and torch's."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -32,3 +34,19 @@ def torch_has_drawn(since: RngState, device: torch.device) -> bool:
     """Say whether torch has drawn a random number since that state."""
     now = get_rng_state(device)
     return not all(np.array_equal(now[name], since[name]) for name in ("torch", "cuda"))
+
+
+@contextlib.contextmanager
+def separate_rng(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global RNGs for a block, and afterwards restore them as if it had not run."""
+    # Asking for a card's state would start CUDA, so only if something has done so already.
+    if device is None or device.type != "cuda":
+        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
+    rng_state = get_rng_state(device)
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        yield
+    finally:
+        set_rng_state(rng_state, device)

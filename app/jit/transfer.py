@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..trees import Tree
+
 _ALIGNMENT = 256  # bytes, as CUDA's own allocations have
 Array = NDArray[Any]
-# An array or a tensor, or a dict of them. Results stay on the device until `to_host`.
-Value = Any
-Call = Callable[[Sequence[Value]], Value]  # takes the inputs with their dicts flattened
+Call = Callable[[Sequence[Tree]], Tree]  # takes the inputs with their dicts flattened
 
 
 class Transfer:
@@ -55,36 +55,38 @@ class Transfer:
         sent.record(torch.cuda.current_stream(self._device))
 
 
-def to_host(value: Value) -> Array:
+def to_host(value: Tree) -> Array:
     """Return an array or a tensor as a NumPy array, waiting for the device if need be."""
     array: Array = value if type(value) is np.ndarray else value.cpu().numpy()
     return array
 
 
-def rows_to_host(values: Sequence[Value]) -> Array:
+def rows_to_host(values: Sequence[Tree]) -> Array:
     """Stack several results into one NumPy array, in one transfer."""
     if all(isinstance(value, Tensor) for value in values):
         return to_host(torch.stack(list(values)))
     return np.array([to_host(value) for value in values])
 
 
-def as_tensor(value: Value) -> Tensor:
+def as_tensor(value: Tree) -> Tensor:
     """Do as `torch.as_tensor` does, but move nothing to torch's default device."""
+    if type(value) is np.ndarray:
+        return torch.from_numpy(value)
     return value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
 
 
-def tensor_copy(value: Value) -> Tensor:
+def tensor_copy(value: Tree) -> Tensor:
     """Copy an array or a tensor into a new contiguous tensor."""
     return as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
 
 
-def make_slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Tensor], Call]:
+def make_slots(examples: Sequence[Tree], device: torch.device) -> tuple[list[Tensor], Call]:
     """Copy `examples` to the device. Return those tensors, and a function that refills them."""
     if device.type == "cpu":
         slots = list(map(tensor_copy, examples))
         arrays = [slot.numpy() for slot in slots]
 
-        def copy_in(inputs: Sequence[Value]) -> None:
+        def copy_in(inputs: Sequence[Tree]) -> None:
             for array, value in zip(arrays, inputs):  # noqa: B905 (it is slower, on every step)
                 array[...] = value if type(value) is np.ndarray else value.detach().numpy()
 
@@ -96,7 +98,7 @@ def make_slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Te
     slots = [sent[i] if i in sent else tensor_copy(value) for i, value in enumerate(examples)]
     others = [i for i in range(len(slots)) if i not in sent]
 
-    def send(inputs: Sequence[Value]) -> None:
+    def send(inputs: Sequence[Tree]) -> None:
         if transfer:
             transfer.send([to_host(inputs[i]) for i in on_host])
         for i in others:
@@ -106,12 +108,12 @@ def make_slots(examples: Sequence[Value], device: torch.device) -> tuple[list[Te
     return slots, send
 
 
-def flatten(inputs: Sequence[Value]) -> Sequence[Value]:
+def flatten(inputs: Sequence[Tree]) -> Sequence[Tree]:
     """Replace each dict among the inputs with its values, in the order of their keys."""
     return [x for v in inputs for x in ([v[k] for k in sorted(v)] if isinstance(v, dict) else [v])]
 
 
-def nest(flat: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
+def nest(flat: Sequence[Tensor], like: Sequence[Tree]) -> list[Tree]:
     """Undo `flatten`, giving `flat` the structure of `like`. Each dict keeps its own order."""
     parts = iter(flat)
     return [
@@ -120,13 +122,6 @@ def nest(flat: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
         else next(parts)
         for value in like
     ]
-
-
-def tree_map(function: Callable[[Value], Value], value: Value) -> Value:
-    """Apply `function` to an array or a tensor, or to each one of a dict."""
-    if isinstance(value, dict):
-        return {key: function(part) for key, part in value.items()}
-    return function(value)
 
 
 def to_numpy_copy(tensor: Tensor) -> Array:

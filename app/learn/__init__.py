@@ -1,1 +1,1 @@
-"""The algorithms' losses and gradient steps, as functions of tensors. It imports no SB3."""
+"""Collecting, storing and each algorithm's losses, over arrays and tensors. It imports no SB3."""

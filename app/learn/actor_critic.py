@@ -1,22 +1,28 @@
 """What PPO and A2C share: acting, and the terms of their losses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from .steps import Observations
+from .steps import Minibatch, Observations
+
+# What an update reads of a rollout. All but the first two are (batch,).
+COLUMNS = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 
 
 class Policy(Protocol):
-    """The part of SB3's `ActorCriticPolicy` that they call."""
+    """The part of SB3's `ActorCriticPolicy` that they call. `inputs` are such as action masks."""
 
-    def __call__(self, observations: Observations, /) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(
+        self, observations: Observations, /, **inputs: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return actions (batch, ...), values (batch, 1) and log-probabilities (batch,)."""
 
     def evaluate_actions(
-        self, observations: Observations, actions: Tensor, /
+        self, observations: Observations, actions: Tensor, /, **inputs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return values (batch, 1), log-probabilities (batch,) and any entropies (batch,)."""
 
@@ -30,25 +36,26 @@ class Hyper:
     max_grad_norm: float
     normalize_advantage: bool
     discrete: bool  # whether an action is one choice
+    policy_inputs: tuple[str, ...]  # the further columns that the policy takes, by name
 
 
-def act(policy: Policy, observations: Observations) -> Tensor:
+def act(
+    policy: Policy, names: Sequence[str], observations: Observations, *inputs: Tensor
+) -> Tensor:
     """Sample actions. Return a row for each env: its value, its log-probability, its action.
 
     They are one tensor so that one transfer brings them all to the host.
     """
     with torch.no_grad():
-        actions, values, log_probs = policy(observations)
+        actions, values, log_probs = policy(observations, **dict(zip(names, inputs, strict=False)))
         return torch.cat([values, log_probs[:, None], actions.reshape(len(values), -1).float()], 1)
 
 
-def evaluate(
-    policy: Policy, hyper: Hyper, observations: Observations, actions: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def evaluate(policy: Policy, hyper: Hyper, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor]:
     """Return the values (batch,), the actions' log-probabilities (batch,), and the entropy loss."""
-    if hyper.discrete:
-        actions = actions.long().flatten()
-    values, log_probs, entropies = policy.evaluate_actions(observations, actions)
+    actions = batch["actions"].long().flatten() if hyper.discrete else batch["actions"].float()
+    inputs = {name: batch[name] for name in hyper.policy_inputs}
+    values, log_probs, entropies = policy.evaluate_actions(batch["observations"], actions, **inputs)
     entropy_loss = log_probs.mean() if entropies is None else -entropies.mean()
     return values.flatten(), log_probs, entropy_loss
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from . import actor_critic
 from .actor_critic import evaluate, standardised, total_loss
-from .steps import GradientStep, Observations
+from .steps import ClipsGradients, GradientStep, Minibatch
 
 # After these comes the exact KL, if the batch has the distribution that acted.
 METRICS = (
@@ -20,8 +20,21 @@ METRICS = (
     "entropy_loss",
     "clip_fraction",
 )
+# The Gaussian that acted: its means (batch, actions), and its log deviations (actions,).
+GAUSSIAN_COLUMNS = ("means", "log_std")
 
 _SMALLEST_STD = 1e-6
+
+
+class _Latest(Protocol):
+    distribution: torch.distributions.Normal
+
+
+class Policy(actor_critic.Policy, Protocol):
+    """A policy as the exact KL reads it."""
+
+    action_dist: _Latest
+    log_std: Tensor
 
 
 @dataclass(frozen=True)
@@ -33,34 +46,28 @@ class Hyper(actor_critic.Hyper):
     pessimistic_value_clip: bool = False
 
 
-def loss(
-    policy: Any, hyper: Hyper, observations: Observations, *columns: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the loss of a minibatch, its `METRICS`, and its log-probabilities.
-
-    The columns are SB3's, each (batch,) but the actions. After them may come the means
-    (batch, actions) and the log deviations (actions,) of the Gaussian that acted.
-    """
-    actions, old_values, old_log_probs, advantages, returns, *old_gaussian = columns
-    values, log_probs, entropy_loss = evaluate(policy, hyper, observations, actions)
+def loss(policy: Policy, hyper: Hyper, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the loss of a minibatch, its `METRICS`, and its log-probabilities."""
+    values, log_probs, entropy_loss = evaluate(policy, hyper, batch)
+    advantages = batch["advantages"]
     if hyper.normalize_advantage and len(advantages) > 1:
         advantages = standardised(advantages)
 
-    log_ratio = log_probs - old_log_probs
+    log_ratio = log_probs - batch["log_probs"]
     ratio = log_ratio.exp()
     unclipped = advantages * ratio
     clipped = advantages * ratio.detach().clamp(1 - hyper.clip_range, 1 + hyper.clip_range)
     policy_loss = -torch.where(unclipped <= clipped, unclipped, clipped).mean()
-    value_loss = _value_errors(hyper, values, old_values, returns).mean()
+    value_loss = _value_errors(hyper, values, batch["values"], batch["returns"]).mean()
     total = total_loss(hyper, policy_loss, value_loss, entropy_loss)
 
     with torch.no_grad():
         approx_kl = (ratio - 1 - log_ratio).mean()
         clip_fraction = ((ratio - 1).abs() > hyper.clip_range).float().mean()
         metrics = [approx_kl, total, policy_loss, value_loss, entropy_loss, clip_fraction]
-        if old_gaussian:
+        if "means" in batch:
             means = policy.action_dist.distribution.mean
-            metrics.append(_gaussian_kl(old_gaussian[0], old_gaussian[1], means, policy.log_std))
+            metrics.append(_gaussian_kl(batch["means"], batch["log_std"], means, policy.log_std))
         return total, torch.stack(metrics), log_probs
 
 
@@ -88,7 +95,7 @@ class RecipeStep(GradientStep):
     clipped_apart: Sequence[Sequence[Tensor]]  # groups of parameters, each with its own norm
     log_std: Tensor | None  # if the optimiser is to step the deviation, and not its logarithm
 
-    def apply(self, hyper: Hyper, extra: Tensor | None = None) -> Tensor:
+    def apply(self, hyper: ClipsGradients, extra: Tensor | None = None) -> Tensor:
         def edit(gradient_of: Callable[[Tensor], Tensor | None]) -> None:
             if self.log_std is not None:
                 _to_deviation(self.log_std, gradient_of(self.log_std))

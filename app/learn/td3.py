@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,16 @@ from torch import Tensor, nn
 from ..jit.optimizer import AnyOptimizer
 from .critics import Batch, Target, lowest, squared_error
 from .steps import Observations
+
+
+class Critic(Protocol):
+    """The part of SB3's critic that TD3 calls."""
+
+    def __call__(self, observations: Observations, actions: Tensor, /) -> Sequence[Tensor]:
+        """Return each network's values (batch, 1)."""
+
+    def q1_forward(self, observations: Observations, actions: Tensor, /) -> Tensor:
+        """Return the first network's alone."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class Losses:
 
     actor: nn.Module
     actor_target: nn.Module
-    critic: Any  # a module with `q1_forward`
+    critic: Critic
     critic_target: nn.Module
 
     def of_critics(self, hyper: Hyper, batch: Batch) -> Tensor:
@@ -42,8 +52,7 @@ class Losses:
 
     def of_actor(self, observations: Observations) -> Tensor:
         """Return the actor's loss."""
-        values: Tensor = self.critic.q1_forward(observations, self.actor(observations))
-        return -values.mean()
+        return -self.critic.q1_forward(observations, self.actor(observations)).mean()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,29 +10,18 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
+from ..learn.collect import Step
+from ..learn.steps import Observations
+from ..trees import tree_map
 from .curriculum import Curriculum, write_in_place
 from .logs import Logs
-
-Observations = Tensor | dict[str, Tensor]  # with a row for each env
 
 AGES = "episode_length_buf"
 _OF_ACTIONS = ("action_size", "action_space", "num_actions", "single_action_space")
 
 
-class Step(NamedTuple):
-    """What one step of all the envs gives. Those that ended an episode have started the next."""
-
-    observations: Observations
-    rewards: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    last: Observations | None  # those on which episodes ended, if the simulator gives them
-    before: Observations  # those that the actions answered
-    info: Mapping[str, Any]
-
-
 class Simulator(ABC):
-    """A batch of envs that reset themselves. Stepping it never waits for the device."""
+    """`Envs` whose tensors are on a device. Stepping it never waits for that."""
 
     num_envs: int
     observation_space: gym.Space[Any]
@@ -46,7 +35,7 @@ class Simulator(ABC):
         self.curriculum = Curriculum(self.layers)
         self._logs = Logs()
         self._is_as_made = True
-        self._latest: Observations
+        self.observations: Observations
 
     @abstractmethod
     def _reset(self, seed: int | None) -> Any:
@@ -59,15 +48,16 @@ class Simulator(ABC):
     def reset(self, seed: int | None = None) -> Observations:
         """Start a new episode in every env, and return the observations."""
         with self.curriculum.resetting():
-            self._latest = _copied(self._reset(seed))
-        return self._latest
+            self.observations = _copied(self._reset(seed))
+        return self.observations
 
     def step(self, actions: Tensor) -> Step:
         """Step every env. The results are copies, since simulators write into theirs again."""
         self._is_as_made = False
         with torch.no_grad(), self.curriculum.stepping():
             observations, rewards, terminated, truncated, last, info = self._step(actions)
-        before, self._latest = self._latest, _copied(observations)
+        before = self.observations
+        self.observations = _copied(observations)
         self._keep_logs(info)
         if last is not None:
             last = _copied(last)
@@ -76,15 +66,11 @@ class Simulator(ABC):
                     f"The simulator's last observations have the shapes {_shapes(last)}, and its "
                     f"others {_shapes(before)}. A wrapper must change both alike."
                 )
-        return Step(
-            self._latest,
-            self._column(rewards, torch.float32, "rewards"),
-            self._column(terminated, torch.bool, "flags"),
-            self._column(truncated, torch.bool, "flags"),
-            last,
-            before,
-            info,
-        )
+        rewards = self._column(rewards, torch.float32, "rewards")
+        terminated = self._column(terminated, torch.bool, "flags")
+        truncated = self._column(truncated, torch.bool, "flags")
+        dones = terminated | truncated
+        return Step(self.observations, rewards, dones, truncated & ~terminated, last, info)
 
     def randomise_ages(self) -> None:
         """Age each episode by a random share of its limit, so that they do not all end together."""
@@ -141,7 +127,7 @@ class Simulator(ABC):
 
     def _describe(self, observations: Any) -> None:
         """Take the count, the device and the observation space from a first batch."""
-        self._latest = first = _copied(observations)
+        self.observations = first = _copied(observations)
         parts = first if isinstance(first, dict) else {"": first}
         if not parts or any(not part.ndim or len(part) != self.num_envs for part in parts.values()):
             raise RequestError(
@@ -217,9 +203,7 @@ def _copied(observations: Any) -> Observations:
 
 
 def _shapes(observations: Observations) -> object:
-    if isinstance(observations, dict):
-        return {key: _shapes(part) for key, part in observations.items()}
-    return tuple(observations.shape)
+    return tree_map(lambda part: tuple(part.shape), observations)
 
 
 def _box_for(batch: Tensor) -> gym.spaces.Box:

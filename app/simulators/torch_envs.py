@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
+from ..learn.steps import Observations
 from ..state.effects import effect_of
-from .base import AGES, Observations, Simulator, flat_parts, simulator_layers
+from .base import AGES, Simulator, flat_parts, simulator_layers
 
 _LAST = ("final_obs", "final_observation")
 
@@ -43,7 +44,7 @@ def _source(kind: type) -> str:
         return ""
 
 
-class FiveValues(Simulator):
+class GymnasiumSimulator(Simulator):
     """A simulator that steps as Gymnasium's envs do, and resets each env in the step that ends it.
 
     mjlab, Isaac Lab and ManiSkill's vector wrapper have this shape.
@@ -104,7 +105,7 @@ class FiveValues(Simulator):
         return gym.spaces.Box(low, high)
 
 
-class RslRlEnv(Simulator):
+class RslRlSimulator(Simulator):
     """A simulator that follows rsl_rl's `VecEnv`, as Genesis's examples and legged_gym do."""
 
     def __init__(self, env: Any) -> None:

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from .base import Simulator, simulator_layers
-from .torch_envs import FiveValues, RslRlEnv, is_maniskill
+from .torch_envs import GymnasiumSimulator, RslRlSimulator, is_maniskill
 
 _OURS = ("log", "episode", "final_observation", "_final_observation", "observations", "time_outs")
 
@@ -23,13 +23,13 @@ def is_plain_gymnasium(env: Any) -> bool:
 def adapted(env: Any, num_envs: int, action_limit: float | None) -> Simulator | None:
     """Return the adapter for an object's shape, or None. The other arguments are for JAX's."""
     if hasattr(env, "action_size") and hasattr(env, "step"):
-        from .jax_envs import JaxEnv  # JAX is there, since the env is written in it
+        from .jax_envs import JaxSimulator  # JAX is there, since the env is written in it
 
-        return JaxEnv(env, num_envs, action_limit or 1.0)
+        return JaxSimulator(env, num_envs, action_limit or 1.0)
     if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
-        return RslRlEnv(env)
+        return RslRlSimulator(env)
     if hasattr(env, "step") and any(hasattr(each, "num_envs") for each in simulator_layers(env)):
-        return FiveValues(env)
+        return GymnasiumSimulator(env)
     return None
 
 
@@ -55,10 +55,11 @@ class SimulatorVector(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step every env."""
+        before = self.simulator.observations
         step = self.simulator.step(torch.as_tensor(actions, device=self.simulator.device))
         info = plain_info(step.info)
-        info["final_obs"] = step.before if step.last is None else step.last
-        return step.observations, step.rewards, step.terminated, step.truncated, info
+        info["final_obs"] = before if step.final_observations is None else step.final_observations
+        return step.observations, step.rewards, step.dones & ~step.timeouts, step.timeouts, info
 
     def render(self) -> Any:
         """Render the first env."""

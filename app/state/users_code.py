@@ -12,7 +12,8 @@ from .code import is_library, package_of
 # The engines beneath Gymnasium's standard envs.
 _ENGINES = ("Box2D", "ale_py", "glfw", "mujoco")
 _BINDINGS = ("_cython", "pybind11_builtins")
-_OFTEN_PATCHED = ("gymnasium", "sb3_contrib", "stable_baselines3")  # libraries add to torch's too
+SB3 = ("sb3_contrib", "stable_baselines3")
+_OFTEN_PATCHED = ("gymnasium", *SB3)  # libraries add to torch's too
 _HOLD_NO_CODE = (
     *(bool, bytes, float, int, str, type(None)),
     *(FrameType, ModuleType, io.IOBase, logging.Logger),
@@ -62,6 +63,11 @@ def find_users_code(roots: Iterable[object]) -> object | None:
             return thing if isinstance(thing, type | FunctionType | MethodType) else type(thing)
         waiting.extend(_held_by(thing))
     return None
+
+
+def own_methods(part: object) -> list[str]:
+    """Name the methods of its class that are overridden on the object itself."""
+    return [name for name, own in vars(part).items() if callable(own) and hasattr(type(part), name)]
 
 
 def methods_of(kind: type) -> Iterator[FunctionType]:

@@ -8,13 +8,6 @@ from dataclasses import replace
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from ..algorithms.accelerated import engine_of
-from ..algorithms.audit import audit, enforce
-from ..algorithms.build import build_callbacks, build_model, set_up_torch
-from ..algorithms.compatibility import choose_policy
-from ..algorithms.observation_groups import restrict_observations
-from ..algorithms.startup_check import fall_back_until_right
-from ..algorithms.warm_start import WarmStart
 from ..config.schema import Config
 from ..devices.device_plan import EngineChange
 from ..devices.learner_setup import LearnerSetup
@@ -28,6 +21,13 @@ from ..errors import RequestError
 from ..jit.program import Backend
 from ..runs.checkpoints import State
 from ..runs.sb3_file import WARM_START_COPY
+from ..sb3.algorithm import engine_of
+from ..sb3.audit import audit, enforce
+from ..sb3.build import build_callbacks, build_model, set_up_torch
+from ..sb3.compatibility import choose_policy
+from ..sb3.observation_groups import restrict_observations
+from ..sb3.startup_check import fall_back_until_right
+from ..sb3.warm_start import WarmStart
 from ..snapshots.warm_start import copy_warm_start
 from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb

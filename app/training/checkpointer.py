@@ -11,13 +11,13 @@ from typing import Protocol
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from ..algorithms.accelerated import synchronise
-from ..algorithms.saving import policy_files
 from ..devices.learner_setup import LearnerSetup
 from ..envs.interface import TrainingInterface
 from ..errors import BerthError, RequestError, describe
 from ..runs.checkpoints import Checkpoints, State, kept_policy
 from ..runs.run_status import model_timesteps
+from ..sb3.algorithm import synchronise
+from ..sb3.saving import policy_files
 from .context import RunContext
 from .exactness import EnvStates, Exactness
 from .health import check_weights

@@ -12,13 +12,13 @@ import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from ..algorithms.accelerated import engine_of
 from ..config.suites import is_standard
 from ..devices.learner_setup import LearnerSetup
-from ..engine.device_buffers import DeviceBuffer
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..runs.checkpoints import State
+from ..sb3.algorithm import engine_of
+from ..sb3.buffers import is_on_device
 from ..state.keeper import differing, names_of
 from .context import RunContext
 
@@ -166,7 +166,7 @@ def start_fresh_episodes(model: Any, seed: int) -> None:
     if model.action_noise is not None:
         model.action_noise.reset()
     buffer: Any = getattr(model, "replay_buffer", None)
-    if isinstance(buffer, DeviceBuffer):
+    if is_on_device(buffer):
         return  # it has no n-step returns, and reading its columns would copy them
     if isinstance(buffer, HerReplayBuffer):
         with warnings.catch_warnings():

@@ -12,14 +12,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from ..algorithms.startup_check import TESTED
-from ..engine.callbacks import LazyLocals
+from ..sb3.lazy import LazyLocals
+from ..sb3.startup_check import TESTED
 
 log = logging.getLogger(__name__)
 
 _OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
-
-Hook = Callable[[], None]
 
 
 def has_stock_learn(model: BaseAlgorithm) -> bool:
@@ -51,7 +49,11 @@ class LearnSteps:
     """The steps of one `learn`: set up, then collect and update in turn, then end."""
 
     def __init__(
-        self, model: BaseAlgorithm, total: int, hooks: "Hooks", callbacks: list[BaseCallback]
+        self,
+        model: BaseAlgorithm,
+        total: int,
+        hooks: "FunctionCallback",
+        callbacks: list[BaseCallback],
     ) -> None:
         self._model: Any = model
         self._on_policy = isinstance(model, OnPolicyAlgorithm)
@@ -117,12 +119,14 @@ class LearnSteps:
         self._callback.on_training_end()
 
 
-class Hooks(BaseCallback):
+class FunctionCallback(BaseCallback):
     """An SB3 callback that calls plain functions, each named after its event."""
 
     reads_locals = False  # which spares the fast engine from gathering them at each step
 
-    def __init__(self, step: Hook = lambda: None, **others: Hook) -> None:
+    def __init__(
+        self, step: Callable[[], None] = lambda: None, **others: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._step = step
         vars(self).update({f"_on_{event}": hook for event, hook in others.items()})

@@ -12,11 +12,11 @@ from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..algorithms.accelerated import engine_of
-from ..algorithms.saving import plain_episodes, plain_metrics
-from ..engine.device_buffers import DeviceBuffer
 from ..jit.rng import get_rng_state, set_rng_state
 from ..runs.checkpoints import Bulk, State
+from ..sb3.algorithm import engine_of
+from ..sb3.buffers import is_on_device
+from ..sb3.saving import plain_episodes, plain_metrics
 from .logger import exclusions
 
 _COUNTERS = (
@@ -129,7 +129,7 @@ class ReplayBuffer(_Part):
     def state_dict(self) -> State:
         if (buffer := getattr(self._model, "replay_buffer", None)) is None:
             return {"replay": None}
-        buffer = buffer.on_host() if isinstance(buffer, DeviceBuffer) else buffer
+        buffer = copy.copy(buffer) if is_on_device(buffer) else buffer  # a copy is on the host
         rows = buffer.size() + 1  # `optimize_memory_usage` keeps the next observation one row ahead
         shape = buffer.buffer_size, buffer.n_envs
         arrays = {}

@@ -8,10 +8,6 @@ from typing import Any, Protocol
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from ..algorithms.accelerated import synchronise
-from ..algorithms.build import algorithm_class, set_up_torch
-from ..algorithms.loading import load_model
-from ..algorithms.saving import policy_files
 from ..config.schema import Config, EvalConfig
 from ..devices.cuda import ProcessReport, observe
 from ..devices.device_plan import Plan
@@ -27,6 +23,10 @@ from ..runs.checkpoints import State
 from ..runs.folder import RunFolder
 from ..runs.metrics import EVAL_RETURN
 from ..runs.sb3_file import MODEL
+from ..sb3.algorithm import synchronise
+from ..sb3.build import algorithm_class, set_up_torch
+from ..sb3.loading import load_model
+from ..sb3.saving import policy_files
 from ..tracking.tracker import Tracker
 from .health import check_weights
 

@@ -13,6 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from ..envs.batched import RESET_STEP
 from ..errors import RequestError
+from ..sb3.lazy import stock_class_of
 
 _ROLLOUT = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 _REPLAY = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
@@ -57,7 +58,7 @@ class ReplaceResetSteps(BaseCallback):
 
 def _check_supported(buffer: Any, replay: bool) -> None:
     if replay:
-        plain = type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+        plain = stock_class_of(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
         supported = plain and buffer.handle_timeout_termination
     else:
         supported = not hasattr(buffer, "hidden_state_shape")

@@ -5,39 +5,27 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-import numpy as np
-import torch
-from gymnasium import spaces
-from stable_baselines3.common import buffers
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.noise import NormalActionNoise
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
-from ..algorithms.accelerated import engine_of
-from ..algorithms.device_collection import READ_EVERY, ReplayCollector, RolloutCollector
-from ..algorithms.device_steps import DeviceSteps
-from ..config.algorithms import Continuous, OnPolicy
+from ..config.algorithms import OnPolicy
 from ..config.schema import Config
 from ..devices.device_plan import Choice
 from ..envs.failures import EnvFailed
 from ..envs.interface import Interface
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
-from ..envs.spaces import parts
 from ..envs.vecenv import is_simulator
 from ..errors import RequestError
 from ..evaluation.episodes import Episode
-from ..state.layers import layers_of
+from ..sb3.algorithm import engine_of
+from ..sb3.device_path import move_to_device
+from ..sb3.off_policy import READ_EVERY
 from .exactness import start_fresh_episodes
 from .learn_steps import has_stock_learn
 from .periodic_evaluation import LocalEvaluator
 
 log = logging.getLogger(__name__)
-
-_PLAIN_BUFFERS = (
-    *(buffers.RolloutBuffer, buffers.DictRolloutBuffer),
-    *(buffers.ReplayBuffer, buffers.DictReplayBuffer),
-)
 
 
 class Simulation:
@@ -53,19 +41,9 @@ class Simulation:
         self.age_episodes()
         if self._config.vecenv.name != "native":
             return None
-        model, engine, group = self._model, engine_of(self._model), self._pool.batch()
-        if not (why := self._obstacle(group)):
-            assert engine is not None
-            kind = RolloutCollector if isinstance(self._config.algo, OnPolicy) else ReplayCollector
-            try:
-                engine.collector = kind(
-                    engine, DeviceSteps(model, group, self._config.env.info_keys)
-                )
-            except torch.OutOfMemoryError:
-                why = "the buffer does not fit on the GPU"
-            else:
-                engine.rebuild()
-                return Choice("tensors", "they stay on the device that the envs and learner share")
+        why = self._move_to_device()
+        if why is None:
+            return Choice("tensors", "they stay on the device that the envs and learner share")
         if self._simulates:
             log.warning("Each step of the simulator is copied to the host, since %s.", why)
         return Choice("host", why)
@@ -89,45 +67,14 @@ class Simulation:
             for name, value in model.env.env_method("take_logs", indices=0)[0].items():
                 model.logger.record(name if "/" in name else f"env/{name}", value)
 
-    def _obstacle(self, group: Any) -> str | None:
-        model, algo = self._model, self._config.algo
+    def _move_to_device(self) -> str | None:
+        engine = engine_of(self._model)
+        group = self._pool.batch()
         if group is None:
             return "the envs are in a worker, or are an SB3 VecEnv"
-        if why := group.why_not_tensors():
-            return str(why)
-        if group.device.type != model.device.type:
-            return f"the envs are on {group.device}, and the learner on {model.device}"
-        if getattr(engine_of(model), "backend", None) is None or not has_stock_learn(model):
-            return "SB3's own code collects"
-        if not isinstance(algo, OnPolicy | Continuous) or model.use_sde:
-            return f"{'gSDE' if model.use_sde else algo.name} explores on the host"
-        for wrapper in layers_of(model.env, "venv")[:-1]:
-            if type(wrapper) is not VecNormalize:
-                return f"{type(wrapper).__name__} works on the host"
-        if not all(_is_vector(part) for _, part in parts(model.observation_space)):
-            return "the observations are not arrays of float32"
-        buffer = getattr(model, "rollout_buffer", None) or model.replay_buffer
-        if type(buffer) not in _PLAIN_BUFFERS or getattr(buffer, "optimize_memory_usage", False):
-            return f"this {type(buffer).__name__} is kept on the host"
-        noise = getattr(model.action_noise, "base_noise", model.action_noise)
-        if noise is not None and type(noise) is not NormalActionNoise:
-            return f"{type(noise).__name__} is drawn on the host"
-        if isinstance(algo, Continuous) and algo.train_freq[1] != "step":
-            return "algo.train_freq counts episodes"
-        own = (name for name in _COLLECTING if _is_replaced(model, name))
-        return next((f"your {name} works on the host" for name in own), None)
-
-
-_COLLECTING = ("collect_rollouts", "_sample_action", "_store_transition", "_update_info_buffer")
-
-
-def _is_replaced(model: Any, name: str) -> bool:
-    function = getattr(getattr(model, name, None), "__func__", None)
-    return function is not None and not function.__module__.startswith(("berth.", "stable_base"))
-
-
-def _is_vector(space: Any) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype == np.float32 and bool(space.shape)
+        if not (engine and engine.backend and has_stock_learn(self._model)):
+            return group.why_not_tensors() or "SB3's own code collects"
+        return move_to_device(engine, group, self._config.env.info_keys)
 
 
 @contextlib.contextmanager

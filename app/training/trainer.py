@@ -11,17 +11,17 @@ from dataclasses import dataclass, field, replace
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from ..algorithms.accelerated import engine_of, synchronise
-from ..algorithms.audit import audit_optimizers, enforce
 from ..config.algorithms import OnPolicy
 from ..devices.verification import PlacementMonitor
 from ..envs.failures import EnvFailed
 from ..errors import BerthError, RequestError
+from ..sb3.algorithm import engine_of, synchronise
+from ..sb3.audit import audit_optimizers, enforce
 from ..tracking.tracker import Tracker
 from .checkpointer import Checkpointer
 from .context import RunContext
 from .health import check_losses, check_not_from_nan
-from .learn_steps import Hooks, LearnSteps, has_stock_learn
+from .learn_steps import FunctionCallback, LearnSteps, has_stock_learn
 from .periodic_evaluation import PeriodicEvaluation
 from .simulation import Simulation
 
@@ -71,7 +71,9 @@ class Trainer:
                 self._stopping = True
 
     def _loop(self) -> None:
-        hooks = Hooks(step=self._on_step, rollout_start=self.checkpointer.on_rollout_start)
+        hooks = FunctionCallback(
+            step=self._on_step, rollout_start=self.checkpointer.on_rollout_start
+        )
         steps = LearnSteps(self.model, self.run.config.total_timesteps, hooks, self.callbacks)
         with self._starting():
             steps.start_callbacks()
@@ -109,8 +111,10 @@ class Trainer:
 
         starting = contextlib.ExitStack()
         ends = {"training_start": lambda: starting.enter_context(self._starting())}
-        first = Hooks(self._on_step, rollout_start=rollout_start, training_end=self._finish, **ends)
-        last = Hooks(training_start=starting.close, rollout_end=self._after_rollout)
+        first = FunctionCallback(
+            self._on_step, rollout_start=rollout_start, training_end=self._finish, **ends
+        )
+        last = FunctionCallback(training_start=starting.close, rollout_end=self._after_rollout)
         callbacks = [first, *self.callbacks, last]
         if isinstance(self.run.config.algo, OnPolicy):
             self.model.learn(self.run.config.total_timesteps, callbacks, log_interval=None)  # type: ignore[arg-type]

@@ -11,10 +11,10 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.save_util import recursive_getattr
 from torch.optim import Optimizer
 
-from ..algorithms.accelerated import engine_of
-from ..engine.callbacks import children
 from ..envs.state import not_state
 from ..runs.checkpoints import State
+from ..sb3.algorithm import engine_of
+from ..sb3.reach import children
 from ..state.code import is_library
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours

@@ -10,14 +10,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from berth.algorithms.build import build_model
-from berth.algorithms.compatibility import choose_policy
-from berth.algorithms.startup_check import disagreement
+from berth.sb3.build import build_model
+from berth.sb3.compatibility import choose_policy
+from berth.sb3.startup_check import disagreement
 from tests.making import config, vec_env, wrap
 
 TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"
 SMALL = {
     "ppo": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2",
+    "maskable_ppo": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2",
     "a2c": "algo.n_steps=8",
     "dqn": "algo.gradient_steps=2 algo.target_update_interval=10 algo.learning_rate=1e-3",
 }
@@ -78,7 +79,7 @@ CASES = [
 def settings_for(case):
     algo, actions, *more = case.split()
     usual = f"env=my_envs:Shapes-v0 env.kwargs.act={actions} vecenv=dummy vecenv.n_envs=2"
-    small = f"{'' if algo in ('ppo', 'a2c') else OFF_POLICY} {SMALL.get(algo, '')}"
+    small = f"{'' if algo.endswith(('ppo', 'a2c')) else OFF_POLICY} {SMALL.get(algo, '')}"
     return config(f"algo={algo}", "policy.net_arch=[16,12]", *usual.split(), *small.split(), *more)
 
 

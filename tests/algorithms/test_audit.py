@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from berth.algorithms.audit import audit, audit_optimizers, enforce
-from berth.algorithms.build import build_model
-from berth.algorithms.compatibility import choose_policy
 from berth.config.algorithms import ALGOS, OffPolicy
 from berth.errors import RequestError
+from berth.sb3.audit import audit, audit_optimizers, enforce
+from berth.sb3.build import build_model
+from berth.sb3.compatibility import choose_policy
 from tests.making import config, vec_env
 
 

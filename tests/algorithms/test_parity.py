@@ -11,13 +11,13 @@ from packaging.requirements import Requirement
 from stable_baselines3.common.logger import Logger
 
 import berth
-from berth.algorithms import off_policy, on_policy
-from berth.algorithms.compatibility import choose_policy
-from berth.algorithms.ppo import PPOEngine
-from berth.algorithms.startup_check import TESTED, needs_check
 from berth.devices.learner_setup import ACTIVATIONS, choose_engine
 from berth.jit.program import Backend
 from berth.learn import ppo
+from berth.sb3 import off_policy, on_policy
+from berth.sb3.collectors import RolloutCollector
+from berth.sb3.compatibility import choose_policy
+from berth.sb3.startup_check import TESTED, needs_check
 from tests.algorithms.parity import CASES, assert_alike, settings_for, start_up_check, trained
 from tests.making import vec_env
 
@@ -31,7 +31,7 @@ def test_it_matches_sb3(case):
     for name in {engine.backend, "eager"}:
         fast = trained(case, Backend(name), watched=name == "eager")
         assert_alike(fast, stock)
-        assert (fast.fast_engine.changes, fast.fast_engine._flat) == ([], "my_nets" not in case)
+        assert (fast.fast_engine.changes, fast.fast_engine.is_flat) == ([], "my_nets" not in case)
 
 
 @pytest.mark.parametrize("case", ["ppo discrete", "td3 box64 algo.learning_rate=1e-4"])
@@ -45,7 +45,7 @@ def test_every_activation_that_is_recorded_matches_sb3(case, activation):
 
 @pytest.mark.parametrize("n_envs", [1, 2])
 def test_many_batches_gathered_at_once_are_sb3s(n_envs, monkeypatch):
-    monkeypatch.setattr("berth.engine.buffers._GATHERED", 1000)  # so that there are several lots
+    monkeypatch.setattr("berth.sb3.off_policy._GATHERED", 1000)  # so that there are several lots
     case = f"dqn discrete algo.gradient_steps=25 algo.learning_rate=1e-4 vecenv.n_envs={n_envs}"
     assert_alike(trained(case, Backend("tape")), trained(case, None))
 
@@ -97,7 +97,7 @@ def test_the_start_up_check_passes_a_right_update(case):
     ("case", "owner", "name", "spoil", "part"),
     [
         ("ppo box", ppo, "total_loss", lambda loss: -loss, "update"),
-        ("ppo box", PPOEngine, "_values", lambda values: values + 1, "returns"),
+        ("ppo box", RolloutCollector, "_values", lambda values: values + 1, "returns"),
         ("ppo box", on_policy, "act", lambda acted: -acted, "actions"),
         ("td3 box", off_policy, "_explore", lambda actions: -actions, "actions"),
     ],

@@ -4,11 +4,11 @@ import gymnasium as gym
 import pytest
 import yaml
 
-from berth.algorithms.audit import audit
-from berth.algorithms.build import algorithm_class
 from berth.config.algorithms import ALGOS, OffPolicy, Recipe
 from berth.config.fields import field_names
 from berth.config.presets import ATARI, CONF, catalogue
+from berth.sb3.audit import audit
+from berth.sb3.build import algorithm_class
 from tests.making import build, config
 
 NOT_OURS = {"policy", "env", "policy_kwargs", "tensorboard_log", "verbose", "seed", "device"}

@@ -24,7 +24,7 @@ def test_a_spec_has_its_files_keys_and_its_class_takes_them(name):
     stock = locate(spec.target, "algo")
     assert keys - {"name", *field_names(Recipe)} <= set(inspect.signature(stock).parameters)
     if spec.fast_class:
-        assert issubclass(locate(f"berth.algorithms.{spec.fast_class}", "algo"), stock)
+        assert issubclass(locate(f"berth.sb3.{spec.fast_class}", "algo"), stock)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_an_engine_that_disagrees_with_sb3_is_replaced_by_it(berth):
     (berth.cwd / "broken.py").write_text(
         "import my_envs\n"
         "from berth.learn import ppo\n"
-        "import berth.algorithms.startup_check as check\n"
+        "import berth.sb3.startup_check as check\n"
         "ppo.total_loss = lambda hyper, policy, value, entropy: policy - value\n"
         "check.needs_check = lambda backend, device: True  # as on a GPU\n"
     )

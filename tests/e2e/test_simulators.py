@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from berth import Run
-from berth.algorithms.observation_groups import unseen_by_actor
 from berth.runs.checkpoints import Checkpoints
+from berth.sb3.observation_groups import unseen_by_actor
 from berth.state.keeper import value_of
 from tests.manual import commands
 from tests.running import ROOT, finish, metrics, wait_until
@@ -34,7 +34,7 @@ def test_it_learns_is_resumed_evaluated_and_exported(berth):
     ]
 
     layers = Checkpoints(berth.out).latest()["envs"][0]["state"]["state_dicts"]
-    [adapter] = (state for name, state in layers.items() if "FiveValues" in name)
+    [adapter] = (state for name, state in layers.items() if "GymnasiumSimulator" in name)
     assert value_of(adapter) == {"steps": 30720 // 64}  # evaluation's do not count
 
     berth(

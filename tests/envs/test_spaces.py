@@ -12,8 +12,6 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from berth.algorithms.build import build_model
-from berth.algorithms.compatibility import choose_policy
 from berth.envs.adapt import AdaptSpaces, adapt_actions, adapt_observations
 from berth.envs.interface import Interface
 from berth.envs.pool import start_pool
@@ -21,6 +19,8 @@ from berth.envs.vecenv import vec_env_over
 from berth.errors import RequestError
 from berth.evaluation.episodes import EvaluationEnvs
 from berth.jit.program import Backend
+from berth.sb3.build import build_model
+from berth.sb3.compatibility import choose_policy
 from tests.making import config, wrap
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -3,15 +3,15 @@ import importlib.util
 import gymnasium as gym
 import pytest
 
-from berth.algorithms.accelerated import engine_of
-from berth.algorithms.audit import audit
-from berth.algorithms.build import build_model
-from berth.algorithms.compatibility import choose_policy
 from berth.config.algorithms import ALGOS, OffPolicy, OnPolicy
 from berth.config.presets import ATARI, catalogue
 from berth.config.suites import suite_of
 from berth.devices.learner_setup import choose_engine
 from berth.jit.program import Backend
+from berth.sb3.algorithm import engine_of
+from berth.sb3.audit import audit
+from berth.sb3.build import build_model
+from berth.sb3.compatibility import choose_policy
 from tests.making import config, vec_env, wrap
 
 MODULES = {"atari": "ale_py", "box2d": "Box2D", "mujoco": "mujoco"}

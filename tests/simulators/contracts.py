@@ -35,8 +35,8 @@ class AnySimulator:
         simulator = adapter(env)
         simulator.reset(1)
         *_, last = until_the_limit(lambda: simulator.step(idle(simulator)))
-        assert not (last.terminated & last.truncated).any()
-        assert (last.last is not None) == self.gives_last
+        assert last.dones[last.timeouts].all()
+        assert (last.final_observations is not None) == self.gives_last
         assert (last.rewards.shape, last.rewards.dtype) == ((simulator.num_envs,), torch.float32)
         logs = simulator.take_logs()
         assert logs and all(type(value) is float for value in logs.values())

@@ -2,12 +2,12 @@
 
 from stable_baselines3.common.logger import Logger
 
-from berth.algorithms.accelerated import engine_of, synchronise
-from berth.algorithms.build import build_model
-from berth.algorithms.compatibility import choose_policy
 from berth.envs.vecenv import settled
 from berth.jit.program import Backend
-from berth.training.learn_steps import Hooks, LearnSteps
+from berth.sb3.algorithm import engine_of, synchronise
+from berth.sb3.build import build_model
+from berth.sb3.compatibility import choose_policy
+from berth.training.learn_steps import FunctionCallback, LearnSteps
 from berth.training.simulation import Simulation
 from tests.making import config, vec_env, wrap
 
@@ -31,7 +31,7 @@ class Learner:
         backend = None if settings.engine.name == "sb3" else backend or Backend()
         self.model = model = build_model(settings, envs, policy, device, backend)
         model.set_logger(Logger(None, []))
-        self.steps = LearnSteps(model, 10**6, Hooks(), list(callbacks))
+        self.steps = LearnSteps(model, 10**6, FunctionCallback(), list(callbacks))
         self.steps.start_callbacks()
         self.data = None if on_host else Simulation(settings, model, bare.pool).start()
         self.engine = engine_of(model)

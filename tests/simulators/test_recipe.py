@@ -7,9 +7,9 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 
-from berth.algorithms.observation_groups import unseen_by_actor
 from berth.config.algorithms import Adaptive
 from berth.jit.program import Backend
+from berth.sb3.observation_groups import unseen_by_actor
 from tests.algorithms.parity import assert_alike, trained
 from tests.making import config
 from tests.simulators.learning import Learner

@@ -1,5 +1,6 @@
 """Collecting on the device gives what the host's path gives, which is SB3's."""
 
+import copy
 import pickle
 from unittest import mock
 
@@ -82,12 +83,12 @@ def test_the_replay_buffer_is_sb3s(case):
 def test_a_batch_is_drawn_and_normalised_as_sb3_does():
     model = Learner("sac ManiSkill env.normalize=true").collect(20)
     torch.manual_seed(0)
-    rows = torch.randint(20 * 8, (200,))
+    steps, envs = torch.randint(20, (200,)), torch.randint(8, (200,))
     torch.manual_seed(0)
     ours = model.replay_buffer.sample(200, model.env)
-    stock = model.replay_buffer.on_host()
-    with mock.patch.object(np.random, "randint", return_value=(rows % 8).numpy()):
-        theirs = stock._get_samples((rows // 8).numpy(), model.env)
+    stock = copy.copy(model.replay_buffer)
+    with mock.patch.object(np.random, "randint", return_value=envs.numpy()):
+        theirs = stock._get_samples(steps.numpy(), model.env)
     alike(ours[:5], theirs[:5], "the batch")
 
 

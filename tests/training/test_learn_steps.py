@@ -4,7 +4,7 @@ import pytest
 from my_algos import Loud, TwoPhases
 from stable_baselines3.common.callbacks import BaseCallback
 
-from berth.training.learn_steps import Hooks, LearnSteps, has_stock_learn
+from berth.training.learn_steps import FunctionCallback, LearnSteps, has_stock_learn
 from tests.algorithms.parity import settings_for
 from tests.making import build_from
 from tests.running import cut_short, weights
@@ -47,7 +47,7 @@ def test_its_steps_add_up_to_sb3s_learn(case, stop_at):
     theirs, their_events = build_from(settings_for(case)), Events(stop_at)
     theirs.learn(50, their_events)
     ours, our_events = build_from(settings_for(case)), Events(stop_at)
-    steps = LearnSteps(ours, 50, Hooks(), [our_events])
+    steps = LearnSteps(ours, 50, FunctionCallback(), [our_events])
     steps.start_callbacks()
     while steps.remain() and steps.collect():
         steps.update()

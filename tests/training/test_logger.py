@@ -12,8 +12,8 @@ from stable_baselines3.common.logger import Image, Video
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard.summary import image as stock_image
 
-from berth.algorithms.build import build_callbacks
 from berth.errors import RequestError
+from berth.sb3.build import build_callbacks
 from berth.tracking.wandb import needing_wandb
 from berth.training.logger import as_media
 from tests.making import config

@@ -7,21 +7,21 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import Tensor
 
-from ..engine.extra_loss import Hook, adds_nothing
-from ..engine.support import Parts, StandIns
 from ..jit.transfer import rows_to_host
 from ..learn import sac
-from .accelerated import AcceleratedActorCritics, Placed
-from .off_policy import PREDICTING, ActorCriticsEngine
+from .algorithm import DeviceChecked, FastActorCritics
+from .extra_loss import LossMethod, adds_nothing
+from .off_policy import ActorCriticsEngine, stand_ins_with
+from .support import Parts
 
 
 class SACEngine(ActorCriticsEngine):
     """SAC's update."""
 
-    stand_ins = StandIns("predict", ("tau", "target_entropy"), PREDICTING)
-    hooks = (
-        *ActorCriticsEngine.hooks,
-        Hook("extra_ent_coef_loss", "ent_coef_optimizer", "ent_coef_loss"),
+    stand_ins = stand_ins_with("tau", "target_entropy")
+    loss_methods = (
+        *ActorCriticsEngine.loss_methods,
+        LossMethod("extra_ent_coef_loss", "ent_coef_optimizer", "ent_coef_loss"),
     )
 
     def parts(self) -> Parts:
@@ -81,14 +81,14 @@ class SACEngine(ActorCriticsEngine):
         metrics = []
         for step, batch in enumerate(self._batches(gradient_steps, batch_size)):
             moves_target = step % self.model.target_update_interval == 0
-            is_seen = self._watched and step == gradient_steps - 1
+            is_seen = self.reach.anywhere and step == gradient_steps - 1
             metrics.append(self._updates[moves_target, is_seen](*batch))
         self.model._n_updates += gradient_steps
         names = sac.METRICS if self._learns_temperature() else sac.METRICS[:-1]
         self._end_update(lambda: dict(zip(names, rows_to_host(metrics).mean(0), strict=False)))
 
 
-class SAC(AcceleratedActorCritics, sb3.SAC, Placed, OffPolicyAlgorithm):
+class SAC(FastActorCritics, sb3.SAC, DeviceChecked, OffPolicyAlgorithm):
     """SB3's SAC, on the fast engine."""
 
     fast_engine_class = SACEngine

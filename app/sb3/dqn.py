@@ -9,20 +9,22 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import Tensor
 
-from ..engine.extra_loss import Hook, adds_nothing
-from ..engine.support import Parts, StandIns
-from ..jit.transfer import Array, Value, rows_to_host
+from ..jit.transfer import Array, rows_to_host
 from ..learn import dqn
+from ..learn.critics import Batch
 from ..learn.steps import GradientStep
-from .accelerated import AcceleratedOffPolicy, Placed
-from .off_policy import PREDICTING, OffPolicyEngine
+from ..trees import Tree
+from .algorithm import DeviceChecked, FastOffPolicy
+from .extra_loss import LossMethod, adds_nothing
+from .off_policy import OffPolicyEngine, stand_ins_with
+from .support import Parts
 
 
 class DQNEngine(OffPolicyEngine):
     """DQN's update."""
 
-    stand_ins = StandIns("predict", ("max_grad_norm",), PREDICTING)
-    hooks = (Hook("extra_loss", "policy.optimizer", "loss"),)
+    stand_ins = stand_ins_with("max_grad_norm")
+    loss_methods = (LossMethod("extra_loss", "policy.optimizer", "loss"),)
 
     def parts(self) -> Parts:
         model = self.model
@@ -41,9 +43,10 @@ class DQNEngine(OffPolicyEngine):
         super()._prepare()
         model = self.model
         loss = self.jit.compiled(partial(dqn.loss, model.q_net, model.q_net_target))
-        self._prepare_gradient_step(GradientStep(loss, self._optimizer_for(model.policy.optimizer)))
+        optimizer = self._optimizer_for(model.policy.optimizer)
+        self._prepare_gradient_step(GradientStep(loss, optimizer, Batch._fields))
 
-    def _actions_for(self, observations: Value) -> Array:
+    def _actions_for(self, observations: Tree) -> Array:
         model = self.model
         if np.random.rand() < model.exploration_rate:
             return np.array([model.action_space.sample() for _ in range(model.n_envs)])
@@ -53,18 +56,12 @@ class DQNEngine(OffPolicyEngine):
         """Update the Q network on each of `gradient_steps` batches."""
         gradient_steps, batch_size = arguments
         self._begin_training()
-        losses = []
-        for batch in self._batches(gradient_steps, batch_size):
-            if self._extras:
-                losses.append(self._differentiate(*batch))
-                self._step_with_extra(batch, self._samples)
-            else:
-                losses.append(self._minimise(*batch))
+        losses = [self._learn_from(batch) for batch in self._batches(gradient_steps, batch_size)]
         self.model._n_updates += gradient_steps
         self._end_training(loss=rows_to_host(losses).mean())
 
 
-class DQN(AcceleratedOffPolicy, sb3.DQN, Placed, OffPolicyAlgorithm):
+class DQN(FastOffPolicy, sb3.DQN, DeviceChecked, OffPolicyAlgorithm):
     """SB3's DQN, on the fast engine."""
 
     fast_engine_class = DQNEngine

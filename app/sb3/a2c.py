@@ -3,18 +3,18 @@
 import stable_baselines3 as sb3
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from ..engine.extra_loss import Hook
 from ..jit.transfer import to_host
 from ..learn import a2c
 from ..learn.actor_critic import Hyper
-from .accelerated import AcceleratedOnPolicy, Placed
+from .algorithm import DeviceChecked, FastOnPolicy
+from .extra_loss import LossMethod
 from .on_policy import OnPolicyEngine
 
 
 class A2CEngine(OnPolicyEngine):
     """A2C's update."""
 
-    hooks = (Hook("extra_loss", "policy.optimizer", "loss"),)
+    loss_methods = (LossMethod("extra_loss", "policy.optimizer", "loss"),)
     loss = a2c.loss
 
     def _read_hyper(self) -> Hyper:
@@ -24,16 +24,12 @@ class A2CEngine(OnPolicyEngine):
         """Take one gradient step on the whole rollout."""
         self._begin_training()
         for batch in self._minibatches(None):
-            if self._extras:
-                metrics = self._differentiate(*batch)
-                self._step_with_extra(batch, self._as_samples(batch))
-            else:
-                metrics = self._minimise(*batch)
+            metrics = self._learn_from(batch)
         self.model._n_updates += 1
         self._end_training(**dict(zip(a2c.METRICS, to_host(metrics), strict=True)))
 
 
-class A2C(AcceleratedOnPolicy, sb3.A2C, Placed, OnPolicyAlgorithm):
+class A2C(FastOnPolicy, sb3.A2C, DeviceChecked, OnPolicyAlgorithm):
     """SB3's A2C, on the fast engine."""
 
     fast_engine_class = A2CEngine

@@ -29,7 +29,8 @@ from ..jit.patches import Name, first_patch, names_behind
 from ..jit.tracing import Trace
 from ..jit.vectors import overlap
 from ..state.code import package_of
-from ..state.users_code import find_users_code, home_of, is_known
+from ..state.users_code import SB3, find_users_code, home_of, is_known, own_methods
+from .lazy import stock_class_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_MODULE_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
@@ -38,6 +39,7 @@ _GLOBAL_STEP_HOOKS = [
     torch_optimizer._global_optimizer_post_hooks,
 ]
 _TAKEN_OVER = ("train", "collect_rollouts", "predict")
+_OF_STEPS = ("_sample_action", "_store_transition", "_update_info_buffer")
 _OF_OPTIMIZERS = ("step", "zero_grad", "_init_group")
 _OF_BUFFERS = (
     *("add", "compute_returns_and_advantage", "get", "sample"),
@@ -65,7 +67,7 @@ class Parts:
 class StandIns:
     """What an engine's own code does in SB3's place."""
 
-    acting: str  # the method of the model that it replaces, beside `train`
+    acting: Sequence[str]  # the methods of the model that it replaces, beside `train`
     numbers: Sequence[str]  # the model's attributes that it reads as plain numbers
     of_policy: Sequence[str] = ()  # the methods that lead from observations to `_predict`
 
@@ -77,6 +79,7 @@ class Support:
     why_not_engine: str | None
     why_not_flat: str | None  # nor recorded
     why_not_compiled: str | None
+    why_not_own_steps: str | None  # with the model's methods for a step left uncalled
     has_stock_buffer: bool
     has_stock_predict: bool
     has_stock_distributions: bool
@@ -86,9 +89,10 @@ class Support:
     @classmethod
     def of(cls, model: Any, parts: Parts, stand_ins: StandIns) -> "Support":
         """Inspect a model."""
-        of_acting = names_behind(type(model), [stand_ins.acting])
+        of_acting = names_behind(type(model), stand_ins.acting)
         of_model = [*names_behind(type(model), ["train"]), *of_acting]
         of_buffer = names_behind(parts.buffer, _OF_BUFFERS)
+        of_steps = names_behind(model, _OF_STEPS)
         of_policy = names_behind(model.policy, stand_ins.of_policy)
         of_optimizers = [*_chain(names_behind(each, _OF_OPTIMIZERS) for each in parts.optimizers)]
         patch = first_patch(of_model)
@@ -96,16 +100,17 @@ class Support:
         why_not_flat = next(_network_obstacles(parts, model.device), None)
         why_not_flat = why_not_flat or next(_optimizer_obstacles(parts, model.device), None)
         hooked = next(filter(_has_hooks, _modules(parts)), None)
-        is_from_sb3 = package_of(type(parts.buffer).__module__) == "stable_baselines3"
+        is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in SB3
         makers = [each for each in _modules(parts) if hasattr(each, "action_dist")]
         return cls(
             why_not_engine=why_not_engine or next(_model_obstacles(model, stand_ins), None),
             why_not_flat=why_not_flat or first_patch(of_optimizers),
             why_not_compiled=hooked and f"{_described(hooked)} has a hook",  # type: ignore[arg-type]
+            why_not_own_steps=first_patch(of_steps),
             has_stock_buffer=is_from_sb3 and not first_patch(of_buffer),
             has_stock_predict=not first_patch(of_policy),
             has_stock_distributions=not any(map(_own_code, [*makers, *_distributions(parts)])),
-            names=[*of_model, *of_buffer, *of_policy, *of_optimizers],
+            names=[*of_model, *of_steps, *of_buffer, *of_policy, *of_optimizers],
             names_for_acting=[*of_acting, *of_policy, *names_behind(parts.buffer, ["add"])],
         )
 
@@ -146,11 +151,6 @@ def guard_gradients(guards: Guards, parts: Parts) -> None:
         others = [each for each in parts.networks[0].parameters() if id(each) not in known]
         gradients = same_objects(lambda: [each.grad for each in others])
         guards.require(gradients, "a parameter got a gradient")
-
-
-def own_methods(part: object) -> list[str]:
-    """Name the methods of its class that are overridden on the object itself."""
-    return [name for name, own in vars(part).items() if callable(own) and hasattr(type(part), name)]
 
 
 def _model_obstacles(model: Any, stand_ins: StandIns) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What Berth's six algorithms add to SB3's: the fast engine, a checked device, and the audit.
+"""What Berth's algorithms add to SB3's: the fast engine, a checked device, and the audit.
 
 The application and users' own scripts use the same classes. The mixins here add as few names to a
 model as they can, since a user's subclass shares its namespace.
@@ -7,41 +7,60 @@ model as they can, since a user's subclass shares its namespace.
 import functools
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import (
     GymEnv,
     MaybeCallback,
     ReplayBufferSamples,
     RolloutBufferSamples,
     RolloutReturn,
+    TrainFreq,
 )
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 
 from ..devices.learner_setup import against_tape
-from ..engine.base import Engine
-from ..engine.extra_loss import adds_nothing
 from ..jit.program import Backend
 from .audit import audit, enforce
+from .collectors import ReplayCollector, RolloutCollector
+from .device_path import leave_device_if_needed
+from .engine import Engine
+from .extra_loss import adds_nothing
+from .lazy import Fetched, fetch_for
 from .startup_check import fall_back_until_right
 from .torch_device import checked_device
 
-Model = TypeVar("Model", bound="Accelerated")
+Model = TypeVar("Model", bound="FastAlgorithm")
 
 
-class Accelerated(BaseAlgorithm):
+class FastAlgorithm(BaseAlgorithm):
     """A mixin that gives an SB3 algorithm a fast engine. It comes before SB3's class."""
 
     fast_engine_class: ClassVar[type[Engine]]
     fast_engine: Any = None
+    if not TYPE_CHECKING:  # while the envs are on a device, their latest values may be there
+        _last_obs = Fetched()
+        _last_original_obs = Fetched()
+        _last_episode_starts = Fetched()
+        ep_info_buffer = Fetched()
+        ep_success_buffer = Fetched()
+
+        @functools.wraps(BaseAlgorithm.save)
+        def save(self, *arguments: Any, **named: Any) -> None:
+            fetch_for(self)
+            super().save(*arguments, **named)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        fetch_for(self)
+        return super().__reduce_ex__(protocol)
 
     def _setup_model(self) -> None:
         super()._setup_model()  # type: ignore[safe-super]
@@ -86,7 +105,7 @@ class Accelerated(BaseAlgorithm):
         super().set_parameters(load_path_or_dict, exact_match, checked_device(device))
 
 
-class Placed(BaseAlgorithm):
+class DeviceChecked(BaseAlgorithm):
     """A mixin that checks the device, and tells the engine when `learn` has the model.
 
     It comes after SB3's class, so that the constructor and `learn` keep SB3's own signatures.
@@ -103,7 +122,7 @@ class Placed(BaseAlgorithm):
                 return super().learn(*arguments, **named)
 
 
-class AcceleratedOnPolicy(Accelerated):
+class FastOnPolicy(FastAlgorithm):
     """What PPO and A2C share."""
 
     def collect_rollouts(
@@ -115,10 +134,11 @@ class AcceleratedOnPolicy(Accelerated):
     ) -> bool:
         """Fill the rollout buffer. Returns False if a callback has stopped training."""
         engine = engine_for(self)
-        if engine.collector:
-            return bool(engine.collector.collect(callback, n_rollout_steps))
-        collector: Any = engine if engine.backend else super()
-        return bool(collector.collect_rollouts(env, callback, rollout_buffer, n_rollout_steps))
+        leave_device_if_needed(engine)
+        if engine.backend:
+            return RolloutCollector(engine, env, callback, rollout_buffer).run(n_rollout_steps)
+        stock: Any = super()
+        return bool(stock.collect_rollouts(env, callback, rollout_buffer, n_rollout_steps))
 
     def train(self) -> None:
         """Update the policy from the rollout buffer."""
@@ -130,8 +150,35 @@ class AcceleratedOnPolicy(Accelerated):
         return 0.0
 
 
-class AcceleratedOffPolicy(Accelerated):
+class FastOffPolicy(FastAlgorithm):
     """What DQN, SAC, TD3 and DDPG share."""
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """Collect for `train_freq` into the replay buffer."""
+        engine = engine_for(self)
+        names = {
+            "train_freq": train_freq,
+            "replay_buffer": replay_buffer,
+            "action_noise": action_noise,
+            "learning_starts": learning_starts,
+            "log_interval": log_interval,
+        }
+        if engine.device_envs:
+            engine.synchronise_if_due()
+            leave_device_if_needed(engine)
+        if engine.backend and isinstance(env, VecEnv):
+            return ReplayCollector(engine, env, callback, names).run()
+        rollout: RolloutReturn = super().collect_rollouts(env, callback, **names)  # type: ignore[misc]
+        return rollout
 
     def predict(
         self,
@@ -151,17 +198,8 @@ class AcceleratedOffPolicy(Accelerated):
         engine_for(self).update(super().train, gradient_steps, batch_size)  # type: ignore[misc]
 
 
-class AcceleratedActorCritics(AcceleratedOffPolicy):
+class FastActorCritics(FastOffPolicy):
     """What SAC, TD3 and DDPG share."""
-
-    if not TYPE_CHECKING:
-
-        @functools.wraps(OffPolicyAlgorithm.collect_rollouts)
-        def collect_rollouts(self, *arguments: Any, **named: Any) -> RolloutReturn:
-            collector = engine_for(self).collector
-            return (collector.collect if collector else super().collect_rollouts)(
-                *arguments, **named
-            )
 
     @adds_nothing
     def extra_actor_loss(self, batch: ReplayBufferSamples) -> Tensor | float:
@@ -183,20 +221,20 @@ def engine_for(model: Any) -> Any:
 
 def engine_of(model: BaseAlgorithm) -> Engine | None:
     """Return the engine of any model, or None if its class is not built on one of Berth's."""
-    return engine_for(model) if isinstance(model, Accelerated) else None
+    return engine_for(model) if isinstance(model, FastAlgorithm) else None
 
 
 def synchronise(model: BaseAlgorithm) -> None:
     """Bring the host's side of a model up to date, if it collects on a device."""
-    if (engine := engine_of(model)) and engine.collector:
-        engine.collector.synchronise()
+    if isinstance(model, FastAlgorithm):
+        engine_for(model).synchronise()
 
 
 def _usual_backend(engine: Engine) -> Backend:
     """Choose as the planner does for `engine.backend=auto`, but from the model itself."""
     model, modules = engine.model, list(engine.model.policy.modules())
     try:
-        own_modules = engine.support().why_not_flat is not None
+        own_modules = engine.inspect().why_not_flat is not None
     except AttributeError:  # the engine will say what the policy lacks
         return Backend()
     has_images = any(isinstance(module, nn.Conv2d) for module in modules)

@@ -6,17 +6,18 @@ import numpy as np
 import stable_baselines3 as sb3
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from ..engine.extra_loss import Hook
-from ..jit.transfer import Value, rows_to_host, to_host
+from ..jit.transfer import rows_to_host, to_host
 from ..learn import ppo
-from .accelerated import AcceleratedOnPolicy, Placed
+from ..trees import Tree
+from .algorithm import DeviceChecked, FastOnPolicy
+from .extra_loss import LossMethod
 from .on_policy import OnPolicyEngine
 
 
 class PPOEngine(OnPolicyEngine):
     """PPO's update."""
 
-    hooks = (Hook("extra_loss", "policy.optimizer", "loss", logs_last=True),)
+    loss_methods = (LossMethod("extra_loss", "policy.optimizer", "loss", logs_last=True),)
     loss = ppo.loss
 
     _reads_each_kl = False
@@ -44,11 +45,11 @@ class PPOEngine(OnPolicyEngine):
     def _train(self, *_: int) -> None:
         """Train on the rollout for `n_epochs`, stopping early if the KL passes 1.5 `target_kl`."""
         self._begin_training()
-        metrics: list[Value] = []
+        metrics: list[Tree] = []
         last_epoch = 0
         for epoch in range(self.model.n_epochs):
             last_epoch = len(metrics)
-            goes_on = all(self._learn_from(batch, metrics) for batch in self._epoch(epoch))
+            goes_on = all(self._learn_unless_far(batch, metrics) for batch in self._epoch(epoch))
             self.model._n_updates += 1
             if not goes_on:
                 if self.model.verbose >= 1:
@@ -62,24 +63,22 @@ class PPOEngine(OnPolicyEngine):
         logged["loss"] = columns["loss"][-1]
         self._end_training(**logged, **self._clip_ranges)
 
-    def _epoch(self, number: int) -> Iterable[Sequence[Value]]:
+    def _epoch(self, number: int) -> Iterable[Sequence[Tree]]:
         return self._minibatches(self.model.batch_size)
 
-    def _learn_from(self, batch: Sequence[Value], metrics: list[Value]) -> bool:
+    def _learn_unless_far(self, batch: Sequence[Tree], metrics: list[Tree]) -> bool:
         """Take one gradient step, unless the KL has passed `target_kl`."""
         target_kl = self.model.target_kl
-        reads_kl = target_kl is not None or self._reads_each_kl
-        if not reads_kl and not self._extras:
-            metrics.append(self._minimise(*batch))
+        if target_kl is None and not self._reads_each_kl:
+            metrics.append(self._learn_from(batch))
             return True
         metrics.append(self._differentiate(*batch))
-        if reads_kl:
-            row = to_host(metrics[-1]).tolist()  # the one place that waits for the device
-            if target_kl is not None and row[0] > 1.5 * target_kl:
-                return False
-            self._follow_kl(row)
+        row = to_host(metrics[-1]).tolist()  # the one place that waits for the device
+        if target_kl is not None and row[0] > 1.5 * target_kl:
+            return False
+        self._follow_kl(row)
         if self._extras:
-            self._step_with_extra(batch, self._as_samples(batch))
+            self._apply_with_extra(batch)
         else:
             self._apply()
         if target_kl is not None:
@@ -90,7 +89,7 @@ class PPOEngine(OnPolicyEngine):
         """Change the learning rate, given a minibatch's metrics."""
 
 
-class PPO(AcceleratedOnPolicy, sb3.PPO, Placed, OnPolicyAlgorithm):
+class PPO(FastOnPolicy, sb3.PPO, DeviceChecked, OnPolicyAlgorithm):
     """SB3's PPO, on the fast engine."""
 
     fast_engine_class = PPOEngine

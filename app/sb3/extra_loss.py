@@ -25,30 +25,30 @@ _DEFAULTS: set[object] = set()
 
 
 def adds_nothing(method: F) -> F:
-    """Mark a hook's default, so that a model which keeps it pays nothing for it."""
+    """Mark a loss method's default, so that a model which keeps it pays nothing for it."""
     _DEFAULTS.add(method)
     return method
 
 
 @dataclass(frozen=True)
-class Hook:
+class LossMethod:
     """A method of the model that adds to a loss."""
 
-    method: str
+    name: str
     optimizer: str  # the dotted attribute of the model that minimises that loss
     metric: str  # the name that SB3 logs the loss under
     logs_last: bool = False  # whether that is the last batch's loss, rather than the mean
 
     def is_used_by(self, model: object) -> bool:
         """Say whether the model has a method of its own here."""
-        return _is_overridden(model, self.method)
+        return _is_overridden(model, self.name)
 
 
-def warn_of_unused(model: Any, hooks: Sequence[Hook]) -> None:
-    """Warn of a method that is named as a hook, and that nothing will call."""
+def warn_of_unused(model: Any, methods: Sequence[LossMethod]) -> None:
+    """Warn of a method that is named as a loss method, and that nothing will call."""
     if not getattr(model.train, "__module__", "").startswith("berth."):
         return  # a `train` of the user's may call it
-    called = [hook.method for hook in hooks if attrgetter(hook.optimizer)(model) is not None]
+    called = [method.name for method in methods if attrgetter(method.optimizer)(model) is not None]
     for name in _NAMES:
         if name not in called and hasattr(model, name) and _is_overridden(model, name):
             log.warning(
@@ -62,21 +62,22 @@ def _is_overridden(model: object, name: str) -> bool:
 
 
 class ExtraLoss:
-    """One hook of one model, during one update."""
+    """One loss method of one model, during one update."""
 
-    def __init__(self, model: Any, hook: Hook) -> None:
-        self._model, self._hook = model, hook
+    def __init__(self, model: Any, method: LossMethod) -> None:
+        self._model = model
+        self._method = method
         self._values: list[Tensor] = []
 
     def __call__(self, batch: object) -> Tensor:
         """Return the term for a batch, as a tensor with no dimensions."""
-        term = getattr(self._model, self._hook.method)(batch)
+        term = getattr(self._model, self._method.name)(batch)
         if isinstance(term, int | float):
             term = torch.tensor(float(term), device=self._model.device)
         if not isinstance(term, Tensor) or term.numel() != 1:
             found = f"the shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
             raise RequestError(
-                f"{type(self._model).__name__}.{self._hook.method} must return one number, as a "
+                f"{type(self._model).__name__}.{self._method.name} must return one number, as a "
                 f"tensor, and it returned {found}. Take the mean over the batch, or return 0."
             )
         self._values.append(term.detach().reshape(()).float().to(self._model.device))
@@ -90,7 +91,7 @@ class ExtraLoss:
         """
         model = self._model
         batches: list[object] = []
-        if (optimizer := attrgetter(self._hook.optimizer)(model)) is None:
+        if (optimizer := attrgetter(self._method.optimizer)(model)) is None:
             yield
             return
         zero_grad = optimizer.zero_grad
@@ -122,9 +123,11 @@ class ExtraLoss:
         """Log the term's mean under the method's name, and count it into SB3's own metric."""
         if self._values:
             values, logger = torch.stack(self._values).cpu(), self._model.logger
-            logger.record(f"train/{self._hook.method}", mean := values.mean().item())
-            if (metric := f"train/{self._hook.metric}") in logger.name_to_value:
-                logger.name_to_value[metric] += values[-1].item() if self._hook.logs_last else mean
+            logger.record(f"train/{self._method.name}", mean := values.mean().item())
+            if (metric := f"train/{self._method.metric}") in logger.name_to_value:
+                logger.name_to_value[metric] += (
+                    values[-1].item() if self._method.logs_last else mean
+                )
 
 
 @contextlib.contextmanager

@@ -6,11 +6,11 @@ from typing import SupportsFloat
 import stable_baselines3 as sb3
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from ..engine.support import Parts, StandIns
 from ..jit.transfer import rows_to_host
 from ..learn import td3
-from .accelerated import AcceleratedActorCritics, Placed
-from .off_policy import PREDICTING, ActorCriticsEngine
+from .algorithm import DeviceChecked, FastActorCritics
+from .off_policy import ActorCriticsEngine, stand_ins_with
+from .support import Parts
 
 _NUMBERS = ("tau", "target_policy_noise", "target_noise_clip")
 
@@ -18,7 +18,7 @@ _NUMBERS = ("tau", "target_policy_noise", "target_noise_clip")
 class TD3Engine(ActorCriticsEngine):
     """TD3's update."""
 
-    stand_ins = StandIns("predict", _NUMBERS, PREDICTING)
+    stand_ins = stand_ins_with(*_NUMBERS)
 
     def parts(self) -> Parts:
         model = self.model
@@ -59,7 +59,7 @@ class TD3Engine(ActorCriticsEngine):
         for step, batch in enumerate(self._batches(gradient_steps, batch_size)):
             self.model._n_updates += 1
             with_actor.append(self.model._n_updates % self.model.policy_delay == 0)
-            is_seen = self._watched and with_actor[-1] and step == gradient_steps - 1
+            is_seen = self.reach.anywhere and with_actor[-1] and step == gradient_steps - 1
             metrics.append(self._updates[with_actor[-1], is_seen](*batch))
 
         def read_metrics() -> dict[str, SupportsFloat]:
@@ -70,7 +70,7 @@ class TD3Engine(ActorCriticsEngine):
         self._end_update(read_metrics)
 
 
-class TD3(AcceleratedActorCritics, sb3.TD3, Placed, OffPolicyAlgorithm):
+class TD3(FastActorCritics, sb3.TD3, DeviceChecked, OffPolicyAlgorithm):
     """SB3's TD3, on the fast engine."""
 
     fast_engine_class = TD3Engine

@@ -10,18 +10,21 @@ import gymnasium as gym
 import numpy as np
 import stable_baselines3
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from ..devices.device_plan import EngineChange
-from ..engine.base import Engine
-from ..engine.rng import separate_rng
 from ..envs.arrays import Space
 from ..errors import describe
 from ..jit.program import Backend
-from ..jit.transfer import Array, Value
+from ..jit.rng import separate_rng
+from ..jit.transfer import Array
+from ..state.users_code import SB3
+from ..trees import Tree
+from .engine import Engine
 
 # The versions on which the test suite holds the CPU's back ends to SB3.
 TESTED = {torch: "2.13.", stable_baselines3: "2.9."}
@@ -89,9 +92,11 @@ def disagreement(model: Any, backend: Backend) -> str:
     def trial(on: Backend | None) -> dict[str, Array]:
         with separate_rng(0, model.device), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the model itself has given them
-            twin = _twin(model, _first_class(ours, "stable_baselines3."))
+            twin = _twin(model, _first_class(ours, SB3))
             if on:
-                twin.__class__ = ours  # only now, or it would repeat the audit's warnings
+                stock = twin
+                twin = object.__new__(ours)  # its constructor would repeat the audit's warnings
+                vars(twin).update(vars(stock))
                 engine = twin.fast_engine = twin.fast_engine_class(twin)
                 engine.on_change = _fail
                 engine.pack()
@@ -111,7 +116,7 @@ def disagreement(model: Any, backend: Backend) -> str:
     return ""
 
 
-def _first_class(thing: Any, package: str) -> Any:
+def _first_class(thing: Any, package: str | tuple[str, ...]) -> Any:
     kind = thing if isinstance(thing, type) else type(thing)
     return next(base for base in kind.__mro__ if base.__module__.startswith(package))
 
@@ -158,6 +163,13 @@ class _RandomEnv(gym.Env[Any, Any]):
     def __init__(self, observations: Space, actions: Space) -> None:
         self.observation_space, self.action_space = copy.deepcopy((observations, actions))
 
+    def action_masks(self) -> Array:
+        """Mask every third choice, for an algorithm that asks."""
+        choices = spaces.flatdim(self.action_space)
+        if isinstance(self.action_space, spaces.MultiBinary):
+            choices *= 2
+        return np.array([choice % 3 != 1 for choice in range(choices)])
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.observation_space.seed(int(self.np_random.integers(2**31)))
@@ -170,7 +182,7 @@ class _RandomEnv(gym.Env[Any, Any]):
         return observation, self.np_random.random(), False, self._age == _STEPS - 3, {}
 
 
-def _clipped(sample: Value) -> Value:
+def _clipped(sample: Tree) -> Tree:
     """Clip a sample: spaces often have nominal bounds that are far too wide for a network."""
     if isinstance(sample, dict):
         return {key: _clipped(part) for key, part in sample.items()}

@@ -12,11 +12,11 @@ import torch
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 
 from ..config.algorithms import Adaptive, Ppo
-from ..engine.device_buffers import take
-from ..jit.transfer import Value, tree_map
 from ..learn import ppo
 from ..learn.actor_critic import standardised
 from ..learn.steps import GradientStep, Loss
+from ..learn.storage import take
+from ..trees import Tree, tree_map
 from .ppo import PPOEngine
 
 _DESIRED_KL = 0.01
@@ -38,7 +38,7 @@ class RecipeEngine(PPOEngine):
         self._has_exact_kl = self._adapts_rate and is_gaussian
         self._has_linear_std = bool(settings.linear_std) and is_gaussian
         self._over_rollout = settings.normalize_advantage == "rollout"
-        self._whole: list[Value] = []  # the rollout's columns, during an update
+        self._whole: list[Tree] = []  # the rollout's columns, during an update
 
     def _train_on_sb3(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
         self._is_updating = True
@@ -58,7 +58,8 @@ class RecipeEngine(PPOEngine):
             of_critic = set(map(id, critic))
             groups = [[each for each in groups[0] if id(each) not in of_critic], critic]
         log_std = policy.log_std if self._has_linear_std else None
-        return ppo.RecipeStep(loss, self._optimizer_for(policy.optimizer), groups, log_std)
+        columns = (*self._columns, *(ppo.GAUSSIAN_COLUMNS if self._has_exact_kl else ()))
+        return ppo.RecipeStep(loss, self._optimizer_for(policy.optimizer), columns, groups, log_std)
 
     def _read_hyper(self) -> ppo.Hyper:
         hyper = super()._read_hyper()
@@ -86,22 +87,21 @@ class RecipeEngine(PPOEngine):
                 group["lr"] = min(_HIGHEST_RATE, group["lr"] * _RATE_FACTOR)
         self.jit.hyperparameters.refresh(self.jit.hyperparameters.values)
 
-    def _epoch(self, number: int) -> Iterator[Sequence[Value]]:
+    def _epoch(self, number: int) -> Iterator[Sequence[Tree]]:
         if number == 0:
             self._whole = self._whole_rollout()
         columns = self._whole
         if number and not self._settings.shuffle_once:
             order = torch.randperm(len(columns[1]), device=self.model.device)
-            columns = [take(column, order) for column in columns]
+            columns = take(columns, order)
         constants = [self._old_log_std] if self._has_exact_kl else []
         return ([*batch, *constants] for batch in _slices(columns, self.model.batch_size))
 
     @torch.no_grad()
-    def _whole_rollout(self) -> list[Value]:
+    def _whole_rollout(self) -> list[Tree]:
         """Shuffle the rollout, and add the distribution that each of its actions came from."""
         policy = self.model.policy
         [samples] = self.model.rollout_buffer.get(None)
-        self._samples_class = type(samples)
         if self._over_rollout:
             samples = samples._replace(advantages=standardised(samples.advantages))
         if not self._has_exact_kl:
@@ -112,9 +112,6 @@ class RecipeEngine(PPOEngine):
         self._old_log_std = policy.log_std.clone()
         return [*samples, torch.cat(means)]
 
-    def _as_samples(self, batch: Sequence[Value]) -> object:
-        return self._samples_class(*batch[:6])
-
     def _end_training(self, **metrics: SupportsFloat) -> None:
         self._whole = []
         if self._adapts_rate:
@@ -122,7 +119,7 @@ class RecipeEngine(PPOEngine):
         super()._end_training(**metrics)
 
 
-def _slices(columns: Sequence[Value], size: int) -> Iterator[list[Value]]:
+def _slices(columns: Sequence[Tree], size: int) -> Iterator[list[Tree]]:
     first = columns[0]
     count = len(next(iter(first.values())) if isinstance(first, dict) else first)
     for start in range(0, count, size):

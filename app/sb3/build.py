@@ -30,8 +30,12 @@ from ..errors import RequestError
 from ..jit.lowering import blas_pools
 from ..jit.program import Backend
 from ..process.parent import inherited_environ
-from .accelerated import Accelerated, engine_of
+from ..state.users_code import home_of, is_known
+from .algorithm import FastAlgorithm, engine_of
+from .buffers import make_buffer_movable
 from .compatibility import check_actions, check_goals
+from .device_normalizer import MovableVecNormalize
+from .lazy import as_movable
 from .observation_groups import restrict_observations
 from .ppo import PPO
 from .recipe import RecipeEngine
@@ -72,6 +76,9 @@ def build_model(
     chosen: Any = POLICY_KINDS[policy] + ("LstmPolicy" if config.algo.recurrent else "Policy")
     if config.policy.class_:
         chosen = _subclass(config.policy.class_, "policy.class", BasePolicy)
+    may_move = bool(backend) and config.vecenv.name == "native"  # its data, to the envs' device
+    if may_move:
+        envs = as_movable(envs, [MovableVecNormalize])
     with warnings.catch_warnings():
         # The plan has weighed this already, and says why.
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
@@ -83,14 +90,18 @@ def build_model(
     if model.device.type != device.partition(":")[0]:
         raise RequestError(f"SB3 put the model on {model.device}, not {device}. Check nvidia-smi.")
     restrict_observations(model.policy, config.policy, fresh=True)
+    if may_move and isinstance(model, FastAlgorithm):
+        make_buffer_movable(model)
     if recipe:
         if not isinstance(model, PPO):
             raise RequestError("rsl_rl's recipe needs an algo.class that is built on PPO.")
         model.fast_engine = RecipeEngine(model, cast(Ppo, config.algo))
     if engine := engine_of(model):
-        own = [hook.method for hook in engine.hooks if hasattr(given, hook.method)]
-        if own and not issubclass(given, Accelerated) and _has_own_train(given):
-            engine.heeds_hooks = False  # it was written for SB3, where only that `train` calls them
+        own = [method.name for method in engine.loss_methods if hasattr(given, method.name)]
+        if own and not issubclass(given, FastAlgorithm) and _has_own_train(given):
+            engine.calls_loss_methods = (
+                False  # it was written for SB3, where only that `train` calls them
+            )
             log.warning(
                 "%s is built on SB3's class and has its own train, so Berth does not add its %s to "
                 "the loss. To have it added, derive the class from Berth's.",
@@ -103,7 +114,7 @@ def build_model(
 
 def _with_engine(given: type[BaseAlgorithm], config: Config) -> type[BaseAlgorithm]:
     """Put Berth's class between SB3's and any subclass of it, if the algorithm has one."""
-    if config.algo.fast_class is None or issubclass(given, Accelerated):
+    if config.algo.fast_class is None or issubclass(given, FastAlgorithm):
         return given
     ours: Any = locate(f"{__package__}.{config.algo.fast_class}", "algo")
     if not issubclass(given, stock := locate(config.algo.target, "algo")):
@@ -113,7 +124,7 @@ def _with_engine(given: type[BaseAlgorithm], config: Config) -> type[BaseAlgorit
 
 
 def _has_own_train(kind: Any) -> bool:
-    return not kind.train.__module__.startswith("stable_baselines3.")
+    return not is_known(home_of(kind.train))
 
 
 def sb3_arguments(config: Config, envs: VecEnv) -> dict[str, Any]:

@@ -7,7 +7,29 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
-from ..jit.transfer import Value, to_host
+from ..jit.transfer import to_host
+from ..trees import Tree
+from .lazy import Fetched, Movable, fetch_for
+
+
+class _Statistics:
+    """A base of its own, or for a missing one `VecNormalize.__getattr__` would never return."""
+
+    obs_rms = Fetched()
+    ret_rms = Fetched()
+    returns = Fetched()
+    old_obs = Fetched()
+    old_reward = Fetched()
+
+
+class MovableVecNormalize(Movable, _Statistics, VecNormalize):
+    """SB3's normaliser, whose statistics a `DeviceNormalizer` may have for a while."""
+
+    stock_class = VecNormalize
+
+    def stock_state(self) -> dict[str, Any]:
+        fetch_for(self)
+        return self.__getstate__()
 
 
 class _Moments:
@@ -48,7 +70,7 @@ class DeviceNormalizer:
             self._of_returns = _Moments(original.ret_rms, original.epsilon, device)
             self._returns = torch.tensor(original.returns, dtype=torch.float32, device=device)
 
-    def learn_from(self, observations: Value, rewards: Tensor, dones: Tensor) -> None:
+    def learn_from(self, observations: Tree, rewards: Tensor, dones: Tensor) -> None:
         """Count one step into the statistics."""
         if self._original is None:
             return
@@ -59,7 +81,7 @@ class DeviceNormalizer:
             self._of_returns.update(self._returns)
         self._returns = self._returns.masked_fill(dones, 0)
 
-    def observations(self, raw: Value) -> Value:
+    def observations(self, raw: Tree) -> Tree:
         """Normalise observations."""
 
         def normalised(part: Tensor, moments: _Moments | None) -> Tensor:

@@ -1,1 +1,0 @@
-"""The fast engine: guards, flat optimisers, and the back ends that run an update."""

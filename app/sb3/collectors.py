@@ -1,0 +1,360 @@
+"""Collect as SB3's `collect_rollouts` methods do, from envs on the host or on a device.
+
+Each collector serves one rollout, as the `Agent` of `collect`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import off_policy_algorithm
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFrequencyUnit
+from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor
+
+from ..jit.transfer import as_tensor, to_host
+from ..learn.collect import Agent, Row, Step, collect
+from ..learn.storage import Rollout, bootstrapped
+from ..trees import Tree, tree_map
+from .buffers import replay_of, rollout_of
+from .device_envs import DeviceEnvs
+from .engine import Engine
+from .host_envs import HostEnvs
+
+if TYPE_CHECKING:
+    from .off_policy import OffPolicyEngine
+    from .on_policy import OnPolicyEngine
+
+_CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
+
+
+class _Collector(Agent):
+    def __init__(self, engine: Engine, env: VecEnv, callback: BaseCallback, names: Row) -> None:
+        """`names` are the other arguments of SB3's method, which callbacks find in `locals`."""
+        self._model = engine.model
+        self._envs = engine.envs_over(env)
+        self._callback = callback
+        self._locals = {"self": engine.model, "env": env, "callback": callback, **names}
+        self._actions: Row = {}  # the latest, by their names in `locals`
+        # Whether the callback gets its locals at each step. On a device they cost nothing unread.
+        is_passive = (
+            callback is engine.reach.passive_callback and not engine.support.why_not_own_steps
+        )
+        self._shows_locals = self._envs.is_on_device or (engine.reach.anywhere and not is_passive)
+
+    def _collect(self, indices: Iterable[int]) -> bool:
+        try:
+            return collect(self._envs, self, indices)
+        except ValueError:  # torch has met a NaN, and a simulator may be to blame
+            if isinstance(self._envs, DeviceEnvs):
+                self._envs.synchronise()
+            raise
+
+    def _call_back(self, step: Step) -> Step | None:
+        envs = self._envs
+        self._step = step
+        if self._shows_locals or not isinstance(envs, HostEnvs):
+            return envs.call(self._callback, self._locals, self._actions, step)
+        return envs.call_passive(self._callback, step)
+
+    def _offer_locals(self) -> None:
+        self._envs.offer(self._callback, self._locals, self._actions, self._step)
+
+    def _reset_noise(self, owner: Any, index: int) -> None:
+        if self._model.sde_sample_freq > 0 and index % self._model.sde_sample_freq == 0:
+            owner.reset_noise(self._locals["env"].num_envs)
+
+
+class RolloutCollector(_Collector):
+    """Fills the rollout buffer of PPO or A2C."""
+
+    def __init__(
+        self,
+        engine: "OnPolicyEngine",
+        env: VecEnv,
+        callback: BaseCallback,
+        buffer: RolloutBuffer,
+        read_inputs: Callable[[], Row] | None = None,
+        names: Row | None = None,
+    ) -> None:
+        """`read_inputs` gives for each action the policy's further inputs, which are stored too."""
+        super().__init__(engine, env, callback, {"rollout_buffer": buffer, **(names or {})})
+        self._engine = engine
+        self._buffer = buffer
+        self._read_inputs = read_inputs
+        space = self._model.action_space
+        self._has_choices = isinstance(space, _CHOICES)
+        self._has_one_choice = isinstance(space, spaces.Discrete)
+        self._shape = (env.num_envs, *(space.shape or ()))
+        self._rollout: Rollout | None = None  # None if the buffer's own methods must be called
+
+    def run(self, n_steps: int) -> bool:
+        """Return False if a callback stops training."""
+        model = self._model
+        self._locals["n_rollout_steps"] = n_steps
+        self._engine.set_mode(training=False)
+        self._buffer.reset()
+        if model.use_sde:
+            model.policy.reset_noise(self._shape[0])
+        self._callback.on_rollout_start()
+        self._follow_changes()
+        if not self._collect(range(n_steps)):
+            if not self._shows_locals:
+                self._offer_locals()
+            return False
+        last_values = self._estimate_advantages()
+        if self._engine.shows_last_values:
+            self._locals |= {"values": last_values, "n_steps": n_steps}
+        if self._has_one_choice:
+            self._actions["actions"] = self._actions["actions"].reshape(-1, 1)
+        self._offer_locals()
+        self._engine.synchronise()
+        self._callback.on_rollout_end()
+        return True
+
+    def act(self, observations: Tree, index: int) -> tuple[Row, Tree]:
+        envs = self._envs
+        engine = self._engine
+        if self._model.use_sde:
+            self._reset_noise(self._model.policy, index)
+        row = {}
+        if self._read_inputs:
+            row = self._read_inputs()
+            self._locals.update(row)
+            self._follow_changes()
+        if self._shows_locals:
+            self._act_in_view(observations, row)
+            self._locals["n_steps"] = index
+        else:
+            acted = self._fetch_checked(engine.act(observations, *row.values()))
+            if engine.reach.in_steps:
+                engine.jit.show_side_effects()
+            row["actions"] = self._as_actions(acted)
+            row["values"] = acted[:, 0]
+            row["log_probs"] = acted[:, 1]
+        clipped = envs.within_bounds(row["actions"])
+        self._actions = {"actions": row["actions"], "clipped_actions": clipped}
+        return row, clipped
+
+    def review(self, row: Row, step: Step) -> Step | None:
+        reviewed = self._call_back(step)
+        if reviewed is not None and (self._shows_locals or self._engine.reach.in_steps):
+            row["actions"] = self._actions["actions"]
+            self._follow_changes()
+        return reviewed
+
+    def store(self, row: Row, step: Step) -> None:
+        envs = self._envs
+        rewards = step.rewards
+        if step.timeouts is not None:
+            rewards = bootstrapped(step, row["values"], self._final_value, self._model.gamma)
+        if self._rollout is None:
+            self._add_to_own_buffer(row, rewards)
+        else:
+            if self._shows_locals:
+                row["values"] = envs.fetch(row["values"])
+                row["log_probs"] = envs.fetch(row["log_probs"])
+            row["observations"] = envs.observations
+            row["rewards"] = rewards
+            row["episode_starts"] = envs.episode_starts
+            self._rollout.add(row)
+        envs.advance(step)
+        if self._shows_locals and not envs.is_on_device:  # what SB3's loop over the envs leaves
+            self._locals["idx"] = len(step.dones) - 1
+            self._locals["done"] = step.dones[-1]
+
+    def _follow_changes(self) -> None:
+        """Code of the user's may have run."""
+        engine = self._engine
+        if engine.reach.anywhere:
+            engine.check(updating=False)
+        # The user's own networks get the very arrays that SB3's would, and so do their buffers.
+        self._shows_locals = self._shows_locals or not engine.is_flat
+        self._envs.shows_infos = self._shows_locals
+        if not engine.stores_in(self._buffer):
+            self._rollout = None
+        elif self._rollout is None or self._envs.is_on_device:
+            self._rollout = rollout_of(self._buffer)
+
+    def _act_in_view(self, observations: Tree, row: Row) -> None:
+        """Act, and leave in the locals the tensors that SB3 has there."""
+        engine = self._engine
+        tensors = self._envs.as_tensors(observations)
+        if engine.is_flat:
+            acted = engine.act(observations if engine.is_on_cpu else tensors, *row.values())
+            if engine.reach.anywhere:
+                engine.jit.show_side_effects()
+            actions = self._as_actions(self._fetch_checked(acted))
+            values = as_tensor(acted[:, :1])
+            log_probs = as_tensor(acted[:, 1])
+        else:
+            actions, values, log_probs = engine.act_in_python(tensors, row)
+            actions = self._fetch_checked(actions)
+        row["actions"] = actions
+        row["values"] = self._locals["values"] = values
+        row["log_probs"] = self._locals["log_probs"] = log_probs
+        self._locals["obs_tensor"] = tensors
+
+    def _fetch_checked(self, acted: Tree) -> Tree:
+        """A GPU's program cannot raise for a NaN, so that is looked for once it is on the host."""
+        fetched = self._envs.fetch(acted)
+        if not self._engine.is_on_cpu and type(fetched) is np.ndarray and np.isnan(fetched).any():
+            self._engine.validate()
+        return fetched
+
+    def _as_actions(self, acted: Tree) -> Tree:
+        actions = acted[:, 2:]
+        if type(actions) is np.ndarray:
+            actions = actions.astype(np.int64 if self._has_choices else np.float32)
+        elif self._has_choices:
+            actions = actions.long()
+        return actions.reshape(self._shape)
+
+    def _values(self, observations: Tree) -> Tensor:
+        if self._engine.is_flat:
+            return as_tensor(self._engine.value(observations))
+        with torch.no_grad():
+            values: Tensor = self._model.policy.predict_values(self._envs.as_tensors(observations))
+        return values
+
+    def _final_value(self, final: Tree) -> Tree:
+        """Return the values of a device's batch of final observations, or the value of one."""
+        if self._envs.is_on_device:
+            return self._values(final)
+        if isinstance(final, np.ndarray) and final.shape == self._model.observation_space.shape:
+            batch = np.array([final])
+        else:  # SB3 knows the other forms that it may have
+            batch = tree_map(to_host, self._model.policy.obs_to_tensor(final)[0])
+        return to_host(self._values(batch))[0, 0]
+
+    def _add_to_own_buffer(self, row: Row, rewards: Tree) -> None:
+        envs = self._envs
+        actions = row.pop("actions")
+        if self._has_one_choice:
+            actions = actions.reshape(-1, 1)
+        arrays = envs.observations, actions, rewards, envs.episode_starts
+        if envs.is_on_device:
+            arrays = tree_map(to_host, arrays)
+        values = as_tensor(row.pop("values")).reshape(-1, 1)
+        self._buffer.add(*arrays, values, as_tensor(row.pop("log_probs")), **row)
+        self._follow_changes()
+
+    def _estimate_advantages(self) -> Tensor:
+        """Return the values of the last step's observations."""
+        envs = self._envs
+        buffer = self._buffer
+        if self._engine.reach.anywhere:
+            self._engine.jit.show_side_effects()
+        values = self._values(envs.observations)
+        if self._rollout is None:
+            dones = to_host(envs.episode_starts)
+            buffer.compute_returns_and_advantage(last_values=values, dones=dones)
+        else:
+            last = envs.fetch(values)[:, 0], envs.episode_starts
+            self._rollout.estimate_advantages(*last, buffer.gamma, buffer.gae_lambda)
+        return values
+
+
+class ReplayCollector(_Collector):
+    """Fills the replay buffer of DQN, SAC, TD3 or DDPG."""
+
+    def __init__(
+        self, engine: "OffPolicyEngine", env: VecEnv, callback: BaseCallback, names: Row
+    ) -> None:
+        super().__init__(engine, env, callback, names)
+        self._engine = engine
+        self._buffer = names["replay_buffer"]
+        self._noise = names["action_noise"]
+        self._steps = 0
+        self._episodes = 0
+        # On the host the model's own method stores, if any code of the user's may replace that.
+        is_alone = not engine.reach.anywhere and not engine.support.why_not_own_steps
+        is_plain = is_alone and engine.samples_rows_of(self._buffer)
+        self._stores = self._envs.is_on_device or is_plain
+        self._envs.shows_infos = not is_plain
+
+    def run(self) -> RolloutReturn:
+        """Collect for `train_freq`."""
+        n_envs = self._locals["env"].num_envs
+        train_freq = self._locals["train_freq"]
+        self._engine.set_mode(training=False)
+        assert train_freq.frequency > 0, "Should at least collect one step or episode."
+        is_in_steps = train_freq.unit == TrainFrequencyUnit.STEP
+        assert n_envs == 1 or is_in_steps, "You must use only one env when doing episodic training."
+        if self._model.use_sde:
+            self._model.actor.reset_noise(n_envs)
+        self._callback.on_rollout_start()
+        self._locals["continue_training"] = True
+        goes_on = self._collect(self._indices())
+        if not self._shows_locals:
+            self._offer_locals()
+        if goes_on:
+            self._callback.on_rollout_end()
+        return RolloutReturn(self._steps * n_envs, self._episodes, goes_on)
+
+    def act(self, observations: Tree, index: int) -> tuple[Row, Tree]:
+        model = self._model
+        learning_starts = self._locals["learning_starts"]
+        if model.use_sde:
+            self._reset_noise(model.actor, index)
+        if isinstance(self._envs, DeviceEnvs):
+            actions, scaled = self._engine.explore_on_device(self._envs, learning_starts)
+        else:
+            n_envs = self._locals["env"].num_envs
+            actions, scaled = model._sample_action(learning_starts, self._noise, n_envs)
+        self._actions = {"actions": actions, "buffer_actions": scaled}
+        return self._actions, actions
+
+    def review(self, row: Row, step: Step) -> Step | None:
+        self._steps += 1
+        self._locals["num_collected_steps"] = self._steps
+        self._locals["num_collected_episodes"] = self._episodes
+        return self._call_back(step)
+
+    def store(self, row: Row, step: Step) -> None:
+        model = self._model
+        envs = self._envs
+        actions = row["buffer_actions"]
+        if not self._stores:
+            results = step.observations, step.rewards, step.dones, step.info
+            model._store_transition(self._buffer, actions, *results)
+        elif isinstance(envs, DeviceEnvs):
+            self._add(*envs.before_normalising(step), actions)
+            envs.advance(step)
+        else:
+            self._add(envs.observations, step, actions)
+            model._last_original_obs = envs.observations
+            model._last_obs = step.observations
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+        model._on_step()
+        if not envs.is_on_device:  # there they are counted when they are read
+            self._end_episodes(step)
+
+    def _indices(self) -> Iterator[int]:
+        goes_on = off_policy_algorithm.should_collect_more_steps  # type: ignore[attr-defined]
+        while goes_on(self._locals["train_freq"], self._steps, self._episodes):
+            yield self._steps
+
+    def _add(self, observations: Tree, step: Step, actions: Tree) -> None:
+        timed = self._buffer.handle_timeout_termination
+        replay_of(self._buffer).add_transition(observations, actions, step, timed=timed)
+
+    def _end_episodes(self, step: Step) -> None:
+        model = self._model
+        log_interval = self._locals["log_interval"]
+        for index, done in enumerate(step.dones.tolist()):
+            if not done:
+                continue
+            self._episodes += 1
+            model._episode_num += 1
+            if self._noise is not None:
+                self._noise.reset(**({"indices": [index]} if len(step.dones) > 1 else {}))
+            if log_interval is not None and model._episode_num % log_interval == 0:
+                model.dump_logs()
+        if self._shows_locals:  # what SB3's loop over the envs leaves
+            self._locals["idx"] = len(step.dones) - 1
+            self._locals["done"] = step.dones[-1]

@@ -1,0 +1,149 @@
+"""A model's `VecEnv` as `Envs`. The model's own attributes hold the latest observations."""
+
+from copy import deepcopy
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import on_policy_algorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from ..envs.infos import Info
+from ..jit.patches import first_patch, names_behind
+from ..jit.transfer import Array, to_host
+from ..learn.collect import Row, Step
+from ..trees import Tree
+
+FINAL = "terminal_observation"
+TIMEOUT = "TimeLimit.truncated"
+STEP_LOCALS = ("new_obs", "rewards", "dones", "infos")  # SB3's names for what a step returns
+
+_STEPPING = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
+_has_episode = methodcaller("__contains__", "episode")
+
+
+def as_step(observations: Tree, rewards: Array, dones: Array, infos: list[Info]) -> Step:
+    """Read what a `VecEnv` has returned."""
+    ended = dones.tolist()
+    if True not in ended:
+        return Step(observations, rewards, dones, None, None, infos)
+    pairs = list(zip(ended, infos, strict=False))
+    timeouts = np.array([bool(done and info.get(TIMEOUT)) for done, info in pairs])
+    finals = [info.get(FINAL) if done else None for done, info in pairs]
+    return Step(observations, rewards, dones, timeouts, finals, infos)
+
+
+class HostEnvs:
+    """`DeviceEnvs` has the same methods."""
+
+    is_on_device = False
+
+    def __init__(self, model: Any, env: VecEnv, *, can_be_quick: bool) -> None:
+        self.shows_infos = True  # whether anyone may keep those of a step that ends no episode
+        self._model = model
+        self._attributes = vars(model)
+        self._env = env
+        self._can_be_quick = can_be_quick
+
+    @property
+    def observations(self) -> Tree:
+        return self._attributes["_last_obs"]
+
+    @property
+    def episode_starts(self) -> Tree:
+        return self._attributes["_last_episode_starts"]
+
+    def step(self, actions: Tree) -> Step:
+        if self._can_be_quick and not self.shows_infos:
+            observations, rewards, dones, infos = _step_quickly(self._env, actions)
+        else:
+            observations, rewards, dones, infos = self._env.step(actions)
+        self._model.num_timesteps += self._env.num_envs
+        return as_step(observations, np.asarray(rewards), np.asarray(dones), infos)
+
+    def advance(self, step: Step) -> None:
+        """Make a step's observations the current ones."""
+        self._attributes["_last_obs"] = step.observations
+        self._attributes["_last_episode_starts"] = step.dones
+
+    def call_passive(self, callback: BaseCallback, step: Step) -> Step | None:
+        """Call a callback that reads no locals. Return None if it ends training."""
+        if not callback.on_step():
+            return None
+        if step.timeouts is not None or any(map(_has_episode, step.info)):
+            self._model._update_info_buffer(step.info, step.dones)
+        return step
+
+    def call(self, callback: BaseCallback, names: Row, arrays: Row, step: Step) -> Step | None:
+        """Call a callback with these locals and the step's. Return the step as it has left that."""
+        self.offer(callback, names, arrays, step)
+        if not callback.on_step():
+            return None
+        self._model._update_info_buffer(step.info, step.dones)
+        return as_step(step.observations, step.rewards, step.dones, step.info)
+
+    def offer(self, callback: BaseCallback, names: Row, arrays: Row, step: Step) -> None:
+        """Give a callback its locals. SB3 has `arrays` on the host, and `names` as they are."""
+        names.update(arrays)
+        names["new_obs"] = step.observations
+        names["rewards"] = step.rewards
+        names["dones"] = step.dones
+        names["infos"] = step.info
+        callback.update_locals(names)
+
+    def fetch(self, value: Tree) -> Array:
+        """Return an array or a tensor as the kind that these envs take."""
+        return value if type(value) is np.ndarray else to_host(value)
+
+    def as_tensors(self, observations: Tree) -> Tree:
+        """Return observations as the policy takes them."""
+        model = self._model
+        is_plain = type(observations) is np.ndarray and model.fast_engine.backend
+        if is_plain and model.fast_engine.is_on_cpu:
+            return torch.from_numpy(observations)
+        return on_policy_algorithm.obs_as_tensor(observations, model.device)  # type: ignore[attr-defined]
+
+    def within_bounds(self, actions: Array) -> Array:
+        """Return an on-policy algorithm's actions as the envs are to get them."""
+        policy = self._model.policy
+        space = self._model.action_space
+        if not isinstance(space, spaces.Box):
+            return actions
+        bounded: Array
+        if policy.squash_output:
+            bounded = policy.unscale_action(actions)
+        else:
+            bounded = np.minimum(np.maximum(actions, space.low), space.high)
+        return bounded
+
+
+def can_step_quickly(env: VecEnv) -> bool:
+    """Say whether an env is SB3's own `DummyVecEnv`, and observes one array."""
+    if type(env) is not DummyVecEnv or env.keys != [None]:
+        return False
+    return not first_patch(names_behind(env, _STEPPING))
+
+
+def _step_quickly(vec_env: Any, actions: Array) -> VecEnvStepReturn:
+    """Step a `DummyVecEnv` without the deep copies that take a fifth of a cheap env's step."""
+    observations = vec_env.buf_obs[None]
+    rewards = vec_env.buf_rews
+    dones = vec_env.buf_dones
+    infos = vec_env.buf_infos
+    vec_env.actions = actions
+    ended = False
+    for index, env in enumerate(vec_env.envs):
+        observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+        info[TIMEOUT] = truncated and not terminated
+        infos[index] = info
+        dones[index] = done = terminated or truncated
+        if done:
+            info[FINAL] = observation
+            observation, vec_env.reset_infos[index] = env.reset()
+        observations[index] = observation
+        ended = ended or done or "episode" in info
+    return observations.copy(), rewards.copy(), dones.copy(), deepcopy(infos) if ended else infos

@@ -1,0 +1,245 @@
+"""What the engines of DQN, SAC, TD3 and DDPG share: exploring, and the batches."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, ClassVar, SupportsFloat
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from ..jit.tape import check_not_nan
+from ..jit.transfer import Array, as_tensor, to_host
+from ..learn.critics import Target
+from ..trees import Tree, tree_leaves, tree_map
+from .buffers import is_on_device, replay_of
+from .device_envs import DeviceEnvs
+from .engine import Engine, noise_of
+from .extra_loss import LossMethod
+from .lazy import stock_class_of
+from .support import StandIns
+
+# On a device, a rollout may be one step long, so statistics and metrics are read after this many.
+READ_EVERY = 100
+_GATHERED = 2**17  # bytes of observations
+_ReadMetrics = Callable[[], dict[str, SupportsFloat]]
+
+
+def stand_ins_with(*numbers: str) -> StandIns:
+    """Return the stand-ins of an off-policy engine that reads these hyperparameters."""
+    return StandIns(("collect_rollouts", "predict"), numbers, ("predict", "obs_to_tensor"))
+
+
+class OffPolicyEngine(Engine):
+    """The base of the off-policy engines."""
+
+    _samples: Any  # the latest batch, if the buffer's own `sample` gave it
+    _read_at = 0
+    _read_metrics: _ReadMetrics | None = None  # those of the latest update on a device
+    _noise_on_device: tuple[object, Tensor, Tensor] | None = None  # with its mean and deviation
+
+    def samples_rows_of(self, buffer: ReplayBuffer) -> bool:
+        """Say whether a buffer on the host only stores transitions as they are, and takes rows."""
+        if (
+            buffer is not self._stock_buffer
+            or self.model._vec_normalize_env
+            or is_on_device(buffer)
+        ):
+            return False
+        is_plain = stock_class_of(buffer) in (ReplayBuffer, DictReplayBuffer)
+        return is_plain and not buffer.optimize_memory_usage
+
+    def act_to_collect(self) -> Array | None:
+        """Return the actions for the model's latest observations, or None if SB3's code must."""
+        return self._actions_for(self.model._last_obs) if self._acts_fast() else None
+
+    def explore_on_device(self, envs: DeviceEnvs, learning_starts: int) -> tuple[Tensor, Tensor]:
+        """Do as SB3's `_sample_action` does: return the actions, and those between -1 and 1."""
+        model = self.model
+        shape = model.n_envs, *model.action_space.shape
+        if model.num_timesteps < learning_starts:
+            scaled = 2 * torch.rand(shape, device=model.device) - 1
+        elif self._acts_fast():
+            scaled = as_tensor(self._acted(envs.observations)).reshape(shape)
+        else:
+            self.set_mode(training=False)
+            with self.jit.skipping_validation():
+                scaled = _explore(model.policy, envs.observations).reshape(shape)
+        if model.action_noise is not None:
+            mean, deviation = self._noise(envs)
+            scaled = torch.clamp(scaled + mean + deviation * torch.randn_like(scaled), -1, 1)
+        return envs.low + 0.5 * (scaled + 1) * (envs.high - envs.low), scaled
+
+    def synchronise_if_due(self) -> None:
+        """Call `synchronise` every `READ_EVERY` steps."""
+        if self.model.num_timesteps - self._read_at >= READ_EVERY * self.model.n_envs:
+            self.synchronise()
+
+    def synchronise(self) -> None:
+        envs = self.device_envs
+        if envs is None:
+            return
+        envs.synchronise()
+        self._read_at = self.model.num_timesteps
+        if self._read_metrics:
+            metrics = self._read_metrics()
+            self._read_metrics = None
+            self._log(metrics)
+        if envs.episodes_ended:
+            self.model._episode_num += envs.episodes_ended
+            envs.episodes_ended = 0
+            self.model.dump_logs()
+
+    def _noise(self, envs: DeviceEnvs) -> tuple[Tensor, Tensor]:
+        """Return the action noise's mean and deviation, which are uploaded when they change."""
+        noise = getattr(self.model.action_noise, "noises", [self.model.action_noise])[0]
+        arrays = np.float32(noise._mu), np.float32(noise._sigma)
+        key = [array.tobytes() for array in arrays]
+        if self._noise_on_device is None or self._noise_on_device[0] != key:
+            mean, deviation = envs.upload(arrays)
+            self._noise_on_device = key, mean, deviation
+        return self._noise_on_device[1:]
+
+    def _prepare(self) -> None:
+        policy = self.model.policy
+        is_stock = self.backend and self.support.has_stock_buffer
+        self._stock_buffer = self.model.replay_buffer if is_stock else None
+        actor = getattr(policy, "actor", policy)
+        acting = partial(_checked, self.jit.compiled(partial(_explore, policy)))
+        self.act = self.jit.program(acting, self._acting, input_attributes=noise_of(actor))
+
+    def _acts_fast(self) -> bool:
+        if self.reach.anywhere and self.is_flat:
+            self.set_mode(training=False)  # as `predict` does, whatever a callback has left
+            self.check(updating=False)
+        return self.is_flat and self.support.has_stock_predict
+
+    def _acted(self, observations: Tree) -> Tree:
+        actions = self.act(observations)
+        if self.reach.anywhere:
+            self.jit.show_side_effects()
+        return actions
+
+    def _actions_for(self, observations: Tree) -> Array:
+        model = self.model
+        actions = to_host(self._acted(observations))
+        if not isinstance(model.action_space, spaces.Box):
+            return actions
+        if not self.is_on_cpu and np.isnan(actions).any():
+            self.validate()
+        actions = actions.reshape(-1, *model.action_space.shape)
+        if model.policy.squash_output:
+            unscaled: Array = model.policy.unscale_action(actions)
+            return unscaled
+        return np.clip(actions, model.action_space.low, model.action_space.high)
+
+    def _batches(self, count: int, size: int) -> Iterator[Sequence[Tree]]:
+        """Yield `count` batches, each with the columns of a `Batch`."""
+        model = self.model
+        if self.is_flat and not self._extras and self.samples_rows_of(model.replay_buffer):
+            yield from _gathered(model.replay_buffer, count, size, model.gamma)
+            return
+        for _ in range(count):
+            buffer = model.replay_buffer
+            is_stock = buffer is self._stock_buffer
+            if is_stock and not self._extras and not is_on_device(buffer):
+                samples = _sampled_on_host(buffer, size, model._vec_normalize_env)
+            else:
+                samples = buffer.sample(size, env=model._vec_normalize_env)
+            if self.reach.beyond_callbacks or (self.reach.anywhere and not is_stock):
+                self._after_users_code()
+            self._samples = samples
+            gamma = model.gamma if samples.discounts is None else samples.discounts
+            transition = samples.observations, samples.actions, samples.rewards
+            yield [*transition, samples.next_observations, (1 - samples.dones) * gamma]
+
+    def _as_samples(self, batch: Sequence[Tree]) -> object:
+        return self._samples
+
+
+class ActorCriticsEngine(OffPolicyEngine):
+    """The base of SAC's and TD3's engines, which train an actor and several critics."""
+
+    loss_methods: ClassVar[Sequence[LossMethod]] = (
+        LossMethod("extra_critic_loss", "critic.optimizer", "critic_loss"),
+        LossMethod("extra_actor_loss", "actor.optimizer", "actor_loss"),
+    )
+
+    def _can_train(self) -> bool:
+        """Extra losses come between the steps of one update, so SB3's own `train` makes it."""
+        return not self._extras
+
+    def _why_not_flat(self) -> str | None:
+        if self._extras:
+            return f"the update calls your {next(iter(self._extras))}"
+        return super()._why_not_flat()
+
+    def _prepare_updates(self, run: Callable[..., Tensor]) -> None:
+        """Make a program for each value of the two flags that `run` takes first."""
+        self._updates = {
+            flags: self.jit.program(partial(run, *flags), self._updating, takes_hyper=True)
+            for flags in itertools.product((False, True), repeat=2)
+        }
+
+    def _target_of(self, name: str, statistics: str) -> Target:
+        model = self.model
+        copies = zip(
+            getattr(model, f"{statistics}_target"), getattr(model, statistics), strict=True
+        )
+        target = getattr(model, f"{name}_target")
+        return Target(target, getattr(model, name), list(copies), is_flat=self.is_flat)
+
+    def _end_update(self, read_metrics: _ReadMetrics) -> None:
+        """Reading the metrics waits for the device, so with envs there it is done now and then."""
+        if self.device_envs:
+            self._read_metrics = read_metrics
+            self._end_training()
+        else:
+            self._end_training(**read_metrics())
+
+
+def _gathered(buffer: ReplayBuffer, count: int, size: int, gamma: float) -> Iterator[list[Tree]]:
+    """Take several batches at a time, since a gradient step leaves the CPU's caches cold."""
+    replay = replay_of(buffer)
+    row_bytes = sum(part[0, 0].nbytes for part in tree_leaves(buffer.observations))
+    at_once = max(1, _GATHERED // (size * row_bytes))
+    for done in range(0, count, at_once):
+        indices = [replay.draw(size) for _ in range(min(at_once, count - done))]
+        sample = replay.sample(np.concatenate(indices))
+        columns = (
+            *(sample[name] for name in ("observations", "actions", "rewards", "next_observations")),
+            (1 - sample["dones"]) * np.float32(gamma),
+        )
+        if len(indices) == 1:
+            yield list(columns)
+            continue
+        parts = [slice(start, start + size) for start in range(0, len(indices) * size, size)]
+        yield from [tree_map(itemgetter(part), columns) for part in parts]
+
+
+def _sampled_on_host(buffer: ReplayBuffer, size: int, normalizer: Any) -> Any:
+    """Have a stock buffer sample a batch, which a program then sends to the GPU in one copy."""
+    device = buffer.device
+    buffer.device = torch.device("cpu")
+    try:
+        return buffer.sample(size, env=normalizer)
+    finally:
+        buffer.device = device
+
+
+def _explore(policy: Any, observations: PyTorchObs) -> Tensor:
+    with torch.no_grad():
+        actions: Tensor = policy._predict(observations, deterministic=False)
+    return actions
+
+
+def _checked(explore: Callable[[PyTorchObs], Tensor], observations: PyTorchObs) -> Tensor:
+    actions = explore(observations)
+    if actions.is_floating_point():
+        check_not_nan(actions)
+    return actions

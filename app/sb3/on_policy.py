@@ -1,0 +1,155 @@
+"""What the engines of PPO and A2C share: the programs that act, and the minibatches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, ClassVar, SupportsFloat
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from ..jit.errors import CheckFailed
+from ..jit.tape import check_not_nan
+from ..jit.transfer import Array
+from ..learn.actor_critic import COLUMNS, act, evaluate
+from ..learn.collect import Row
+from ..learn.steps import GradientStep, Loss
+from ..trees import Tree, tree_map
+from .buffers import as_rollout_samples, rollout_of
+from .engine import Engine, noise_of
+from .lazy import stock_class_of
+from .support import Parts, StandIns
+
+_SAMPLE_FIELDS = {"values": "old_values", "log_probs": "old_log_prob"}  # by column
+
+
+class OnPolicyEngine(Engine):
+    """The base of PPO's and A2C's engines, which step on their `loss`."""
+
+    stand_ins = StandIns(("collect_rollouts",), ("ent_coef", "vf_coef", "max_grad_norm"))
+    loss: Loss  # it takes the policy first
+    # The buffers whose arrays it works on, and their further columns, which the policy takes.
+    buffer_classes: ClassVar[tuple[type, ...]] = (RolloutBuffer, DictRolloutBuffer)
+    policy_inputs: ClassVar[tuple[str, ...]] = ()
+    # Whether callbacks' `values` are the last observations' at the end of a rollout.
+    shows_last_values: ClassVar[bool] = True
+
+    _with_entropy = False
+    _samples: object = None  # the latest minibatch, if the buffer's own `get` gave it
+
+    def parts(self) -> Parts:
+        policy = self.model.policy
+        return Parts([policy], [policy.optimizer], self.model.rollout_buffer)
+
+    def stores_in(self, buffer: RolloutBuffer) -> bool:
+        """Say whether the engine may work on a buffer's arrays, and leave its methods uncalled."""
+        return bool(self.backend) and buffer is self._stock_buffer
+
+    def act_in_python(self, observations: PyTorchObs, inputs: Row) -> tuple[Tensor, Tensor, Tensor]:
+        """Return actions (envs, ...), values (envs, 1) and log-probabilities (envs,)."""
+
+        def sample() -> tuple[Tensor, Tensor, Tensor]:
+            actions, values, log_probs = self.model.policy(observations, **inputs)
+            check_not_nan(log_probs)
+            return actions, values, log_probs
+
+        with torch.no_grad():
+            try:
+                with self.jit.skipping_validation():
+                    return sample()
+            except (CheckFailed, RuntimeError) as error:
+                return self.jit.with_validation(sample, error)
+
+    def _read_parts(self) -> Sequence[object]:
+        policy = self.model.policy
+        return policy, vars(policy).get("action_dist"), policy.optimizer, self.model.rollout_buffer
+
+    def _shared_hyper(self) -> dict[str, Any]:
+        model = self.model
+        if model.ent_coef:
+            self._with_entropy = True  # it stays on, so that a schedule may pass through zero
+        return {
+            "vf_coef": float(model.vf_coef),
+            "ent_coef": float(model.ent_coef) if self._with_entropy else None,
+            "max_grad_norm": float(model.max_grad_norm),
+            "normalize_advantage": bool(model.normalize_advantage),
+            "discrete": isinstance(model.action_space, spaces.Discrete),
+            "policy_inputs": self.policy_inputs,
+        }
+
+    def _prepare(self) -> None:
+        jit = self.jit
+        policy = self.model.policy
+        buffer = self.model.rollout_buffer
+        is_plain = self.backend and stock_class_of(buffer) in self.buffer_classes
+        self._stock_buffer = buffer if is_plain and self.support.has_stock_buffer else None
+        self._columns = (*COLUMNS, *self.policy_inputs)
+        acting = partial(_checked, jit.compiled(partial(act, policy, self.policy_inputs)))
+        self.act = jit.program(acting, self._acting, input_attributes=noise_of(policy))
+        self.value = jit.program(partial(_values_of, policy), self._acting)
+        loss = jit.compiled(partial(type(self).loss, policy))
+        self._prepare_gradient_step(self._step_for(loss))
+
+    def _step_for(self, loss: Loss) -> GradientStep:
+        return GradientStep(loss, self._optimizer_for(self.model.policy.optimizer), self._columns)
+
+    def _minibatches(self, size: int | None) -> Iterator[Sequence[Tree]]:
+        buffer = self.model.rollout_buffer
+        self._samples = None
+        if self.stores_in(buffer):
+            yield from rollout_of(buffer).minibatches(self._columns, size)
+            return
+        for samples in buffer.get(size):
+            if self.reach.anywhere and not self.support.has_stock_buffer:
+                self._after_users_code()
+            self._samples = samples
+            yield [getattr(samples, _SAMPLE_FIELDS.get(name, name)) for name in self._columns]
+
+    def _as_tensors(self, batch: Sequence[Tree]) -> list[Tree]:
+        return list(tree_map(partial(_on, self.model.device), tuple(batch)))
+
+    def _as_samples(self, batch: Sequence[Tree]) -> object:
+        return self._samples or as_rollout_samples(self._as_tensors(batch[: len(COLUMNS)]))
+
+    def _evaluate_again(self, batch: Sequence[Tree]) -> object:
+        named = dict(zip(self._columns, self._as_tensors(batch), strict=False))
+        return evaluate(self.model.policy, self.jit.hyperparameters.values, named)
+
+    def _end_training(self, **metrics: SupportsFloat) -> None:
+        buffer = self.model.rollout_buffer
+        metrics["explained_variance"] = _explained_variance(
+            buffer.values.ravel(), buffer.returns.ravel()
+        )
+        if hasattr(self.model.policy, "log_std"):
+            metrics["std"] = self.model.policy.log_std.detach().exp().mean().item()
+        super()._end_training(**metrics)
+
+
+def _on(device: torch.device, column: Tree) -> Tensor:
+    return column if isinstance(column, Tensor) else torch.tensor(column, device=device)
+
+
+def _checked(act: Callable[..., Tensor], observations: PyTorchObs, *inputs: Tensor) -> Tensor:
+    acted = act(observations, *inputs)
+    check_not_nan(acted[:, 1])
+    return acted
+
+
+def _values_of(policy: Any, observations: PyTorchObs) -> Tensor:
+    with torch.no_grad():
+        values: Tensor = policy.predict_values(observations)
+    return values
+
+
+def _explained_variance(values: Array, returns: Array) -> float:
+    """It avoids `np.var`, which on a short rollout would take a tenth of the update's time."""
+
+    def sum_of_squares(x: Array) -> float:
+        centred = x - x.sum() / len(x)
+        return float(centred.dot(centred))
+
+    total = sum_of_squares(returns)
+    return 1 - sum_of_squares(returns - values) / total if total else np.nan

@@ -1,0 +1,89 @@
+"""Where code of the user's can run while a model learns.
+
+The engine shows it what SB3 would, and checks for its changes, only there.
+"""
+
+from dataclasses import dataclass
+
+from stable_baselines3.common import callbacks as sb3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
+
+from ..state.users_code import find_users_code, home_of, is_known, own_methods
+
+_SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf")  # those that an update asks
+_STOCK_SCHEDULES = (ConstantSchedule, LinearSchedule, type(None))
+_UPDATE_RATE = BaseAlgorithm._update_learning_rate
+_NOT_IN_STEPS = {"__init__", "_setup_model", "_excluded_save_params", "learn", "train"}
+_PASSIVE = (
+    sb3.CallbackList,
+    sb3.CheckpointCallback,
+    sb3.EvalCallback,
+    sb3.EveryNTimesteps,
+    sb3.ProgressBarCallback,
+    sb3.StopTrainingOnNoModelImprovement,
+    sb3.StopTrainingOnRewardThreshold,
+)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The default is that of a model outside `learn`, whose caller may do anything at any time."""
+
+    anywhere: bool = True
+    beyond_callbacks: bool = True  # as in an env, a buffer, a schedule or a subclass
+    in_steps: bool = True  # beyond callbacks, and between the steps of an on-policy rollout
+    passive_callback: sb3.BaseCallback | None = None  # `learn`'s callback, if it is passive
+
+    @classmethod
+    def of(cls, model: BaseAlgorithm, callback: sb3.BaseCallback) -> "Reach":
+        """Inspect a model that is about to learn under a callback."""
+        beyond_callbacks = find_users_code([type(model), *vars(model).values()]) is not None
+        in_steps = beyond_callbacks and _steps_run_users_code(model)
+        if _is_passive(callback):
+            return cls(beyond_callbacks, beyond_callbacks, in_steps, callback)
+        return cls(True, beyond_callbacks, in_steps)
+
+
+def children(callback: sb3.BaseCallback) -> list[sb3.BaseCallback]:
+    """List the callbacks that a callback holds, as SB3's lists and events do."""
+    held = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
+    held += callback.callbacks if isinstance(callback, sb3.CallbackList) else ()
+    return [each for each in held if isinstance(each, sb3.BaseCallback)]
+
+
+def has_own_schedule(model: BaseAlgorithm) -> bool:
+    """Say whether an update's schedules may be the user's. It is quick: each update asks."""
+    if type(model)._update_learning_rate is not _UPDATE_RATE:
+        return True
+    for name in _SCHEDULES:
+        schedule = getattr(model, name, None)
+        if type(getattr(schedule, "value_schedule", schedule)) not in _STOCK_SCHEDULES:
+            return True
+    return False
+
+
+def _is_passive(callback: sb3.BaseCallback) -> bool:
+    """Say whether a callback is known not to read a step's locals, nor to change the model."""
+    if not getattr(callback, "reads_locals", True):
+        return True
+    if type(callback) is sb3.ConvertCallback:
+        return callback.callback is None  # what SB3 makes of no callback at all
+    if type(callback) not in _PASSIVE or own_methods(callback):
+        return False
+    has_own_code = find_users_code([type(callback), getattr(callback, "eval_env", None)])
+    return not has_own_code and all(map(_is_passive, children(callback)))
+
+
+def _steps_run_users_code(model: BaseAlgorithm) -> bool:
+    """A subclass's methods run only if they are called, and most are not within a rollout."""
+    if not isinstance(model, OnPolicyAlgorithm):
+        return True
+    for base in type(model).__mro__:
+        overridden = {name for name in vars(base) if hasattr(OnPolicyAlgorithm, name)}
+        methods = {name for name in overridden if callable(vars(base)[name])} - _NOT_IN_STEPS
+        has_properties = any(isinstance(each, property) for each in vars(base).values())
+        if not is_known(home_of(base)) and (methods or has_properties):
+            return True
+    return find_users_code([model.env, model.rollout_buffer, model.policy]) is not None
