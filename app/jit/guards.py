@@ -5,10 +5,9 @@ globals, and in the objects and classes that the networks lead to.
 """
 
 import functools
-import gc
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, getitem, is_
 from types import FunctionType, MethodType, ModuleType
@@ -20,9 +19,9 @@ from torch.utils.hooks import RemovableHandle
 
 from ..state.code import package_of
 from ..state.kinds import is_mutable_class
+from .patches import Namespace, dict_of, named_globals
 from .tracing import Trace
 
-Namespace = Mapping[str, object]
 Place = tuple[object, str]  # an object, and the name of one of its attributes
 
 Container = dict[object, object] | list[object] | tuple[object, ...]
@@ -139,17 +138,10 @@ class Guards:
     def _watch_globals(self, namespace: Namespace, names: set[str], trace: Trace) -> list[object]:
         """Guard the names in a module, and in the modules that those name. Return their values."""
         found = []
-        modules = [namespace]
-        for module in modules:
-            for name in names & module.keys():
-                value = module[name]
-                if name in _NOT_READ or trace.leaves_out(value):
-                    continue
-                self._watch_value(module, name, f"{module['__name__']}.{name}")
-                if not isinstance(value, ModuleType):
-                    found.append(value)
-                elif not any(vars(value) is each for each in modules):
-                    modules.append(vars(value))
+        for module, name, owner, _ in named_globals(namespace, names - _NOT_READ):
+            if not trace.leaves_out(module[name]):
+                self._watch_value(module, name, f"{owner}.{name}")
+                found.append(module[name])
         return found
 
     def _watch_object(self, thing: object, names: set[str], trace: Trace) -> Iterable[object]:
@@ -289,12 +281,6 @@ class _Entries:
 
 def _count_modes() -> tuple[int, int]:
     return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
-
-
-def dict_of(owner: object) -> Namespace:
-    """Return an object's own dict. For a class, `vars` gives a new and slower view each time."""
-    namespace: Namespace = vars(owner)
-    return gc.get_referents(namespace)[0] if isinstance(owner, type) else namespace
 
 
 def _holds_arrays(held: Iterable[object]) -> bool:

@@ -3,16 +3,19 @@
 Code of our own may stand in for those methods only while all of it is stock.
 """
 
+import functools
+import gc
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..state.code import package_of
+from ..state.code import nested_code, package_of
 from ..state.users_code import SB3, find_users_code, home_of, is_known
-from .guards import dict_of
+
+Namespace = Mapping[str, object]
 
 # The functions that are followed into the functions that they call.
 _FOLLOWED = (*SB3, "torch._tensor", "torch.optim.", "torch.nn.utils.")
@@ -24,7 +27,7 @@ _MISSING = object()
 class Name(NamedTuple):
     """A name in the dict of an object, a class or a module. It need not have a value there."""
 
-    namespace: Mapping[str, object]
+    namespace: Namespace
     name: str
     owner: str
     on_instance: bool = False
@@ -74,6 +77,23 @@ def first_patch(names: Iterable[Name]) -> str | None:
     return next(patched, None)
 
 
+def dict_of(owner: object) -> Namespace:
+    """Return an object's own dict. For a class, `vars` gives a new and slower view each time."""
+    namespace: Namespace = vars(owner)
+    return gc.get_referents(namespace)[0] if isinstance(owner, type) else namespace
+
+
+def named_globals(namespace: Namespace, names: Set[str]) -> Iterator[Name]:
+    """Yield those of `names` that are in a module, or in the modules that they lead to."""
+    modules = [namespace]
+    for module in modules:
+        for name in names & module.keys():
+            yield Name(module, name, str(module["__name__"]))
+            value = module[name]
+            if isinstance(value, ModuleType) and not any(vars(value) is each for each in modules):
+                modules.append(vars(value))
+
+
 def _definitions(owner: object, method: str) -> Iterator[Name]:
     """The owner may be a class, whose subclasses' own methods are then no concern."""
     kind = owner if isinstance(owner, type) else type(owner)
@@ -85,22 +105,18 @@ def _definitions(owner: object, method: str) -> Iterator[Name]:
             yield Name(dict_of(base), method, base.__name__)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
+@functools.cache
+def _names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(name for each in nested_code(code) for name in each.co_names)
 
 
 def _named_by(function: FunctionType) -> Iterator[Name]:
     names = _names_in(function.__code__)
-    modules = [function.__globals__]
-    for module in modules:
-        for name in names & module.keys():
-            yield Name(module, name, module["__name__"])
-            value = module[name]
-            is_followed = isinstance(value, ModuleType) and not value.__name__.startswith("torch._")
-            if is_followed and not any(vars(value) is each for each in modules):
-                modules.append(vars(value))
+    for found in named_globals(function.__globals__, names):
+        if found.namespace is function.__globals__ or not found.owner.startswith("torch._"):
+            yield found
+    of_tensors = dict_of(Tensor)
     for name in names:
         if callable(getattr(Tensor, name, None)) and not name.startswith("_"):
-            yield Name(dict_of(Tensor), name, "Tensor")
-    yield from (Name(dict_of(Tensor), name, "Tensor") for name in _OPERATORS)
+            yield Name(of_tensors, name, "Tensor")
+    yield from (Name(of_tensors, name, "Tensor") for name in _OPERATORS)

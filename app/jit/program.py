@@ -86,9 +86,12 @@ class Program:
     def __call__(self, *inputs: Tree) -> Tree:
         if self.input_attributes:
             inputs = (*inputs, *(getattr(*place).detach() for place in self.input_attributes))
-        flat = flatten(inputs) if isinstance(inputs and inputs[0], dict) else inputs
+        flat = flatten(inputs) if inputs and isinstance(inputs[0], dict) else inputs
         key = self.takes_hyper and self.jit.hyperparameters.key
-        signature = (key, *map(_shape_and_dtype, flat))
+        if len(flat) == 1:  # as at every step, where this is a microsecond quicker
+            signature: tuple[object, ...] = (key, flat[0].shape, flat[0].dtype)
+        else:
+            signature = (key, *map(_shape_and_dtype, flat))
         call = self.calls.get(signature)
         if call is None:
             if len(self.calls) == _MOST_SIGNATURES:

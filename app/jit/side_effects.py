@@ -4,11 +4,13 @@ A replay leaves them alone. They are set, to objects of their real classes, only
 look at them.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions.utils import lazy_property
 
 from .errors import NotRecordable
 from .guards import Place
@@ -80,7 +82,11 @@ class SideEffects:
         plain: dict[str, object] = {
             key: part for key, part in vars(value).items() if isinstance(part, _PLAIN)
         }
-        others = [(k, self._builder(v, place)) for k, v in vars(value).items() if k not in plain]
+        others = [
+            (key, self._builder(part, place))
+            for key, part in vars(value).items()
+            if key not in plain and not _is_cached(value, key)
+        ]
 
         def build_object(tensors: Sequence[Tensor]) -> object:
             built = object.__new__(kind)
@@ -144,3 +150,9 @@ def _is_object(thing: object) -> bool:
     if isinstance(thing, Tensor | type) or not hasattr(thing, "__dict__"):
         return False
     return isinstance(thing, nn.Module) or not callable(thing)
+
+
+def _is_cached(owner: object, name: str) -> bool:
+    """Say whether a distribution derives an attribute from its parameter when it is asked."""
+    is_lazy = isinstance(inspect.getattr_static(type(owner), name, None), lazy_property)
+    return is_lazy and vars(owner).get("_param", vars(owner)[name]) is not vars(owner)[name]

@@ -57,7 +57,9 @@ class Transfer:
 
 def to_host(value: Tree) -> Array:
     """Return an array or a tensor as a NumPy array, waiting for the device if need be."""
-    array: Array = value if type(value) is np.ndarray else value.cpu().numpy()
+    if type(value) is np.ndarray:
+        return value
+    array: Array = value.numpy() if value.is_cpu else value.cpu().numpy()
     return array
 
 
@@ -90,7 +92,11 @@ def make_slots(examples: Sequence[Tree], device: torch.device) -> tuple[list[Ten
             for array, value in zip(arrays, inputs):  # noqa: B905 (it is slower, on every step)
                 array[...] = value if type(value) is np.ndarray else value.detach().numpy()
 
-        return slots, copy_in
+        def copy_in_one(inputs: Sequence[Tree]) -> None:
+            [value] = inputs
+            arrays[0][...] = value if type(value) is np.ndarray else value.detach().numpy()
+
+        return slots, copy_in_one if len(slots) == 1 else copy_in
 
     on_host = [i for i, v in enumerate(examples) if isinstance(v, np.ndarray) or v.is_cpu]
     transfer = Transfer([to_host(examples[i]) for i in on_host], device) if on_host else None

@@ -32,11 +32,12 @@ if TYPE_CHECKING:
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 
 
-class _Collector(Agent):
+class _Collector:
     def __init__(self, engine: Engine, env: VecEnv, callback: BaseCallback, names: Row) -> None:
         """`names` are the other arguments of SB3's method, which callbacks find in `locals`."""
         self._model = engine.model
-        self._envs = engine.envs_over(env)
+        self._env = env
+        self._envs = engine.device_envs or HostEnvs(engine.model, env)
         self._callback = callback
         self._locals = {"self": engine.model, "env": env, "callback": callback, **names}
         self._actions: Row = {}  # the latest, by their names in `locals`
@@ -46,13 +47,18 @@ class _Collector(Agent):
         )
         self._shows_locals = self._envs.is_on_device or (engine.reach.anywhere and not is_passive)
 
-    def _collect(self, indices: Iterable[int]) -> bool:
+    def _collect(self, agent: Agent, indices: Iterable[int]) -> bool:
         try:
-            return collect(self._envs, self, indices)
+            return collect(self._envs, agent, indices)
         except ValueError:  # torch has met a NaN, and a simulator may be to blame
             if isinstance(self._envs, DeviceEnvs):
                 self._envs.synchronise()
             raise
+
+    def _choose_stepping(self, engine: Engine, *, shows_infos: bool) -> None:
+        if isinstance(self._envs, HostEnvs):
+            self._envs.is_quick = bool(engine.backend) and self._env is engine.support.quick_env
+            self._envs.shows_infos = shows_infos
 
     def _call_back(self, step: Step) -> Step | None:
         envs = self._envs
@@ -66,7 +72,7 @@ class _Collector(Agent):
 
     def _reset_noise(self, owner: Any, index: int) -> None:
         if self._model.sde_sample_freq > 0 and index % self._model.sde_sample_freq == 0:
-            owner.reset_noise(self._locals["env"].num_envs)
+            owner.reset_noise(self._env.num_envs)
 
 
 class RolloutCollector(_Collector):
@@ -91,6 +97,7 @@ class RolloutCollector(_Collector):
         self._has_one_choice = isinstance(space, spaces.Discrete)
         self._shape = (env.num_envs, *(space.shape or ()))
         self._rollout: Rollout | None = None  # None if the buffer's own methods must be called
+        self._builds = -1  # the engine's, when that was settled
 
     def run(self, n_steps: int) -> bool:
         """Return False if a callback stops training."""
@@ -102,7 +109,7 @@ class RolloutCollector(_Collector):
             model.policy.reset_noise(self._shape[0])
         self._callback.on_rollout_start()
         self._follow_changes()
-        if not self._collect(range(n_steps)):
+        if not self._collect(self, range(n_steps)):
             if not self._shows_locals:
                 self._offer_locals()
             return False
@@ -121,7 +128,7 @@ class RolloutCollector(_Collector):
         engine = self._engine
         if self._model.use_sde:
             self._reset_noise(self._model.policy, index)
-        row = {}
+        row: Row = {}
         if self._read_inputs:
             row = self._read_inputs()
             self._locals.update(row)
@@ -130,7 +137,9 @@ class RolloutCollector(_Collector):
             self._act_in_view(observations, row)
             self._locals["n_steps"] = index
         else:
-            acted = self._fetch_checked(engine.act(observations, *row.values()))
+            acted = engine.act(observations, *row.values())
+            if type(acted) is not np.ndarray:
+                acted = self._fetch_checked(acted)
             if engine.reach.in_steps:
                 engine.jit.show_side_effects()
             row["actions"] = self._as_actions(acted)
@@ -172,12 +181,15 @@ class RolloutCollector(_Collector):
         engine = self._engine
         if engine.reach.anywhere:
             engine.check(updating=False)
+        if engine.builds == self._builds and not self._envs.is_on_device:
+            return
+        self._builds = engine.builds
         # The user's own networks get the very arrays that SB3's would, and so do their buffers.
         self._shows_locals = self._shows_locals or not engine.is_flat
-        self._envs.shows_infos = self._shows_locals
+        self._choose_stepping(engine, shows_infos=self._shows_locals)
         if not engine.stores_in(self._buffer):
             self._rollout = None
-        elif self._rollout is None or self._envs.is_on_device:
+        else:
             self._rollout = rollout_of(self._buffer)
 
     def _act_in_view(self, observations: Tree, row: Row) -> None:
@@ -275,11 +287,12 @@ class ReplayCollector(_Collector):
         is_alone = not engine.reach.anywhere and not engine.support.why_not_own_steps
         is_plain = is_alone and engine.samples_rows_of(self._buffer)
         self._stores = self._envs.is_on_device or is_plain
-        self._envs.shows_infos = not is_plain
+        if is_plain:
+            self._choose_stepping(engine, shows_infos=False)
 
     def run(self) -> RolloutReturn:
         """Collect for `train_freq`."""
-        n_envs = self._locals["env"].num_envs
+        n_envs = self._env.num_envs
         train_freq = self._locals["train_freq"]
         self._engine.set_mode(training=False)
         assert train_freq.frequency > 0, "Should at least collect one step or episode."
@@ -289,7 +302,7 @@ class ReplayCollector(_Collector):
             self._model.actor.reset_noise(n_envs)
         self._callback.on_rollout_start()
         self._locals["continue_training"] = True
-        goes_on = self._collect(self._indices())
+        goes_on = self._collect(self, self._indices())
         if not self._shows_locals:
             self._offer_locals()
         if goes_on:
@@ -304,7 +317,7 @@ class ReplayCollector(_Collector):
         if isinstance(self._envs, DeviceEnvs):
             actions, scaled = self._engine.explore_on_device(self._envs, learning_starts)
         else:
-            n_envs = self._locals["env"].num_envs
+            n_envs = self._env.num_envs
             actions, scaled = model._sample_action(learning_starts, self._noise, n_envs)
         self._actions = {"actions": actions, "buffer_actions": scaled}
         return self._actions, actions

@@ -36,7 +36,6 @@ class DeviceEnvs:
     """It steps, normalises and counts episodes. `HostEnvs` has the same methods."""
 
     is_on_device = True
-    shows_infos = True
 
     def __init__(self, model: Any, group: BatchedEnvs, info_keys: tuple[str, ...]) -> None:
         self.vec_env = model.env

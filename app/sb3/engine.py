@@ -8,7 +8,6 @@ from typing import Any, ClassVar, SupportsFloat
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 from torch.optim import Optimizer
 
@@ -21,7 +20,6 @@ from .buffers import MovableBuffer
 from .device_envs import DeviceEnvs
 from .extra_loss import ExtraLoss, LossMethod, warn_of_unused
 from .guarded import GuardedEngine
-from .host_envs import HostEnvs, can_step_quickly
 from .reach import has_own_schedule
 
 
@@ -41,7 +39,6 @@ class Engine(GuardedEngine):
         self.device_envs: DeviceEnvs | None = None  # if the envs' tensors are on the model's device
         self.device_buffer: MovableBuffer  # which is then there too
         self._extras: Mapping[str, ExtraLoss] = {}
-        self._quick_env: VecEnv | None = None
 
     def start(self, backend: Backend | None) -> None:
         self._extras = self._find_extras()
@@ -49,12 +46,7 @@ class Engine(GuardedEngine):
 
     def expect(self, callback: BaseCallback) -> None:
         warn_of_unused(self.model, self.loss_methods)
-        self._quick_env = self.model.env if can_step_quickly(self.model.env) else None
         super().expect(callback)
-
-    def envs_over(self, env: VecEnv) -> HostEnvs | DeviceEnvs:
-        """Return the envs to collect a rollout from."""
-        return self.device_envs or HostEnvs(self.model, env, can_be_quick=env is self._quick_env)
 
     def synchronise(self) -> None:
         """Bring the host's side of the model up to date, before it is saved or evaluated."""
@@ -151,9 +143,9 @@ class Engine(GuardedEngine):
         samples = self._as_samples(batch)
         self.jit.show_side_effects(lambda: self._evaluate_again(batch))
         term = self._extras["extra_loss"](samples)
-        builds = self._builds
+        builds = self.builds
         self.check(updating=True)
-        if self._builds != builds:  # the gradient went with the optimiser that it was in
+        if self.builds != builds:  # the gradient went with the optimiser that it was in
             self.jit.hyperparameters.refresh(hyper)
             self._differentiate(*batch)
         self.jit.hyperparameters.refresh(self._read_hyper())

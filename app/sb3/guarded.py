@@ -54,7 +54,7 @@ class GuardedEngine:
         self._structure = Guards()  # the networks' modules, parameters and hooks
         self._modes: TrainingModes | None = None
         self._unchecked = 0
-        self._builds = 0
+        self.builds = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(None), ()  # it is bound to this model's memory, so a copy makes its own
@@ -121,6 +121,8 @@ class GuardedEngine:
             self._fall_back_if_needed()
             if self.is_flat != was_flat:
                 self._build()
+        if self.backend:
+            self._guard_names()  # the envs may be others
         # Where nothing can change the model from here on, no action is preceded by a check.
         if self.backend and (change := self._structure.broken(thoroughly=True)):
             self._record_again(change)
@@ -209,7 +211,7 @@ class GuardedEngine:
     def _build(self) -> None:
         """Make the optimisers, programs and guards anew, for the model as it is now."""
         self._show()
-        self._builds += 1
+        self.builds += 1
         self._optimizers = []
         self._acting = Guards()
         self._updating = Guards()
@@ -237,13 +239,16 @@ class GuardedEngine:
                 guard_networks(self._acting, parts)
         if self.is_flat:
             self._modes = TrainingModes(self.model.policy, self._structure)
-        for name in self.support.names_for_acting:
-            self._acting.watch(name.namespace, name.name, name.owner)
+        self._guard_names()
         guard_update(self._updating, self.model, self.stand_ins, self.support)
         if self.is_flat:
             guard_gradients(self._updating, parts)
             for optimizer in self._optimizers:
                 optimizer.guard(self._updating)
+
+    def _guard_names(self) -> None:
+        for name in self.support.names_for_acting:
+            self._acting.watch(name.namespace, name.name, name.owner)
 
     def _show(self) -> None:
         """Leave the gradients and the latest distribution where SB3 does, if anyone may look."""

@@ -9,11 +9,10 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import on_policy_algorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from ..envs.infos import Info
-from ..jit.patches import first_patch, names_behind
 from ..jit.transfer import Array, to_host
 from ..learn.collect import Row, Step
 from ..trees import Tree
@@ -22,7 +21,8 @@ FINAL = "terminal_observation"
 TIMEOUT = "TimeLimit.truncated"
 STEP_LOCALS = ("new_obs", "rewards", "dones", "infos")  # SB3's names for what a step returns
 
-_STEPPING = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
+_IMMUTABLE = {bool, float, int, str, np.bool_, np.float32, np.float64, np.int64}
+_new_step = tuple.__new__  # in a third of the time that the class takes
 _has_episode = methodcaller("__contains__", "episode")
 
 
@@ -30,7 +30,7 @@ def as_step(observations: Tree, rewards: Array, dones: Array, infos: list[Info])
     """Read what a `VecEnv` has returned."""
     ended = dones.tolist()
     if True not in ended:
-        return Step(observations, rewards, dones, None, None, infos)
+        return _new_step(Step, (observations, rewards, dones, None, None, infos))
     pairs = list(zip(ended, infos, strict=False))
     timeouts = np.array([bool(done and info.get(TIMEOUT)) for done, info in pairs])
     finals = [info.get(FINAL) if done else None for done, info in pairs]
@@ -42,12 +42,12 @@ class HostEnvs:
 
     is_on_device = False
 
-    def __init__(self, model: Any, env: VecEnv, *, can_be_quick: bool) -> None:
+    def __init__(self, model: Any, env: VecEnv) -> None:
+        self.is_quick = False  # whether it may stand in for `DummyVecEnv.step`
         self.shows_infos = True  # whether anyone may keep those of a step that ends no episode
         self._model = model
         self._attributes = vars(model)
         self._env = env
-        self._can_be_quick = can_be_quick
 
     @property
     def observations(self) -> Tree:
@@ -58,12 +58,14 @@ class HostEnvs:
         return self._attributes["_last_episode_starts"]
 
     def step(self, actions: Tree) -> Step:
-        if self._can_be_quick and not self.shows_infos:
-            observations, rewards, dones, infos = _step_quickly(self._env, actions)
+        env = self._env
+        if self.is_quick:
+            step = as_step(*_step_quickly(env, actions, self.shows_infos))
         else:
-            observations, rewards, dones, infos = self._env.step(actions)
-        self._model.num_timesteps += self._env.num_envs
-        return as_step(observations, np.asarray(rewards), np.asarray(dones), infos)
+            observations, rewards, dones, infos = env.step(actions)
+            step = as_step(observations, np.asarray(rewards), np.asarray(dones), infos)
+        self._model.num_timesteps += env.num_envs
+        return step
 
     def advance(self, step: Step) -> None:
         """Make a step's observations the current ones."""
@@ -97,7 +99,7 @@ class HostEnvs:
 
     def fetch(self, value: Tree) -> Array:
         """Return an array or a tensor as the kind that these envs take."""
-        return value if type(value) is np.ndarray else to_host(value)
+        return to_host(value)
 
     def as_tensors(self, observations: Tree) -> Tree:
         """Return observations as the policy takes them."""
@@ -121,21 +123,13 @@ class HostEnvs:
         return bounded
 
 
-def can_step_quickly(env: VecEnv) -> bool:
-    """Say whether an env is SB3's own `DummyVecEnv`, and observes one array."""
-    if type(env) is not DummyVecEnv or env.keys != [None]:
-        return False
-    return not first_patch(names_behind(env, _STEPPING))
-
-
-def _step_quickly(vec_env: Any, actions: Array) -> VecEnvStepReturn:
+def _step_quickly(vec_env: Any, actions: Array, copies_infos: bool) -> VecEnvStepReturn:
     """Step a `DummyVecEnv` without the deep copies that take a fifth of a cheap env's step."""
     observations = vec_env.buf_obs[None]
     rewards = vec_env.buf_rews
     dones = vec_env.buf_dones
     infos = vec_env.buf_infos
     vec_env.actions = actions
-    ended = False
     for index, env in enumerate(vec_env.envs):
         observation, rewards[index], terminated, truncated, info = env.step(actions[index])
         info[TIMEOUT] = truncated and not terminated
@@ -145,5 +139,10 @@ def _step_quickly(vec_env: Any, actions: Array) -> VecEnvStepReturn:
             info[FINAL] = observation
             observation, vec_env.reset_infos[index] = env.reset()
         observations[index] = observation
-        ended = ended or done or "episode" in info
-    return observations.copy(), rewards.copy(), dones.copy(), deepcopy(infos) if ended else infos
+        copies_infos = copies_infos or done or "episode" in info
+    if copies_infos:
+        is_flat = all(
+            type(i) is dict and _IMMUTABLE.issuperset(map(type, i.values())) for i in infos
+        )
+        infos = [info.copy() for info in infos] if is_flat else deepcopy(infos)
+    return observations.copy(), rewards.copy(), dones.copy(), infos

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.optim import Optimizer
@@ -40,6 +41,7 @@ _GLOBAL_STEP_HOOKS = [
 ]
 _TAKEN_OVER = ("train", "collect_rollouts", "predict")
 _OF_STEPS = ("_sample_action", "_store_transition", "_update_info_buffer")
+_OF_DUMMY = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
 _OF_OPTIMIZERS = ("step", "zero_grad", "_init_group")
 _OF_BUFFERS = (
     *("add", "compute_returns_and_advantage", "get", "sample"),
@@ -83,6 +85,7 @@ class Support:
     has_stock_buffer: bool
     has_stock_predict: bool
     has_stock_distributions: bool
+    quick_env: VecEnv | None  # the model's, if it is a stock `DummyVecEnv` of one array
     names: Sequence[Name]  # the stock code that all this rests on
     names_for_acting: Sequence[Name]  # the part of it that is stood in for at every step
 
@@ -97,11 +100,15 @@ class Support:
         of_optimizers = [*_chain(names_behind(each, _OF_OPTIMIZERS) for each in parts.optimizers)]
         patch = first_patch(of_model)
         why_not_engine = patch and f"SB3 calls {patch.replace(' is ', ', which is ')}"
-        why_not_flat = next(_network_obstacles(parts, model.device), None)
+        stock: set[type] = set()
+        why_not_flat = next(_network_obstacles(parts, model.device, stock), None)
         why_not_flat = why_not_flat or next(_optimizer_obstacles(parts, model.device), None)
         hooked = next(filter(_has_hooks, _modules(parts)), None)
         is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in SB3
-        makers = [each for each in _modules(parts) if hasattr(each, "action_dist")]
+        makers: list[object] = [each for each in _modules(parts) if hasattr(each, "action_dist")]
+        makers += _distributions(parts)
+        is_dummy = type(model.env) is DummyVecEnv and model.env.keys == [None]
+        of_env = names_behind(model.env, _OF_DUMMY) if is_dummy else []
         return cls(
             why_not_engine=why_not_engine or next(_model_obstacles(model, stand_ins), None),
             why_not_flat=why_not_flat or first_patch(of_optimizers),
@@ -109,9 +116,15 @@ class Support:
             why_not_own_steps=first_patch(of_steps),
             has_stock_buffer=is_from_sb3 and not first_patch(of_buffer),
             has_stock_predict=not first_patch(of_policy),
-            has_stock_distributions=not any(map(_own_code, [*makers, *_distributions(parts)])),
+            has_stock_distributions=not any(_own_code(each, stock) for each in makers),
+            quick_env=model.env if is_dummy and not first_patch(of_env) else None,
             names=[*of_model, *of_steps, *of_buffer, *of_policy, *of_optimizers],
-            names_for_acting=[*of_acting, *of_policy, *names_behind(parts.buffer, ["add"])],
+            names_for_acting=[
+                *of_acting,
+                *of_policy,
+                *of_env,
+                *names_behind(parts.buffer, ["add"]),
+            ],
         )
 
 
@@ -182,11 +195,11 @@ def _hidden_methods(kind: type) -> Iterator[str]:
             taken_over |= package_of(base.__module__) == "berth"
 
 
-def _network_obstacles(parts: Parts, device: torch.device) -> Iterator[str]:
+def _network_obstacles(parts: Parts, device: torch.device, stock: set[type]) -> Iterator[str]:
     if any(_GLOBAL_MODULE_HOOKS):
         yield "every module has a hook"
     for part in (*_modules(parts), *_distributions(parts)):
-        if cause := _own_code(part):
+        if cause := _own_code(part, stock):
             yield cause
         if isinstance(part, nn.Module) and _has_hooks(part):
             yield f"{_described(part)} has a hook"
@@ -210,21 +223,25 @@ def _network_obstacles(parts: Parts, device: torch.device) -> Iterator[str]:
         yield "some parameters share their memory"
 
 
-def _own_code(part: object) -> str | None:
-    """Say what of a module's or a distribution's code is the user's."""
+def _own_code(part: object, stock: set[type]) -> str | None:
+    """Say what of a module's or a distribution's code is the user's. `stock` gains its classes."""
     if not is_known(home_of(part)):
         return f"{_described(part)} may not do the same thing on every call"
     for name in own_methods(part):
         return f"{type(part).__name__}.{name} is replaced"
     for base in type(part).__mro__[:-1]:
-        for name, member in vars(base).items() if base is not nn.Module else ():
-            if callable(member) and not isinstance(member, type) and _is_users(member):
-                return f"{base.__name__}.{name} is replaced"
+        if base not in stock and base is not nn.Module:
+            for name, member in vars(base).items():
+                if callable(member) and not isinstance(member, type) and _is_users(member):
+                    return f"{base.__name__}.{name} is replaced"
+            stock.add(base)
     return None
 
 
 def _is_users(member: object) -> bool:
-    is_wrapped = getattr(member, "__closure__", None) or not hasattr(member, "__code__")
+    cells = getattr(member, "__closure__", None) or ()
+    names = getattr(getattr(member, "__code__", None), "co_freevars", None)
+    is_wrapped = names is None or (cells and names != ("__class__",))
     return find_users_code([member]) is not None if is_wrapped else not is_known(home_of(member))
 
 

@@ -1,6 +1,7 @@
 """Tell whether any code that an object can run is the user's: that is, of no known library."""
 
 import abc
+import functools
 import gc
 import io
 import logging
@@ -41,6 +42,7 @@ def home_of_globals(namespace: dict[str, object]) -> str:
     return "collections" if name.startswith("namedtuple_") else name
 
 
+@functools.cache
 def is_known(module: str) -> bool:
     """Say whether a module is of a library whose behaviour Berth knows."""
     return is_library(module) or package_of(module) in _ENGINES or module.startswith(_BINDINGS)
