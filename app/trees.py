@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
 # An array of NumPy's or torch's, or dicts and tuples of them. Code that takes one works on any.
 Tree = Any
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BerthError, RequestError
-from ..process.parent import describe_exit, python_command
+from ..process.parent import describe_exit, start_process
 from ..runs.journal import JOURNAL, read_jobs
 from .run import Run
 
@@ -57,14 +57,14 @@ def _call(overrides: tuple[str, ...], sweeping: bool) -> tuple[Path | None, Bert
     # Files, since a pipe would break, and end the run unsaved, if this process were killed.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as report:
         order = {"overrides": overrides, "sweeping": sweeping, "path": list(map(str, sys.path))}
-        process = subprocess.Popen(
-            [*python_command("api.command"), str(report.fileno())],
-            env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"},
+        process = start_process(
+            "api.command",
+            [report.fileno()],
+            os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"},
+            fds=[report.fileno()],
+            output=None if on_terminal else output,
             stdin=subprocess.PIPE,
-            stdout=None if on_terminal else output,
-            stderr=None if on_terminal else output,
-            pass_fds=[report.fileno()],
-            start_new_session=True,  # so that a Ctrl-C reaches it once, from here
+            own_session=True,  # so that a Ctrl-C reaches it once, from here
         )
         assert process.stdin is not None
         with process.stdin:  # it takes the end of this for the caller's death

@@ -18,7 +18,7 @@ from ..process.parent import keep_open, set_as_users
 from .gpu import Gpu
 from .inventory import BUSY, Inventory, named_gpus, no_gpu
 from .learner_setup import SMALL, gains_from_gpu, policy_in_advance
-from .leases import as_holder, taking_turn
+from .leases import as_holder
 from .waiters import Place, would_be_given_up
 
 log = logging.getLogger(__name__)
@@ -193,15 +193,19 @@ def take_leases(
 
     If it must wait, it says so at the log `level`, and calls `on_wait` once it has its place.
     """
-    needs, said = request.needs, None
+    needs = request.needs
+    said = None
     allocation = allocate(request, inventory)
+    if not allocation.gpus:
+        return allocation, []
     with contextlib.closing(Place(needs.named, inventory.usable if needs.any_gpu else ())) as place:
-        while allocation.gpus:
-            with taking_turn() as holders:
-                inventory = replace(inventory, holders=holders)
-                allocation = allocate(request, inventory, place.promised(inventory))
+        while True:
+            with place.turn(inventory) as (inventory, promised):
+                allocation = allocate(request, inventory, promised)
+                if not allocation.gpus:
+                    return allocation, []
                 if not allocation.waiting:
-                    if (leases := place.take(allocation.gpus, holders, folder)) is not None:
+                    if (leases := place.take(allocation.gpus, inventory, folder)) is not None:
                         return allocation, leases
                     continue
                 place.wait(folder, named=_wanted_alone(needs, inventory))
@@ -214,7 +218,6 @@ def take_leases(
                 on_wait = None
             time.sleep(_POLL_SECONDS)
             inventory = inventory.refreshed()
-    return allocation, []
 
 
 def waiting_notice(

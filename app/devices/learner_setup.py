@@ -6,7 +6,7 @@ The choice depends on the config and the kind of policy, never on timing, so tha
 import re
 from dataclasses import dataclass
 
-from ..config.algorithms import OffPolicy, RolloutBuffer
+from ..config.algorithms import OffPolicy
 from ..config.schema import Config
 from ..config.suites import is_task, known_policy
 from ..errors import RequestError
@@ -23,7 +23,6 @@ _OPTIMIZERS = {"Adam": _ADAM, "AdamW": _ADAM, "RMSprop": _RMSPROP, "RMSpropTFLik
 # Activations with no parameters, state or randomness.
 ACTIVATIONS = "ELU GELU Hardtanh Identity LeakyReLU Mish ReLU SELU SiLU Sigmoid Softplus Tanh"
 _EXTRACTORS = ("CombinedExtractor", "FlattenExtractor", "NatureCNN")
-_OWN_MODULES = "your own modules may not do the same thing on every call"
 # Past this many numbers in a layer's output, torch's overhead no longer matters.
 _TAPE_LIMIT = 2**20
 
@@ -118,21 +117,22 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     """Choose the engine and its back end."""
     if config.engine.name == "sb3":
         return EngineChoice(False, "as asked")
-    if gap := _not_covered(config):
-        return EngineChoice(False, f"the fast engine does not cover {gap}")
+    if config.algo.fast_class is None:
+        return EngineChoice(False, f"the fast engine does not cover {config.algo.name}")
     why = "SB3's algorithm and files, with less overhead"
     if on_gpu is None or policy is None:
         return EngineChoice(True, why)
     batch = getattr(config.algo, "batch_size", config.algo.rollout_steps * config.vecenv.n_envs)
     mlp = policy == "mlp" and not config.policy.features_extractor_class
-    obstacle = against_tape(on_gpu, _has_own_modules(config), mlp, batch * _widest_layer(config))
+    why_not_flat = _why_not_flat(config)
+    obstacle = against_tape(on_gpu, why_not_flat, mlp, batch * _widest_layer(config))
     asked = config.engine.backend
     if asked == "tape" and obstacle:
         raise RequestError(f"engine.backend=tape cannot be used: {obstacle}. Leave it at auto.")
     graphs, note = False, ""
     if config.engine.cuda_graphs and on_gpu:
-        graphs = not _has_own_modules(config)
-        note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {_OWN_MODULES}"
+        graphs = not why_not_flat
+        note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {why_not_flat}"
     if asked != "auto":
         return EngineChoice(True, why, asked, f"as asked{note}", graphs)
     if obstacle:
@@ -141,42 +141,33 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     return EngineChoice(True, why, "tape", reason)
 
 
-def _not_covered(config: Config) -> str | None:
-    algo, policy = config.algo, config.policy
-    if algo.fast_class is None:
-        return algo.name
-    if policy.class_:
-        return "a policy class of your own"
-    if policy.kwargs:
-        return "policy.kwargs"
-    optimizer = _short(policy.optimizer_class or algo.default_optimizer, "optim")
-    if optimizer not in _OPTIMIZERS:
-        return f"the optimiser {optimizer}"
-    if unknown := set(policy.optimizer_kwargs or ()) - _OPTIMIZERS[optimizer]:
-        return f"{optimizer}'s {', '.join(sorted(unknown))}"
-    if isinstance(algo, RolloutBuffer) and algo.rollout_buffer_class:
-        return "a rollout buffer of your own"
-    return None
+def against_tape(on_gpu: bool, why_not_flat: str | None, mlp: bool, largest: int) -> str | None:
+    """Say why a model is not for the tape, in a plan or in a script.
 
-
-def against_tape(on_gpu: bool, own_modules: bool, mlp: bool, largest: int) -> str | None:
-    """Say why a model is not for the tape. `largest` is its batch size times its widest layer."""
+    `largest` is its batch size times its widest layer.
+    """
     if on_gpu:
         return "the learner is on a GPU"
-    if own_modules:
-        return _OWN_MODULES
+    if why_not_flat:
+        return why_not_flat
     if not mlp:
         return "only MLP policies are recorded"
     return "batches this large gain nothing from a recording" if largest > _TAPE_LIMIT else None
 
 
-def _has_own_modules(config: Config) -> bool:
-    extractor = _short(config.policy.features_extractor_class or "NatureCNN", "nn")
-    return extractor not in _EXTRACTORS or not _plain_activation(config)
-
-
-def _plain_activation(config: Config) -> bool:
-    return _short(config.policy.activation_fn or "ReLU", "nn") in ACTIVATIONS.split()
+def _why_not_flat(config: Config) -> str | None:
+    """Foresee what the engine's `Support` will find, since a plan is made without torch."""
+    policy = config.policy
+    extractor = _short(policy.features_extractor_class or "NatureCNN", "nn")
+    activation = _short(policy.activation_fn or "ReLU", "nn")
+    if policy.class_ or extractor not in _EXTRACTORS or activation not in ACTIVATIONS.split():
+        return "your own modules may not do the same thing on every call"
+    optimizer = _short(policy.optimizer_class or config.algo.default_optimizer, "optim")
+    if optimizer not in _OPTIMIZERS:
+        return f"the optimiser is {optimizer}"
+    if unknown := set(policy.optimizer_kwargs or ()) - _OPTIMIZERS[optimizer]:
+        return f"the optimiser has {', '.join(sorted(unknown))}"
+    return None
 
 
 def _short(name: str, module: str) -> str:

@@ -8,7 +8,7 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from .leases import (
     read_facts,
     rewrite,
     take_leases_if_unchanged,
+    taking_turn,
 )
 
 _SUFFIX = ".wait"
@@ -79,17 +80,24 @@ class Place:
         self._written = facts
         os.utime(self._fd)
 
-    def promised(self, inventory: Inventory) -> set[Gpu]:
-        """Return the GPUs that are left to those ahead. Call it inside `taking_turn`."""
-        waiters, holders = _attentive(inventory.holders, tidy=True)
-        others = [waiter for waiter in waiters if waiter.name != self._me.name]
-        filled = {lease_key(gpu) for gpu in inventory.gpus if inventory.is_filled(gpu)}
-        keys = promised(self._me, others, holders, filled)
-        return {gpu for gpu in inventory.gpus if lease_key(gpu) in keys}
+    @contextlib.contextmanager
+    def turn(self, inventory: Inventory) -> Iterator[tuple[Inventory, set[Gpu]]]:
+        """Keep all others from leasing within the block. Runs, scripts and sweeps all lease so.
 
-    def take(self, gpus: Sequence[Gpu], seen: Holders, folder: Path) -> list[int] | None:
+        It yields the node with its present holders, and the GPUs that are left to those ahead.
+        """
+        with taking_turn() as present:
+            inventory = replace(inventory, holders=present)
+            waiters, holders = _attentive(present, tidy=True)
+            others = [waiter for waiter in waiters if waiter.name != self._me.name]
+            filled = {lease_key(gpu) for gpu in inventory.gpus if inventory.is_filled(gpu)}
+            keys = promised(self._me, others, holders, filled)
+            yield inventory, {gpu for gpu in inventory.gpus if lease_key(gpu) in keys}
+
+    def take(self, gpus: Sequence[Gpu], inventory: Inventory, folder: Path) -> list[int] | None:
         """Lease GPUs for the next job, or return None if another has got in first."""
         me = self._me
+        seen = inventory.holders
         if leases := take_leases_if_unchanged(gpus, seen, folder, me.sharers, me.preemptible):
             self._me = replace(me, served=time.time())
         return leases

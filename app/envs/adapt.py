@@ -13,8 +13,9 @@ from gymnasium import spaces
 from gymnasium.vector import VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from ..trees import Array, Tree
 from .api import Env, ResetResult, Vector, Wrapper
-from .arrays import Array
+from .infos import Info
 from .spaces import (
     Path,
     Space,
@@ -30,7 +31,7 @@ from .spaces import (
 )
 
 # Takes a value and its batch shape: () for one env, or (n_envs,) for a batch.
-Convert = Callable[[Any, tuple[int, ...]], Any]
+Convert = Callable[[Tree, tuple[int, ...]], Tree]
 
 # SB3 keeps a network for each key in a torch ModuleDict, so a key must not be an attribute of one.
 RESERVED_KEYS = frozenset(
@@ -55,15 +56,15 @@ class AdaptSpaces(Wrapper):
         observation, info = self.env.reset(**arguments)
         return self._observed(observation, ()), info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Tree) -> Tree:
         observation, *rest = self.env.step(self._acted(action, ()))
         return self._observed(observation, ()), *rest
 
-    def observation(self, observation: Any) -> Any:
+    def observation(self, observation: Tree) -> Tree:
         """Convert one of the env's observations."""
         return self._observed(observation, ())
 
-    def action(self, action: Any) -> Any:
+    def action(self, action: Tree) -> Tree:
         """Convert an action into the env's."""
         return self._acted(action, ())
 
@@ -80,11 +81,11 @@ class AdaptBatch(VectorWrapper):
         self.observation_space = batch_space(observations, env.num_envs)
         self.action_space = batch_space(actions, env.num_envs)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> ResetResult:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> ResetResult:
         observations, info = self.env.reset(seed=seed, options=options)
         return self._observed(observations, self._batch), info
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: Tree) -> Tree:
         observations, *rest, info = self.env.step(self._acted(actions, self._batch))
         if (last := info.get("final_obs")) is not None:
             if isinstance(last, list) or getattr(last, "dtype", None) == np.dtype(object):
@@ -114,7 +115,7 @@ def adapt_observations(space: Space) -> tuple[Space, Convert]:
             adapted[key], convert = _image_in_dict(part, mixed) if image else _observed_part(part)
             sources[key] = path, convert
 
-    def gather(value: Any, batch: tuple[int, ...]) -> dict[str, Any]:
+    def gather(value: Tree, batch: tuple[int, ...]) -> dict[str, Tree]:
         return {
             key: convert(functools.reduce(operator.getitem, path, value), batch)
             for key, (path, convert) in sources.items()
@@ -144,7 +145,7 @@ def adapt_actions(space: Space) -> tuple[Space, Convert]:
         widths = [len(_choices(leaf)) for leaf in leaves]
     cuts = np.cumsum(widths)[:-1]
 
-    def scatter(action: Any, batch: tuple[int, ...]) -> Any:
+    def scatter(action: Tree, batch: tuple[int, ...]) -> Tree:
         pieces = np.split(np.reshape(action, (*batch, -1)), cuts, axis=-1)
         values = (_acted_part(*pair, batch, scored) for pair in zip(leaves, pieces, strict=True))
         return nested(space, values)
@@ -152,7 +153,7 @@ def adapt_actions(space: Space) -> tuple[Space, Convert]:
     return adapted, scatter
 
 
-def _unchanged(value: Any, batch: tuple[int, ...]) -> Any:
+def _unchanged(value: Tree, batch: tuple[int, ...]) -> Tree:
     return value
 
 
@@ -166,9 +167,10 @@ def _key(path: Path, taken: dict[str, Space]) -> str:
 
 
 def _observed_part(space: Space) -> tuple[Space, Convert]:
-    adapted: Any
+    adapted: Space
     if isinstance(space, spaces.Text | spaces.OneOf):
         adapted = spaces.flatten_space(space)
+        assert isinstance(adapted, spaces.Box)
         if isinstance(space, spaces.Text):  # a character is a choice, not an amount
             adapted = spaces.MultiDiscrete(adapted.high + 1)
         encode = functools.partial(spaces.flatten, space)
@@ -180,21 +182,22 @@ def _observed_part(space: Space) -> tuple[Space, Convert]:
     elif isinstance(space, spaces.MultiDiscrete):
         adapted = spaces.MultiDiscrete(_choices(space))
     elif isinstance(space, spaces.Box) and (not space.shape or space.low.itemsize > 8):
-        dtype: Any = np.float64 if space.low.itemsize > 8 else space.dtype
+        dtype = np.float64 if space.low.itemsize > 8 else space.low.dtype.type
         low, high = (np.atleast_1d(end).astype(dtype) for end in (space.low, space.high))
         adapted = spaces.Box(low, high, dtype=dtype)
     else:
         return space, _unchanged
-    start = np.reshape(space.start, adapted.shape) if hasattr(space, "start") else None
+    shape = adapted.shape or ()
+    start = np.reshape(space.start, shape) if hasattr(space, "start") else None
 
-    def convert(value: Any, batch: tuple[int, ...]) -> Any:
-        array = np.array(value, adapted.dtype).reshape((*batch, *adapted.shape))
+    def convert(value: Tree, batch: tuple[int, ...]) -> Tree:
+        array = np.array(value, adapted.dtype).reshape((*batch, *shape))
         return array if start is None else array - start.astype(np.int64)
 
     return adapted, convert
 
 
-def _image_in_dict(space: Any, mixed: bool) -> tuple[Space, Convert]:
+def _image_in_dict(space: spaces.Box, mixed: bool) -> tuple[Space, Convert]:
     if is_too_small_for_cnn(space):
         flat = spaces.Box(0, 1, (space.low.size,))
         return flat, lambda value, batch: np.asarray(value, np.float32).reshape((*batch, -1)) / 255
@@ -205,13 +208,13 @@ def _image_in_dict(space: Any, mixed: bool) -> tuple[Space, Convert]:
     return space, _unchanged
 
 
-def _choices(space: Any) -> list[int]:
+def _choices(space: Space) -> list[int]:
     """Return how many values each element of a discrete space can take."""
     if isinstance(space, spaces.Discrete):
         return [int(space.n)]
     if isinstance(space, spaces.MultiDiscrete):
         return list(space.nvec.ravel().tolist())
-    return [2] * int(np.prod(space.shape))
+    return [2] * int(np.prod(space.shape or ()))
 
 
 def _bounds(space: Space) -> tuple[Array, Array]:
@@ -222,8 +225,8 @@ def _bounds(space: Space) -> tuple[Array, Array]:
     return -ones, ones
 
 
-def _acted_part(space: Any, piece: Array, batch: tuple[int, ...], scored: bool) -> Any:
-    shape = (*batch, *space.shape)
+def _acted_part(space: Space, piece: Array, batch: tuple[int, ...], scored: bool) -> Tree:
+    shape = (*batch, *(space.shape or ()))
     if is_empty(space):
         return np.zeros(shape, space.dtype)
     if isinstance(space, spaces.Box):
@@ -236,7 +239,7 @@ def _acted_part(space: Any, piece: Array, batch: tuple[int, ...], scored: bool) 
     return choices[()] if isinstance(space, spaces.Discrete) else choices
 
 
-def nested(space: Space, values: Iterator[Any]) -> Any:
+def nested(space: Space, values: Iterator[Tree]) -> Tree:
     """Put the values of a space's parts, in the order of `parts`, into its dicts and tuples."""
     if isinstance(space, spaces.Dict):
         return {key: nested(part, values) for key, part in space.items()}

@@ -5,20 +5,34 @@ second copy of one that allows only one. The first real reset and step are check
 """
 
 import inspect
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, cast
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from ..errors import RequestError
+from ..trees import Tree
 from .arrays import as_number
 from .infos import Info
 
-Env = gym.Env[Any, Any]
-Wrapper = gym.Wrapper[Any, Any, Any, Any]
-Vector = gym.vector.VectorEnv[Any, Any, Any]
-ResetResult = tuple[Any, Info]
-StepResult = tuple[Any, Any, Any, Any, Info]  # observation, reward, terminated, truncated, info
+Env = gym.Env[Tree, Tree]
+Wrapper = gym.Wrapper[Tree, Tree, Tree, Tree]
+Vector = gym.vector.VectorEnv[Tree, Tree, Tree]
+ResetArguments = dict[str, Any]  # any of `seed` and `options`
+ResetResult = tuple[Tree, Info]
+StepResult = tuple[Tree, Tree, Tree, Tree, Info]  # observation, reward, terminated, truncated, info
+
+
+class EnvView(Protocol):
+    """One env of any group, as far as functions that are applied to it may count on."""
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        """Return the attribute of the outermost layer that has it."""
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        """Say whether any layer has it."""
+
 
 NEW_API = (
     "In Gymnasium's API, an env is a gymnasium.Env with Gymnasium's spaces, "
@@ -45,9 +59,9 @@ def check_result(env_id: str, method: Literal["reset", "step"], result: object) 
 
 def check_first_results(env: Wrapper, env_id: str) -> None:
     """Insert `FirstResults` beneath the wrappers of `gym.make`, which would fail obscurely."""
-    holder: Any = env
+    holder = env
     while type(holder.env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
-        holder = holder.env
+        holder = cast(Wrapper, holder.env)
     try:
         inspect.signature(holder.env.reset).bind(seed=None, options=None)
     except TypeError:
@@ -68,7 +82,7 @@ class FirstResults(Wrapper):
         self._converts = False
 
     @property
-    def spec(self) -> Any:  # type: ignore[override]
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
         return self.env.spec
 
     def reset(self, **kwargs: Any) -> ResetResult:  # Gymnasium's checker warns of any other name
@@ -76,7 +90,7 @@ class FirstResults(Wrapper):
         check_result(self._env_id, "reset", result)
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Tree) -> StepResult:
         result = self.env.step(action)
         check_result(self._env_id, "step", result)
         observation, reward, terminated, truncated, info = result
@@ -87,10 +101,11 @@ class FirstResults(Wrapper):
         if not self._converts:
             self._holder.env = self.env
             return observation, _plain(reward), _plain(terminated), _plain(truncated), info
-        flags = (bool(as_number(flag or 0, "a flag")) for flag in (terminated, truncated))
-        return observation, as_number(reward, "a reward"), *flags, info
+        terminated = bool(as_number(terminated or 0, "a flag"))
+        truncated = bool(as_number(truncated or 0, "a flag"))
+        return observation, as_number(reward, "a reward"), terminated, truncated, info
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Tree) -> Tree:
     """Unwrap a NumPy array of one element, so that Gymnasium's checker does not warn."""
     return value.item() if hasattr(value, "flat") and value.ndim else value

@@ -5,18 +5,18 @@ import math
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from types import EllipsisType
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from ..errors import RequestError
+from ..trees import Array, Tree, tree_leaves, tree_map
 from .spaces import Space as Space
 from .spaces import describe, observation_refusal, parts
 
-Array = NDArray[Any]
 _ALIGNMENT = 64
 _ACTION_TYPES = (np.float32, np.float64, np.int64)
 
@@ -62,17 +62,19 @@ class StepArrays:
             np.dtype(t).char: np.ndarray(room.shape, t, room) for t in _ACTION_TYPES
         }
 
-    def finite_probes(self, rows: slice) -> list[tuple[Callable[[Array], Any], Array]]:
+    def finite_probes(self, rows: slice) -> list[tuple[Callable[[Array], object], Array]]:
         """Return pairs `(dot, zeros)`: `dot(zeros)` is NaN if an observation is not finite.
 
         A product with zeros is the quickest way to tell, and the check runs at every step.
         """
-        floats = [a[rows].reshape(-1) for a in leaves(self.observations) if a.dtype.kind == "f"]
+        floats = [
+            a[rows].reshape(-1) for a in tree_leaves(self.observations) if a.dtype.kind == "f"
+        ]
         return [(array.dot, np.zeros_like(array)) for array in floats]
 
 
-def _lay_out(observations: Space, actions: Space, make: Callable[..., Any]) -> tuple[Any, ...]:
-    def nest(space: Space) -> Any:
+def _lay_out(observations: Space, actions: Space, make: Callable[..., Tree]) -> tuple[Tree, ...]:
+    def nest(space: Space) -> Tree:
         if isinstance(space, spaces.Dict):
             return {key: nest(part) for key, part in space.items()}
         if isinstance(space, spaces.Tuple):
@@ -85,13 +87,11 @@ def _lay_out(observations: Space, actions: Space, make: Callable[..., Any]) -> t
     return nest(observations), rewards, dones, current_env, make(actions.shape or (), np.float64)
 
 
-def copy_of(arrays: Any, rows: Any = ...) -> Any:
+def copy_of(arrays: Tree, rows: int | EllipsisType = ...) -> Tree:
     """Copy `rows` (by default all) of an array, or of each array in nested dicts and tuples."""
     if isinstance(arrays, np.ndarray):
         return arrays[rows].copy()
-    if isinstance(arrays, dict):
-        return {key: copy_of(part, rows) for key, part in arrays.items()}
-    return tuple(copy_of(part, rows) for part in arrays)
+    return tree_map(lambda part: part[rows].copy(), arrays)
 
 
 class BadValue(Exception):
@@ -110,7 +110,7 @@ class NotANumber(BadValue):
     remedy = "Make its step return one number as the reward, and one bool as each flag."
 
 
-def as_number(value: Any, name: str) -> float:
+def as_number(value: Tree, name: str) -> float:
     """Convert a number, or an array, tensor or list with one element, to a float."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
         element = value.item() if hasattr(value, "item") else np.asarray(value, object).item()
@@ -120,7 +120,7 @@ def as_number(value: Any, name: str) -> float:
     raise NotANumber(f"{name} of type {type(value).__name__}{shape}, which is not one number")
 
 
-def write_row(arrays: Any, row: int, observation: Any, name: str = "an observation") -> None:
+def write_row(arrays: Tree, row: int, observation: Tree, name: str = "an observation") -> None:
     """Write one env's observation into its row, or raise `BadValue` if it does not fit."""
     if not isinstance(arrays, np.ndarray):
         for key in arrays if isinstance(arrays, dict) else range(len(arrays)):
@@ -147,39 +147,22 @@ def write_row(arrays: Any, row: int, observation: Any, name: str = "an observati
     arrays[row] = array.reshape(shape)
 
 
-def write_all(arrays: Any, observations: Any) -> None:
+def write_all(arrays: Tree, observations: Tree) -> None:
     """Write a vector env's observations into all rows, with the checks of `write_row`."""
-
-    def widened(part: Any) -> Any:
-        if isinstance(part, np.ndarray):
-            return part[None]
-        if isinstance(part, dict):
-            return {key: widened(each) for key, each in part.items()}
-        return tuple(map(widened, part))
-
-    write_row(widened(arrays), 0, observations, "a batch of observations")
+    write_row(tree_map(lambda part: part[None], arrays), 0, observations, "a batch of observations")
 
 
-def leaves(arrays: Any) -> Iterator[Array]:
-    """Yield each array in nested dicts and tuples."""
-    if isinstance(arrays, np.ndarray):
-        yield arrays
-    else:
-        for part in arrays.values() if isinstance(arrays, dict) else arrays:
-            yield from leaves(part)
-
-
-def check_finite(arrays: Any, row: int, name: str) -> None:
+def check_finite(arrays: Tree, row: int, name: str) -> None:
     """Raise `NotFinite` if the row holds NaN or infinity."""
-    for array in leaves(arrays):
+    for array in tree_leaves(arrays):
         if array.dtype.kind == "f" and not np.isfinite(array[row]).all():
             found = "NaN" if np.isnan(array[row]).any() else "infinity"
             raise NotFinite(f"{name} with {found} in it")
 
 
-def check_choices(space: Space, arrays: Any, rows: int | slice = slice(None)) -> None:
+def check_choices(space: Space, arrays: Tree, rows: int | slice = slice(None)) -> None:
     """Raise `BadValue` for a discrete observation out of range, which a network cannot encode."""
-    for (path, part), array in zip(parts(space), leaves(arrays), strict=True):
+    for (path, part), array in zip(parts(space), tree_leaves(arrays), strict=True):
         if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
             count = part.n if isinstance(part, spaces.Discrete) else part.nvec
             found = np.asarray(array[rows], np.int64)

@@ -1,20 +1,20 @@
 """Step one vector env that holds a whole batch of envs: `vecenv=native` and `vecenv=envpool`."""
 
-import logging
-import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from ..errors import BerthError, RequestError
+from ..errors import RequestError
 from ..runs.checkpoints import State
-from ..state.layers import layers_of
+from ..state.wrappers import layers_of
+from ..trees import Tree, tree_leaves
 from .adapt import AdaptBatch
-from .api import Vector
-from .arrays import BadValue, StepArrays, check_choices, check_finite, copy_of, leaves, write_all
-from .failures import Phase, explain_failure
+from .api import ResetArguments, Vector
+from .arrays import check_choices, copy_of, write_all
+from .batch_group import SIMULATES, SPENDS_RESET_STEPS, BatchGroup
+from .failures import Phase
 from .infos import (
     Info,
     StepInfos,
@@ -24,16 +24,21 @@ from .infos import (
     split_by_env,
 )
 from .layers import UPDATES, check_reachable
-from .make import Purpose, Recipe, apply_wrappers
+from .make import GroupSpec, Purpose, apply_wrappers
 from .moments import moments_by_name
-from .own_rewards import OwnRewards
-from .resumable import ResumableBatch
 from .seeds import seed_globals
 from .spaces import Space, parts
 from .state import wrappers_of_member
 from .vector import NumpyVector, on_host
+from .wrappers import OwnRewards
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    import torch
+
+    from ..simulators.base import Simulator
+
+T = TypeVar("T")
+
 
 # The info key of a step in which an env only reset itself. The learner replaces that transition.
 RESET_STEP = "berth.filler"
@@ -41,48 +46,42 @@ NO_LAST_OBSERVATION = (
     "The env gave no info['final_obs'], which its autoreset_mode of SAME_STEP promises. Put there "
     "the observations on which its episodes end."
 )
-# The attributes by which the learner asks a batch about itself.
-SIMULATES, SPENDS_RESET_STEPS = "berth_simulates", "berth_spends_reset_steps"
 
 
-class BatchedEnvs(ResumableBatch):
+class BatchedEnvs(BatchGroup):
     """An `EnvGroup` over one vector env. It converts Gymnasium's autoreset modes to SB3's."""
 
-    def __init__(self, recipe: Recipe, inner: NumpyVector) -> None:
-        self._recipe, self._inner, count = recipe, inner, inner.num_envs
-        self._indices = range(count)
-        self.returns, self.lengths, self._steps = np.zeros(count), np.zeros(count, int), 0
+    def __init__(self, spec: GroupSpec, inner: NumpyVector) -> None:
+        count = inner.num_envs
+        super().__init__(spec, count)
+        self._inner = inner
         self._resetting = np.zeros(count, bool)  # the envs whose next step only resets them
-        bare: Any = inner.unwrapped
+        bare = inner.unwrapped
         if isinstance(bare, AsyncVectorEnv) and any(bare.call("has_wrapper_attr", UPDATES)):
-            check_reachable(recipe.env.id, bare.get_attr(UPDATES))
-        self.vector: Vector = apply_wrappers(inner, recipe.env)
-        if recipe.env.adapt_spaces:
+            check_reachable(spec.env.id, bare.get_attr(UPDATES))
+        self.vector: Vector = apply_wrappers(inner, spec.env)
+        if spec.env.adapt_spaces:
             self.vector = AdaptBatch(self.vector)
         self._own_rewards = self._beneath_normalisers()
         self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
         if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(self.vector):
             self._mode = AutoresetMode.DISABLED
-        self.simulator: Any = getattr(inner.env, "simulator", None)
-        self._evaluates = recipe.purpose is not Purpose.TRAINING
+        self.simulator: Simulator | None = getattr(inner.env, "simulator", None)
+        self._evaluates = spec.purpose is not Purpose.TRAINING
         self._as_made = None
         within = [self.simulator, *self.simulator.layers] if self.simulator else []
-        if not self._evaluates and recipe.vecenv == "native":
+        if not self._evaluates and spec.vecenv == "native":
             self._keep([*layers_of(self.vector), *within])
         elif self.simulator:  # not the wrappers around it, which are given the model's statistics
             self.simulator.evaluates = True
             self._keep(within)
             self._as_made = self.save([0])
-        self._started = time.time()
 
     def spaces(self) -> list[tuple[Space, Space]]:
         pair = self.vector.single_observation_space, self.vector.single_action_space
         return [pair] * len(self._indices)
 
-    def attach(self, arrays: StepArrays) -> None:
-        self._arrays, self._probes = arrays, arrays.finite_probes(slice(None))
-
-    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+    def reset(self, arguments: Mapping[int, ResetArguments]) -> dict[int, Info]:
         try:
             if self._evaluates and arguments[0].get("seed") is not None:
                 seed_globals(arguments[0]["seed"])  # a simulator's own resets draw from them
@@ -96,13 +95,15 @@ class BatchedEnvs(ResumableBatch):
         self._check_finite()
         return dict(enumerate(split_by_env(info, len(self._indices))))
 
-    def step(self, actions: Any) -> StepInfos:
+    def step(self, actions: Tree) -> StepInfos:
         try:
             return self._step(actions)
         except Exception as error:
             raise self.failure(error, 0, Phase.STEP) from None
 
-    def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+    def apply(
+        self, indices: Iterable[int], function: Callable[..., T], *rest: object
+    ) -> dict[int, T]:
         return {index: function(_Attributes(self, index), *rest) for index in indices}
 
     change = apply
@@ -112,11 +113,8 @@ class BatchedEnvs(ResumableBatch):
             self.simulator.curriculum.keep_through_next_reset()
         return super().restore(saved)
 
-    def close(self) -> None:
-        try:
-            self.vector.close()
-        except Exception as error:
-            log.warning("%s", self.failure(error, 0, Phase.CLOSE))
+    def _close(self) -> None:
+        self.vector.close()
 
     def why_not_tensors(self) -> str | None:
         """Say why it cannot be stepped as tensors, or return None. Ask once it has been reset."""
@@ -136,7 +134,7 @@ class BatchedEnvs(ResumableBatch):
         return self._inner.env
 
     @property
-    def device(self) -> Any:
+    def device(self) -> "torch.device | None":
         """The device of its tensors, if it has returned any."""
         return self._inner.device
 
@@ -145,12 +143,7 @@ class BatchedEnvs(ResumableBatch):
         """Whether an env spends a step on its reset."""
         return self._mode == AutoresetMode.NEXT_STEP
 
-    def episode_so_far(self, index: int) -> dict[str, float]:
-        """Return an env's current return, length and time, under the keys of SB3's `Monitor`."""
-        total, elapsed = float(self.returns[index]), time.time() - self._started
-        return {"r": round(total, 6), "l": int(self.lengths[index]), "t": round(elapsed, 6)}
-
-    def wrappers_in(self, index: int) -> tuple[list[Any], list[Any]]:
+    def wrappers_in(self, index: int) -> tuple[list[object], list[object]]:
         """Do as `state.wrappers_in` does. The whole batch's wrappers count as env 0's."""
         bare, *wrappers = reversed(layers_of(self.vector))
         own = wrappers_of_member(bare, index)
@@ -173,12 +166,12 @@ class BatchedEnvs(ResumableBatch):
         each = [OwnRewards.beneath(wrappers_of_member(bare, index)) for index in self._indices]
         return list(filter(None, each if all(each) else [OwnRewards.beneath(wrappers)]))
 
-    def _raw_rewards(self) -> Any:
+    def _raw_rewards(self) -> Tree:
         if not self._own_rewards:
             return self._inner.raw_rewards
         return np.ravel(on_host(tuple(each.take() for each in self._own_rewards)))
 
-    def _step(self, actions: Any) -> StepInfos:
+    def _step(self, actions: Tree) -> StepInfos:
         arrays, resetting = self._arrays, self._resetting
         before = {i: copy_of(arrays.observations, i) for i in np.flatnonzero(resetting).tolist()}
         observations, rewards, terminated, truncated, info = self.vector.step(actions)
@@ -201,7 +194,7 @@ class BatchedEnvs(ResumableBatch):
             else:
                 last = copy_of(arrays.observations, index)
             infos[index]["terminal_observation"] = last
-            metrics = episode_metrics(infos[index], self._recipe.env.info_keys)
+            metrics = episode_metrics(infos[index], self._spec.env.info_keys)
             clean_last_info(infos[index])
             if np.broadcast_to(self._inner.games_over, ended.shape)[index]:
                 infos[index]["episode"] = self.episode_so_far(index) | metrics
@@ -227,21 +220,6 @@ class BatchedEnvs(ResumableBatch):
         self._steps += 1
         return infos, reset_infos
 
-    def _check_finite(self) -> None:
-        arrays = self._arrays
-        if any(dot(zeros) for dot, zeros in self._probes) or not np.isfinite(arrays.rewards).all():
-            for index in self._indices:
-                try:
-                    check_finite(arrays.observations, index, "an observation")
-                    check_finite(arrays.rewards, index, "a reward")
-                except BadValue as error:
-                    raise self.failure(error, index, Phase.STEP) from None
-
-    def failure(self, error: Exception, index: int, phase: Phase) -> BerthError:
-        """Return the error to show the user for an exception from env `index`."""
-        step = int(self.lengths[index])
-        return explain_failure(error, self._recipe, index, phase, step, first=not self._steps)
-
 
 class _Attributes:
     """The attributes of one env in a batch, for `apply`. Most are those of the vector env."""
@@ -250,8 +228,8 @@ class _Attributes:
         self._group, self._index, simulator = group, index, group.simulator
         self.simulator = simulator
         self._shared = simulator.unwrapped if simulator else group.vector.unwrapped
-        render: Callable[[], Any] = group.vector.render
-        self._own: dict[str, Any] = {
+        render: Callable[[], Tree] = group.vector.render
+        self._own: dict[str, object] = {
             "observation_space": group.vector.single_observation_space,
             "action_space": group.vector.single_action_space,
             "episode_so_far": lambda: group.episode_so_far(index),
@@ -266,10 +244,10 @@ class _Attributes:
             self._own |= {"forget_evaluations": group.forget_evaluations}
             self._own |= {"render_mode": getattr(self._shared, "render_mode", None)}
 
-    def wrappers_in(self) -> tuple[list[Any], list[Any]]:
+    def wrappers_in(self) -> tuple[list[object], list[object]]:
         return self._group.wrappers_in(self._index)
 
-    def get_wrapper_attr(self, name: str) -> Any:
+    def get_wrapper_attr(self, name: str) -> object:
         return self._own[name] if name in self._own else getattr(self._shared, name)
 
     def has_wrapper_attr(self, name: str) -> bool:
@@ -282,8 +260,8 @@ class _Attributes:
 def _honours_reset_mask(vector: Vector) -> bool:
     """Find out by trial whether it can reset single envs. Many ignore the mask and reset all."""
 
-    def last_env(observations: Any) -> bytes:
-        return b"".join(array[-1].tobytes() for array in leaves(observations))
+    def last_env(observations: Tree) -> bytes:
+        return b"".join(array[-1].tobytes() for array in tree_leaves(observations))
 
     if vector.num_envs == 1:
         return True

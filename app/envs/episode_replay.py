@@ -5,7 +5,7 @@ changes since. A replay repeats whatever else a step does, so it is only for env
 """
 
 import contextlib
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from ..runs.checkpoints import State, is_storable
 from ..state.graph import View
 from ..state.keeper import assign, state_dicts
 from ..state.kinds import SCALARS
-from .api import Env
+from ..trees import Tree
+from .api import Env, ResetArguments
 
-Settings = dict[str, dict[str, Any]]  # the numbers and texts among each layer's attributes
+Settings = dict[str, dict[str, object]]  # the numbers and texts among each layer's attributes
 
 
 class EpisodeRecorder:
@@ -28,12 +29,12 @@ class EpisodeRecorder:
     def __init__(self, env: Env, limit: int, view: View | None) -> None:
         """`view` has the env's layers, if any code of the user's can change them."""
         self._env, self.limit, self._view = env, limit, view
-        self.actions: list[Any] = []
+        self.actions: list[Tree] = []
         self._start: State | None = None
         self._changes: list[tuple[int, State]] = []  # each after that many actions; -1: the reset
         self._as_made = self.settings()
 
-    def begin(self, arguments: dict[str, Any]) -> None:
+    def begin(self, arguments: ResetArguments) -> None:
         """Start a new episode's record, just before the env is reset with these arguments."""
         if not self.limit:
             return
@@ -93,7 +94,7 @@ class EpisodeRecorder:
         self._changes = list(episode["changes"])
         return True
 
-    def generator_state(self) -> Any:
+    def generator_state(self) -> Mapping[str, object] | None:
         """Return the state of the env's `np_random`, or None if it has never been seeded."""
         # Not `np_random`, which gives an unseeded env a new generator with a meaningless state.
         with contextlib.suppress(AttributeError):

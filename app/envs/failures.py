@@ -11,7 +11,7 @@ from gymnasium.utils import passive_env_checker
 from ..errors import BerthError, RequestError
 from .api import NEW_API
 from .arrays import BadValue, NotFinite
-from .make import Purpose, Recipe
+from .make import GroupSpec, Purpose
 
 _OLD_API = re.compile(r"expected 5, got 4|reset\(\) got an unexpected keyword argument '(seed|opt)")
 _OF_EVALUATION = (
@@ -33,7 +33,7 @@ class Phase(Enum):
 
 
 def explain_failure(
-    error: Exception, recipe: Recipe, index: int, phase: Phase, step: int, first: bool
+    error: Exception, spec: GroupSpec, index: int, phase: Phase, step: int, first: bool
 ) -> BerthError:
     """Return the error to show the user for an exception from env `index`.
 
@@ -41,9 +41,9 @@ def explain_failure(
     Malformed first results are a `RequestError`, and later ones a failure of the run.
     """
     if isinstance(error, BerthError):
-        evaluates = phase is Phase.MAKE and recipe.purpose is Purpose.PERIODIC_EVALUATION
+        evaluates = phase is Phase.MAKE and spec.purpose is Purpose.PERIODIC_EVALUATION
         return RequestError(f"{error}\n{_OF_EVALUATION}") if evaluates else error
-    subject, frames = f"env={recipe.env.id}", traceback.extract_tb(error.__traceback__)
+    subject, frames = f"env={spec.env.id}", traceback.extract_tb(error.__traceback__)
     if isinstance(error, DependencyNotInstalled):  # a renderer's, which is loaded late
         return RequestError(str(error))
     if isinstance(error, bdb.BdbQuit):
@@ -66,18 +66,18 @@ def explain_failure(
             f"({frames[-1].filename}, line {frames[-1].lineno}). {NEW_API}"
         )
     trace = "".join(traceback.format_exception(error)).rstrip()
-    hint = _second_copy_hint(recipe, index, phase)
+    hint = _second_copy_hint(spec, index, phase)
     # The traceback comes last, since its last line is what `status` gives as the cause.
     return EnvFailed(f"Env {index} failed {phase.value}{hint}:\n{trace}")
 
 
-def _second_copy_hint(recipe: Recipe, index: int, phase: Phase) -> str:
+def _second_copy_hint(spec: GroupSpec, index: int, phase: Phase) -> str:
     """Add advice for simulators that allow one client, and so fail only in their second copy."""
-    if recipe.purpose is Purpose.PERIODIC_EVALUATION:
+    if spec.purpose is Purpose.PERIODIC_EVALUATION:
         return " (it is a second env, made for evaluation; with eval.every=0, none is made)"
     if phase is not Phase.MAKE or not index:
         return ""
-    training = recipe.purpose is Purpose.TRAINING
+    training = spec.purpose is Purpose.TRAINING
     one = "vecenv.n_envs=1 eval.every=0" if training else "eval.episodes=1"
     return (
         " (it is not the first copy: if the env allows one in a process, give each a worker with "

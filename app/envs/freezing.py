@@ -3,15 +3,14 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from ..state.code import TRANSPARENT, package_of
 from ..state.keeper import value_of
+from ..state.users_code import is_transparent
 from .layers import STEPPING, UPDATES, named_wrappers
 from .moments import Statistics, moments_of
 
 
-def load_statistics(env: Any, statistics: Statistics, frozen: bool) -> None:
+def load_statistics(env: object, statistics: Statistics, frozen: bool) -> None:
     """Give an env's wrappers the statistics of their namesakes, to keep or to go on from."""
     for name, wrapper in named_wrappers(env).items():
         if name not in statistics:
@@ -25,12 +24,12 @@ def load_statistics(env: Any, statistics: Statistics, frozen: bool) -> None:
             _freeze(wrapper, saved["frozen"])
 
 
-def _freeze(wrapper: Any, names: Sequence[str]) -> None:
+def _freeze(wrapper: object, names: Sequence[str]) -> None:
     if hasattr(type(wrapper), UPDATES):
         setattr(wrapper, UPDATES, False)
     for path, running in moments_of(wrapper).items():
         if path[0] in names:
-            running.update = _learn_nothing
+            vars(running)["update"] = _learn_nothing
     if names and _may_learn_unasked(wrapper):
         values = copy.deepcopy({name: vars(wrapper)[name] for name in names})
         for method in filter(lambda name: hasattr(type(wrapper), name), STEPPING):
@@ -38,11 +37,11 @@ def _freeze(wrapper: Any, names: Sequence[str]) -> None:
 
 
 def _may_learn_unasked(wrapper: object) -> bool:
-    is_stock = package_of(type(wrapper).__module__) in TRANSPARENT
+    is_stock = is_transparent(wrapper)
     return not (is_stock and hasattr(type(wrapper), UPDATES))
 
 
-def thaw(env: Any, statistics: Statistics) -> None:
+def thaw(env: object, statistics: Statistics) -> None:
     """Let wrappers that `load_statistics` froze learn again."""
     for wrapper in _having(env, statistics):
         if hasattr(type(wrapper), UPDATES):
@@ -53,7 +52,7 @@ def thaw(env: Any, statistics: Statistics) -> None:
             vars(wrapper).pop(method, None)
 
 
-def _having(env: Any, statistics: Statistics) -> Iterator[Any]:
+def _having(env: object, statistics: Statistics) -> Iterator[object]:
     return (wrapper for name, wrapper in named_wrappers(env).items() if name in statistics)
 
 
@@ -69,7 +68,7 @@ class Pinned:
     method: str
     values: dict[str, object]
 
-    def __call__(self, *arguments: object, **named: object) -> Any:
+    def __call__(self, *arguments: object, **named: object) -> object:
         """Call the method."""
         try:
             return getattr(type(self.wrapper), self.method)(self.wrapper, *arguments, **named)

@@ -7,47 +7,48 @@ import copyreg
 import importlib
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 
 from ..devices.cuda import observe
 from ..process.signals import Handlers
-from .arrays import Array, StepArrays
+from ..trees import Array, Tree
+from .api import EnvView, ResetArguments
+from .arrays import StepArrays
 from .batched import BatchedEnvs
 from .failures import Phase, explain_failure
-from .fitting import key_order
-from .infos import Info, StepInfos, pack
-from .make import Purpose, Recipe
+from .infos import Info, Packed, StepInfos, pack
+from .make import GroupSpec, Purpose
 from .naming import is_sb3s
 from .protocols import EnvGroup
-from .script import ScriptEnvs, ScriptRecipe
+from .sb3_adapter import Sb3EnvView, Sb3VecEnvAdapter
+from .script import ScriptEnvs, ScriptSpec
 from .seeds import SeedFor, derive_seed, seed_globals
 from .single import SingleEnvs
+from .spaces import key_order
 from .state import wrappers_in
-from .supplied import SuppliedEnv, SuppliedEnvs
 from .vector import EnvPool, NumpyVector, make_batch
 
 
-def make_group(recipe: Recipe, indices: range) -> EnvGroup:
-    """Make the envs `indices` in this process, as one batch if the recipe asks for that."""
-    with recipe.guarding_files():
-        return _make_group(recipe, indices)
+def make_group(spec: GroupSpec, indices: range) -> EnvGroup:
+    """Make the envs `indices` in this process, as one batch if `spec` asks for that."""
+    with spec.guarding_files():
+        return _make_group(spec, indices)
 
 
-def _make_group(recipe: Recipe, indices: range) -> EnvGroup:
-    if recipe.vecenv not in ("native", "envpool"):
-        return SingleEnvs(recipe, indices)
-    seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, 0))
+def _make_group(spec: GroupSpec, indices: range) -> EnvGroup:
+    if spec.vecenv not in ("native", "envpool"):
+        return SingleEnvs(spec, indices)
+    seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, 0))
     try:
-        if recipe.vecenv == "envpool":
-            return BatchedEnvs(recipe, EnvPool(recipe.env, len(indices), recipe.threads))
-        made = make_batch(recipe, len(indices))
+        if spec.vecenv == "envpool":
+            return BatchedEnvs(spec, EnvPool(spec.env, len(indices), spec.threads))
+        made = make_batch(spec, len(indices))
         if is_sb3s(made):
-            return SuppliedEnvs(recipe, made)
-        return BatchedEnvs(recipe, NumpyVector(made, recipe.env.id))
+            return Sb3VecEnvAdapter(spec, made)
+        return BatchedEnvs(spec, NumpyVector(made, spec.env.id))
     except Exception as error:
-        raise explain_failure(error, recipe, 0, Phase.MAKE, 0, first=True) from None
+        raise explain_failure(error, spec, 0, Phase.MAKE, 0, first=True) from None
 
 
 class EnvWorker:
@@ -56,22 +57,22 @@ class EnvWorker:
     _answer: StepInfos | dict[int, Info]  # of the latest step or reset
     observe = staticmethod(observe)
 
-    def __init__(self, recipe: Recipe | ScriptRecipe, indices: range) -> None:
+    def __init__(self, spec: GroupSpec | ScriptSpec, indices: range) -> None:
         self._group: EnvGroup | ScriptEnvs
         # A signal to the whole job must not reach a simulator's handler, which would close it.
         self._handlers = Handlers()
         self._has_stepped = False
-        if isinstance(recipe, ScriptRecipe):
-            self._group = ScriptEnvs(recipe, indices)
+        if isinstance(spec, ScriptSpec):
+            self._group = ScriptEnvs(spec, indices)
         else:
-            self._group = make_group(recipe, indices)
-            if recipe.purpose is not Purpose.TRAINING:  # for as long as the worker lives
-                self._guard = recipe.guarding_files()
+            self._group = make_group(spec, indices)
+            if spec.purpose is not Purpose.TRAINING:  # for as long as the worker lives
+                self._guard = spec.guarding_files()
                 self._guard.__enter__()
         self._handlers.reinstall()
         self._rows = slice(indices.start, indices.start + len(self._group.spaces()))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._group, name)
 
     def attach(self, n_envs: int, fd: int) -> None:
@@ -83,7 +84,7 @@ class EnvWorker:
         copyreg.pickle(np.ndarray, _reduce_array)
         copyreg.pickle(np.float64, lambda value: (np.float64, (float(value),)))
 
-    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+    def reset(self, arguments: Mapping[int, ResetArguments]) -> dict[int, Info]:
         """Reset the envs, and keep their infos for `packed_infos`."""
         self._answer = infos = self._group.reset(arguments)
         self._handlers.reinstall()
@@ -105,12 +106,12 @@ class EnvWorker:
         """Return the token, which shows the learner where its earlier calls end."""
         return token
 
-    def packed_infos(self) -> Any:
+    def packed_infos(self) -> Packed:
         """Return the latest infos pickled value by value, after they failed to pickle whole."""
         return pack(self._answer)
 
 
-def _reduce_array(array: Array) -> Any:
+def _reduce_array(array: Array) -> str | tuple[Tree, ...]:
     if array.dtype.kind not in "biuf":
         return array.__reduce__()
     return np.ndarray, (array.shape, array.dtype.str, bytearray(array.tobytes()))
@@ -119,16 +120,18 @@ def _reduce_array(array: Array) -> Any:
 # For `EnvGroup.apply`. They are here so that a worker can unpickle them without importing SB3.
 
 
-def call_method(env: Any, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def call_method(
+    env: EnvView, name: str, arguments: tuple[object, ...], named: dict[str, object]
+) -> object:
     """Call the env's method `name`, on whichever wrapper has it."""
-    if isinstance(env, SuppliedEnv):  # where the attribute may be a copy from another process
+    if isinstance(env, Sb3EnvView):  # where the attribute may be a copy from another process
         return env.call(name, arguments, named)
     return env.get_wrapper_attr(name)(*arguments, **named)
 
 
-def is_wrapped(env: Any, module: str, name: str) -> bool:
+def is_wrapped(env: object, module: str, name: str) -> bool:
     """Return whether the env has a wrapper of the named class, or of a subclass of it."""
-    if isinstance(env, SuppliedEnv):
+    if isinstance(env, Sb3EnvView):
         return env.is_wrapped(attrgetter(name)(importlib.import_module(module)))
     while hasattr(env, "env"):
         if any((base.__module__, base.__qualname__) == (module, name) for base in type(env).mro()):
@@ -137,10 +140,10 @@ def is_wrapped(env: Any, module: str, name: str) -> bool:
     return False
 
 
-def own_keys(env: Any) -> tuple[list[str], list[str]]:
+def own_keys(env: object) -> tuple[list[str], list[str]]:
     """Return the order of the parts of the observations and actions that `env=` names."""
     _, added = wrappers_in(env)
-    inner = added[0].env if added else None
+    inner = getattr(added[0], "env", None) if added else None
     orders = []
     for name in ("observation_space", "action_space"):
         space = getattr(inner, f"single_{name}", getattr(inner, name, None))

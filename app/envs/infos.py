@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..trees import Tree
 from .arrays import as_number
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ SUCCESS = "is_success"
 Info = dict[str, Any]
 # Every env's info, and by index the reset info of each env that began a new episode.
 StepInfos = tuple[list[Info], dict[int, Info]]
+Packed = object  # those, or a reset's, with each value pickled by itself
 
 
 def episode_metrics(info: Info, keys: tuple[str, ...]) -> dict[str, float]:
@@ -75,7 +77,7 @@ def clean_last_info(info: Info) -> None:
         )
 
 
-def split_by_env(info: Mapping[Any, Any], count: int) -> list[Info]:
+def split_by_env(info: Info, count: int) -> list[Info]:
     """Split a vector env's info into one for each env.
 
     A value has a row for each env, and a mask under `_key` may say which envs it is for. Any other
@@ -87,7 +89,7 @@ def split_by_env(info: Mapping[Any, Any], count: int) -> list[Info]:
     for key, value in info.items():
         if key in mask_keys:
             continue
-        rows: Any = split_by_env(value, count) if isinstance(value, dict) else value
+        rows: Tree = split_by_env(value, count) if isinstance(value, dict) else value
         if isinstance(rows, np.ndarray):
             rows = rows if rows.shape[:1] == (count,) else [rows if rows.ndim else rows[()]] * count
         elif not isinstance(rows, list) or len(rows) != count:
@@ -97,17 +99,17 @@ def split_by_env(info: Mapping[Any, Any], count: int) -> list[Info]:
     return infos
 
 
-def pack(answer: Any) -> Any:
+def pack(answer: StepInfos | dict[int, Info]) -> Packed:
     """Pickle each value in a step's or a reset's infos by itself, so that one can fail alone."""
     return _each_info(answer, lambda info: [_packed(*item) for item in info.items()])
 
 
-def unpack(answer: Any) -> Any:
+def unpack(answer: Packed) -> Tree:
     """Undo `pack`, leaving out with a warning the values that could not be pickled."""
     return _each_info(answer, _unpacked)
 
 
-def _each_info(answer: Any, change: Callable[[Any], object]) -> Any:
+def _each_info(answer: Tree, change: Callable[[Tree], object]) -> Tree:
     if isinstance(answer, dict):
         return {index: change(info) for index, info in answer.items()}
     infos, reset_infos = answer

@@ -5,7 +5,6 @@ actions; the normaliser and the frame stack, in either order; and the policy's o
 """
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -18,10 +17,9 @@ from ..errors import RequestError
 from ..models.normalizers import WHOLE, Normalizer
 from ..runs.checkpoints import State
 from ..runs.sb3_file import INTERFACE_FORMAT
-from .fitting import differs_in_bounds, differs_in_form, stacking_hint
 from .layers import Layer
 from .moments import Statistics, moments_in
-from .spaces import Space, observation_refusal
+from .spaces import Space, differs_in_bounds, differs_in_form, observation_refusal, stacking_hint
 from .vec_wrappers import InKeyOrder, RoundedActions, has_whole_actions
 from .wrapped import WrappedEnvs
 
@@ -69,8 +67,8 @@ class Interface:
         if has_whole_actions(actions):
             action_type = np.dtype(actions.dtype).name
         keys = self.keys or _keys(observations)
-        both: Any = {"observation_space": observations, "action_space": actions}
-        return replace(self, keys=keys, action_type=action_type, **both)
+        named = replace(self, keys=keys, action_type=action_type)
+        return replace(named, observation_space=observations, action_space=actions)
 
     def outside(self) -> list[Layer]:
         """List the wrappers that lie between the env that `env=` names and the policy."""
@@ -287,7 +285,7 @@ def _changing(layers: list[Layer]) -> list[str]:
     return [layer.name for layer in layers if layer.changes]
 
 
-def _running_moments(normaliser: VecNormalize) -> dict[str, Any]:
+def _running_moments(normaliser: VecNormalize) -> dict[str, object]:
     running = vars(normaliser).get("obs_rms", {}) if normaliser.norm_obs else {}
     return running if isinstance(running, dict) else {WHOLE: running}
 

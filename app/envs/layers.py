@@ -4,11 +4,10 @@ import inspect
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import RequestError
-from ..state.code import TRANSPARENT, package_of
-from ..state.effects import Effect, effect_of
+from ..state.users_code import is_transparent
+from ..state.wrappers import Effect, effect_of
 from .adapt import AdaptBatch, AdaptSpaces
 from .state import wrappers_in
 
@@ -33,7 +32,7 @@ class Layer:
         return self.observations or self.actions
 
 
-def named_wrappers(env: Any) -> dict[str, Any]:
+def named_wrappers(env: object) -> dict[str, object]:
     """Return an env's wrappers from the inside out, by the names of their `Layer`s."""
     own, added = wrappers_in(env)
     counts: Counter[str] = Counter()
@@ -45,7 +44,7 @@ def named_wrappers(env: Any) -> dict[str, Any]:
     return named
 
 
-def survey(env: Any) -> list[Layer]:
+def survey(env: object) -> list[Layer]:
     """Describe an env's wrappers from the inside out."""
     own, _ = wrappers_in(env)
     layers = []
@@ -61,7 +60,7 @@ def survey(env: Any) -> list[Layer]:
     return layers
 
 
-def _effect(wrapper: Any) -> Effect:
+def _effect(wrapper: object) -> Effect:
     if isinstance(wrapper, AdaptSpaces | AdaptBatch):
         inner = wrapper.env
         observations = wrapper.observation_space != inner.observation_space
@@ -70,7 +69,7 @@ def _effect(wrapper: Any) -> Effect:
 
 
 def _may_learn(wrapper: object) -> bool:
-    is_stock = package_of(type(wrapper).__module__) in TRANSPARENT
+    is_stock = is_transparent(wrapper)
     function = vars(wrapper).get("func")  # of Gymnasium's TransformObservation
     has_object = function is not None and not inspect.isroutine(function)
     return not is_stock or has_object or hasattr(type(wrapper), UPDATES)

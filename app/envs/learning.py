@@ -11,16 +11,18 @@ import inspect
 import io
 import logging
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
-from typing import Any
+from types import FunctionType
 
 import numpy as np
 from gymnasium import Env, Space
 from gymnasium.spaces import Box
 
-from ..state.code import is_library, nested_code
+from ..state.code import nested_code
 from ..state.kinds import attributes_of
+from ..state.users_code import is_library
+from ..trees import Tree
 from .adapt import nested
 from .api import Wrapper
 from .detached import Detached
@@ -34,7 +36,7 @@ _DEPTH = 6
 _CALLED = ("reset", "step", "observation", "action")
 _WRITING = frozenset({"open", "write", "write_text", "save", "savez", "savetxt", "dump"})
 
-Episode = Sequence[tuple[Any, Any]]  # an observation, and the action that came before it
+Episode = Sequence[tuple[Tree, Tree]]  # an observation, and the action that came before it
 
 
 class CannotTry(Exception):
@@ -92,7 +94,7 @@ class Trials:
             alone = [name for name in names if can_hold([name])]
             return set(alone) if can_hold(alone) else set()
 
-    def _small(self, observation: Any) -> Any:
+    def _small(self, observation: Tree) -> Tree:
         """Samples span a whole space, and would at once overwrite a running range."""
         space = self._layer.env.observation_space
         values = parts_of(space, observation)
@@ -151,7 +153,7 @@ def _play(trial: Detached, episodes: Sequence[Episode], held: Collection[str] = 
     return np.array(rows)
 
 
-def _after_reset(trial: Detached, observation: Any, name: str) -> object:
+def _after_reset(trial: Detached, observation: Tree, name: str) -> object:
     seed_globals(0)
     trial.begin(observation)
     return vars(trial.layer).get(name)
@@ -172,7 +174,7 @@ def _is_close(one: object, other: object) -> bool:
     return first.shape == second.shape and np.allclose(first, second, 1e-6, 1e-8, equal_nan=True)
 
 
-def numbers_in(value: Any, depth: int = _DEPTH) -> np.ndarray:
+def numbers_in(value: Tree, depth: int = _DEPTH) -> np.ndarray:
     """Return all the numbers that a value holds, in one row."""
     if isinstance(value, Env | Space | type) or inspect.ismodule(value):
         return np.zeros(0)
@@ -180,7 +182,7 @@ def numbers_in(value: Any, depth: int = _DEPTH) -> np.ndarray:
         value = value.detach().cpu().double().numpy()
     if isinstance(value, Number | np.ndarray) and np.asarray(value).dtype.kind in "biuf":
         return np.asarray(value, float).ravel()
-    held: Any
+    held: Iterable[object]
     if isinstance(value, Mapping):
         held = value.values()
     elif isinstance(value, list | tuple | deque):
@@ -205,7 +207,7 @@ def _reaches_out(wrapper: type) -> bool:
     return False
 
 
-def _names_state(function: Any, seen: set[object]) -> bool:
+def _names_state(function: FunctionType, seen: set[object]) -> bool:
     seen.add(function)
     for code in nested_code(function.__code__):
         if _WRITING.intersection(code.co_names):

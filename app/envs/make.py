@@ -14,15 +14,16 @@ from ..config.dotted import construct
 from ..config.schema import EnvConfig
 from ..config.suites import suite_of
 from ..errors import RequestError, missing_extra
-from ..state.layers import layers_of
+from ..state.wrappers import layers_of
+from ..trees import Tree
 from .adapt import AdaptSpaces
 from .api import NEW_API, Env, ResetResult, StepResult, Wrapper, check_first_results
 from .arrays import as_number
+from .episode_replay import EpisodeRecorder
 from .naming import find_env, spec_for
 from .own_files import OwnFiles
-from .own_rewards import OwnRewards
 from .time_limits import lift_shorter_limits, make_with_all
-from .wrappers import ActionMasker, AtariGame, MaskReporter, emulator_arguments
+from .wrappers import ActionMasker, AtariGame, MaskReporter, OwnRewards, emulator_arguments
 
 E = TypeVar("E")
 _NOT_GYMNASIUMS = ("Gym is incompatible", "must inherit from the gymnasium.Env")
@@ -37,7 +38,7 @@ class Purpose(Enum):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GroupSpec:
     """Everything that a process needs to make its share of a run's envs."""
 
     env: EnvConfig
@@ -79,11 +80,11 @@ class EpisodeMeter(Wrapper):
         self._return, self._length = 0.0, 0
         self.finished: dict[str, float] | None = None
         self._steps_before = 0  # in earlier episodes
-        self.latest: Any = None  # the env's own last observation
+        self.latest: Tree = None  # the env's own last observation
         self.has_ended = False  # whether the env's own last step ended its episode
         self.refuses_reset = False
         self._own_rewards = OwnRewards.beneath(layers_of(env)[-2::-1])
-        self.recorder: Any = None  # an `EpisodeRecorder`, if the user's wrappers are above this
+        self.recorder: EpisodeRecorder | None = None  # if the user's wrappers are above this
 
     def at_first_results(self) -> bool:
         """Return whether the env has taken at most one step since it was made."""
@@ -109,7 +110,7 @@ class EpisodeMeter(Wrapper):
             self._own_rewards.take()
         return result
 
-    def step(self, action: Any) -> StepResult:
+    def step(self, action: Tree) -> StepResult:
         if self.recorder and len(self.recorder.actions) < self.recorder.limit:
             self.recorder.actions.append(copy(action))
         result = self.env.step(action)
@@ -131,7 +132,7 @@ def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]
     found = find_env(config.id)
     name = found if isinstance(found, str) else spec_for(found, config.id)
     # Gymnasium's own envs need no checking, and the checker slows each step.
-    ours: dict[str, Any] = {"disable_env_checker": True} if suite_of(config.id) else {}
+    ours: dict[str, object] = {"disable_env_checker": True} if suite_of(config.id) else {}
     ours |= emulator_arguments(config.atari) if config.atari else {}
     with explaining_make_errors(config):
         meter = EpisodeMeter(make_with_all(name, ours | deepcopy(config.kwargs)))

@@ -3,14 +3,13 @@
 import copy
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from ..runs.checkpoints import State
-from ..state.code import is_installed, package_of
 from ..state.keeper import copy_value
+from ..state.users_code import is_installed, package_of
 from .layers import named_wrappers
 
 # By wrapper: `attributes` (as `copy_value` has them), `moments` (by path), the names of those that
@@ -23,9 +22,9 @@ SPREAD = re.compile(r"(^|_)(var|variance|std|sigma|m2)($|_)", re.IGNORECASE)
 _NORMALISER = re.compile(r"(^|_)(rms|norm|normali[sz]er)($|_)")
 
 
-def moments_of(wrapper: object) -> dict[tuple[str, ...], Any]:
+def moments_of(wrapper: object) -> dict[tuple[str, ...], RunningMeanStd]:
     """Find a wrapper's `RunningMeanStd`s and their like: by attribute, and by key in a dict."""
-    found: dict[tuple[str, ...], Any] = {}
+    found: dict[tuple[str, ...], RunningMeanStd] = {}
     for name, value in vars(wrapper).items():
         found[(name,)] = value
         if isinstance(value, dict):
@@ -57,7 +56,7 @@ def moments_in(running: object) -> State:
     return {name: copy.deepcopy(vars(running)[name]) for name in MOMENTS}
 
 
-def read_moments(env: Any, names: Sequence[str]) -> dict[tuple[str, str], State]:
+def read_moments(env: object, names: Sequence[str]) -> dict[tuple[str, str], State]:
     """Return the running moments of the named wrappers, by wrapper and path."""
     found = {}
     for name, wrapper in named_wrappers(env).items():

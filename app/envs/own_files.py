@@ -12,7 +12,6 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ..config.schema import Config
 from ..config.variables import map_texts
@@ -74,9 +73,9 @@ class OwnFiles:
         if not self.starts:
             yield
             return
-        original = builtins.open
+        original: Callable[..., object] = builtins.open
 
-        def guarded(file: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:
+        def guarded(file: object, mode: str = "r", *rest: object, **named: object) -> object:
             if builtins.open is guarded and isinstance(file, str | os.PathLike):
                 path = os.path.abspath(os.fsdecode(file))
                 if path.startswith(self.starts) and not os.path.basename(path).startswith("."):
@@ -84,8 +83,8 @@ class OwnFiles:
                     file = file if chosen == path else chosen
             return original(file, mode, *rest, **named)
 
-        builtins.open = io.open = guarded
+        builtins.open = io.open = guarded  # type: ignore[assignment]
         try:
             yield
         finally:
-            builtins.open = io.open = original
+            builtins.open = io.open = original  # type: ignore[assignment]

@@ -64,13 +64,12 @@ def _read() -> Settings:
 
 
 def _write(settings: Settings) -> None:
-    torch: Any = sys.modules.get("torch")
     if settings.get("folder"):
         with contextlib.suppress(FileNotFoundError):  # a simulator's temporary one may have gone
             os.chdir(settings["folder"])
     if "dtype" in settings:
-        torch.set_default_dtype(settings["dtype"] or torch.float32)
+        sys.modules["torch"].set_default_dtype(settings["dtype"] or sys.modules["torch"].float32)
     if "device" in settings:
-        torch.set_default_device(settings["device"])
+        sys.modules["torch"].set_default_device(settings["device"])
     if "gradients" in settings:
-        torch.set_grad_enabled(settings["gradients"] is None)
+        sys.modules["torch"].set_grad_enabled(settings["gradients"] is None)

@@ -19,13 +19,15 @@ from ..config.suites import is_standard
 from ..devices.cuda import ProcessReport
 from ..devices.device_plan import ProcessPlan
 from ..process.parent import PATIENCE
+from ..runs.checkpoints import State
 from ..state.keeper import Neighbours
+from ..trees import Tree
 from .api import Env
 from .arrays import Space, StepArrays
 from .batched import BatchedEnvs
 from .group import make_group
 from .infos import StepInfos
-from .make import Purpose, Recipe
+from .make import GroupSpec, Purpose
 from .own_files import ASIDE, OwnFiles
 from .own_settings import OWN_SETTINGS
 from .protocols import Pool, common_spaces
@@ -46,7 +48,7 @@ def start_pool(
 ) -> Pool:
     """Start `n_envs` envs for training or evaluation: in `workers` if given, else here."""
     evaluation = Purpose.PERIODIC_EVALUATION if config.eval.every else Purpose.EVALUATION
-    recipe = Recipe(
+    spec = GroupSpec(
         config.env if training else filmed_apart(config.eval_env),
         config.seed,
         checkpointed=training and config.checkpoint.every != 0,
@@ -64,14 +66,14 @@ def start_pool(
     )
     if workers:
         limits = config.vecenv.step_timeout, config.vecenv.restarts
-        return WorkerPool([recipe] * len(workers), workers, *limits, config.seed)
-    return LocalPool(recipe, n_envs)
+        return WorkerPool([spec] * len(workers), workers, *limits, config.seed)
+    return LocalPool(spec, n_envs)
 
 
 def filmed_apart(env: EnvConfig) -> EnvConfig:
     """Gymnasium's `RecordVideo` writes through another program, unseen by `OwnFiles`."""
 
-    def apart(named: dict[str, Any]) -> dict[str, Any]:
+    def apart(named: State) -> State:
         folder = named.get("video_folder")
         return named | {"video_folder": os.path.join(folder, ASIDE)} if folder else named
 
@@ -81,16 +83,16 @@ def filmed_apart(env: EnvConfig) -> EnvConfig:
 class LocalPool(Pool):
     """A pool whose envs live in the calling process."""
 
-    def __init__(self, recipe: Recipe, n_envs: int) -> None:
+    def __init__(self, spec: GroupSpec, n_envs: int) -> None:
         self.n_envs = n_envs
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
-        self._closed, self._recipe = False, recipe
+        self._closed, self._spec = False, spec
         # It would slow a quick env, so after their first step separate envs have it only at need.
         self._swaps_settings = True
-        self._is_own_batch = recipe.vecenv == "native" and not is_standard(recipe.env)
+        self._is_own_batch = spec.vecenv == "native" and not is_standard(spec.env)
         install_breakpoint_hook()
         with self._watched():
-            self._group = make_group(recipe, range(n_envs))
+            self._group = make_group(spec, range(n_envs))
 
     def open(self) -> tuple[Space, Space]:
         spaces = common_spaces(of_each := self._group.spaces())
@@ -101,7 +103,7 @@ class LocalPool(Pool):
         self._group.attach(self.arrays)
         return spaces
 
-    def begin_step(self, actions: Any) -> None:
+    def begin_step(self, actions: Tree) -> None:
         # A worker gets a copy too, so an env that changes its action in place changes nothing else.
         self._actions = actions.copy() if isinstance(actions, np.ndarray) else actions
 
@@ -116,7 +118,7 @@ class LocalPool(Pool):
         finally:
             self._watch.calls += 1
 
-    def each(self, method: str, by_env: Mapping[int, Any], *shared: Any) -> dict[int, Any]:
+    def each(self, method: str, by_env: Mapping[int, object], *shared: object) -> dict[int, Any]:
         with self._watched():
             return dict(getattr(self._group, method)(by_env, *shared))
 
@@ -135,8 +137,8 @@ class LocalPool(Pool):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            evaluates = self._recipe.purpose is not Purpose.TRAINING
-            guard = self._recipe.guarding_files() if evaluates else contextlib.nullcontext()
+            evaluates = self._spec.purpose is not Purpose.TRAINING
+            guard = self._spec.guarding_files() if evaluates else contextlib.nullcontext()
             with self._watched(), guard:
                 self._group.close()
             self._watch.close()

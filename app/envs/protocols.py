@@ -2,19 +2,25 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..devices.cuda import ProcessReport
 from ..errors import RequestError
 from ..runs.checkpoints import State
 from ..state.keeper import Neighbours
-from .api import Env
+from ..trees import Tree
+from .api import Env, ResetArguments
 from .arrays import Space, StepArrays
 from .infos import Info, StepInfos
 
+if TYPE_CHECKING:
+    from .batched import BatchedEnvs
+
+T = TypeVar("T")
+
 
 class EnvGroup(Protocol):
-    """The envs that one process holds for a run: `SingleEnvs`, `BatchedEnvs` or `SuppliedEnvs`.
+    """The envs that one process holds for a run: `SingleEnvs`, `BatchedEnvs` or `Sb3VecEnvAdapter`.
 
     An env is always named by its index in the whole pool. Observations, rewards and dones are
     written into the attached arrays, and only infos are returned.
@@ -26,16 +32,20 @@ class EnvGroup(Protocol):
     def attach(self, arrays: StepArrays) -> None:
         """Set the arrays that results are written into. Call it before the first reset."""
 
-    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+    def reset(self, arguments: Mapping[int, ResetArguments]) -> dict[int, Info]:
         """Reset the envs with their keyword arguments, and return their infos."""
 
-    def step(self, actions: Any) -> StepInfos:
+    def step(self, actions: Tree) -> StepInfos:
         """Step every env, and start a new episode in those that end one, as SB3 expects."""
 
-    def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+    def apply(
+        self, indices: Iterable[int], function: Callable[..., T], *rest: object
+    ) -> dict[int, T]:
         """Return `function(env, *rest)` by index, to read the envs' attributes."""
 
-    def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+    def change(
+        self, indices: Iterable[int], function: Callable[..., T], *rest: object
+    ) -> dict[int, T]:
         """Do as `apply` does, with a function that may change the envs."""
 
     def save(self, indices: Iterable[int]) -> dict[int, State]:
@@ -60,13 +70,13 @@ class Pool(AbstractContextManager["Pool"], Protocol):
     def open(self) -> tuple[Space, Space]:
         """Wait for the envs, set up `arrays`, and return the observation and action spaces."""
 
-    def begin_step(self, actions: Any) -> None:
+    def begin_step(self, actions: Tree) -> None:
         """Start a step of every env. Workers take it while the caller goes on."""
 
     def finish_step(self) -> StepInfos:
         """Wait for the step and return its infos. The rest of its results are in `arrays`."""
 
-    def each(self, method: str, by_env: Mapping[int, Any], *shared: Any) -> dict[int, Any]:
+    def each(self, method: str, by_env: Mapping[int, object], *shared: object) -> dict[int, Any]:
         """Call the groups' `method` with their share of `by_env`, and merge the results by env."""
 
     def observe(self) -> dict[str, ProcessReport]:
@@ -83,7 +93,7 @@ class Pool(AbstractContextManager["Pool"], Protocol):
         """Return what the envs' keepers share with the learner's, if they are in its process."""
         return None
 
-    def batch(self) -> Any:
+    def batch(self) -> "BatchedEnvs | None":
         """Return the `BatchedEnvs`, if the envs are one in this process."""
         return None
 

@@ -1,10 +1,8 @@
 """Save one env for a checkpoint, and bring a fresh one back to where that left it."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +10,13 @@ from ..config.suites import is_atari, is_standard, suite_of
 from ..runs.checkpoints import State
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours, differing
-from ..state.layers import layers_of
 from ..state.rebuild import is_same
+from ..state.wrappers import layers_of
+from ..trees import Tree, tree_map
 from .api import Env, FirstResults
 from .episode_replay import EpisodeRecorder
-from .make import EpisodeMeter, Recipe
-from .state import view_of, view_of_batch
+from .make import EpisodeMeter, GroupSpec
+from .state import view_of
 
 _TO_REPLAY = "checkpoint.replay=true would replay the episode's actions into it"
 _ENGINES = ("Box2D", "mujoco", "ale_py")
@@ -27,20 +26,20 @@ class ResumableEnv:
     """An env is restored from its attributes. Where those are not all, its episode is replayed."""
 
     def __init__(
-        self, index: int, env: Env, meter: EpisodeMeter, recipe: Recipe, others: Neighbours | None
+        self, index: int, env: Env, meter: EpisodeMeter, spec: GroupSpec, others: Neighbours | None
     ) -> None:
-        self._index, self._meter, self._recipe = index, meter, recipe
-        self._standard = is_standard(recipe.env)
-        self._in_suite = bool(suite_of(recipe.env.id))
+        self._index, self._meter, self._spec = index, meter, spec
+        self._standard = is_standard(spec.env)
+        self._in_suite = bool(suite_of(spec.env.id))
         view = view_of([layer for layer in layers_of(env) if type(layer) is not FirstResults])
-        if not recipe.in_worker:  # the learner samples this very space, and saves its generator
+        if not spec.in_worker:  # the learner samples this very space, and saves its generator
             view = replace(view, skipped={**view.skipped, id(env.action_space): {"_np_random"}})
         self._bare = type(env.unwrapped).__name__
-        reached = recipe.reached or not self._standard
+        reached = spec.reached or not self._standard
         self._keeper = None
-        if recipe.checkpointed and (reached or recipe.env.wrappers or not self._may_replay()):
+        if spec.checkpointed and (reached or spec.env.wrappers or not self._may_replay()):
             self._keeper = Keeper(f"env {index}", lambda: view, others)
-        limit = recipe.replay_steps if recipe.checkpointed else 0
+        limit = spec.replay_steps if spec.checkpointed else 0
         self.recorder = EpisodeRecorder(env, limit, view if self._keeper else None)
         # Beneath the user's wrappers, whose steps must not be repeated.
         self._inner = None
@@ -64,7 +63,7 @@ class ResumableEnv:
         """Restore the env. Return why it is not back in its episode, if it is not."""
         self.restore(saved)
         state = saved["state"]
-        asked = self._recipe.replay and not self._standard  # it may have state that none can see
+        asked = self._spec.replay and not self._standard  # it may have state that none can see
         if not asked and self._is_back(state):
             return None
         obstacle = self._replay(saved)
@@ -77,7 +76,7 @@ class ResumableEnv:
             self._keeper.restore(saved["state"])
 
     def _may_replay(self) -> bool:
-        return bool(self._recipe.replay_steps) and self._recipe.replay is not False
+        return bool(self._spec.replay_steps) and self._spec.replay is not False
 
     def _is_back(self, state: State | None) -> bool:
         """Say whether the attributes are restored, and are all that the next steps depend on."""
@@ -106,18 +105,18 @@ class ResumableEnv:
         unsaved = [label for label in state["unsaved"] if not is_engine(label)]
         unknown = [label for label in state["unknown"] if not is_engine(label)]
         covered = [label for label in state["checksums"] if is_engine(label)]
-        if self._recipe.replay:  # it may make good any of them, and the checksums will tell
+        if self._spec.replay:  # it may make good any of them, and the checksums will tell
             unsaved = [label for label in unsaved if label not in state["checksums"]]
         return {"unsaved": unsaved, "unknown": unknown + outside, "covered": covered}
 
     def _replay(self, saved: State) -> str | None:
-        recipe = self._recipe
-        if is_atari(recipe.env.id):
+        spec = self._spec
+        if is_atari(spec.env.id):
             return "the Atari emulator keeps random state of its own"
         if not self._may_replay():
-            setting = "replay is false" if recipe.replay_steps else "replay_steps is 0"
+            setting = "replay is false" if spec.replay_steps else "replay_steps is 0"
             return f"checkpoint.{setting}"
-        if recipe.replay or self._standard:
+        if spec.replay or self._standard:
             recorder, episode = self.recorder, saved["episode"]
         elif self._inner and saved["inner episode"] is not False:
             recorder, episode = self._inner, saved["inner episode"]
@@ -151,44 +150,14 @@ def _is_at(saved: State, now: State) -> bool:
     return all(is_same(_listed(saved[part]), _listed(now[part])) for part in saved)
 
 
-def _listed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _listed(part) for key, part in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
+def _listed(value: Tree) -> Tree:
+    return tree_map(lambda part: part.tolist() if isinstance(part, np.ndarray) else part, value)
 
 
-def _numbers(observation: Any) -> np.ndarray:
+def _numbers(observation: Tree) -> np.ndarray:
     if isinstance(observation, dict | tuple):
         parts = observation.values() if isinstance(observation, dict) else observation
         return np.concatenate([np.zeros(0), *map(_numbers, parts)])
     with contextlib.suppress(TypeError, ValueError):
         return np.array(observation, float).ravel()
     return np.zeros(0)
-
-
-class ResumableBatch:
-    """The `save`, `resume` and `restore` of an `EnvGroup` that is one batch, all under index 0."""
-
-    _recipe: Recipe
-    _keeper: Keeper | None = None
-
-    def _keep(self, layers: Sequence[Any]) -> None:
-        self._keeper = Keeper("the envs", view_of_batch(layers))
-
-    def save(self, indices: Iterable[int]) -> dict[int, State]:
-        """Return the state that outlasts the envs' episodes."""
-        state = self._keeper.save() if self._keeper else None
-        unsaved = state["unsaved"] if state else []
-        gaps = {"unsaved": unsaved, "unknown": [], "covered": []}
-        return {0: {"state": state, "gaps": gaps, "generators": None}}
-
-    def resume(self, saved: Mapping[int, State]) -> dict[int, str | None]:
-        """Restore that state. One env of a batch cannot be replayed alone."""
-        self.restore(saved)
-        return {0: f"vecenv={self._recipe.vecenv} cannot replay single envs"}
-
-    def restore(self, saved: Mapping[int, State]) -> dict[int, None]:
-        """Put back what `save` returned."""
-        if self._keeper and saved[0]["state"]:
-            self._keeper.restore(saved[0]["state"])
-        return {0: None}

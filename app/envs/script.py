@@ -11,11 +11,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import gymnasium as gym
 import numpy as np
 
+from ..trees import Tree
+from .api import Env, ResetArguments
 from .arrays import Space, StepArrays, write_row
 from .failures import EnvFailed, Phase
 from .infos import Info, StepInfos
@@ -23,12 +25,14 @@ from .seeds import OwnGlobals, set_global_states
 from .sharing import close_each, is_standard_env, own_copy
 from .spaces import parts
 
+T = TypeVar("T")
+
 # Keys in an info, for what the shared arrays would round or reshape. The script never sees them.
 REWARD, OBSERVATION = "berth.reward", "berth.observation"
 
 
 @dataclass(frozen=True)
-class ScriptRecipe:
+class ScriptSpec:
     """What one worker needs to make its envs. Each is pickled alone, so that none share objects."""
 
     env_fns: Sequence[bytes]
@@ -39,12 +43,12 @@ class ScriptRecipe:
 class ScriptEnvs:
     """The envs of one worker of `berth.SubprocVecEnv`."""
 
-    def __init__(self, recipe: ScriptRecipe, indices: range) -> None:
-        self._envs: dict[int, Any] = {}
+    def __init__(self, group_spec: ScriptSpec, indices: range) -> None:
+        self._envs: dict[int, Env] = {}
         self._first = indices.start
         self._globals: dict[int, OwnGlobals] = {}
-        self._registered = recipe.registered
-        for index, pickled in zip(indices, recipe.env_fns, strict=True):
+        self._registered = group_spec.registered
+        for index, pickled in zip(indices, group_spec.env_fns, strict=True):
             if len(indices) > 1:
                 self._globals[index] = OwnGlobals()
             try:
@@ -53,12 +57,12 @@ class ScriptEnvs:
                 raise _failure(error, index, Phase.MAKE) from None
             if is_standard_env(self._envs[index]):  # it draws from its own generator alone
                 self._globals.pop(index, None)
-            elif not recipe.shares:  # the others get workers of their own
+            elif not group_spec.shares:  # the others get workers of their own
                 if own := self._globals.pop(index, None):
                     set_global_states(own.states)
                 break
 
-    def _make(self, pickled: bytes) -> Any:
+    def _make(self, pickled: bytes) -> object:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Overriding environment")  # as modules are imported
             # First, so that a class which both hold has the function's globals.
@@ -81,7 +85,7 @@ class ScriptEnvs:
         """Set the arrays that results are written into."""
         self._arrays = arrays
 
-    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+    def reset(self, arguments: Mapping[int, ResetArguments]) -> dict[int, Info]:
         """Reset the envs with their keyword arguments, and return their infos."""
         infos = {}
         for index, named in arguments.items():
@@ -93,7 +97,7 @@ class ScriptEnvs:
                 raise _failure(error, index, Phase.RESET) from None
         return infos
 
-    def step(self, actions: Any) -> StepInfos:
+    def step(self, actions: Tree) -> StepInfos:
         """Step every env, and start a new episode in those that end one."""
         arrays, infos, reset_infos = self._arrays, [], {}
         for (index, env), action in zip(self._envs.items(), actions, strict=True):
@@ -114,7 +118,9 @@ class ScriptEnvs:
                 raise _failure(error, index, Phase.STEP) from None
         return infos, reset_infos
 
-    def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+    def apply(
+        self, indices: Iterable[int], function: Callable[..., T], *rest: object
+    ) -> dict[int, T]:
         """Return `function(env, *rest)` by index."""
         return {i: self._alone(i, function, self._envs[i], *self._own(rest)) for i in indices}
 
@@ -125,15 +131,15 @@ class ScriptEnvs:
         closers = {i: partial(self._alone, i, env.close) for i, env in self._envs.items()}
         close_each(closers, partial(_failure, phase=Phase.CLOSE))
 
-    def _own(self, arguments: Any) -> Any:
+    def _own(self, arguments: T) -> T:
         return own_copy(arguments) if len(self._envs) > 1 else arguments
 
-    def _alone(self, index: int, call: Callable[..., Any], /, *rest: Any, **named: Any) -> Any:
+    def _alone(self, index: int, call: Callable[..., T], /, *rest: object, **named: object) -> T:
         """Under SB3 each env has a process, so one that calls `np.random.seed` affects no other."""
         own = self._globals.get(index)
         return own.call(call, *rest, **named) if own else call(*rest, **named)
 
-    def _shared(self, index: int, observation: Any) -> Info:
+    def _shared(self, index: int, observation: Tree) -> Info:
         """Write an observation into its row if it fits exactly. If not, return it to be sent."""
         rows = self._arrays.observations
         if not _fits(rows, observation):
@@ -145,14 +151,14 @@ class ScriptEnvs:
         return {}
 
 
-def is_wrapped_in(env: Any, kind: type) -> bool:
+def is_wrapped_in(env: object, kind: type) -> bool:
     """Return whether the env has a wrapper of that class."""
     while isinstance(env, gym.Wrapper) and not isinstance(env, kind):
         env = env.env
     return isinstance(env, gym.Wrapper)
 
 
-def _fits(rows: Any, value: Any) -> bool:
+def _fits(rows: Tree, value: Tree) -> bool:
     if type(rows) is np.ndarray:
         return type(value) is np.ndarray and (value.shape, value.dtype) == (
             rows.shape[1:],
@@ -163,7 +169,7 @@ def _fits(rows: Any, value: Any) -> bool:
     return type(value) is tuple and len(value) == len(rows) and all(map(_fits, rows, value))
 
 
-def _as_gymnasium(env: Any) -> Any:
+def _as_gymnasium(env: object) -> Env:
     if isinstance(env, gym.Env):
         return env
     from stable_baselines3.common.vec_env.patch_gym import _patch_env  # for the old Gym's envs

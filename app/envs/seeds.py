@@ -8,11 +8,14 @@ import secrets
 import sys
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from ..trees import Array, Tree
+
 T = TypeVar("T")
+GlobalStates = tuple[Tree, Tree, Array | None]  # Python's, NumPy's and torch's
 
 
 class SeedFor(IntEnum):
@@ -45,7 +48,7 @@ class OwnGlobals:
         seed_globals(secrets.randbits(31) if seed is None else seed)
         self.states = global_states()
 
-    def call(self, function: Callable[..., T], /, *arguments: Any, **named: Any) -> T:
+    def call(self, function: Callable[..., T], /, *arguments: object, **named: object) -> T:
         """Call a function with these generators in the place of the process's."""
         set_global_states(self.states)
         try:
@@ -54,13 +57,14 @@ class OwnGlobals:
             self.states = global_states()
 
 
-def global_states() -> tuple[Any, Any, Any]:
+def global_states() -> GlobalStates:
     """Return the states of Python's, NumPy's and any loaded torch's global generators."""
     torch = sys.modules.get("torch")
-    return random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()
+    of_torch = torch.get_rng_state().numpy() if torch else None
+    return random.getstate(), np.random.get_state(), of_torch
 
 
-def set_global_states(states: tuple[Any, Any, Any]) -> None:
+def set_global_states(states: GlobalStates) -> None:
     """Put back what `global_states` returned."""
     python, numpy, of_torch = states
     random.setstate(python)

@@ -4,28 +4,26 @@ import logging
 import pickle
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..process.parent import CLOSE_SECONDS
 from ..process.signals import time_limit
-from ..state.code import package_of
-from ..state.layers import layers_of
+from ..state.users_code import home_of, is_library
+from ..state.wrappers import layers_of
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SUITES = ("gymnasium.envs.", "ale_py.")
-_LIBRARIES = ("builtins", "gymnasium", "numpy", "sb3_contrib", "stable_baselines3")
 
 
-def is_standard_env(env: Any) -> bool:
+def is_standard_env(env: object) -> bool:
     """Say whether an env is of a standard suite, and runs no code of the user's."""
     *wrappers, bare = layers = layers_of(env)
     held = (value for layer in layers for value in vars(layer).values())
     functions = [value for value in held if isinstance(value, types.FunctionType)]
-    homes = [each.__module__ for each in (*map(type, wrappers), *functions)]
     in_suite = type(bare).__module__.startswith(_SUITES)
-    return in_suite and all(package_of(home) in _LIBRARIES for home in homes)
+    return in_suite and all(is_library(home_of(each)) for each in (*wrappers, *functions))
 
 
 def own_copy(value: T) -> T:

@@ -4,20 +4,21 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from ..config.suites import is_standard
 from ..errors import BerthError
 from ..runs.checkpoints import State
-from ..state.effects import effect_of
 from ..state.keeper import Neighbours
-from .api import Env, ResetResult
+from ..state.wrappers import effect_of
+from ..trees import Tree
+from .api import Env, ResetArguments, ResetResult
 from .arrays import NotFinite, StepArrays, as_number, check_choices, check_finite, write_row
 from .failures import Phase, explain_failure
 from .infos import Info, StepInfos, clean_episode_key, clean_last_info, episode_metrics
-from .make import EpisodeMeter, Purpose, Recipe, WouldReset, make_env
+from .make import EpisodeMeter, GroupSpec, Purpose, WouldReset, make_env
 from .resumable import ResumableEnv
 from .seeds import OwnGlobals, SeedFor, derive_seed, global_states, seed_globals, set_global_states
 from .sharing import close_each, own_copy
@@ -31,32 +32,32 @@ _LARGEST = float(np.finfo(np.float32).max)
 class SingleEnvs:
     """An `EnvGroup` of separate envs. `dummy` and `subproc` both use it, so they cannot differ."""
 
-    def __init__(self, recipe: Recipe, indices: range) -> None:
+    def __init__(self, spec: GroupSpec, indices: range) -> None:
         self.envs: dict[int, Env] = {}
         self._meters: dict[int, EpisodeMeter] = {}
-        self._recipe, self._rows = recipe, slice(indices.start, indices.stop)
-        self._shares_worker = recipe.in_worker and len(indices) > 1
+        self._spec, self._rows = spec, slice(indices.start, indices.stop)
+        self._shares_worker = spec.in_worker and len(indices) > 1
         self._globals: dict[int, OwnGlobals] = {}
         # In evaluation an env that ends an episode rests until it is reset, with its next seed.
-        self._rests = recipe.purpose is not Purpose.TRAINING
+        self._rests = spec.purpose is not Purpose.TRAINING
         self._resting: set[int] = set()
         self._first_infos: dict[int, Info] = {}
         for index in indices:
-            seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, index))
+            seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, index))
             try:
-                self.envs[index], self._meters[index] = make_env(recipe.env, recipe.masks)
+                self.envs[index], self._meters[index] = make_env(spec.env, spec.masks)
             except Exception as error:
                 raise self._failure(error, index, Phase.MAKE) from None
-            if self._shares_worker and not is_standard(recipe.env):
+            if self._shares_worker and not is_standard(spec.env):
                 self._globals[index] = OwnGlobals(
-                    derive_seed(recipe.seed, SeedFor.GLOBALS, index + 1)
+                    derive_seed(spec.seed, SeedFor.GLOBALS, index + 1)
                 )
         # Seed once more, since making an env may have imported torch.
-        seed_globals(derive_seed(recipe.seed, SeedFor.GLOBALS, indices.stop))
+        seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, indices.stop))
         # In the learner's process, envs and callbacks can hold the very same objects.
-        self.neighbours = None if recipe.in_worker else Neighbours()
+        self.neighbours = None if spec.in_worker else Neighbours()
         self._resumable = {
-            index: ResumableEnv(index, env, self._meters[index], recipe, self.neighbours)
+            index: ResumableEnv(index, env, self._meters[index], spec, self.neighbours)
             for index, env in self.envs.items()
         }
         # Only a wrapper whose reset does more than reset the env can go on after a lost life.
@@ -71,7 +72,7 @@ class SingleEnvs:
         self._arrays, self._probes = arrays, arrays.finite_probes(self._rows)
         self._current_env = memoryview(arrays.current_env[self._rows])  # faster than an array
 
-    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+    def reset(self, arguments: Mapping[int, ResetArguments]) -> dict[int, Info]:
         infos = {}
         for index, named in arguments.items():
             self._current_env[0] = index
@@ -87,7 +88,7 @@ class SingleEnvs:
             self._first_infos |= infos
         return infos
 
-    def step(self, actions: Any) -> StepInfos:
+    def step(self, actions: Tree) -> StepInfos:
         arrays, current_env = self._arrays, self._current_env
         observations, rewards, dones = arrays.observations, arrays.rewards, arrays.dones
         flat = type(observations) is np.ndarray
@@ -135,10 +136,14 @@ class SingleEnvs:
             raise self._failure(error, index, Phase.STEP) from None
         return infos, reset_infos
 
-    def apply(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+    def apply(
+        self, indices: Iterable[int], function: Callable[..., T], *rest: object
+    ) -> dict[int, T]:
         return {i: self._alone(i, function, self.envs[i], *rest) for i in indices}
 
-    def change(self, indices: Iterable[int], function: Callable[..., Any], *rest: Any) -> Any:
+    def change(
+        self, indices: Iterable[int], function: Callable[..., T], *rest: object
+    ) -> dict[int, T]:
         results = {}
         for index in indices:
             recorders = self._resumable[index].recorders
@@ -153,7 +158,7 @@ class SingleEnvs:
         saved = {index: self._resumable[index].save() for index in indices}
         for index, each in saved.items():
             # In the learner's process they are the learner's, which saves them.
-            has_own = self._recipe.in_worker and each["state"]
+            has_own = self._spec.in_worker and each["state"]
             each["generators"] = self._alone(index, global_states) if has_own else None
         return saved
 
@@ -179,22 +184,22 @@ class SingleEnvs:
 
     def _restore_generators(self, saved: Mapping[int, State]) -> None:
         for index, each in saved.items():
-            if self._recipe.in_worker and each["generators"]:
+            if self._spec.in_worker and each["generators"]:
                 self._alone(index, set_global_states, each["generators"])
 
-    def _alone(self, index: int, call: Callable[..., T], /, *rest: Any, **named: Any) -> T:
+    def _alone(self, index: int, call: Callable[..., T], /, *rest: object, **named: object) -> T:
         """Call with the global generators that the env would have in a worker of its own."""
         own = self._globals.get(index)
         return own.call(call, *rest, **named) if own else call(*rest, **named)
 
     def _own(self, arguments: T) -> T:
-        return own_copy(arguments) if self._shares_worker and self._recipe.reached else arguments
+        return own_copy(arguments) if self._shares_worker and self._spec.reached else arguments
 
-    def _reset(self, index: int, **arguments: Any) -> ResetResult:
+    def _reset(self, index: int, **arguments: object) -> ResetResult:
         self._recorders[index].begin(arguments)
         return self._alone(index, self.envs[index].reset, **arguments)
 
-    def _end_episode(self, index: int, last: Any, info: Info) -> ResetResult:
+    def _end_episode(self, index: int, last: Tree, info: Info) -> ResetResult:
         """Complete the last info of an episode, reset the env, and return the reset's result."""
         self._write_checked(index, last)
         # A copy, because the reset may write into the same array.
@@ -202,14 +207,14 @@ class SingleEnvs:
         meter = self._meters[index]
         meter.finished = None
         first = self._rest(index, last, info) if self._rests else self._reset(index)
-        keys = self._recipe.env.info_keys
+        keys = self._spec.env.info_keys
         episode = meter.finished and meter.finished | episode_metrics(info, keys)
         clean_last_info(info)
         if episode:
             info["episode"] = episode
         return first
 
-    def _rest(self, index: int, last: Any, info: Info) -> ResetResult:
+    def _rest(self, index: int, last: Tree, info: Info) -> ResetResult:
         """Leave the env as it is, unless a wrapper has only pretended to end its episode."""
         meter = self._meters[index]
         if not (meter.has_ended or info["TimeLimit.truncated"]) and self._pretends:
@@ -223,7 +228,7 @@ class SingleEnvs:
         self._resting.add(index)
         return last, dict(self._first_infos[index])
 
-    def _write_checked(self, index: int, observation: Any) -> None:
+    def _write_checked(self, index: int, observation: Tree) -> None:
         write_row(self._arrays.observations, index, observation)
         if any(dot(zeros) for dot, zeros in self._probes):
             check_finite(self._arrays.observations, index, "an observation")
@@ -232,7 +237,7 @@ class SingleEnvs:
         meter = self._meters.get(index)
         step = int(meter.episode_so_far()["l"]) if meter else 0
         first = not meter or meter.at_first_results()
-        return explain_failure(error, self._recipe, index, phase, step, first)
+        return explain_failure(error, self._spec, index, phase, step, first)
 
 
 def _checked(reward: object) -> float:

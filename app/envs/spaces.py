@@ -1,4 +1,4 @@
-"""Find the part of a space that SB3 cannot train on, and say what to do about it."""
+"""Find the part of a space that SB3, or a trained model, cannot use, and name the remedy."""
 
 import functools
 import math
@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-Space = spaces.Space[Any]
-Path = tuple[Any, ...]
+from ..trees import Tree
 
+Space = spaces.Space[Tree]
+Path = tuple[str | int, ...]
+
+_UNBOUNDED = 1e30  # Gymnasium's envs have written the largest float32 for infinity
 ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 SMALLEST_IMAGE = 36  # the side that the three convolutions of SB3's NatureCNN need
 ADAPT = "Set env.adapt_spaces=true, and Berth converts between the env's spaces and SB3's."
@@ -41,7 +44,7 @@ def parts(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, space
 
 
-def parts_of(space: Space, value: Any) -> dict[Path, Any]:
+def parts_of(space: Space, value: Tree) -> dict[Path, Tree]:
     """Return each leaf of one of a space's values, by the keys that lead to it."""
     return {path: functools.reduce(operator.getitem, path, value) for path, _ in parts(space)}
 
@@ -156,3 +159,48 @@ def _fault(space: Space) -> str | None:
         if sum(space.nvec.tolist()) > np.iinfo(space.nvec.dtype).max:
             return f"and the sum of its nvec overflows {space.dtype}"
     return None
+
+
+def differs_in_form(model: Space, env: Space) -> bool:
+    """Say whether a network that reads or gives one space's values cannot do so for the other."""
+    return _form(model) != _form(env)
+
+
+def _form(space: Space) -> object:
+    if isinstance(space, spaces.Dict):
+        return {key: _form(part) for key, part in space.items()}
+    if isinstance(space, spaces.Discrete):
+        return "Discrete", int(space.n), int(space.start)
+    if isinstance(space, spaces.MultiDiscrete):
+        return "MultiDiscrete", space.nvec.tolist(), space.start.tolist()
+    return isinstance(space, spaces.Box), space.shape, is_image(space)
+
+
+def differs_in_bounds(model: Space, env: Space) -> bool:
+    """Say whether two spaces of the same form have other bounds."""
+    of_env = dict(parts(env))
+    for path, part in parts(model):
+        if isinstance(part, spaces.Box) and not np.allclose(_bounds(part), _bounds(of_env[path])):
+            return True
+    return False
+
+
+def _bounds(box: spaces.Box) -> np.ndarray:
+    return np.array([box.low, box.high], float).clip(-_UNBOUNDED, _UNBOUNDED)
+
+
+def stacking_hint(model: Space, env: Space, frames: int) -> str:
+    """Suggest `env.frame_stack`, if the model's observations are a multiple of the env's."""
+    _, of_model = next(parts(model))
+    _, of_env = next(parts(env))
+    if not (isinstance(of_model, spaces.Box) and isinstance(of_env, spaces.Box)):
+        return ""
+    count, rest = divmod(math.prod(of_model.shape) * frames, math.prod(of_env.shape) or 1)
+    if rest or count in (0, frames):
+        return ""
+    return f" If it was trained on {count} stacked frame(s), set env.frame_stack={count}."
+
+
+def key_order(space: Space) -> list[str]:
+    """List the parts of a nested space in the order in which they are flattened."""
+    return ["/".join(map(str, path)) for path, _ in parts(space) if path]

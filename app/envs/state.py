@@ -1,12 +1,12 @@
 """What a checkpoint holds of an env and its wrappers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from ..state.code import TRANSPARENT, is_installed, package_of
 from ..state.graph import View
 from ..state.kinds import SCALARS
-from ..state.layers import layers_of
+from ..state.users_code import TRANSPARENT, is_installed, is_transparent, package_of
+from ..state.wrappers import layers_of
+from ..trees import Tree
 
 # The links between layers, what Gymnasium notes of how an env was made, and clocks.
 _NOT_STATE = (
@@ -20,13 +20,13 @@ _LIBRARIES_NOT_STATE = (
 )
 
 
-def wrappers_in(env: Any) -> tuple[list[Any], list[Any]]:
+def wrappers_in(env: object) -> tuple[list[object], list[object]]:
     """List the wrappers that are a part of what `env=` names, and then those added to it.
 
     Both lists run from the inside out. `env` is whatever a group's `apply` gives, or a `VecEnv`.
     """
-    if hasattr(type(env), "wrappers_in"):
-        own, added = env.wrappers_in()
+    if method := getattr(type(env), "wrappers_in", None):
+        own, added = method(env)
         return own, added
     _, *wrappers = reversed(layers_of(env, "venv" if "venv" in vars(env) else "env"))
     names = [type(wrapper).__name__ for wrapper in wrappers]
@@ -34,7 +34,7 @@ def wrappers_in(env: Any) -> tuple[list[Any], list[Any]]:
     return wrappers[:count], wrappers[count:]
 
 
-def wrappers_of_member(batch: Any, index: int) -> list[Any]:
+def wrappers_of_member(batch: object, index: int) -> list[object]:
     """List the wrappers of one env, from the inside out, in a batch that is a list of envs."""
     envs = vars(batch).get("envs")
     return layers_of(envs[index])[-2::-1] if isinstance(envs, list) and index < len(envs) else []
@@ -45,18 +45,19 @@ def not_state(layer: object) -> set[str]:
     names = set(_NOT_STATE)
     if not any(base.__name__.endswith("Wrapper") for base in type(layer).__mro__):
         names -= {"env", "venv"}  # a bare env may drive another, which is then its state
-    if package_of(type(layer).__module__) in TRANSPARENT:
+    if is_transparent(layer):
         names.update(_LIBRARIES_NOT_STATE)
     return names
 
 
-def view_of(layers: Sequence[Any]) -> View:
+def view_of(layers: Sequence[object]) -> View:
     """Return an env's layers as the roots of a `Keeper`."""
-    roots = {f"{number} {type(layer).__name__}": layer for number, layer in enumerate(layers)}
+    names = (vars(type(layer)).get("stored_name", type(layer).__name__) for layer in layers)
+    roots = {f"{number} {name}": layers[number] for number, name in enumerate(names)}
     return View(roots, skipped={id(layer): not_state(layer) for layer in layers})
 
 
-def view_of_batch(layers: Sequence[Any]) -> Callable[[], View]:
+def view_of_batch(layers: Sequence[object]) -> Callable[[], View]:
     """Do as `view_of` does, but of a simulator and its adapters take only the plain settings.
 
     The view is renewed at each call, since they gain attributes as they run.
@@ -80,6 +81,6 @@ def view_of_batch(layers: Sequence[Any]) -> Callable[[], View]:
     return view
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: Tree) -> bool:
     parts = value.values() if type(value) is dict else value if type(value) is list else [value]
     return SCALARS.issuperset(map(type, parts))

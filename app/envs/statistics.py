@@ -11,21 +11,25 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 
 from ..runs.checkpoints import State
-from ..state.code import is_library
 from ..state.keeper import copy_value, value_of
 from ..state.rebuild import is_same
+from ..state.users_code import is_library
+from .api import Wrapper
 from .freezing import load_statistics
 from .layers import STEPPING, named_wrappers
 from .learning import CannotTry, Trials, numbers_in
 from .moments import MEAN, SPREAD, Statistics, moments_by_name, moments_of
 from .spaces import parts
 from .state import not_state, wrappers_in
+
+if TYPE_CHECKING:
+    from ..simulators.base import Simulator
 
 _DRAWING = frozenset({"random", "default_rng", "rand", "randn", "randperm", "normal", "Linear"})
 _PLAIN_NAMES = ("mean", "obs_mean", "running_mean")
@@ -45,7 +49,7 @@ class _Watch:
 _watches: weakref.WeakKeyDictionary[object, _Watch] = weakref.WeakKeyDictionary()
 
 
-def read_statistics(env: Any, names: Sequence[str]) -> Statistics:
+def read_statistics(env: object, names: Sequence[str]) -> Statistics:
     """Return what the named wrappers have learnt since the first call, which precedes training."""
     statistics = {}
     simulator = vars(env).get("simulator")
@@ -55,7 +59,7 @@ def read_statistics(env: Any, names: Sequence[str]) -> Statistics:
     return statistics
 
 
-def _learnt(wrapper: Any, simulator: Any) -> State | None:
+def _learnt(wrapper: object, simulator: "Simulator | None") -> State | None:
     is_task = simulator is not None and wrapper is simulator.layers[-1]
     now = copied_attributes(wrapper, moments_by_name(wrapper) if is_task else None)
     watch = _watches.setdefault(wrapper, _Watch(now))
@@ -66,7 +70,7 @@ def _learnt(wrapper: Any, simulator: Any) -> State | None:
     if simulator is not None and any(wrapper is layer for layer in simulator.layers):
         kept, frozen = _common_to_batch(wrapper, changed, simulator, has_curricula=True)
     elif not isinstance(wrapper, gym.Wrapper):
-        batch = getattr(wrapper, "env", None) or wrapper.venv
+        batch = getattr(wrapper, "env", None) or vars(wrapper)["venv"]
         kept, frozen = _common_to_batch(wrapper, changed, batch, has_curricula=False)
     else:
         try:
@@ -80,7 +84,9 @@ def _learnt(wrapper: Any, simulator: Any) -> State | None:
     return {"attributes": attributes, "moments": {}, "frozen": sorted(frozen), "tried": tried}
 
 
-def _found_by_trial(wrapper: Any, changed: list[str], watch: _Watch) -> tuple[set[str], set[str]]:
+def _found_by_trial(
+    wrapper: Wrapper, changed: list[str], watch: _Watch
+) -> tuple[set[str], set[str]]:
     """Return the attributes to save, and those of them to freeze."""
     if type(wrapper) is gym.wrappers.NormalizeObservation:
         return {"obs_rms"}.intersection(changed), {"obs_rms"}
@@ -109,7 +115,7 @@ def _presumed(wrapper: object, changed: list[str]) -> tuple[set[str], set[str]]:
 
 
 def _common_to_batch(
-    wrapper: Any, changed: dict[str, State], batch: Any, *, has_curricula: bool
+    wrapper: object, changed: dict[str, State], batch: Any, *, has_curricula: bool
 ) -> tuple[set[str], set[str]]:
     """A batch has its episodes' state in a row for each env, so any other array is a statistic.
 
@@ -152,7 +158,7 @@ def _has_fractions(value: object) -> bool:
     return bool((numbers_in(value) % 1).any())
 
 
-def read_drawn(env: Any, names: Sequence[str]) -> Statistics:
+def read_drawn(env: object, names: Sequence[str]) -> Statistics:
     """Return the arrays of added wrappers whose constructors may have drawn them at random."""
     _, added = wrappers_in(env)
     drawn = {}
@@ -205,7 +211,7 @@ def _is_empty(value: object) -> bool:
     return isinstance(value, list | deque | dict | np.ndarray) and not len(value)
 
 
-def load_drawn(env: Any, drawn: Statistics) -> None:
+def load_drawn(env: object, drawn: Statistics) -> None:
     """Give an env's wrappers what their namesakes drew, as if they had been made with it."""
     load_statistics(env, drawn, frozen=False)
     for name, wrapper in named_wrappers(env).items():

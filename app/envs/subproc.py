@@ -23,10 +23,11 @@ from ..devices.planner import THREADS, share_out
 from ..devices.verification import verify
 from ..errors import BerthError, RequestError, describe
 from ..process.pickling import dumps
+from ..trees import Array, Tree
 from .api import Env, Wrapper
-from .arrays import Array, copy_of
+from .arrays import copy_of
 from .infos import Info
-from .script import OBSERVATION, REWARD, ScriptRecipe, is_wrapped_in
+from .script import OBSERVATION, REWARD, ScriptSpec, is_wrapped_in
 from .vecenv import PooledVecEnv
 from .workers import WorkerPool
 
@@ -76,17 +77,17 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
             for number, envs in enumerate(share_out(len(env_fns), count))
         ]
 
-        def recipe(envs: range) -> ScriptRecipe:
-            return ScriptRecipe(pickled[envs.start : envs.stop], registered, workers != "auto")
+        def group_spec(envs: range) -> ScriptSpec:
+            return ScriptSpec(pickled[envs.start : envs.stop], registered, workers != "auto")
 
         self._gpus = inventory.gpus if MASK in variables else ()
         self.waiting = self.closed = self._abandoned = False
         with contextlib.ExitStack() as undo:
             undo.callback(placement.release)
-            self.pool = WorkerPool([recipe(each.envs) for each in plans], plans, step_timeout)
+            self.pool = WorkerPool([group_spec(each.envs) for each in plans], plans, step_timeout)
             self._close = weakref.finalize(self, _close, self.pool, placement, os.getpid())
             undo.callback(self._close)
-            self.pool.spread(recipe)
+            self.pool.spread(group_spec)
             super().__init__(self.pool)
             self.observation_space = self.get_attr("observation_space", 0)[0]
             undo.pop_all()
@@ -132,7 +133,7 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
         self.closed = True
         self._close()
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: Tree, indices: VecEnvIndices = None) -> None:
         """Set an attribute on each env's outermost wrapper, as SB3 does."""
         self._apply(setattr, indices, attr_name, value)
 
@@ -143,7 +144,11 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
         return self._apply(is_wrapped_in, indices, wrapper_class)
 
     def _apply(
-        self, function: Callable[..., Any], indices: VecEnvIndices, *rest: Any, by: str = "apply"
+        self,
+        function: Callable[..., object],
+        indices: VecEnvIndices,
+        *rest: object,
+        by: str = "apply",
     ) -> list[Any]:
         with self._calling():
             return super()._apply(function, indices, *rest)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator
@@ -16,8 +15,9 @@ from gymnasium.wrappers import TimeLimit
 from ..config.schema import EnvConfig
 from ..config.suites import suite_of
 from ..errors import RequestError
-from ..state.layers import layers_of
-from .api import Env
+from ..runs.checkpoints import State
+from ..state.wrappers import layers_of
+from .api import Env, EnvView
 from .state import wrappers_in
 
 LIMIT = "max_episode_steps"
@@ -27,7 +27,7 @@ _KEPT_BY_MAKE = ("id", LIMIT, "disable_env_checker")
 _OWN_NAMES = (LIMIT, f"_{LIMIT}", "max_episode_length", "episode_length", "max_steps")
 
 
-def make_with_all(env: str | EnvSpec, arguments: dict[str, Any]) -> Env:
+def make_with_all(env: str | EnvSpec, arguments: State) -> Env:
     """Call `gym.make`, and give the constructor also those arguments that `gym.make` reads."""
     kept = {name: arguments[name] for name in _KEPT_BY_MAKE if name in arguments}
     if not kept or (isinstance(env, str) and suite_of(env)):
@@ -35,9 +35,8 @@ def make_with_all(env: str | EnvSpec, arguments: dict[str, Any]) -> Env:
     spec = _spec_of(env)
     if spec.entry_point is None:
         return gym.make(env, **arguments)  # which says what it lacks
-    constructor: Any = spec.entry_point
-    if isinstance(constructor, str):
-        constructor = load_env_creator(constructor)
+    entry = spec.entry_point
+    constructor = load_env_creator(entry) if isinstance(entry, str) else entry
     spec = replace(spec, kwargs=spec.kwargs | _taken(constructor, kept))
     others = {name: value for name, value in arguments.items() if name != "id"}
     try:
@@ -59,7 +58,7 @@ def _spec_of(env: str | EnvSpec) -> EnvSpec:
     return gym.spec(get_env_id(namespace, name, find_highest_version(namespace, name)))
 
 
-def _taken(constructor: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+def _taken(constructor: Callable[..., object], arguments: State) -> State:
     parameters = inspect.signature(constructor).parameters
     names = {"id", *parameters}
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
@@ -89,16 +88,16 @@ def check_not_cut_short(config: EnvConfig) -> None:
     """Refuse a limit for evaluation that a shorter `TimeLimit` in the wrappers would undo."""
     typed = config.kwargs.get(LIMIT)
     for name, arguments in config.wrappers:
-        shorter: Any = arguments.get(LIMIT)
-        is_limit = name.endswith("TimeLimit") and isinstance(shorter, int)
-        if is_limit and isinstance(typed, int) and shorter < typed:
+        shorter = arguments.get(LIMIT)
+        is_limit = name.endswith("TimeLimit") and isinstance(typed, int)
+        if is_limit and isinstance(shorter, int) and shorter < config.kwargs[LIMIT]:
             raise RequestError(
                 f"A {LIMIT} of {typed:,} would not take effect, since env.wrappers has a "
                 f"TimeLimit of {shorter:,}. Set that limit with env.kwargs.{LIMIT} instead."
             )
 
 
-def declared_limit(env: Any) -> int:
+def declared_limit(env: EnvView) -> int:
     """Return the most steps that an env says an episode can have, or 0 if it does not say."""
     own, added = wrappers_in(env)
     limits = [each._max_episode_steps for each in (*own, *added) if isinstance(each, TimeLimit)]

@@ -1,7 +1,6 @@
 """The `VecEnvWrapper`s with which Berth adapts envs to a policy."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -9,7 +8,7 @@ from numpy.typing import DTypeLike
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from .arrays import Array
+from ..trees import Array, Tree
 from .spaces import Space
 
 
@@ -18,8 +17,9 @@ def has_whole_actions(space: Space) -> bool:
     return isinstance(space, spaces.Box) and space.low.dtype.kind != "f"
 
 
-def rounded(actions: Array, box: Any, dtype: DTypeLike) -> Array:
+def rounded(actions: Array, box: Space, dtype: DTypeLike) -> Array:
     """Return the nearest whole actions that are within a `Box`'s bounds."""
+    assert isinstance(box, spaces.Box)
     nearest: Array = np.clip(np.rint(actions), box.low, box.high)
     return nearest.astype(dtype)
 
@@ -48,7 +48,8 @@ class InKeyOrder(VecEnvWrapper):
 
     def __init__(self, venv: VecEnv, keys: Sequence[str]) -> None:
         self._keys = keys
-        space: Any = venv.observation_space
+        space = venv.observation_space
+        assert isinstance(space, spaces.Dict)
         super().__init__(venv, spaces.Dict([(key, space[key]) for key in keys]))
 
     def reset(self) -> VecEnvObs:
@@ -61,5 +62,5 @@ class InKeyOrder(VecEnvWrapper):
                 info["terminal_observation"] = self._ordered(info["terminal_observation"])
         return self._ordered(observations), rewards, dones, infos
 
-    def _ordered(self, observations: Any) -> dict[str, Array]:
+    def _ordered(self, observations: Tree) -> dict[str, Array]:
         return {key: observations[key] for key in self._keys}

@@ -15,13 +15,14 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from ..config.algorithms import OffPolicy
 from ..config.schema import Config, PolicyConfig
 from ..errors import RequestError
+from ..trees import Array, Tree
 from .api import Env, Wrapper
-from .arrays import Array, Space, copy_of
-from .batched import SIMULATES
+from .arrays import Space, copy_of
+from .batch_group import SIMULATES
 from .group import call_method, is_wrapped
 from .protocols import Pool
+from .sb3_adapter import NORMALIZE
 from .seeds import SeedFor, derive_seed
-from .supplied import NORMALIZE
 from .wrappers import MASKS
 
 OUT_OF_REACH = 1e6  # the bound of an action that has none
@@ -107,11 +108,11 @@ class PooledVecEnv(VecEnv):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         return self._apply(methodcaller("get_wrapper_attr", attr_name), indices)
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: Tree, indices: VecEnvIndices = None) -> None:
         self._apply(methodcaller("set_wrapper_attr", attr_name, value), indices, by="change")
 
     def env_method(
-        self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **named: Any
+        self, method_name: str, *arguments: object, indices: VecEnvIndices = None, **named: object
     ) -> list[Any]:
         return self._apply(call_method, indices, method_name, arguments, named, by="change")
 
@@ -124,7 +125,11 @@ class PooledVecEnv(VecEnv):
         return self._apply(is_wrapped, indices, *name)
 
     def _apply(
-        self, function: Callable[..., Any], indices: VecEnvIndices, *rest: Any, by: str = "apply"
+        self,
+        function: Callable[..., object],
+        indices: VecEnvIndices,
+        *rest: object,
+        by: str = "apply",
     ) -> list[Any]:
         wanted = [range(self.num_envs)[index] for index in self._get_indices(indices)]
         results = self.pool.each(by, dict.fromkeys(wanted), function, *rest)
@@ -190,12 +195,12 @@ class MaskedVecEnv(PooledVecEnv):
         self._masks = [(resets if done else infos)[i][MASKS] for i, done in enumerate(dones)]
         return result
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: Tree, indices: VecEnvIndices = None) -> None:
         self._masks = None
         super().set_attr(attr_name, value, indices)
 
     def env_method(
-        self, method_name: str, *arguments: Any, indices: VecEnvIndices = None, **named: Any
+        self, method_name: str, *arguments: object, indices: VecEnvIndices = None, **named: object
     ) -> list[Any]:
         if method_name == MASKS and self._masks is not None and not self._exposed:
             return [self._masks[index] for index in self._get_indices(indices)]

@@ -6,7 +6,8 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import gymnasium as gym
 import numpy as np
@@ -16,11 +17,17 @@ from ..config.schema import EnvConfig
 from ..config.suites import is_atari, is_task
 from ..errors import RequestError, suggest
 from ..simulators.tasks import make_task
+from ..trees import Array, Tree, tree_map
 from .api import ResetResult, StepResult, Vector, check_result
-from .arrays import Array, NotANumber
-from .make import Purpose, Recipe, explaining_make_errors
+from .arrays import NotANumber
+from .infos import Info
+from .make import GroupSpec, Purpose, explaining_make_errors
 from .naming import find_env, is_sb3s
 from .seeds import SeedFor, derive_seed
+
+if TYPE_CHECKING:
+    import torch
+    from stable_baselines3.common.vec_env import VecEnv
 
 
 class NumpyVector(VectorWrapper):
@@ -35,14 +42,14 @@ class NumpyVector(VectorWrapper):
     def __init__(self, env: Vector, env_id: str) -> None:
         super().__init__(env)
         self._env_id, self._shape = env_id, (env.num_envs,)
-        self.device: Any = None  # the device of its tensors, if it uses torch
+        self.device: torch.device | None = None  # the device of its tensors, if it uses torch
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> ResetResult:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> ResetResult:
         result = self.env.reset(seed=seed, options=options)
         check_result(self._env_id, "reset", result)
         return _map_leaves(self._to_host, result[0]), on_host(result[1])
 
-    def step(self, actions: Any) -> StepResult:
+    def step(self, actions: Tree) -> StepResult:
         if self.device is not None:
             actions = self._to_device(actions)
         result = self.env.step(actions)
@@ -53,7 +60,7 @@ class NumpyVector(VectorWrapper):
         flags = self._column(terminated, "flags"), self._column(truncated, "flags")
         return observations, rewards, *flags, on_host(result[4])
 
-    def _column(self, values: Any, name: str) -> Array:
+    def _column(self, values: Tree, name: str) -> Array:
         """Return one number for each env, from any shape that holds as many, or one for all."""
         array = np.asarray(values)
         if array.dtype.kind not in "biuf" or array.size not in (1, self._shape[0]):
@@ -63,37 +70,34 @@ class NumpyVector(VectorWrapper):
             )
         return array if array.shape == self._shape else np.resize(array, self._shape)
 
-    def _to_device(self, actions: Any) -> Any:
-        if isinstance(actions, dict):
-            return {key: self._to_device(part) for key, part in actions.items()}
-        if type(actions) is tuple:
-            return tuple(map(self._to_device, actions))
-        return sys.modules["torch"].as_tensor(actions, device=self.device)
+    def _to_device(self, actions: Tree) -> Tree:
+        return tree_map(partial(sys.modules["torch"].as_tensor, device=self.device), actions)
 
-    def _to_host(self, value: Any) -> Any:
+    def _to_host(self, value: Tree) -> Tree:
         if self.device is None and hasattr(value, "detach"):
             self.device = value.device
         return _array(value)
 
 
-def on_host(value: Any) -> Any:
+def on_host(value: Tree) -> Tree:
     """Turn the arrays of any library in an info into NumPy's."""
     return _map_leaves(_array_or_itself, value)
 
 
-def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_leaves(change, part) for key, part in value.items()}
-    if type(value) is tuple:
-        return tuple(_map_leaves(change, part) for part in value)
-    if isinstance(value, np.ndarray):
-        if value.dtype.hasobject and value.ndim == 1:
-            return np.fromiter((_map_leaves(change, part) for part in value), object, len(value))
-        return np.asarray(value)
-    return change(value)
+def _map_leaves(change: Callable[[Tree], Tree], value: Tree) -> Tree:
+    """Gymnasium also keeps values in arrays of objects, with one for each env."""
+
+    def changed(leaf: Tree) -> Tree:
+        if not isinstance(leaf, np.ndarray):
+            return change(leaf)
+        if leaf.dtype.hasobject and leaf.ndim == 1:
+            return np.fromiter((tree_map(changed, part) for part in leaf), object, len(leaf))
+        return np.asarray(leaf)
+
+    return tree_map(changed, value)
 
 
-def _array(value: Any) -> Any:
+def _array(value: Tree) -> Tree:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         return (value.float() if value.dtype is sys.modules["torch"].bfloat16 else value).numpy()
@@ -102,7 +106,7 @@ def _array(value: Any) -> Any:
     return value
 
 
-def _array_or_itself(value: Any) -> Any:
+def _array_or_itself(value: Tree) -> Tree:
     """Convert an info's value if possible. It may be a sparse tensor, or only resemble an array."""
     if hasattr(value, "__dlpack__"):
         with contextlib.suppress(Exception):
@@ -110,17 +114,17 @@ def _array_or_itself(value: Any) -> Any:
     return value
 
 
-def make_batch(recipe: Recipe, n_envs: int) -> Any:
+def make_batch(spec: GroupSpec, n_envs: int) -> "Vector | VecEnv":
     """Make the env's vector version, or call the factory that returns one or an SB3 `VecEnv`."""
-    config = recipe.env
+    config = spec.env
     with explaining_make_errors(config):
         if is_task(config.id):
-            seed = derive_seed(recipe.seed, SeedFor.TRAINING, 0)
+            seed = derive_seed(spec.seed, SeedFor.TRAINING, 0)
             env = _as_batch(make_task(config.id, n_envs, seed, config.kwargs), config, n_envs)
         elif isinstance(found := find_env(config.id), str):
             env = gym.make_vec(found, n_envs, "vector_entry_point", **config.kwargs)
         else:
-            env = _call_factory(found, recipe, n_envs)
+            env = _call_factory(found, spec, n_envs)
     if not is_sb3s(env) and "autoreset_mode" not in env.metadata:
         raise RequestError(
             f"{config.id} does not say when it resets an env whose episode has ended. Set its "
@@ -129,9 +133,11 @@ def make_batch(recipe: Recipe, n_envs: int) -> Any:
     return env
 
 
-def _call_factory(factory: Callable[..., Any], recipe: Recipe, n_envs: int) -> Any:
+def _call_factory(
+    factory: Callable[..., object], spec: GroupSpec, n_envs: int
+) -> "Vector | VecEnv":
     """A factory that takes a count is given one, unless that would replace its default with 1."""
-    config, parameters = recipe.env, inspect.signature(factory).parameters
+    config, parameters = spec.env, inspect.signature(factory).parameters
     count = {
         name: n_envs
         for name in parameters.keys() & {"num_envs", "n_envs"} - config.kwargs.keys()
@@ -140,10 +146,10 @@ def _call_factory(factory: Callable[..., Any], recipe: Recipe, n_envs: int) -> A
     arguments = count | config.kwargs
     for name in parameters.keys() & {"num_envs", "n_envs"}:
         own = arguments.get(name, parameters[name].default)
-        if recipe.most_envs and isinstance(own, int) and own > recipe.most_envs:
-            arguments[name] = recipe.most_envs
+        if spec.most_envs and isinstance(own, int) and own > spec.most_envs:
+            arguments[name] = spec.most_envs
     env = _as_batch(factory(**arguments), config, n_envs)
-    if n_envs not in (1, env.num_envs) and not count and recipe.purpose is Purpose.TRAINING:
+    if n_envs not in (1, env.num_envs) and not count and spec.purpose is Purpose.TRAINING:
         env.close()
         raise RequestError(
             f"env={config.id} makes {env.num_envs} envs, and vecenv.n_envs is {n_envs}. Leave that "
@@ -152,13 +158,13 @@ def _call_factory(factory: Callable[..., Any], recipe: Recipe, n_envs: int) -> A
     return env
 
 
-def _as_batch(env: Any, config: EnvConfig, n_envs: int) -> Any:
+def _as_batch(env: object, config: EnvConfig, n_envs: int) -> "Vector | VecEnv":
     """Leave SB3's and Gymnasium's batches as they are, and adapt a simulator."""
     if is_sb3s(env) or (isinstance(env, gym.vector.VectorEnv) and "torch" not in sys.modules):
         return env
     from ..simulators.vector import SimulatorVector, adapted, is_plain_gymnasium  # it loads torch
 
-    if is_plain_gymnasium(env):
+    if isinstance(env, gym.vector.VectorEnv) and is_plain_gymnasium(env):
         return env
     if (simulator := adapted(env, n_envs, config.action_limit)) is None:
         raise RequestError(
@@ -185,7 +191,7 @@ class EnvPool(NumpyVector):
             channels, *size = self.env.single_observation_space.shape or ()
             self.single_observation_space = gym.spaces.Box(0, 255, (*size, channels), np.uint8)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> ResetResult:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> ResetResult:
         if options and "reset_mask" in options:
             # A step of just these envs resets them, and unlike `reset` lets a game go on.
             ended = np.flatnonzero(options["reset_mask"]).astype(np.int32)
@@ -199,7 +205,7 @@ class EnvPool(NumpyVector):
         observations, info = self.env.reset()
         return self._frames(observations), info
 
-    def step(self, actions: Any) -> StepResult:
+    def step(self, actions: Tree) -> StepResult:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         self.raw_rewards = info["reward"] if self._atari else rewards
         if self._atari:
@@ -212,7 +218,7 @@ class EnvPool(NumpyVector):
             raise RequestError(f"EnvPool's {self._id} observes a dict. Use vecenv=subproc for it.")
         return np.moveaxis(observations, 1, -1) if self._atari else observations
 
-    def _make(self, seed: int) -> Any:
+    def _make(self, seed: int) -> Vector:
         import envpool  # an optional dependency
 
         if self._id not in (known := envpool.list_all_envs()):
@@ -228,10 +234,10 @@ class EnvPool(NumpyVector):
             except TypeError as error:
                 raise RequestError(f"EnvPool's {self._id}: {error}. Check env.kwargs.") from None
             pool.single_observation_space, pool.single_action_space  # noqa: B018 (both are lazy)
-        return pool
+        return cast(Vector, pool)
 
 
-def _envpool_task(config: EnvConfig) -> tuple[str, dict[str, Any]]:
+def _envpool_task(config: EnvConfig) -> tuple[str, dict[str, object]]:
     """Return EnvPool's name for the env, and the arguments that make it the same env."""
     if not is_atari(config.id):
         return config.id, {}

@@ -14,13 +14,14 @@ from ..devices.device_plan import ProcessPlan
 from ..errors import BerthError
 from ..process.child import ChildError, encode
 from ..process.parent import CLOSE_SECONDS, Child, ChildLost, close_all
+from ..trees import Tree
 from .arrays import Space, StepArrays, anonymous_file, copy_of
 from .failures import EnvFailed
 from .group import EnvWorker
 from .infos import StepInfos, unpack
-from .make import Recipe
+from .make import GroupSpec
 from .protocols import Pool, common_spaces
-from .script import ScriptRecipe
+from .script import ScriptSpec
 from .seeds import SeedFor, derive_seed
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class WorkerPool(Pool):
 
     def __init__(
         self,
-        recipes: Sequence[Recipe | ScriptRecipe],
+        specs: Sequence[GroupSpec | ScriptSpec],
         plans: Sequence[ProcessPlan],
         timeout: float | None,
         restarts: int = 0,
@@ -42,7 +43,7 @@ class WorkerPool(Pool):
     ) -> None:
         """`seed` is the run's, from which a restarted worker's envs get theirs."""
         self.n_envs = plans[-1].envs.stop
-        self._recipes, self.plans = list(recipes), list(plans)
+        self._specs, self.plans = list(specs), list(plans)
         self._restarts_left, self._seed = restarts, seed
         # Making an env, or replaying an episode, takes much longer than a step.
         self._step_timeout, self._timeout = timeout, timeout and max(10 * timeout, 15)
@@ -56,7 +57,7 @@ class WorkerPool(Pool):
             self.close()
             raise
 
-    def spread(self, recipe_for: Callable[[range], ScriptRecipe]) -> None:
+    def spread(self, spec_for: Callable[[range], ScriptSpec]) -> None:
         """Start a worker for each env that its own worker left unmade. Call it before `open`."""
         self._gather(sorted(self._starting))
         self._starting.clear()
@@ -67,7 +68,7 @@ class WorkerPool(Pool):
             for index in plan.envs[count:]:
                 number, envs = len(self.plans), range(index, index + 1)
                 self.plans.append(replace(plan, name=f"env worker {len(self._workers)}", envs=envs))
-                self._recipes.insert(number, recipe_for(envs))
+                self._specs.insert(number, spec_for(envs))
                 self._workers.insert(number, self._start(number))
                 self._starting.add(number)
 
@@ -84,7 +85,7 @@ class WorkerPool(Pool):
         self._call_all("attach", self.n_envs, self._memory)
         return spaces
 
-    def begin_step(self, actions: Any) -> None:
+    def begin_step(self, actions: Tree) -> None:
         if self._restarts_left:  # a worker that fails may leave its rows half written
             self._before = copy_of(self.arrays.observations)
         if isinstance(actions, np.ndarray):
@@ -111,7 +112,7 @@ class WorkerPool(Pool):
             reset_infos.update(reset)
         return infos, reset_infos
 
-    def each(self, method: str, by_env: Mapping[int, Any], *shared: Any) -> dict[int, Any]:
+    def each(self, method: str, by_env: Mapping[int, object], *shared: object) -> dict[int, Any]:
         asked = []
         for number, plan in enumerate(self.plans):
             if share := {index: by_env[index] for index in plan.envs if index in by_env}:
@@ -142,7 +143,7 @@ class WorkerPool(Pool):
 
     def _start(self, number: int) -> Child:
         plan = self.plans[number]
-        build = (EnvWorker, self._recipes[number], plan.envs)
+        build = (EnvWorker, self._specs[number], plan.envs)
         worker = Child(plan.name, plan.variables, *build, fds=[self._memory])
         if plan.core is not None:
             worker.hold_to_core(plan.core)
@@ -167,7 +168,7 @@ class WorkerPool(Pool):
         infos = [{"TimeLimit.truncated": True, "terminal_observation": end} for end in ends]
         return infos, reset_infos
 
-    def _call_all(self, method: str, *arguments: Any) -> list[Any]:
+    def _call_all(self, method: str, *arguments: object) -> list[Any]:
         for worker in self._workers:
             worker.request(method, *arguments)
         return self._gather(range(len(self._workers)))

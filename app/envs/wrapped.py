@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
@@ -17,6 +17,7 @@ from .moments import Statistics, pooled, read_moments
 from .statistics import load_drawn, read_drawn, read_statistics
 from .vecenv import PooledVecEnv
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -82,10 +83,11 @@ class WrappedEnvs:
             self._warned.add(message)
             log.warning("%s", message)
 
-    def _of_first(self, function: Callable[..., Any], *rest: object) -> Any:
-        return self.bare.pool.each("apply", {0: None}, function, *rest)[0]
+    def _of_first(self, function: Callable[..., T], *rest: object) -> T:
+        result: T = self.bare.pool.each("apply", {0: None}, function, *rest)[0]
+        return result
 
-    def _of_all(self, method: str, function: Callable[..., Any], *rest: object) -> list[Any]:
+    def _of_all(self, method: str, function: Callable[..., T], *rest: object) -> list[T]:
         indices = dict.fromkeys(range(self.bare.num_envs))
         return list(self.bare.pool.each(method, indices, function, *rest).values())
 

@@ -1,8 +1,8 @@
-"""Wrappers for Atari and action masks. They replace SB3's, which would load torch in workers."""
+"""Wrappers for Atari, action masks and raw rewards. SB3's own would load torch in workers."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,8 +12,9 @@ from gymnasium import spaces
 from ..config.dotted import locate
 from ..config.schema import Atari
 from ..errors import RequestError, suggest
+from ..trees import Array, Tree
 from .api import Env, ResetResult, StepResult, Wrapper
-from .arrays import Array
+from .infos import Info
 from .spaces import Space
 
 MASKS = "action_masks"  # sb3-contrib's name for the method
@@ -39,7 +40,7 @@ class AtariGame(Wrapper):
         self._opening = (1, 2) if "FIRE" in emulator.get_action_meanings() else ()
         self._lives, self._over = 0, True
 
-    def step(self, action: Any) -> StepResult:
+    def step(self, action: Tree) -> StepResult:
         frame, reward, terminated, truncated, info = self.env.step(action)
         self._over = terminated or truncated
         before, self._lives = self._lives, self._ale.lives()
@@ -82,12 +83,12 @@ class MaskReporter(Wrapper):
             )
         return observation, info
 
-    def step(self, action: Any) -> StepResult:
+    def step(self, action: Tree) -> StepResult:
         observation, reward, terminated, truncated, info = self.env.step(action)
         info = info if terminated or truncated else self._with_masks(info)
         return observation, reward, terminated, truncated, info
 
-    def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
+    def _with_masks(self, info: Info) -> Info:
         return {**info, MASKS: self.action_masks()}
 
     def action_masks(self) -> Array:
@@ -119,7 +120,7 @@ class ActionMasker(Wrapper):
     def __init__(self, env: Env, action_mask_fn: str) -> None:
         super().__init__(env)
         name, key = str(action_mask_fn), "env.wrappers: ActionMasker"
-        self._masks: Callable[[], Any]
+        self._masks: Callable[[], Tree]
         if "." in name or ":" in name:
             self._masks = functools.partial(locate(name, key), _AnyLayer(env))
         elif env.has_wrapper_attr(name) and callable(env.get_wrapper_attr(name)):
@@ -130,7 +131,7 @@ class ActionMasker(Wrapper):
                 "action_mask_fn, name one of its methods, or my_module.function that takes the env."
             )
 
-    def action_masks(self) -> Any:
+    def action_masks(self) -> Tree:
         """Return which actions are allowed now."""
         return self._masks()
 
@@ -141,7 +142,7 @@ class _AnyLayer:
     def __init__(self, env: Env) -> None:
         self.__env = env
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith(("__", "_AnyLayer")):  # asked for while it is copied or unpickled
             raise AttributeError(name)
         return self.__env.get_wrapper_attr(name)
@@ -153,3 +154,34 @@ def _mask_size(space: Space) -> int | None:
     if isinstance(space, spaces.MultiDiscrete):
         return int(space.nvec.sum())
     return 2 * math.prod(space.shape) if isinstance(space, spaces.MultiBinary) else None
+
+
+class OwnRewards:
+    """Takes the place of the `step` beneath a `NormalizeReward`, and adds up the rewards.
+
+    Above it their scale drifts with every step, so no two returns could be compared.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._total: Tree = 0.0
+        layer.step = self
+
+    @classmethod
+    def beneath(cls, wrappers: Sequence[object]) -> "OwnRewards | None":
+        """Start counting beneath the first of the wrappers, from the inside, that normalises."""
+        for wrapper in wrappers:
+            if any(base.__name__ == "NormalizeReward" for base in type(wrapper).__mro__):
+                return cls(vars(wrapper)["env"])
+        return None
+
+    def __call__(self, action: Tree) -> Tree:
+        """Step the layer."""
+        result = type(self._layer).step(self._layer, action)
+        self._total = self._total + result[1]
+        return result
+
+    def take(self) -> Tree:
+        """Return the rewards since the last call: a number, or an array for a batch."""
+        total, self._total = self._total, 0.0
+        return total

@@ -13,7 +13,6 @@ import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 
 from ..config.schema import USUAL_MAX_STEPS, Config
-from ..envs.arrays import Array
 from ..envs.infos import INFO, SUCCESS, Info
 from ..envs.interface import Interface
 from ..envs.own_files import OwnFiles
@@ -25,6 +24,7 @@ from ..envs.wrapped import WrappedEnvs
 from ..envs.wrappers import MASKS
 from ..jit.rng import separate_rng
 from ..runs.metrics import EVAL_RETURN
+from ..trees import Array
 from .video import recording_video, render_frame
 
 

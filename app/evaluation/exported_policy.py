@@ -16,12 +16,12 @@ from stable_baselines3.common.vec_env import (
 )
 from torch import Tensor, nn
 
-from ..envs.arrays import Array
 from ..envs.spaces import Path, Space, parts
 from ..envs.wrappers import MASKS
 from ..models.normalizers import WHOLE
 from ..sb3.loading import SavedModel
 from ..sb3.observation_groups import unseen_by_actor
+from ..trees import Array
 from .inside import InsideWrappers
 from .wrapper_graph import Tensors, as_tensors
 

@@ -24,7 +24,7 @@ from ..envs.state import wrappers_in
 from ..envs.statistics import copied_attributes, same_copy
 from ..errors import RequestError, describe
 from ..models.model_file import class_name
-from ..state.effects import effect_of
+from ..state.wrappers import effect_of
 
 INSIDE, OUTSIDE = "inside", "outside"
 STEPS = 100
@@ -126,14 +126,14 @@ class InsideWrappers:
 
     def __init__(self, env: Env, interface: Interface, act: Callable[[Any, bool], Any]) -> None:
         """Play `env`, whose statistics are frozen. `act` gets whether an episode starts, too."""
-        named = named_wrappers(env)
+        named: dict[str, Any] = named_wrappers(env)
         self.wrappers = []
         for layer in survey(env):
             if layer.own and layer.name in interface.statistics:
                 raise cannot_go_in(layer.name, _IS_OWN)
             if layer.changes and not layer.own:
                 self.wrappers.append(Checked(layer, _detached(named[layer.name], layer.name)))
-        _, added = wrappers_in(env)
+        added: list[Any] = wrappers_in(env)[1]
         for wrapper in added:
             wrapper.env = Tap(wrapper.env)
         self.bottom: Tap = added[0].env  # which lies on the env that `env=` names

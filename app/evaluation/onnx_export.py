@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from ..config.schema import Config
-from ..envs.arrays import Array, copy_of
+from ..envs.arrays import copy_of
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..envs.spaces import parts, parts_of
@@ -26,8 +26,9 @@ from ..envs.wrappers import MASKS
 from ..errors import RequestError, describe
 from ..runs.replacing import MARK
 from ..sb3.loading import SavedModel
-from ..state.code import is_library
+from ..state.users_code import is_library
 from ..terminal import columns
+from ..trees import Array
 from .episodes import EvaluationEnvs
 from .exported_policy import NEXT, PAST, ExportedPolicy, input_name
 from .inside import STEPS, InsideWrappers, goes_inside

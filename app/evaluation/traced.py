@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..envs.arrays import Array
+from ..trees import Array
 
 _CONSTANT = -1  # the place of an element that does not depend on the inputs
 

@@ -11,14 +11,14 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ..config.schema import Config
 from ..envs.api import Env
-from ..envs.arrays import Array, Space
+from ..envs.arrays import Space
 from ..envs.spaces import parts, parts_of
 from ..envs.vec_wrappers import rounded
 from ..envs.wrappers import MASKS
 from ..errors import RequestError
 from ..sb3.loading import SavedModel
 from ..sb3.observation_groups import unseen_by_actor
-from ..trees import tree_map
+from ..trees import Array, tree_map
 from .inside import InsideWrappers, Pipeline, goes_inside
 from .single_env import single_env
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..envs.adapt import AdaptSpaces, nested
 from ..envs.spaces import ARRAYS, Path, Space, parts, parts_of
 from ..errors import describe
-from ..state.code import is_installed, package_of
+from ..state.users_code import is_installed, package_of
 from .inside import Checked, cannot_go_in, is_close
 from .traced import FUNCTIONS, Tape, Untraceable, lift
 

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..state.code import package_of
 from ..state.kinds import is_mutable_class
+from ..state.users_code import package_of
 from .patches import Namespace, dict_of, named_globals
 from .tracing import Trace
 
-Place = tuple[object, str]  # an object, and the name of one of its attributes
+Attribute = tuple[object, str]  # an object, and the name of one of its attributes
 
 Container = dict[object, object] | list[object] | tuple[object, ...]
 
@@ -113,7 +113,7 @@ class Guards:
             self.require(_same_kind(new), "a tensor was frozen, thawed or reshaped")
 
     def follow(
-        self, roots: Iterable[object], trace: Trace, unguarded: Iterable[Place] = ()
+        self, roots: Iterable[object], trace: Trace, unguarded: Iterable[Attribute] = ()
     ) -> None:
         """Guard all that the trace's functions can read, from their globals and from `roots`."""
         names = trace.names() | _CALLED_UNNAMED

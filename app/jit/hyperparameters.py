@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import NotRecordable
+from .tape import NotRecordable
 from .transfer import Transfer
 
 _MOST_INPUTS = 512

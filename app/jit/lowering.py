@@ -1,162 +1,78 @@
-"""Turn a tape's operations into calls with every argument, and the output's memory, bound.
+"""Rules that turn a tape's common operations into NumPy's calls, which cost a fifth of torch's.
 
-NumPy's calls cost a fifth of torch's, so the common operations use them. The table is only for
-speed: any other operation is replayed by torch itself.
+They are only for speed: any other operation is replayed by torch itself.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from .errors import CheckFailed
-from .tape import NOT_NAN, Operation, address, tensors_in
-from .transfer import Array
+from ..trees import Array, Tree
+from .tape import CheckFailed, Operation
 
-Step = Callable[[], object]
+Instruction = Callable[[], object]
 Operand = Array | float
-# From an output and an operation's arguments to NumPy steps; None leaves it to torch.
-Rule = Callable[..., list[Step] | None]
+# From an output and an operation's arguments to NumPy instructions; None leaves it to torch.
+Rule = Callable[..., list[Instruction] | None]
 
 # Operations on more numbers than this stay in torch, which spreads them over its threads.
 _LARGE = 32_768
-# Up to this many numbers in each operand, OpenBLAS uses one thread whatever its pool.
-_UNTHREADED = 4096
 # From this many numbers, the passes over memory matter more than the calls.
 _MEDIUM = 2048
 _SHORT = 4  # entries of an axis, up to which a call for each beats one along it
 _MANY_ROWS = 100
 
 
-def replayer(operations: Sequence[Operation]) -> Step:
-    """Return one call that replays all the operations.
-
-    NumPy is held to one thread meanwhile. Its pool and torch's both spin as they wait, so taking
-    turns on the same cores makes them twenty times slower.
-    """
-    steps = [step for operation in operations for step in lower(operation)]
-
-    def replay() -> None:
-        for step in steps:
-            step()
-
-    small = all(t.numel() <= _UNTHREADED for operation in operations for t in operation.tensors())
-    pools = [] if small else [pool for pool in blas_pools() if pool.get_num_threads() > 1]
-
-    def replay_on_one_thread() -> None:
-        counts = [pool.get_num_threads() for pool in pools]
-        try:
-            for pool in pools:
-                pool.set_num_threads(1)
-            replay()
-        finally:
-            for pool, count in zip(pools, counts, strict=True):
-                pool.set_num_threads(count)
-
-    return replay_on_one_thread if pools else replay
-
-
-@cache
-def blas_pools() -> list[Any]:
-    """List the BLAS libraries that have threads of their own, as NumPy's does."""
-    return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
-
-
-def lower(operation: Operation) -> list[Step]:
-    """Return the calls, with no arguments left to pass, that replay one recorded operation."""
+def lower_to_numpy(operation: Operation) -> list[Instruction] | None:
+    """Return the NumPy calls that replay an operation, or None if it is for torch."""
     name = operation.name
-    if name.startswith("empty"):
-        return []
-    if name == NOT_NAN:
-        return [_nan_check(operation.args[0].numpy())]
     if name == "_foreach_copy":
         pairs = zip(*map(_to_numpy, operation.args), strict=True)
-        return [step for pair in pairs for step in _copy(*pair)]
-    out, tensors = operation.result, operation.tensors()
+        return [instruction for pair in pairs for instruction in _copy(*pair)]
+    out = operation.result
+    tensors = operation.tensors()
     rule = _RULES.get(name)
     plain = name in _ANY_TYPE or all(t.dtype in (torch.float32, torch.bool) for t in tensors)
     thin = name in _PRODUCTS and 1 in out.shape[-2:]  # too little work to share
     small = name in _ANY_SIZE or thin or all(t.numel() <= _LARGE for t in tensors)
-    if rule and plain and small and isinstance(out, Tensor):
-        options = {k: v for k, v in operation.kwargs.items() if k not in _PLACEMENT}
-        steps = rule(out.numpy(), *map(_to_numpy, operation.args), **options)
-        if steps is not None:
-            return steps
-    return [_in_torch(operation)]
+    if not (rule and plain and small and isinstance(out, Tensor)):
+        return None
+    options = {k: v for k, v in operation.kwargs.items() if k not in _PLACEMENT}
+    return rule(out.numpy(), *map(_to_numpy, operation.args), **options)
 
 
-def _nan_check(array: Array) -> Step:
-    """A sum of squares is NaN only if one of the numbers is."""
-    flat = array.reshape(-1) if array.flags.c_contiguous or array.ndim == 1 else None
-
-    def check() -> None:
-        total = np.vdot(array, array) if flat is None else flat.dot(flat)
-        if total != total:
-            raise CheckFailed
-
-    return check
-
-
-def _to_numpy(value: Any) -> Any:
+def _to_numpy(value: Tree) -> Tree:
     if isinstance(value, list | tuple):
         return list(map(_to_numpy, value))
     return value.numpy() if isinstance(value, Tensor) else value
 
 
-def _in_torch(operation: Operation) -> Step:
-    op, args, kwargs = operation.op, operation.args, operation.kwargs
-    if bound := _BINDINGS.get(op.overloadpacket.__name__):
-        out = {} if operation.writes else {"out": operation.result}
-        return partial(bound, *args, **kwargs, **out)
-    sources = set(map(address, operation.inputs()))
-    if operation.writes and sources.issuperset(map(address, tensors_in(operation.result))):
-        return partial(op._op, *args, **kwargs)
-    results = operation.result if isinstance(operation.result, tuple | list) else [operation.result]
-    # Some losses use a scalar output as scratch space, and would resize it.
-    takes_outs = all(result is not None and result.ndim for result in results)
-    signature = [(a.name, str(a.type)) for a in op._schema.arguments]
-    for overload in op.overloadpacket.overloads():
-        variant = getattr(op.overloadpacket, overload)
-        outs = [a.name for a in variant._schema.arguments if a.is_out]
-        others = [(a.name, str(a.type)) for a in variant._schema.arguments if not a.is_out]
-        if takes_outs and len(outs) == len(results) and others == signature:
-            return partial(variant._op, *args, **kwargs, **dict(zip(outs, results, strict=True)))
-
-    def compute_and_copy() -> None:
-        fresh = op(*args, **kwargs)
-        for kept, value in zip(tensors_in(results), tensors_in(fresh), strict=True):
-            kept.copy_(value)
-
-    return compute_and_copy
-
-
-def _call(function: Callable[..., object], *arguments: object) -> Step:
+def _call(function: Callable[..., object], *arguments: object) -> Instruction:
     """Bind the arguments. Numbers become arrays now, or NumPy would convert them on each call."""
     ready = (np.array(a, np.float32) if isinstance(a, int | float) else a for a in arguments)
     return partial(function, *ready)
 
 
 def _elementwise(function: np.ufunc) -> Rule:
-    def rule(out: Array, *inputs: Operand, **options: object) -> list[Step] | None:
+    def rule(out: Array, *inputs: Operand, **options: object) -> list[Instruction] | None:
         return None if options else _ufunc(function, out, *inputs)
 
     return rule
 
 
-def _ufunc(function: np.ufunc, out: Array, *inputs: Operand) -> list[Step]:
+def _ufunc(function: np.ufunc, out: Array, *inputs: Operand) -> list[Instruction]:
     """A call takes a third of the time if each operand has the output's shape, or no axes."""
     spread = [np.broadcast_to(x, out.shape) if isinstance(x, np.ndarray) else x for x in inputs]
     broadcasts = any(np.size(x) not in (1, out.size) for x in inputs)
     if broadcasts and out.ndim == 2 and out.shape[1] <= _SHORT < len(out):
-        columns: Any = (
+        columns: Iterator[list[Tree]] = (
             [x[:, n] if isinstance(x, np.ndarray) else x for x in (out, *spread)]
             for n in range(out.shape[1])
         )
-        return [step for column in columns for step in _ufunc(function, *column)]
+        return [instruction for column in columns for instruction in _ufunc(function, *column)]
 
     def plain(operand: Operand) -> Operand:
         if not isinstance(operand, np.ndarray):
@@ -167,23 +83,29 @@ def _ufunc(function: np.ufunc, out: Array, *inputs: Operand) -> list[Step]:
     return [_call(function, *map(plain, spread), out.squeeze())]
 
 
-def _copy(out: Array, source: Operand) -> list[Step]:
+def _copy(out: Array, source: Operand) -> list[Instruction]:
     return [partial(out.__setitem__, ..., source)]
 
 
-def _linear(out: Array, bias: Array, a: Array, b: Array, **options: object) -> list[Step] | None:
+def _linear(
+    out: Array, bias: Array, a: Array, b: Array, **options: object
+) -> list[Instruction] | None:
     return None if options else [*_product(out, a, b), *_ufunc(np.add, out, out, bias)]
 
 
-def _product(out: Array, a: Array, b: Array) -> list[Step]:
+def _product(out: Array, a: Array, b: Array) -> list[Instruction]:
     if out.ndim == 3:
-        return [step for parts in zip(out, a, b, strict=True) for step in _product(*parts)]
+        return [
+            instruction for parts in zip(out, a, b, strict=True) for instruction in _product(*parts)
+        ]
     # `dot` has less overhead, and `matmul` leaves BLAS out for outer products.
     direct = out.flags.c_contiguous and all(m.flags.forc for m in (a, b))
     return [partial(a.dot, b, out) if direct else partial(np.matmul, a, b, out)]
 
 
-def _sum(out: Array, x: Array, dims: Any = None, _keep: bool = False, scale: float = 1) -> Any:
+def _sum(
+    out: Array, x: Array, dims: Sequence[int] | None = None, _keep: bool = False, scale: float = 1
+) -> list[Instruction] | None:
     """Sum as a product with a vector of ones, which is several times quicker than a reduction."""
     if x.size == out.size and x.dtype == np.float32:
         return _copy(out, x.reshape(out.shape)) if x.flags.c_contiguous else None
@@ -201,22 +123,24 @@ def _sum(out: Array, x: Array, dims: Any = None, _keep: bool = False, scale: flo
     return [partial(ones.dot, b, o) for b, o in zip(blocks, out.reshape(before, -1), strict=True)]
 
 
-def _power(out: Array, x: Array, exponent: Operand) -> list[Step] | None:
+def _power(out: Array, x: Array, exponent: Operand) -> list[Instruction] | None:
     if isinstance(exponent, np.ndarray) or exponent not in (1, 2):
         return None
     return [_call(np.square, x, out)] if exponent == 2 else _copy(out, x)
 
 
-def _clamp(out: Array, x: Array, low: Any = None, high: Any = None) -> list[Step]:
-    steps: list[Step] = []
+def _clamp(
+    out: Array, x: Array, low: Operand | None = None, high: Operand | None = None
+) -> list[Instruction]:
+    instructions: list[Instruction] = []
     for limit, function in ((low, np.maximum), (high, np.minimum)):
         if limit is not None:
-            source = out if steps else x
-            steps.append(partial(function, source, np.asarray(limit, out.dtype), out=out))
-    return steps
+            source = out if instructions else x
+            instructions.append(partial(function, source, np.asarray(limit, out.dtype), out=out))
+    return instructions
 
 
-def _tanh(out: Array, x: Array) -> list[Step]:
+def _tanh(out: Array, x: Array) -> list[Instruction]:
     if out.size < _MEDIUM or torch.backends.cpu.get_cpu_capability() == "AVX512":
         return [_call(np.tanh, x, out)]
     # Without those instructions, 2 sigmoid(2x) - 1 takes half the time of either library's tanh.
@@ -234,19 +158,19 @@ def _zeros(shape: tuple[int, ...]) -> Array:
     return np.zeros(shape, np.float32)
 
 
-def _relu(out: Array, x: Array) -> list[Step]:
+def _relu(out: Array, x: Array) -> list[Instruction]:
     if out.size <= _LARGE:
         return _clamp(out, x, _zeros(x.shape))  # NumPy's vector code wants two arrays
     return [partial(torch.clamp_min, torch.from_numpy(x), 0, out=torch.from_numpy(out))]
 
 
-def _norm(out: Array, x: Array, *options: object) -> list[Step] | None:
+def _norm(out: Array, x: Array, *options: object) -> list[Instruction] | None:
     if x.ndim != 1 or options:
         return None
     return [partial(x[None].dot, x, out.reshape(1)), _call(np.sqrt, out, out)]
 
 
-def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Step] | None:
+def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Instruction] | None:
     if out.size > 4 * _MEDIUM:
         return None
     return [
@@ -256,19 +180,23 @@ def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Step] | None:
     ]
 
 
-def _join(out: Array, parts: Sequence[Array], dim: int = 0) -> list[Step]:
+def _join(out: Array, parts: Sequence[Array], dim: int = 0) -> list[Instruction]:
     parts = [part for part in parts if part.size]
     places = np.split(out, np.cumsum([part.shape[dim] for part in parts[:-1]], dtype=int), dim)
-    return [step for pair in zip(places, parts, strict=False) for step in _copy(*pair)]
+    return [
+        instruction for pair in zip(places, parts, strict=False) for instruction in _copy(*pair)
+    ]
 
 
-def _multiply(out: Array, a: Operand, b: Operand) -> list[Step]:
-    steps = _ufunc(np.multiply, out, a, b)
+def _multiply(out: Array, a: Operand, b: Operand) -> list[Instruction]:
+    instructions = _ufunc(np.multiply, out, a, b)
     in_place = isinstance(a, np.ndarray) and a.__array_interface__ == out.__array_interface__
     if in_place and out.size > _MEDIUM and isinstance(b, np.ndarray) and not b.ndim:
         factor = b.reshape(1).data
-        return [lambda: factor[0] == 1 or steps[0]()]  # as it is for a gradient within its limit
-    return steps
+        return [
+            lambda: factor[0] == 1 or instructions[0]()
+        ]  # as it is for a gradient within its limit
+    return instructions
 
 
 def _is_short_row(x: Array, dim: int | Sequence[int]) -> bool:
@@ -277,55 +205,67 @@ def _is_short_row(x: Array, dim: int | Sequence[int]) -> bool:
     return x.ndim == 2 and is_along_rows and 2 <= x.shape[1] <= _SHORT
 
 
-def _logsumexp(out: Array, x: Array, dims: Sequence[int], keep: bool = False) -> list[Step] | None:
+def _across(function: np.ufunc, column: Array, x: Array) -> list[Instruction]:
+    return _fold(function, column, x, [1], True) or []
+
+
+def _sum_rows(column: Array, x: Array) -> Instruction:
+    return partial(x.dot, np.ones(x.shape[1], np.float32), column.reshape(-1))
+
+
+def _logsumexp(
+    out: Array, x: Array, dims: Sequence[int], keep: bool = False
+) -> list[Instruction] | None:
     if not _is_short_row(x, dims):
         return None
     column = out if keep else out[:, None]
     if len(x) < _MANY_ROWS:  # where the calls cost more than `logaddexp`, which is not vectorised
-        return [*_fold(np.logaddexp, column, x, [1], True)]
+        return _across(np.logaddexp, column, x)
     largest = np.empty((len(x), 1), np.float32)
     exponentials = np.empty(x.shape, np.float32)
-    limit = np.finfo(np.float32).max
+    limit = float(np.finfo(np.float32).max)
     return [
-        *_fold(np.maximum, largest, x, [1], True),
+        *_across(np.maximum, largest, x),
         *_clamp(largest, largest, -limit, limit),  # or two infinities would make a NaN
         *_ufunc(np.subtract, exponentials, x, largest),
         _call(np.exp, exponentials, exponentials),
-        *_sum(column, exponentials, [1]),
+        _sum_rows(column, exponentials),
         _call(np.log, column, column),
         _call(np.add, column, largest, column),
     ]
 
 
-def _softmax(out: Array, x: Array, dim: int, _: bool) -> list[Step] | None:
+def _softmax(out: Array, x: Array, dim: int, _: bool) -> list[Instruction] | None:
     if not _is_short_row(x, dim) or not out.flags.c_contiguous:
         return None
     column = np.empty((len(x), 1), np.float32)
     if len(x) < _MANY_ROWS:
-        total = _fold(np.logaddexp, column, x, [1], True)
+        total = _across(np.logaddexp, column, x)
         return [*total, *_ufunc(np.subtract, out, x, column), _call(np.exp, out, out)]
     return [
-        *_fold(np.maximum, column, x, [1], True),
+        *_across(np.maximum, column, x),
         *_ufunc(np.subtract, out, x, column),
         _call(np.exp, out, out),
-        *_sum(column, out, [1]),
+        _sum_rows(column, out),
         *_ufunc(np.divide, out, out, column),
     ]
 
 
-def _softmax_backward(out: Array, grad: Array, y: Array, dim: int, _: object) -> list[Step] | None:
+def _softmax_backward(
+    out: Array, grad: Array, y: Array, dim: int, _: object
+) -> list[Instruction] | None:
     if not _is_short_row(y, dim) or not out.flags.c_contiguous:
         return None
     column = np.empty((len(y), 1), np.float32)
     return [
         *_ufunc(np.multiply, out, grad, y),
-        *_sum(column, out, [1]),
+        _sum_rows(column, out),
         *_ufunc(np.subtract, out, grad, column),
         _call(np.multiply, out, y, out),
     ]
 
 
-def _places(x: Array, dim: int, index: Array) -> tuple[Array, list[Step]] | None:
+def _places(x: Array, dim: int, index: Array) -> tuple[Array, list[Instruction]] | None:
     """Find one entry of each row in the flattened matrix. An index beyond its row fails."""
     if x.ndim != 2 or dim not in (1, -1) or index.shape != (len(x), 1) or not x.flags.c_contiguous:
         return None
@@ -335,7 +275,7 @@ def _places(x: Array, dim: int, index: Array) -> tuple[Array, list[Step]] | None
     return places, [partial(np.add, starts, columns, places), _range_check(columns, x.shape[1])]
 
 
-def _range_check(indices: Array, count: int) -> Step:
+def _range_check(indices: Array, count: int) -> Instruction:
     unsigned = indices.view(np.uint64)  # so that a negative one is too large
     is_within = np.empty(len(indices), bool)
     limit = np.array(count, np.uint64)
@@ -348,22 +288,27 @@ def _range_check(indices: Array, count: int) -> Step:
     return check
 
 
-def _gather(out: Array, x: Array, dim: int, index: Array) -> list[Step] | None:
+def _gather(out: Array, x: Array, dim: int, index: Array) -> list[Instruction] | None:
     found = _places(x, dim, index)
     if found is None:
         return None
-    places, steps = found
-    return [*steps, partial(x.take, places, None, out[:, 0], "clip")]  # other modes make a copy
+    places, instructions = found
+    return [
+        *instructions,
+        partial(x.take, places, None, out[:, 0], "clip"),
+    ]  # other modes make a copy
 
 
-def _scatter_add(out: Array, x: Array, dim: int, index: Array, more: Array) -> list[Step] | None:
+def _scatter_add(
+    out: Array, x: Array, dim: int, index: Array, more: Array
+) -> list[Instruction] | None:
     found = _places(out, dim, index)
     if found is None or more.shape != index.shape:
         return None
-    places, steps = found
+    places, instructions = found
     sums = np.empty(len(x), out.dtype)
     return [
-        *steps,
+        *instructions,
         *_copy(out, x),
         partial(out.take, places, None, sums, "clip"),
         partial(np.add, sums, more[:, 0], sums),
@@ -373,7 +318,7 @@ def _scatter_add(out: Array, x: Array, dim: int, index: Array, more: Array) -> l
 
 def _fold(
     function: np.ufunc, out: Array, x: Array, dims: Sequence[int] = (), keep: bool = False
-) -> Any:
+) -> list[Instruction] | None:
     """Combine a short axis entry by entry, which is much quicker than a reduction."""
     if len(dims) != 1 or not 2 <= x.shape[dims[0]] <= _SHORT:
         return None
@@ -382,7 +327,7 @@ def _fold(
     return [partial(function, into if n else first, o, out=into) for n, o in enumerate(others)]
 
 
-def _where(out: Array, condition: Array, a: Array, b: Array) -> list[Step]:
+def _where(out: Array, condition: Array, a: Array, b: Array) -> list[Instruction]:
     return [*_copy(out, b), partial(np.copyto, out, a, "same_kind", condition)]
 
 
@@ -437,13 +382,6 @@ _RULES: dict[str, Rule] = {
     "clone": _copy,
     "_to_copy": _copy,
     "copy": lambda out, _, source: _copy(out, source),
-}
-# torch's Python functions cost a third of its operators. These take the same arguments.
-_BINDINGS: dict[str, Callable[..., object]] = {
-    **{name: getattr(torch, name) for name in ("_fused_adam_", "_fused_adamw_")},
-    **{name: getattr(torch, name) for name in ("_softmax", "logsumexp")},
-    **{name: getattr(torch, name) for name in ("addmm", "baddbmm", "bmm", "mm")},
-    **{name: getattr(Tensor, name) for name in ("exponential_", "lerp_", "mul_", "normal_")},
 }
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
 _ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "eq", "gather", "scatter_add")

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from .gradient_mask import mask_of
 from .guards import Guards, same_memory, same_objects, same_value
 from .program import Jit
 from .vectors import joined, split_like
@@ -41,6 +40,7 @@ UNSUPPORTED = (
 )
 
 _STEPS_BETWEEN_FLUSHES = 64
+_Settings = dict[str, Any]  # as torch has them in a group of parameters
 _STEPS = itertools.count(1)
 _first = itemgetter(0)
 _parameters = itemgetter("params")
@@ -56,6 +56,22 @@ def kind_of(optimizer: Optimizer) -> _Kind | None:
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """List the parameters of all the optimiser's groups."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class GradientMask:
+    """A hook that keeps some of a weight's entries at zero. `FlatOptimizer` masks by itself."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        return gradient * self.mask
+
+
+def _mask_of(parameter: Tensor) -> Tensor | None:
+    """Return the mask on a parameter's gradient, if it has one."""
+    hooks: Iterable[object] = (parameter._backward_hooks or {}).values()
+    return next((hook.mask for hook in hooks if isinstance(hook, GradientMask)), None)
 
 
 class TorchOptimizer:
@@ -106,11 +122,11 @@ class FlatOptimizer:
         ]
         pairs = list(zip(self._members, self._gradients, strict=True))
         self._gradient_of = {id(member): gradient for member, gradient in pairs}
-        masks = ((gradient, mask_of(member)) for member, gradient in pairs)
+        masks = ((gradient, _mask_of(member)) for member, gradient in pairs)
         self._masks = [(gradient, mask) for gradient, mask in masks if mask is not None]
         self._states = self._find_states()
         # torch counts steps on the host. These are views of its counts, and what they should say.
-        self._counters = [memoryview(state["step"].view(1).numpy()) for state in self._states]
+        self._counters = [state["step"].view(1).numpy().data for state in self._states]
         self._counts = [counter[0] for counter in self._counters]
         self._steps = self._gradient.new_tensor(self._counts)
         self._options = [self._read_options(group) for group in original.param_groups]
@@ -154,11 +170,12 @@ class FlatOptimizer:
     def _counts_agree(self) -> bool:
         return [*map(_first, self._counters)] == self._counts
 
-    def differentiate(self, loss: Tensor, also: Any = None) -> None:
+    def differentiate(self, loss: Tensor, also: "AnyOptimizer | None" = None) -> None:
         """Compute the loss's gradient, for the next `step`.
 
         Its gradient by the parameters of `also` is added to theirs, as `backward` would.
         """
+        assert not isinstance(also, TorchOptimizer)
         leaves = [*map(self._jit.leaf, [*self._members, *(also._members if also else ())])]
         gradients = torch.autograd.grad(loss, leaves, None, self.keeps_graph, allow_unused=True)
         own = gradients[: len(self._members)]
@@ -228,7 +245,7 @@ class FlatOptimizer:
         if used != self._used:
             self._arrange(used)
 
-    def _find_states(self) -> list[dict[str, Any]]:
+    def _find_states(self) -> list[dict[str, Tensor]]:
         """Return each parameter's state, making what torch would at a first step if it has none."""
         start = 1.0 if self._like_tensorflow else 0.0
         states = [self.original.state.get(member) or {} for member in self._members]
@@ -243,7 +260,7 @@ class FlatOptimizer:
                 state["step"] = torch.tensor(float(step), device="cpu")
         return states
 
-    def _read_options(self, group: dict[str, Any]) -> dict[str, Any]:
+    def _read_options(self, group: _Settings) -> _Settings:
         """Read a group's options. If none has changed they are constants, as a fused step needs."""
         as_input = self._jit.hyperparameters.input
         names = self._kind.options
@@ -304,8 +321,8 @@ class FlatOptimizer:
 AnyOptimizer = FlatOptimizer | TorchOptimizer
 
 
-def _beta(group: dict[str, Any], index: int) -> Any:
-    return group["betas"][index]
+def _beta(group: _Settings, index: int) -> float:
+    return float(group["betas"][index])
 
 
 def _avoid_denormals(means: Iterable[Tensor], squares: Tensor) -> None:
@@ -318,8 +335,8 @@ def _avoid_denormals(means: Iterable[Tensor], squares: Tensor) -> None:
     squares.masked_fill_((squares > 0) & (squares < 1e-37), 1e-37)
 
 
-def _fused_adam(options: dict[str, Any], step: Tensor, runs: Iterable[list[Tensor]]) -> None:
-    fused: Any = torch._fused_adamw_ if options["decoupled"] else torch._fused_adam_
+def _fused_adam(options: _Settings, step: Tensor, runs: Iterable[list[Tensor]]) -> None:
+    fused: Callable[..., None] = torch._fused_adamw_ if options["decoupled"] else torch._fused_adam_
     columns = [list(column) for column in zip(*runs, strict=True)]
     fused(
         *columns,
@@ -335,7 +352,7 @@ def _fused_adam(options: dict[str, Any], step: Tensor, runs: Iterable[list[Tenso
     )
 
 
-def _adam(options: dict[str, Any], step: Tensor, *run: Tensor) -> None:
+def _adam(options: _Settings, step: Tensor, *run: Tensor) -> None:
     weights, gradient, mean, square = run
     rate, (beta1, beta2), decay = options["lr"], options["betas"], options["weight_decay"]
     if options["decoupled"]:
@@ -348,7 +365,7 @@ def _adam(options: dict[str, Any], step: Tensor, *run: Tensor) -> None:
     weights -= rate / (1 - beta1**step) * mean / scale
 
 
-def _rmsprop(options: dict[str, Any], step: Tensor, *run: Tensor) -> None:
+def _rmsprop(options: _Settings, step: Tensor, *run: Tensor) -> None:
     weights, gradient, average = run
     alpha, eps = options["alpha"], options["eps"]
     if not options["fixed"] or options["weight_decay"]:

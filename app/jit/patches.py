@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..state.code import nested_code, package_of
-from ..state.users_code import SB3, find_users_code, home_of, is_known
+from ..state.code import nested_code
+from ..state.users_code import SB3, find_users_code, home_of, is_known, package_of
 
 Namespace = Mapping[str, object]
 

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -116,7 +115,7 @@ def _made_by(operations: Sequence[Operation]) -> dict[int, int]:
     }
 
 
-def _view(like: Tensor, storage: torch.UntypedStorage, offset: Any = 0) -> Tensor:
+def _view(like: Tensor, storage: torch.UntypedStorage, offset: int | torch.SymInt = 0) -> Tensor:
     start = offset + like.storage_offset()
     return like.new_empty(0).set_(storage, start, like.shape, like.stride())
 

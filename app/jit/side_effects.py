@@ -4,16 +4,17 @@ A replay leaves them alone. They are set, to objects of their real classes, only
 look at them.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributions.utils import lazy_property
 
-from .errors import NotRecordable
-from .guards import Place
+from .guards import Attribute
+from .tape import NotRecordable
 
 Builder = Callable[[Sequence[Tensor]], object]  # makes a value again, around other tensors
 
@@ -36,7 +37,7 @@ class Attributes:
                 self._copies[id(thing)] = thing, vars(thing).copy()
                 waiting += vars(thing).values()
 
-    def changed(self) -> list[Place]:
+    def changed(self) -> list[Attribute]:
         """List the attributes that have been set since."""
         return [
             (owner, name)
@@ -56,7 +57,7 @@ class Attributes:
 class SideEffects:
     """The values that a call has left in some attributes."""
 
-    def __init__(self, places: Sequence[Place]) -> None:
+    def __init__(self, places: Sequence[Attribute]) -> None:
         self.places = places
         self.tensors: list[Tensor] = []
         self._builders = [self._builder(getattr(*place), place) for place in places]
@@ -66,7 +67,7 @@ class SideEffects:
         for (owner, name), build in zip(self.places, self._builders, strict=True):
             setattr(owner, name, build(tensors))
 
-    def _builder(self, value: object, place: Place) -> Builder:
+    def _builder(self, value: object, place: Attribute) -> Builder:
         owner, name = place
         if isinstance(owner, nn.Module) or isinstance(value, _PLAIN):
             raise NotRecordable(f"{type(owner).__name__}.{name} is set on every call")
@@ -156,3 +157,23 @@ def _is_cached(owner: object, name: str) -> bool:
     """Say whether a distribution derives an attribute from its parameter when it is asked."""
     is_lazy = isinstance(inspect.getattr_static(type(owner), name, None), lazy_property)
     return is_lazy and vars(owner).get("_param", vars(owner)[name]) is not vars(owner)[name]
+
+
+@contextlib.contextmanager
+def holding(places: Sequence[Attribute], values: Sequence[object]) -> Iterator[None]:
+    """Give the attributes these values within the block."""
+    before = [getattr(*place) for place in places]
+    try:
+        for place, value in zip(places, values, strict=True):
+            setattr(*place, value)
+        yield
+    finally:
+        for place, value in zip(places, before, strict=True):
+            setattr(*place, value)
+
+
+def tensors_set_by(call: Callable[[], object], places: Sequence[Attribute]) -> list[Tensor]:
+    """Return the tensors that a call leaves in the attributes, and put those back as they were."""
+    with holding(places, [None] * len(places)):
+        call()
+        return SideEffects(places).tensors

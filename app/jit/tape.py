@@ -15,22 +15,31 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .errors import CheckFailed, NotRecordable
+from ..trees import Tree
 
 T = TypeVar("T")
 NOT_NAN = "not_nan"  # the name of the operation that `check_not_nan` records
 
+Operator = Any  # an `OpOverload`, whose schema torch does not annotate
 _aten = torch.ops.aten
+
+
+class NotRecordable(Exception):
+    """A recording of the function could not be trusted. The message says why."""
+
+
+class CheckFailed(Exception):
+    """A value is one that torch may refuse. The function must run as Python, with its checks."""
 
 
 @dataclass(frozen=True)
 class Operation:
     """One recorded call of a torch operator, with the tensors that it read and wrote."""
 
-    op: Any  # None for a check
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
+    op: Operator  # None for a check
+    args: tuple[Tree, ...]
+    kwargs: dict[str, Tree]
+    result: Tree
 
     @property
     def name(self) -> str:
@@ -106,7 +115,7 @@ def tensors_in(nested: object) -> list[Tensor]:
     return [nested] if isinstance(nested, Tensor) else []
 
 
-def map_tensors(function: Callable[[Tensor], object], nested: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], nested: Tree) -> Tree:
     """Replace each tensor in an operator's arguments or results. torch's pytrees are far slower."""
     if isinstance(nested, dict):
         return {key: map_tensors(function, part) for key, part in nested.items()}
@@ -125,7 +134,9 @@ class _Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or recording would import the compiler, which it is never under
 
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Tree = (), kwargs: Tree = None
+    ) -> Tree:
         kwargs = kwargs or {}
         if op is _aten._local_scalar_dense.default and _is_one_hots_check(args[0]):
             return op(*args)  # the `scatter` that follows refuses the same values
@@ -139,7 +150,7 @@ class _Recorder(TorchDispatchMode):
             return self._draw_one(args[0])
         return self._note(op, *args, **kwargs)
 
-    def _note(self, op: Any, *args: object, **kwargs: object) -> Any:
+    def _note(self, op: Operator, *args: object, **kwargs: object) -> Tree:
         result = op(*args, **kwargs)
         # A view shares its source's memory, so a replay has nothing to do for it.
         sources = set(map(address, tensors_in(args)))
@@ -163,7 +174,7 @@ def _is_one_hots_check(tensor: Tensor) -> bool:
     return tensor.dtype == torch.int64 and "one_hot" in frame.f_code.co_names
 
 
-def _has_shape_from_data(op: Any, args: tuple[object, ...]) -> bool:
+def _has_shape_from_data(op: Operator, args: tuple[object, ...]) -> bool:
     if op is _aten.index.Tensor:
         return any(index.dtype == torch.bool for index in tensors_in(args[1]))
     return torch.Tag.dynamic_output_shape in op.tags

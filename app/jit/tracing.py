@@ -9,9 +9,8 @@ from types import CodeType, FrameType, FunctionType
 
 from torch import Tensor, nn
 
-from ..state.code import package_of
-from ..state.users_code import home_of_globals, is_known
-from .errors import NotRecordable
+from ..state.users_code import home_of_globals, is_known, package_of
+from .tape import NotRecordable
 
 _GUARDED = ("berth", "gymnasium", "sb3_contrib", "stable_baselines3", "torch")
 # It does the same whatever the model, or is the recording's own machinery.

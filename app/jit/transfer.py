@@ -2,17 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..trees import Tree
+from ..trees import Array, Tree
 
 _ALIGNMENT = 256  # bytes, as CUDA's own allocations have
-Array = NDArray[Any]
 Call = Callable[[Sequence[Tree]], Tree]  # takes the inputs with their dicts flattened
 
 

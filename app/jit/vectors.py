@@ -1,8 +1,7 @@
 """Keep many tensors in one flat vector, and view those that lie in a row as one."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,7 +19,8 @@ def pack(tensors: Iterable[Tensor]) -> None:
 
 def split_like(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Split a flat vector into views with the shapes of `tensors`."""
-    unflatten: Any = torch._utils._unflatten_dense_tensors  # a loop over `view` takes far longer
+    # A loop over `view` takes far longer.
+    unflatten: Callable[..., Iterable[Tensor]] = torch._utils._unflatten_dense_tensors
     return list(unflatten(vector, tensors))
 
 

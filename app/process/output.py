@@ -7,7 +7,6 @@ shows that process's output until it reports that its request has been accepted.
 import contextlib
 import os
 import select
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from .. import terminal
 from ..errors import BerthError
-from .parent import describe_exit, python_command
+from .parent import describe_exit, start_process
 from .signals import handling
 
 OUTPUT = "output.log"
@@ -32,14 +31,9 @@ def start_detached(module: str, arguments: Sequence[str]) -> int:
     """
     ours, theirs = os.pipe()
     with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(
-            [*python_command(module), str(theirs), *arguments],
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[theirs],
-            start_new_session=True,
+        environ = os.environ | {"PYTHONUNBUFFERED": "1"}
+        process = start_process(
+            module, [theirs, *arguments], environ, fds=[theirs], output=output, own_session=True
         )
         os.close(theirs)
         shown, answered, folder = 0, False, b""

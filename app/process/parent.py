@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import IO, Any, BinaryIO, TypeVar
 
 from ..errors import BerthError
 from .child import CLOSING, STACK_SIGNAL, Channel, ChildError, encode
@@ -90,9 +90,26 @@ def inherited_environ(variables: Variables | None = None) -> dict[str, str]:
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def python_command(module: str) -> list[str]:
-    """Return the command that calls `main` of one of Berth's modules, with one argument taken."""
-    return [sys.executable, "-c", _START.format(module), _PACKAGE_ROOT]
+def start_process(
+    module: str,
+    arguments: Iterable[object],
+    environ: Mapping[str, str],
+    *,
+    fds: Sequence[int],
+    output: IO[bytes] | None,
+    stdin: int = subprocess.DEVNULL,
+    own_session: bool = False,
+) -> "subprocess.Popen[bytes]":
+    """Call `main` of one of Berth's modules in a fresh interpreter. Every child starts here.
+
+    Its `arguments` begin at `sys.argv[2]`. It leads a process group, or with `own_session` also
+    leaves the terminal.
+    """
+    command = [sys.executable, "-c", _START.format(module), _PACKAGE_ROOT, *map(str, arguments)]
+    apart: dict[str, Any] = {"start_new_session": True} if own_session else _OWN_GROUP
+    return subprocess.Popen(
+        command, env=environ, stdin=stdin, stdout=output, stderr=output, pass_fds=fds, **apart
+    )
 
 
 def call_in_child(function: Callable[..., T], *arguments: object, variables: Variables) -> T | None:
@@ -136,14 +153,12 @@ class Child:
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `kill`)
         theirs = (their_read, their_write, their_lifeline, os.dup(self._stacks.fileno()))
         self.channel = Channel(our_read, our_write)
-        self._process = subprocess.Popen(
-            [*python_command("process.child"), *map(str, theirs), f"berth {name}"],
-            env=inherited_environ(variables),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=(*theirs, *fds, *_kept_open),
-            **_OWN_GROUP,
+        self._process = start_process(
+            "process.child",
+            [*theirs, f"berth {name}"],
+            inherited_environ(variables),
+            fds=(*theirs, *fds, *_kept_open),
+            output=output,
         )
         self.pid = self._process.pid
         self._killed = False

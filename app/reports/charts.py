@@ -12,7 +12,7 @@ import numpy as np
 
 from .groups import Group, Section
 from .intervals import Floats
-from .run import Run
+from .run import ReportedRun
 from .scoring import SECONDS
 
 COLOURED = 8  # groups; the next ones are drawn faintly, and the rest not at all
@@ -114,7 +114,7 @@ class Bar:
 
     x: float
     width: float
-    run: Run
+    run: ReportedRun
     section: int
     group: int
 
@@ -130,7 +130,9 @@ class Timeline:
 
 def timeline(sections: list[Section]) -> Timeline | None:
     """Lay out a lane of bars for each device, or return None if no run has recorded one."""
-    held: dict[tuple[str, str], list[tuple[float, float, Run, int, int]]] = defaultdict(list)
+    held: dict[tuple[str, str], list[tuple[float, float, ReportedRun, int, int]]] = defaultdict(
+        list
+    )
     for s, section in enumerate(sections):
         for g, group in enumerate(section.groups):
             for run in group.runs:

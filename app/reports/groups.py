@@ -8,7 +8,7 @@ import numpy as np
 
 from .intervals import Floats
 from .labels import differing, labels
-from .run import Run, lost_share, note_on, seeds_of, tally
+from .run import ReportedRun, lost_share, note_on, seeds_of, tally
 from .scoring import SUCCESS_RATES, VALUES, Scoring
 from .settings import Settings
 from .statistics import band, interquartile_mean, interval, mean
@@ -16,14 +16,14 @@ from .statistics import band, interquartile_mean, interval, mean
 POINTS = 80  # of a curve that is drawn
 _BAND_RESAMPLES = 500
 
-Pooled = Sequence[tuple[Settings, list[Run]]]
+Pooled = Sequence[tuple[Settings, list[ReportedRun]]]
 
 
 @dataclass(eq=False)
 class Group:
     """Runs that differ only in their seed, with statistics in which a failed one scores `worst`."""
 
-    runs: list[Run]
+    runs: list[ReportedRun]
     settings: Settings
     scoring: Scoring
     worst: float | None  # None if no run on its env has a score

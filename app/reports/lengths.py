@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .run import Run, listed
+from .run import ReportedRun, listed
 from .settings import defining, spelt
 
 _TOTAL = "total_timesteps"
 _FAILED_EXTENSION = re.compile(r"Training on to ([\d,]+) steps failed")  # as run.json's error says
 
 
-def correct_totals(runs: Sequence[Run], notices: list[str]) -> None:
+def correct_totals(runs: Sequence[ReportedRun], notices: list[str]) -> None:
     """Give each finished run the total that it finished. Its config may ask for more by now."""
     behind = []
     for run in runs:
@@ -29,7 +29,7 @@ def correct_totals(runs: Sequence[Run], notices: list[str]) -> None:
         )
 
 
-def failed_extensions(runs: Sequence[Run]) -> list[Run]:
+def failed_extensions(runs: Sequence[ReportedRun]) -> list[ReportedRun]:
     """Return a failed run for each that failed to train on as others did, and stayed finished."""
     attempts = []
     for run in runs:
@@ -44,7 +44,7 @@ def failed_extensions(runs: Sequence[Run]) -> list[Run]:
     return attempts
 
 
-def by_length(runs: Sequence[Run]) -> dict[int | None, list[Run]]:
+def by_length(runs: Sequence[ReportedRun]) -> dict[int | None, list[ReportedRun]]:
     """Split runs of one config by their timesteps. None has the longest, and the unfinished."""
     lengths = {run: _length(run) for run in runs}
     longest = max((length for length in lengths.values() if length is not None), default=None)
@@ -54,7 +54,7 @@ def by_length(runs: Sequence[Run]) -> dict[int | None, list[Run]]:
     return parts
 
 
-def _length(run: Run) -> int | None:
+def _length(run: ReportedRun) -> int | None:
     trained = run.record.get("timesteps")
     if run.outcome not in ("finished", "unscored") or not isinstance(trained, int):
         return None
@@ -63,7 +63,7 @@ def _length(run: Run) -> int | None:
     return trained
 
 
-def _ends_with_an_episode(run: Run) -> bool:
+def _ends_with_an_episode(run: ReportedRun) -> bool:
     """Such runs pass their total by as many steps as their last episodes happen to take."""
     by_episode = "episode" in str(run.settings.get("algo.train_freq")).lower()
     return by_episode or run.settings.get("algo.name") == "ars"

@@ -21,7 +21,7 @@ from ..config.zoo import read_preset
 from ..errors import RequestError
 from .groups import Group
 from .labels import labels
-from .run import Run, note_on
+from .run import ReportedRun, note_on
 from .settings import CODE, ENVS, TRAINED, Settings, defining, flat, spelt_if_absent
 
 # These say what the env is, unless they were varied on one.
@@ -37,7 +37,7 @@ class Method:
     label: str = ""
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[ReportedRun]:
         """Its runs on all envs."""
         return [run for group in self.groups.values() for run in group.runs]
 

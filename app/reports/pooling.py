@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 
 from ..runs.code_version import CodeVersion, code_history
 from .lengths import by_length, correct_totals, failed_extensions
-from .run import Run, listed
+from .run import ReportedRun, listed
 from .settings import CODE, ENVS, TRAINED, Settings, defining, spelt
 
 _SHOWN_DIGITS = 8
 
 
-def pool(runs: Sequence[Run], merge: bool, notices: list[str]) -> list[tuple[Settings, list[Run]]]:
+def pool(
+    runs: Sequence[ReportedRun], merge: bool, notices: list[str]
+) -> list[tuple[Settings, list[ReportedRun]]]:
     """Group the runs by their settings, code and length, and mark those that repeat a seed."""
     correct_totals(runs, notices)
     runs = [*runs, *failed_extensions(runs)]
@@ -53,8 +55,8 @@ def _merging(merge: bool) -> str:
 
 
 def _by_settings(
-    runs: Sequence[Run], merge: bool, notices: list[str]
-) -> list[tuple[Settings, list[Run]]]:
+    runs: Sequence[ReportedRun], merge: bool, notices: list[str]
+) -> list[tuple[Settings, list[ReportedRun]]]:
     versions = _versions(runs)
     names = {name for name in versions.values() if name}
     pools = {run.settings.get("vecenv.name") == "envpool" for run in runs}
@@ -63,7 +65,7 @@ def _by_settings(
         causes = [f"{count} versions of your code"] if len(names) > 1 else []
         causes += ["both EnvPool's and Gymnasium's envs"] if len(pools) > 1 else []
         notices.append(f"These runs used {' and '.join(causes)}. {_merging(merge)}.")
-    groups: dict[frozenset[tuple[str, str]], list[Run]] = defaultdict(list)
+    groups: dict[frozenset[tuple[str, str]], list[ReportedRun]] = defaultdict(list)
     first_code: dict[frozenset[tuple[str, str]], str] = {}
     for run in sorted(runs, key=lambda run: not versions[run]):
         settings = defining(run.settings)
@@ -78,7 +80,7 @@ def _by_settings(
     return [(dict(sorted(key)), group) for key, group in groups.items()]
 
 
-def _versions(runs: Sequence[Run]) -> dict[Run, str]:
+def _versions(runs: Sequence[ReportedRun]) -> dict[ReportedRun, str]:
     """Name the code that trained each run, and scored it: by its hash, or else its commit."""
     histories = {run: code_history(run.record) for run in runs}
     known = _Versions([version for history in histories.values() for version in history])
@@ -93,8 +95,8 @@ def _versions(runs: Sequence[Run]) -> dict[Run, str]:
 
 
 def _with_evaluators(
-    names: Mapping[Run, str], histories: Mapping[Run, Sequence[CodeVersion]]
-) -> dict[Run, str]:
+    names: Mapping[ReportedRun, str], histories: Mapping[ReportedRun, Sequence[CodeVersion]]
+) -> dict[ReportedRun, str]:
     """Add the code that scored each run. One that has no score stays with its other seeds."""
     longer = {}
     of_the_seeds: dict[Hashable, str] = {}
@@ -159,10 +161,10 @@ class _Versions:
         return f"commit-{version.git_commit[:_SHOWN_DIGITS]}" if version.git_commit else "unknown"
 
 
-def _mark_reruns(runs: Sequence[Run]) -> None:
+def _mark_reruns(runs: Sequence[ReportedRun]) -> None:
     """Count each seed once. Its failure stands until another run of that seed has a score."""
 
-    def precedence(run: Run) -> tuple[bool, bool, bool]:
+    def precedence(run: ReportedRun) -> tuple[bool, bool, bool]:
         return not run.counts, not run.failed, not run.lost
 
     for same in _by_seed(runs):
@@ -171,14 +173,14 @@ def _mark_reruns(runs: Sequence[Run]) -> None:
             run.rerun = not run.counts
 
 
-def _mark_duplicates(runs: Sequence[Run]) -> None:
+def _mark_duplicates(runs: Sequence[ReportedRun]) -> None:
     """Of the scored runs with one seed, only the one that was started first counts."""
     for same in _by_seed([run for run in runs if run.counts]):
         for run in same[1:]:
             run.status = "duplicate"
 
 
-def _by_seed(runs: Sequence[Run]) -> list[list[Run]]:
+def _by_seed(runs: Sequence[ReportedRun]) -> list[list[ReportedRun]]:
     """The runs of each seed, in the order in which they were started."""
     found = defaultdict(list)
     for run in sorted(runs, key=lambda run: str(run.record.get("started"))):
@@ -187,5 +189,5 @@ def _by_seed(runs: Sequence[Run]) -> list[list[Run]]:
     return list(found.values())
 
 
-def _seed(run: Run) -> str:
+def _seed(run: ReportedRun) -> str:
     return spelt("seed", run.settings.get("seed"))

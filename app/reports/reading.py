@@ -18,14 +18,14 @@ from ..runs.evaluations import Evaluation, read_evaluations
 from ..runs.metrics import CAPPED, EVAL_RETURN, TRAIN_RETURN
 from ..runs.run_status import find_runs_and_sweeps
 from .history import History, Row
-from .run import Run, listed
+from .run import ReportedRun, listed
 from .scoring import SUCCESS_RATES, Scoring
 from .settings import flat, written
 
 _RECORDED = {EVAL_RETURN: "eval_return", TRAIN_RETURN: "train_return"}
 
 
-def find_runs(folders: Sequence[Path], scoring: Scoring, notices: list[str]) -> list[Run]:
+def find_runs(folders: Sequence[Path], scoring: Scoring, notices: list[str]) -> list[ReportedRun]:
     """Read and score every run under the folders, sweeps' jobs included, each once."""
     found: dict[Path, dict[str, Any]] = {}
     for top in folders:
@@ -56,7 +56,7 @@ def find_runs(folders: Sequence[Path], scoring: Scoring, notices: list[str]) -> 
     return runs
 
 
-def _read(folder: Path, name: str, entry: dict[str, Any], scoring: Scoring) -> Run:
+def _read(folder: Path, name: str, entry: dict[str, Any], scoring: Scoring) -> ReportedRun:
     config = entry.get("config") or {}
     with contextlib.suppress(BerthError):
         config = Checkpoints(folder).read_config() or config or read_hydras_copy(folder) or {}
@@ -66,7 +66,7 @@ def _read(folder: Path, name: str, entry: dict[str, Any], scoring: Scoring) -> R
     record = entry["record"]
     evaluated = record.get("eval_return") is not None or history.latest(EVAL_RETURN)
     own_return = EVAL_RETURN if evaluated else TRAIN_RETURN
-    run = Run(
+    run = ReportedRun(
         folder=entry["folder"],
         name=name,
         status=str(entry["status"]),
@@ -104,7 +104,7 @@ def _last(metric: str, history: History, entry: Mapping[str, Any]) -> Row:
     return row
 
 
-def _best(run: Run, history: History, scoring: Scoring) -> Row:
+def _best(run: ReportedRun, history: History, scoring: Scoring) -> Row:
     row = history.best(run.metric, scoring.sign)
     # best/ may be from an evaluation whose row a resume has dropped.
     recorded = _finite(run.record.get("best_return"))
@@ -133,7 +133,7 @@ def _success_rate_at(row: Row, history: History) -> float | None:
     return float(np.interp(row["timesteps"], *np.array(points).T))
 
 
-def _score(run: Run, metrics: Mapping[str, float], last_return: float | None) -> None:
+def _score(run: ReportedRun, metrics: Mapping[str, float], last_return: float | None) -> None:
     """Score a run from one row or evaluation, unless it has diverged."""
     score = metrics.get(run.metric)
     for value in (score, last_return):
@@ -152,7 +152,7 @@ def _finite(value: object) -> float | None:
     return None
 
 
-def _score_on_unseen_episodes(runs: Sequence[Run], scoring: Scoring) -> str:
+def _score_on_unseen_episodes(runs: Sequence[ReportedRun], scoring: Scoring) -> str:
     """Take the scores that `berth evaluate` kept, as it was last given. Returns a notice."""
     kept = {run: [e for e in read_evaluations(Path(run.folder)) if e.unseen] for run in runs}
     if not (everything := [evaluation for each in kept.values() for evaluation in each]):

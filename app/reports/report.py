@@ -16,7 +16,7 @@ from .intervals import Floats
 from .methods import Method, find_methods
 from .pooling import pool
 from .reading import find_runs
-from .run import Run, listed, note_on
+from .run import ReportedRun, listed, note_on
 from .scoring import AXES, Scoring, metric_name
 from .settings import as_seen
 
@@ -114,7 +114,7 @@ def make_report(
     return Report(scoring, found, aggregate, shown, notices, names)
 
 
-def _notices(runs: Sequence[Run]) -> list[str]:
+def _notices(runs: Sequence[ReportedRun]) -> list[str]:
     said = []
     if failed := [run for run in runs if run.failed]:
         said.append(
@@ -172,7 +172,7 @@ def _group(group: Group) -> dict[str, Any]:
     }
 
 
-def _run(run: Run) -> dict[str, Any]:
+def _run(run: ReportedRun) -> dict[str, Any]:
     return {
         "folder": run.folder,
         "seed": run.settings.get("seed"),
@@ -184,7 +184,7 @@ def _run(run: Run) -> dict[str, Any]:
     }
 
 
-def _caveats(runs: Sequence[Run]) -> dict[str, Any]:
+def _caveats(runs: Sequence[ReportedRun]) -> dict[str, Any]:
     return {
         "failed": sum(run.failed for run in runs),
         "capped_episodes": sum(run.capped_episodes for run in runs if run.counts),

@@ -11,7 +11,7 @@ from .scoring import SECONDS
 
 
 @dataclass(eq=False)
-class Run:
+class ReportedRun:
     """A run's status, settings, score and learning curves."""
 
     folder: str
@@ -63,18 +63,18 @@ class Run:
         return max((float(curve[SECONDS, -1]) for curve in self.curves.values()), default=None)
 
 
-def seeds_of(runs: Iterable[Run]) -> list[Run]:
+def seeds_of(runs: Iterable[ReportedRun]) -> list[ReportedRun]:
     """Leave out the runs whose seeds others stand for."""
     return [run for run in runs if not run.rerun and run.status != "duplicate"]
 
 
-def lost_share(runs: Iterable[Run]) -> float:
+def lost_share(runs: Iterable[ReportedRun]) -> float:
     """Return the share of the seeds that have ended without a score. It is ranked by first."""
     seeds = seeds_of(runs)
     return sum(run.lost for run in seeds) / max(1, len(seeds))
 
 
-def note_on(runs: Iterable[Run]) -> str:
+def note_on(runs: Iterable[ReportedRun]) -> str:
     """Say what these runs' statistics must not be shown without, as in "1 of 3 failed"."""
     seeds = seeds_of(runs)
     counts: Counter[str] = Counter()
@@ -91,13 +91,13 @@ def note_on(runs: Iterable[Run]) -> str:
     return ", ".join(notes)
 
 
-def tally(runs: Iterable[Run]) -> str:
+def tally(runs: Iterable[ReportedRun]) -> str:
     """Count the runs by outcome, as in "3 finished, 1 failed"."""
     counts = Counter(run.outcome for run in runs)
     return ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
 
 
-def listed(runs: Sequence[Run]) -> str:
+def listed(runs: Sequence[ReportedRun]) -> str:
     """Name a few runs, and count the rest."""
     more = f" and {len(runs) - 5:,} more" if len(runs) > 5 else ""
     return f"run{'s' if len(runs) > 1 else ''} {', '.join(run.name for run in runs[:5])}{more}"

@@ -10,7 +10,7 @@ from .aggregate import STATISTICS, Estimate
 from .groups import Group, Section
 from .labels import noted
 from .report import Report
-from .run import Run
+from .run import ReportedRun
 
 _SHOWN = 20
 _NO_INTERVAL = (None, None)
@@ -114,7 +114,7 @@ def as_csv(sections: list[Section]) -> str:
     return text.getvalue()
 
 
-def _run_note(run: Run) -> str:
+def _run_note(run: ReportedRun) -> str:
     notes = []
     if run.outcome != run.status:
         notes.append(run.outcome)
@@ -147,7 +147,7 @@ def curves_as_csv(report: Report) -> str:
     return text.getvalue()
 
 
-def _points(group: Group, run: Run) -> Iterator[list[object]]:
+def _points(group: Group, run: ReportedRun) -> Iterator[list[object]]:
     whose = group.env, group.label, run.name, run.settings.get("seed")
     for metric, curve in run.curves.items():
         names = list(map(_cell, (*whose, metric)))

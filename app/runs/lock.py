@@ -6,6 +6,7 @@ who the writer is, so it is never half written and needs no room on the disk.
 
 A writer is told to stop by a file that is named after its heartbeat. It then signals itself, so the
 request works from any machine or container, and can never reach another process.
+A sweep's launcher is told to stop one job in the same way.
 """
 
 import contextlib
@@ -59,10 +60,19 @@ class Heartbeat:
         """Whether its process can be looked up from here."""
         return self.on_this_machine and self.namespace == _pid_namespace()
 
-    @property
-    def stop_request(self) -> Path:
-        """The file that tells its process to save and stop."""
-        return self.path.with_name(f".stop{self.path.name.removeprefix('.writer')}")
+    def stop_request(self, job: int | str | None = None) -> Path:
+        """Return the file that tells its process to save and stop, or to stop one of its jobs."""
+        name = f".stop{self.path.name.removeprefix('.writer')}"
+        return self.path.with_name(name if job is None else f"{name}.{job}")
+
+    def take_job_stops(self) -> list[int]:
+        """Remove the requests to stop one of its jobs, and return the jobs' numbers."""
+        numbers = []
+        with contextlib.suppress(OSError, ValueError):
+            for request in self.path.parent.glob(self.stop_request("[0-9]*").name):
+                request.unlink()
+                numbers.append(int(request.suffix[1:]))
+        return numbers
 
     def process(self) -> psutil.Process | None:
         """Return its process, if that can be seen to have the folder's lock open."""
@@ -178,7 +188,8 @@ def _take_over(writer: Heartbeat, has_flock: bool) -> None:
 def _remove(writer: Heartbeat) -> None:
     with contextlib.suppress(OSError):
         writer.path.unlink()
-        writer.stop_request.unlink()
+        writer.take_job_stops()
+        writer.stop_request().unlink()
 
 
 def _refusal(folder: Path) -> RequestError:
@@ -189,6 +200,13 @@ def heartbeats(folder: Path) -> list[Heartbeat]:
     """List the heartbeats in the folder, of live writers and of killed ones."""
     names = filter(None, map(_HEARTBEAT_NAME.fullmatch, os.listdir(folder)))
     return [Heartbeat(folder / name[0], name[1], int(name[2]), int(name[3])) for name in names]
+
+
+def take_job_stops(folder: Path) -> list[int]:
+    """Return the jobs that the folder's writer has been asked to stop since the last call."""
+    with contextlib.suppress(OSError):
+        return [job for writer in heartbeats(folder) for job in writer.take_job_stops()]
+    return []
 
 
 @contextlib.contextmanager
@@ -219,7 +237,7 @@ def _beat(where_now: Callable[[], Heartbeat], ended: threading.Event) -> None:
     while not ended.wait(min(_LISTEN_SECONDS, BEAT_SECONDS)):
         own = where_now()
         path = own.path
-        if not told and os.path.exists(own.stop_request):
+        if not told and os.path.exists(own.stop_request()):
             told = True
             asked_to_stop.set()
             os.kill(own.pid, signal.SIGTERM)

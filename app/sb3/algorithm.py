@@ -232,14 +232,15 @@ def synchronise(model: BaseAlgorithm) -> None:
 
 def _usual_backend(engine: Engine) -> Backend:
     """Choose as the planner does for `engine.backend=auto`, but from the model itself."""
-    model, modules = engine.model, list(engine.model.policy.modules())
+    model = engine.model
+    modules = list(model.policy.modules())
     try:
-        own_modules = engine.inspect().why_not_flat is not None
+        why_not_flat = engine.inspect().why_not_flat
     except AttributeError:  # the engine will say what the policy lacks
         return Backend()
     has_images = any(isinstance(module, nn.Conv2d) for module in modules)
     mlp = not (has_images or isinstance(model.observation_space, spaces.Dict))
     widest = max((m.out_features for m in modules if isinstance(m, nn.Linear)), default=0)
     batch = getattr(model, "batch_size", None) or model.n_steps * model.n_envs
-    obstacle = against_tape(model.device.type != "cpu", own_modules, mlp, batch * widest)
+    obstacle = against_tape(model.device.type != "cpu", why_not_flat, mlp, batch * widest)
     return Backend("eager" if obstacle else "tape")

@@ -14,10 +14,10 @@ from stable_baselines3.common import type_aliases as samples
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
-from ..jit.transfer import Array, as_tensor, to_host, to_numpy_copy
+from ..jit.transfer import as_tensor, to_host, to_numpy_copy
 from ..learn.actor_critic import COLUMNS
 from ..learn.storage import NumpyRng, Replay, Rollout, TorchRng
-from ..trees import Tree, tree_map
+from ..trees import Array, Tree, tree_map
 from .device_envs import DeviceEnvs
 from .lazy import Movable, as_movable
 

@@ -27,8 +27,8 @@ from ..config.schema import POLICY_KINDS, Config, PolicyConfig
 from ..devices.device_plan import ProcessPlan
 from ..devices.learner_setup import LearnerSetup
 from ..errors import RequestError
-from ..jit.lowering import blas_pools
 from ..jit.program import Backend
+from ..jit.replay import blas_pools
 from ..process.parent import inherited_environ
 from ..state.users_code import home_of, is_known
 from .algorithm import FastAlgorithm, engine_of

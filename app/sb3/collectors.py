@@ -311,14 +311,17 @@ class ReplayCollector(_Collector):
 
     def act(self, observations: Tree, index: int) -> tuple[Row, Tree]:
         model = self._model
+        envs = self._envs
         learning_starts = self._locals["learning_starts"]
         if model.use_sde:
             self._reset_noise(model.actor, index)
-        if isinstance(self._envs, DeviceEnvs):
-            actions, scaled = self._engine.explore_on_device(self._envs, learning_starts)
+        if not isinstance(envs, DeviceEnvs):
+            actions, scaled = model._sample_action(learning_starts, self._noise, self._env.num_envs)
+        elif self._stores:
+            actions, scaled = self._engine.explore_on_device(envs, learning_starts)
         else:
-            n_envs = self._env.num_envs
-            actions, scaled = model._sample_action(learning_starts, self._noise, n_envs)
+            sampled = model._sample_action(learning_starts, self._noise, self._env.num_envs)
+            actions, scaled = envs.upload(sampled)
         self._actions = {"actions": actions, "buffer_actions": scaled}
         return self._actions, actions
 
@@ -332,6 +335,10 @@ class ReplayCollector(_Collector):
         model = self._model
         envs = self._envs
         actions = row["buffer_actions"]
+        if isinstance(envs, DeviceEnvs) and not (self._stores and self._engine.is_still_stock()):
+            self._stores = False  # and after this rollout the data leaves the device
+            step = envs.on_host(step)
+            actions = to_host(actions)
         if not self._stores:
             results = step.observations, step.rewards, step.dones, step.info
             model._store_transition(self._buffer, actions, *results)

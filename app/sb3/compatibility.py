@@ -1,6 +1,6 @@
 """Check that an algorithm and a policy fit an env's spaces."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -105,7 +105,7 @@ def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> Re
     for path, part in parts(observations):
         which = describe("observation", path, part)
         try:
-            networks.add_module(path[0], None)
+            networks.add_module(cast(str, path[0]), None)
         except (KeyError, TypeError):
             return Refusal(f"{which}, and torch cannot name a network after that key")
         if is_image_space(part, normalized_image=scaled) and is_too_small_for_cnn(part):

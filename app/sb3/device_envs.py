@@ -20,12 +20,12 @@ from ..envs.failures import Phase
 from ..envs.infos import Info, split_by_env
 from ..envs.own_settings import OWN_SETTINGS
 from ..envs.vector import on_host
-from ..jit.transfer import Array, as_tensor, to_host, to_numpy_copy
+from ..jit.transfer import as_tensor, to_host, to_numpy_copy
 from ..learn.collect import Row, Step
 from ..learn.storage import with_rows
 from ..simulators.torch_envs import GymnasiumSimulator
 from ..simulators.vector import plain_info
-from ..trees import Tree, tree_leaves, tree_map
+from ..trees import Array, Tree, tree_leaves, tree_map
 from .device_episodes import DeviceEpisodes
 from .device_normalizer import DeviceNormalizer
 from .host_envs import FINAL, STEP_LOCALS, TIMEOUT, as_step
@@ -136,6 +136,13 @@ class DeviceEnvs:
         callback.locals.update(names)
         callback.locals.offer((*STEP_LOCALS, *arrays), show)
 
+    def on_host(self, step: Step) -> Step:
+        """Return the latest step as a `VecEnv` would have, for SB3's own code to store."""
+        results = self._as_locals(step).values()
+        if self._vec_normalize is not None and self._raw_step:
+            self._vec_normalize.old_obs = tree_map(to_numpy_copy, self._raw_step.observations)
+        return as_step(*results)
+
     def fetch(self, value: Tree) -> Tensor:
         """Return an array or a tensor as the kind that these envs take."""
         return as_tensor(value)
@@ -227,22 +234,22 @@ class DeviceEnvs:
             if dones[index]:
                 if isinstance(final_info, dict) and final_info:
                     infos[index] = dict(final_info)
-                infos[index] |= {FINAL: copy_of(finals, index), "episode": episodes[index]}
+                infos[index] |= {FINAL: copy_of(finals, index), "episode": episodes.get(index)}
             infos[index][TIMEOUT] = timeout
         observations = tree_map(to_numpy_copy, step.observations)
         values = observations, to_numpy_copy(step.rewards), dones, infos
         return dict(zip(STEP_LOCALS, values, strict=True))
 
-    def _edited(self, step: Step, on_host: Step) -> Step:
+    def _edited(self, step: Step, edited: Step) -> Step:
         """Upload a step that a callback has had. Final observations that it left alone stay."""
-        timeouts = np.zeros(len(on_host.dones), bool)
+        timeouts = np.zeros(len(edited.dones), bool)
         finals = step.final_observations
-        if on_host.timeouts is not None:
-            rows = on_host.final_observations
-            timeouts = on_host.timeouts & [row is not None for row in rows]
+        if edited.timeouts is not None:
+            rows = edited.final_observations
+            timeouts = edited.timeouts & [row is not None for row in rows]
             if not all(map(_is_same, rows, self._shown_finals)):
-                finals = self._upload_finals(with_rows(on_host.observations, rows))
-        observations, rewards, dones = self.upload(on_host[:3])
+                finals = self._upload_finals(with_rows(edited.observations, rows))
+        observations, rewards, dones = self.upload(edited[:3])
         return Step(observations, rewards, dones, self.upload(timeouts), finals, step.info)
 
     def _upload_finals(self, finals: Tree) -> Tree:

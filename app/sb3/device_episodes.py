@@ -11,9 +11,9 @@ from ..envs.batched import NO_LAST_OBSERVATION, BatchedEnvs
 from ..envs.failures import EnvFailed, Phase
 from ..envs.infos import INFO, SUCCESS, Info
 from ..errors import RequestError
-from ..jit.transfer import Array, to_host
+from ..jit.transfer import to_host
 from ..learn.collect import Step
-from ..trees import Tree, tree_leaves
+from ..trees import Array, Tree, tree_leaves
 
 
 class DeviceEpisodes:

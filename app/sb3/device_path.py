@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from ..envs.batched import BatchedEnvs
 from ..envs.spaces import Space, parts
 from ..jit.patches import first_patch, names_behind
-from ..state.layers import layers_of
+from ..state.wrappers import layers_of
 from .buffers import MovableBuffer
 from .device_envs import DeviceEnvs
 from .device_normalizer import MovableVecNormalize
@@ -26,7 +26,7 @@ def move_to_device(engine: Engine, group: BatchedEnvs, info_keys: tuple[str, ...
     model = engine.model
     if why := group.why_not_tensors():
         return why
-    if group.device.type != model.device.type:
+    if group.device and group.device.type != model.device.type:
         return f"the envs are on {group.device}, and the learner on {model.device}"
     for wrapper in layers_of(model.env, "venv")[:-1]:
         if type(wrapper) is not MovableVecNormalize:

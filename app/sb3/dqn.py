@@ -9,11 +9,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import Tensor
 
-from ..jit.transfer import Array, rows_to_host
+from ..jit.transfer import rows_to_host
 from ..learn import dqn
 from ..learn.critics import Batch
 from ..learn.steps import GradientStep
-from ..trees import Tree
+from ..trees import Array, Tree
 from .algorithm import DeviceChecked, FastOffPolicy
 from .extra_loss import LossMethod, adds_nothing
 from .off_policy import OffPolicyEngine, stand_ins_with

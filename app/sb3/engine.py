@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch import nn
 from torch.optim import Optimizer
 
-from ..jit.guards import Place
+from ..jit.guards import Attribute
 from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer
 from ..jit.program import Backend
 from ..learn.steps import GradientStep
@@ -174,7 +174,7 @@ class Engine(GuardedEngine):
             self.validate()
 
 
-def noise_of(owner: nn.Module) -> list[Place]:
+def noise_of(owner: nn.Module) -> list[Attribute]:
     """List where gSDE keeps its matrices, which are drawn anew every few steps."""
     distribution = vars(owner).get("action_dist")
     names = ("exploration_mat", "exploration_matrices")

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
+from ..state.users_code import home_of, is_known
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -46,7 +47,7 @@ class LossMethod:
 
 def warn_of_unused(model: Any, methods: Sequence[LossMethod]) -> None:
     """Warn of a method that is named as a loss method, and that nothing will call."""
-    if not getattr(model.train, "__module__", "").startswith("berth."):
+    if not is_known(home_of(model.train)):
         return  # a `train` of the user's may call it
     called = [method.name for method in methods if attrgetter(method.optimizer)(model) is not None]
     for name in _NAMES:

@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from ..envs.infos import Info
-from ..jit.transfer import Array, to_host
+from ..jit.transfer import to_host
 from ..learn.collect import Row, Step
-from ..trees import Tree
+from ..trees import Array, Tree
 
 FINAL = "terminal_observation"
 TIMEOUT = "TimeLimit.truncated"

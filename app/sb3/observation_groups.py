@@ -16,7 +16,7 @@ from torch import nn
 
 from ..config.schema import PolicyConfig
 from ..errors import RequestError, suggest
-from ..jit.gradient_mask import GradientMask
+from ..jit.optimizer import GradientMask
 
 log = logging.getLogger(__name__)
 

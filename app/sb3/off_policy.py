@@ -14,9 +14,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from ..jit.tape import check_not_nan
-from ..jit.transfer import Array, as_tensor, to_host
+from ..jit.transfer import as_tensor, to_host
 from ..learn.critics import Target
-from ..trees import Tree, tree_leaves, tree_map
+from ..trees import Array, Tree, tree_leaves, tree_map
 from .buffers import is_on_device, replay_of
 from .device_envs import DeviceEnvs
 from .engine import Engine, noise_of
@@ -53,6 +53,13 @@ class OffPolicyEngine(Engine):
             return False
         is_plain = stock_class_of(buffer) in (ReplayBuffer, DictReplayBuffer)
         return is_plain and not buffer.optimize_memory_usage
+
+    def is_still_stock(self) -> bool:
+        """After a callback, say whether the methods that sample and store a step are SB3's own."""
+        if not self.reach.anywhere:
+            return True
+        self._acts_fast()
+        return self.support.has_stock_buffer and not self.support.why_not_own_steps
 
     def act_to_collect(self) -> Array | None:
         """Return the actions for the model's latest observations, or None if SB3's code must."""
@@ -114,7 +121,7 @@ class OffPolicyEngine(Engine):
         self.act = self.jit.program(acting, self._acting, input_attributes=noise_of(actor))
 
     def _acts_fast(self) -> bool:
-        if self.reach.anywhere and self.is_flat:
+        if self.reach.anywhere and (self.is_flat or self.device_envs):
             self.set_mode(training=False)  # as `predict` does, whatever a callback has left
             self.check(updating=False)
         return self.is_flat and self.support.has_stock_predict

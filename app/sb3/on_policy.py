@@ -11,13 +11,11 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
-from ..jit.errors import CheckFailed
-from ..jit.tape import check_not_nan
-from ..jit.transfer import Array
+from ..jit.tape import CheckFailed, check_not_nan
 from ..learn.actor_critic import COLUMNS, act, evaluate
 from ..learn.collect import Row
 from ..learn.steps import GradientStep, Loss
-from ..trees import Tree, tree_map
+from ..trees import Array, Tree, tree_map
 from .buffers import as_rollout_samples, rollout_of
 from .engine import Engine, noise_of
 from .lazy import stock_class_of

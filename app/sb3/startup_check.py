@@ -21,9 +21,8 @@ from ..envs.arrays import Space
 from ..errors import describe
 from ..jit.program import Backend
 from ..jit.rng import separate_rng
-from ..jit.transfer import Array
 from ..state.users_code import SB3
-from ..trees import Tree
+from ..trees import Array, Tree
 from .engine import Engine
 
 # The versions on which the test suite holds the CPU's back ends to SB3.

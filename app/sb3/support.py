@@ -23,14 +23,12 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ..jit.gradient_mask import GradientMask
 from ..jit.guards import Guards, same_objects, same_value
-from ..jit.optimizer import UNSUPPORTED, kind_of, parameters_of
+from ..jit.optimizer import UNSUPPORTED, GradientMask, kind_of, parameters_of
 from ..jit.patches import Name, first_patch, names_behind
 from ..jit.tracing import Trace
 from ..jit.vectors import overlap
-from ..state.code import package_of
-from ..state.users_code import SB3, find_users_code, home_of, is_known, own_methods
+from ..state.users_code import SB3, find_users_code, home_of, is_known, own_methods, package_of
 from .lazy import stock_class_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

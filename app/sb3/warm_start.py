@@ -15,6 +15,7 @@ from ..envs.interface import Interface
 from ..errors import RequestError, describe
 from ..models.normalizers import Normalizer
 from ..runs.sb3_file import WARM_START_NORMALIZER, is_policy_alone, stored_interface
+from ..state.users_code import SB3
 from .build import algorithm_class
 from .loading import completed, read_policy_alone
 
@@ -67,7 +68,7 @@ class WarmStart:
         """Return `config` with the model's network architecture, but its own `_TRAINING_KEYS`."""
         policy = self.policy_class
         aliases = algorithm_class(config).policy_aliases
-        stock = next(c for c in policy.mro() if c.__module__.startswith(("stable_b", "sb3_")))
+        stock = next(c for c in policy.mro() if c.__module__.startswith(SB3))
         alias = next((name for name, known in aliases.items() if known is stock), None)
         if alias is None:
             raise RequestError(

@@ -17,11 +17,11 @@ from torch.utils.dlpack import from_dlpack
 
 from ..devices.gpu import MASK
 from ..errors import RequestError
-from ..state.layers import layers_of
+from ..state.wrappers import layers_of
 from .base import Simulator
 
 _EPISODE_STEPS = 1000  # Brax's default
-# Brax's and Playground's wrappers for what `JaxSimulator` does itself.
+# Brax's and Playground's wrappers for what `JaxEnv` does itself.
 _TRAINING_WRAPPERS = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
 
 
@@ -49,7 +49,7 @@ def _without_training_wrappers(env: Any) -> Any:
     return env
 
 
-class JaxSimulator(Simulator):
+class JaxEnv(Simulator):
     """Many copies of an env with `reset(key)` and `step(state, action)`, with a time limit.
 
     An episode that ends starts again from a state that was made beforehand, since making one in

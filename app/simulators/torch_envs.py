@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import RequestError
 from ..learn.steps import Observations
-from ..state.effects import effect_of
+from ..state.wrappers import effect_of
 from .base import AGES, Simulator, flat_parts, simulator_layers
 
 _LAST = ("final_obs", "final_observation")
@@ -49,6 +49,8 @@ class GymnasiumSimulator(Simulator):
 
     mjlab, Isaac Lab and ManiSkill's vector wrapper have this shape.
     """
+
+    stored_name = "FiveValues"  # its key in a checkpoint
 
     def __init__(self, env: Any, first: Any = None) -> None:
         """`first` are its observations, if it has been reset already."""
@@ -105,7 +107,7 @@ class GymnasiumSimulator(Simulator):
         return gym.spaces.Box(low, high)
 
 
-class RslRlSimulator(Simulator):
+class RslRlEnv(Simulator):
     """A simulator that follows rsl_rl's `VecEnv`, as Genesis's examples and legged_gym do."""
 
     def __init__(self, env: Any) -> None:

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from .base import Simulator, simulator_layers
-from .torch_envs import GymnasiumSimulator, RslRlSimulator, is_maniskill
+from .torch_envs import GymnasiumSimulator, RslRlEnv, is_maniskill
 
 _OURS = ("log", "episode", "final_observation", "_final_observation", "observations", "time_outs")
 
@@ -23,11 +23,11 @@ def is_plain_gymnasium(env: Any) -> bool:
 def adapted(env: Any, num_envs: int, action_limit: float | None) -> Simulator | None:
     """Return the adapter for an object's shape, or None. The other arguments are for JAX's."""
     if hasattr(env, "action_size") and hasattr(env, "step"):
-        from .jax_envs import JaxSimulator  # JAX is there, since the env is written in it
+        from .jax_envs import JaxEnv  # JAX is there, since the env is written in it
 
-        return JaxSimulator(env, num_envs, action_limit or 1.0)
+        return JaxEnv(env, num_envs, action_limit or 1.0)
     if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
-        return RslRlSimulator(env)
+        return RslRlEnv(env)
     if hasattr(env, "step") and any(hasattr(each, "num_envs") for each in simulator_layers(env)):
         return GymnasiumSimulator(env)
     return None

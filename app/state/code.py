@@ -1,4 +1,4 @@
-"""Name classes and functions, find them again, and tell the user's code from libraries'."""
+"""Name classes and functions, find them again, and list what their code names."""
 
 import dis
 import functools
@@ -6,79 +6,12 @@ import importlib
 import inspect
 import itertools
 import sys
-import sysconfig
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
-from pathlib import PurePath
 from types import CodeType, ModuleType
 from typing import Any
-
-# Their objects keep all their state in Python attributes, arrays and tensors.
-TRANSPARENT = ("berth", "gymnasium", "networkx", "sb3_contrib", "stable_baselines3", "torch")
-# Their functions keep no state between calls.
-_STATELESS = (
-    *("PIL", "cv2", "einops", "hydra", "imageio", "jax", "numba", "numpy", "omegaconf"),
-    *("pandas", "psutil", "scipy", "shapely", "skimage", "sklearn", "typing_extensions", "yaml"),
-)
-# Training writes to their objects, and reads nothing back.
-OUTPUTS = (
-    *("_csv", "csv", "logging", "matplotlib", "pygame", "rich", "tqdm"),
-    *("mlflow", "tensorboard", "tensorboardX", "wandb"),
-)
-# The parts of Python's own library that talk to other programs.
-CONNECTIONS = (
-    *("_ctypes", "_socket", "asyncio", "ctypes", "http", "mmap", "multiprocessing"),
-    *("shelve", "socket", "sqlite3", "subprocess", "urllib", "xmlrpc"),
-)
-
-
-def package_of(module: object) -> str:
-    """Return the top-level package of a module's name."""
-    return str(module).partition(".")[0]
-
-
-def is_library(module: object) -> bool:
-    """Say whether a module is Python's own, or of a library whose behaviour Berth knows."""
-    package = package_of(module)
-    known = package in (*TRANSPARENT, *_STATELESS, *OUTPUTS)
-    return known or (package in sys.stdlib_module_names and is_installed(package))
-
-
-@functools.cache
-def is_installed(package: str) -> bool:
-    """Say whether an imported package comes with Python or from an installer."""
-    module = sys.modules.get(package)
-    places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
-    if (place := next(iter(places))) is None:
-        return package != "__main__"
-    path = PurePath(place)
-    from_installer = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return from_installer or path.is_relative_to(sysconfig.get_path("stdlib"))
-
-
-@dataclass(frozen=True)
-class Ownership:
-    """Which code is the user's: their project's, and that of the installed `packages`."""
-
-    packages: Collection[str] = ()
-
-    def owns(self, module: object) -> bool:
-        """Say whether a module, by its name, is the user's Python code."""
-        if is_library(module):
-            return False
-        file = str(getattr(sys.modules.get(str(module)), "__file__", None) or "")
-        if file.endswith((".so", ".pyd")):
-            return False
-        return package_of(module) in self.packages or not is_installed(package_of(module))
-
-    def is_outside(self, module: object) -> bool:
-        """Say whether a module may keep state where no checkpoint can see it."""
-        if is_library(module):
-            # A library that ctypes has loaded is an object, and is found as one.
-            return package_of(module) in CONNECTIONS and "ctypes" not in str(module)
-        return not self.owns(module)
 
 
 def name_of(thing: Any) -> str | None:

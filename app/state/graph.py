@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from .aliases import alias_form, aliases
-from .code import Ownership, name_of, names_in, nested_code, signature
+from .code import name_of, names_in, nested_code, signature
 from .kinds import (
     SCALARS,
     as_call,
@@ -37,6 +37,7 @@ from .kinds import (
     native_checksum,
 )
 from .unseen import cache_has_state, files_read
+from .users_code import Ownership
 
 NAMED, GLOBAL = "named ", "global "  # how the keys start of what is found again by its name
 NEW = "+"  # and of what was not there at the first walk

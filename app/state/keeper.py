@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import RequestError, describe
-from .code import Ownership, package_of
 from .graph import GLOBAL, NAMED, NEW, Graph, Node, View, anchors_of
 from .rebuild import Rebuild, is_same
+from .users_code import Ownership, package_of
 
 Saved = dict[str, Any]  # plain values and arrays, as a checkpoint holds them
 

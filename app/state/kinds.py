@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from .code import CONNECTIONS, OUTPUTS, TRANSPARENT, Ownership, package_of
+from .users_code import CONNECTIONS, OUTPUTS, TRANSPARENT, Ownership, package_of
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 # The built-in classes that an object's class may be made from, and its kind then.

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from .aliases import make_alias
-from .code import Ownership, find, find_code, signature
+from .code import find, find_code, signature
 from .graph import GLOBAL, NAMED, Node
 from .kinds import attributes_of, items_of, kind_of, native_base, set_generator_state
+from .users_code import Ownership
 
 log = logging.getLogger(__name__)
 

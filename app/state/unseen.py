@@ -9,7 +9,7 @@ from collections import Counter, defaultdict, deque
 from types import CodeType
 from typing import Any
 
-from .code import is_library, package_of
+from .users_code import is_library, package_of
 
 # They read files on behalf of whoever calls them.
 _LOADERS = ("PIL", "cv2", "imageio", "numpy", "omegaconf", "pandas", "stable_baselines3", "yaml")

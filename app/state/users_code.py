@@ -1,15 +1,35 @@
-"""Tell whether any code that an object can run is the user's: that is, of no known library."""
+"""Tell whose code something is: a known library's, another installed package's, or the user's."""
 
 import abc
 import functools
 import gc
+import importlib.util
 import io
 import logging
-from collections.abc import Iterable, Iterator
+import sys
+import sysconfig
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
 
-from .code import is_library, package_of
-
+# Their objects keep all their state in Python attributes, arrays and tensors.
+TRANSPARENT = ("berth", "gymnasium", "networkx", "sb3_contrib", "stable_baselines3", "torch")
+# Their functions keep no state between calls.
+_STATELESS = (
+    *("PIL", "cv2", "einops", "hydra", "imageio", "jax", "numba", "numpy", "omegaconf"),
+    *("pandas", "psutil", "scipy", "shapely", "skimage", "sklearn", "typing_extensions", "yaml"),
+)
+# Training writes to their objects, and reads nothing back.
+OUTPUTS = (
+    *("_csv", "csv", "logging", "matplotlib", "pygame", "rich", "tqdm"),
+    *("mlflow", "tensorboard", "tensorboardX", "wandb"),
+)
+# The parts of Python's own library that talk to other programs.
+CONNECTIONS = (
+    *("_ctypes", "_socket", "asyncio", "ctypes", "http", "mmap", "multiprocessing"),
+    *("shelve", "socket", "sqlite3", "subprocess", "urllib", "xmlrpc"),
+)
 # The engines beneath Gymnasium's standard envs.
 _ENGINES = ("Box2D", "ale_py", "glfw", "mujoco")
 _BINDINGS = ("_cython", "pybind11_builtins")
@@ -19,6 +39,62 @@ _HOLD_NO_CODE = (
     *(bool, bytes, float, int, str, type(None)),
     *(FrameType, ModuleType, io.IOBase, logging.Logger),
 )
+
+
+def package_of(module: object) -> str:
+    """Return the top-level package of a module's name."""
+    return str(module).partition(".")[0]
+
+
+def is_library(module: object) -> bool:
+    """Say whether a module is Python's own, or of a library whose behaviour Berth knows."""
+    package = package_of(module)
+    known = package in (*TRANSPARENT, *_STATELESS, *OUTPUTS)
+    return known or (package in sys.stdlib_module_names and is_installed(package))
+
+
+def is_transparent(thing: object) -> bool:
+    """Say whether an object's class is of one of the `TRANSPARENT` libraries."""
+    return package_of(type(thing).__module__) in TRANSPARENT
+
+
+@functools.cache
+def is_installed(package: str) -> bool:
+    """Say whether a package comes with Python or from an installer. It imports nothing."""
+    module = sys.modules.get(package)
+    places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
+    if module is None and package.isidentifier():
+        places = [getattr(importlib.util.find_spec(package), "origin", None)]
+    if (place := next(iter(places))) is None:
+        return package != "__main__"
+    if place in ("built-in", "frozen"):
+        return True
+    path = PurePath(place)
+    from_installer = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return from_installer or path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """Which code is the user's: their project's, and that of the installed `packages`."""
+
+    packages: Collection[str] = ()
+
+    def owns(self, module: object) -> bool:
+        """Say whether a module, by its name, is the user's Python code."""
+        if is_library(module):
+            return False
+        file = str(getattr(sys.modules.get(str(module)), "__file__", None) or "")
+        if file.endswith((".so", ".pyd")):
+            return False
+        return package_of(module) in self.packages or not is_installed(package_of(module))
+
+    def is_outside(self, module: object) -> bool:
+        """Say whether a module may keep state where no checkpoint can see it."""
+        if is_library(module):
+            # A library that ctypes has loaded is an object, and is found as one.
+            return package_of(module) in CONNECTIONS and "ctypes" not in str(module)
+        return not self.owns(module)
 
 
 def home_of(code: object) -> str:

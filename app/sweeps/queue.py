@@ -14,7 +14,7 @@ from ..process import output
 from ..process.signals import StopRequest, handling
 from ..runs.followed import Followed
 from ..runs.journal import append_event
-from ..runs.stop_requests import take_job_stops
+from ..runs.lock import take_job_stops
 from .display import Display
 from .executors import Attempt, Executor
 from .job import Job, Status

@@ -12,7 +12,6 @@ import psutil
 from ..errors import RequestError, check_extra
 from ..runs.journal import JOURNAL, append_event, find_job, read_jobs
 from ..runs.lock import Heartbeat, heartbeats, in_use, locked
-from ..runs.stop_requests import ask_to_stop_job
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +45,11 @@ def _stop_writers(*folders: Path) -> bool:
     everyone = [writer for each in writers.values() for writer in each]
     processes = list(filter(None, map(Heartbeat.process, everyone)))
     for writer in everyone:
-        writer.stop_request.touch()
+        writer.stop_request().touch()
     for folder, each in writers.items():
         _wait(folder, functools.partial(_still_writing, folder, each))
     for writer in everyone:
-        writer.stop_request.unlink(missing_ok=True)
+        writer.stop_request().unlink(missing_ok=True)
     deadline = time.monotonic() + _EXIT_SECONDS  # a GPU is free only once they have exited
     while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
@@ -73,9 +72,12 @@ def _stop_job(folder: Path, sweep: Path) -> bool:
         found = find_job(folder) if in_use(sweep) else None
         return found[1]["job"] if found and found[1].get("status") in _UNDER_WAY else None
 
-    if (number := under_way()) is None or not _writers(sweep):
+    number = under_way()
+    launchers = [] if number is None else _writers(sweep)
+    if not launchers:
         return False
-    ask_to_stop_job(sweep, number)
+    for launcher in launchers:
+        launcher.stop_request(number).touch()
     _wait(sweep, lambda: under_way() is not None)
     return True
 

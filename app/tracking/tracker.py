@@ -118,7 +118,7 @@ class Trackers(Tracker):
             self.close(ending)
 
 
-class Shielded(Tracker):
+class FailSafeTracker(Tracker):
     """Wraps a tracker so that its failure is reported once, and never stops training."""
 
     def __init__(self, name: str, start: Callable[[], Tracker]) -> None:

@@ -13,7 +13,7 @@ from ..devices.device_plan import EngineChange
 from ..devices.learner_setup import LearnerSetup
 from ..devices.planner import settle
 from ..devices.verification import PlacementMonitor
-from ..envs.batched import SPENDS_RESET_STEPS
+from ..envs.batch_group import SPENDS_RESET_STEPS
 from ..envs.interface import Interface, TrainingInterface
 from ..envs.vecenv import is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs

@@ -29,9 +29,7 @@ log = logging.getLogger(__name__)
 _AUTO_STEPS = 100_000
 # Unless a number of steps was asked for, saving may take one part in this many of the time.
 _BUDGET = 50
-# Copies in memory may take one part in this many of the time, and this many seconds in a burst.
-_HOLD_BUDGET = 100
-_HOLD_SECONDS = 0.1
+_HOLD_BUDGET = 100  # copies in memory may take one part in this many of the time
 _ENDED_MID_STEP = "a callback ended the run in the middle of a step"
 _STOPPED_MID_ROLLOUT = "the run was stopped in the middle of a long rollout"
 
@@ -119,9 +117,7 @@ class Checkpointer:
         if start < self._hold_after or (self._held and self._held.timesteps == self._updated_at):
             return
         self._held = self._copy(None)
-        cost = time.monotonic() - start
-        self._hold_after = max(self._hold_after, start - _HOLD_SECONDS * _HOLD_BUDGET)
-        self._hold_after += cost * _HOLD_BUDGET
+        self._hold_after = start + (time.monotonic() - start) * _HOLD_BUDGET
 
     def save_last_update(self, *, updating: bool) -> bool:
         """Save the last finished update, though training has gone on. Any thread may call it.

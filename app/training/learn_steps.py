@@ -14,6 +14,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from ..sb3.lazy import LazyLocals
 from ..sb3.startup_check import TESTED
+from ..state.users_code import home_of
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
 def has_stock_learn(model: BaseAlgorithm) -> bool:
     """Say whether the model's `learn` is the one that `LearnSteps` is tested to match."""
     methods = [vars(owner).get("learn") for owner in (model, *type(model).__mro__)]
-    homes = [getattr(each, "__globals__", {}).get("__name__", "") for each in methods if each]
+    homes = [home_of(method) for method in methods if method]
     return (
         isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm)
         and _has_tested_loop()

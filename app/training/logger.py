@@ -34,11 +34,11 @@ from ..tracking.local import MetricsFile, RunProgress, console_tracker
 from ..tracking.tensorboard import TensorBoard
 from ..tracking.tracker import (
     Clip,
+    FailSafeTracker,
     Histogram,
     Hyperparameters,
     Media,
     Picture,
-    Shielded,
     Tracker,
     Trackers,
 )
@@ -75,14 +75,16 @@ def tracking(
     each: list[Tracker] = [metrics, RunProgress(run)]
     folder, board = run.path / "logs", None
     if "tensorboard" in config.tracker.name:
-        shielded = Shielded("TensorBoard", lambda: TensorBoard(run.path / "tensorboard", start))
+        shielded = FailSafeTracker(
+            "TensorBoard", lambda: TensorBoard(run.path / "tensorboard", start)
+        )
         each.append(shielded)
         if isinstance(shielded.inner, TensorBoard):
             folder, board = run.path / "tensorboard", shielded.inner
     if "wandb" in config.tracker.name:
         settings = config.tracker, described, gpus, run, start
-        each.append(Shielded("W&B", lambda: WeightsAndBiases(*settings)))
-    each.append(Shielded("The console", lambda: console_tracker(config.rounded_timesteps)))
+        each.append(FailSafeTracker("W&B", lambda: WeightsAndBiases(*settings)))
+    each.append(FailSafeTracker("The console", lambda: console_tracker(config.rounded_timesteps)))
     trackers = Trackers(each)
     with trackers.closing():
         if model.tensorboard_log:

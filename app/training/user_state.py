@@ -15,10 +15,10 @@ from ..envs.state import not_state
 from ..runs.checkpoints import State
 from ..sb3.algorithm import engine_of
 from ..sb3.reach import children
-from ..state.code import is_library
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours
-from ..state.layers import layers_of
+from ..state.users_code import is_library
+from ..state.wrappers import layers_of
 from .model_state import MODEL_ATTRIBUTES, arrays_of, holders
 
 # What a resume makes anew, in a callback, a wrapper and the model.

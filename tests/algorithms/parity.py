@@ -16,6 +16,7 @@ from berth.sb3.startup_check import disagreement
 from tests.making import config, vec_env, wrap
 
 TF_LIKE = "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike"
+MASKED = "env.wrappers=[my_envs.Masked]"
 SMALL = {
     "ppo": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2",
     "maskable_ppo": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2",
@@ -45,6 +46,8 @@ CASES = [
     "dqn discrete policy.net_arch=[200,200] algo.batch_size=64",
     "sac box policy.net_arch=[160,160] algo.batch_size=128",
     "td3 box policy.net_arch=[160,160] algo.batch_size=128 algo.learning_rate=1e-4",
+    *(f"maskable_ppo {kind} {MASKED}" for kind in ("discrete", "multi_discrete", "multi_binary")),
+    f"maskable_ppo discrete {MASKED} env.kwargs.observe=dict algo.ent_coef=0.1 algo.target_kl=1e-4",
     "ppo box policy.net_arch=[]",
     "sac box64 policy.net_arch=[1] algo.batch_size=1 vecenv.n_envs=1",
     "ppo multi_discrete algo.ent_coef=0.1",

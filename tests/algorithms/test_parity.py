@@ -118,15 +118,17 @@ def test_the_tape_is_checked_on_a_version_that_the_tests_have_not_seen(monkeypat
 @pytest.mark.parametrize(
     ("case", "why"),
     [
-        ("ppo box policy.optimizer_class=SGD", "the optimiser SGD"),
-        ("ppo box policy.optimizer_kwargs.amsgrad=true", "Adam's amsgrad"),
-        ("ppo box algo.rollout_buffer_class=my.Buffer", "a rollout buffer of your own"),
+        ("ppo box policy.optimizer_class=SGD", "the optimiser is SGD"),
+        ("ppo box policy.optimizer_kwargs.amsgrad=true", "has amsgrad"),
+        ("ppo box env.kwargs.observe=vector policy.features_extractor_class=my_nets.Double", "own"),
     ],
 )
-def test_what_is_not_covered_runs_on_sb3_and_says_why(case, why):
+def test_the_plan_foresees_what_cannot_be_recorded(case, why):
     engine = choose_engine(settings_for(case), "mlp", False)
-    assert (engine.fast, engine.backend) == (False, None)
-    assert why in engine.why
+    assert (engine.backend, why in engine.backend_why) == ("eager", True)
+    fast = trained(case, Backend("tape"))
+    assert fast.fast_engine.backend == Backend()
+    assert_alike(fast, trained(case, None))
 
 
 def test_no_sb3_is_accepted_but_the_tested_one():

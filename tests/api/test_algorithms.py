@@ -63,7 +63,7 @@ def test_a_script_gets_what_sb3_would_give_it(name, tmp_path, caplog):
         ours, theirs = script(getattr(berth, name)), script(getattr(sb3, name))
     assert_alike(ours, theirs)
     assert (ours.fast_engine.backend, caplog.messages) == (Backend("tape"), [])
-    assert ours.fast_engine.jit.replays > 10
+    assert ours.fast_engine.jit.recorder.replays > 10
     assert len(list(tmp_path.glob(f"*/{name}_[12]"))) == 4
 
 

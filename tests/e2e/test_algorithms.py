@@ -66,7 +66,7 @@ def test_a_users_own_algorithm_policy_and_callback(berth):
     said = berth.train(
         *own, "policy.kwargs.tint=red", "callbacks=[{my_algos.Diary: {path: diary}}]"
     )
-    assert "does not cover a policy class of your own" in said.stdout
+    assert "your own modules may not do the same thing" in said.stdout
     assert (berth.cwd / "diary").read_text() == "64 64"
     assert {row.get("train/volume") for row in metrics(berth.out)} == {None, 11}
     resumed = berth("resume", "run", "total_timesteps=96")

@@ -14,8 +14,9 @@ def test_both_engines_log_the_same_metrics(berth):
     assert list(map(set, fast)) == list(map(set, metrics(berth.out)))
 
 
-def test_the_table_says_why_stock_sb3_trains(berth):
-    assert "does not cover the optimiser SGD" in berth.train("policy.optimizer_class=SGD").stdout
+def test_the_table_says_why_nothing_is_recorded(berth):
+    assert "the optimiser is SGD" in berth.train("policy.optimizer_class=SGD").stdout
+    assert (choices(berth)["backend"], berth.read("plan.json")["engine_changes"]) == ("eager", [])
 
 
 def test_compiling_without_a_compiler_falls_back_with_a_notice(berth):

@@ -2,15 +2,19 @@
 
 import copy
 import io
+import math
 import random
+from unittest import mock
 
 import numpy as np
+import pytest
+import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from torch import nn
 from torch.nn.utils import prune
 
-from tests.algorithms.parity import assert_alike, built, close, train
+from tests.algorithms.parity import MASKED, assert_alike, built, close, train
 
 MOMENTS = ("training_start", "rollout_start", "step", "rollout_end")
 _CASES = (
@@ -18,15 +22,18 @@ _CASES = (
     *("a2c box", "a2c discrete", "dqn discrete", "dqn discrete algo.n_steps=2"),
     *("sac box", "sac box64 algo.use_sde=true", "sac box algo.ent_coef=0.1 algo.gradient_steps=2"),
     *("td3 box", "td3 box algo.gradient_steps=3 algo.learning_rate=1e-4", "ddpg box64"),
+    f"maskable_ppo multi_discrete {MASKED}",
 )
 _NEW_PARAMETERS = {"prune_a_layer", "new_adam_with_groups", "optimise_the_last_layer_only"}
 _NEW_PARAMETERS |= {"new_sgd", "new_adam"}
 _ONCE = {"prune_a_layer", "add_dropout"}
+_SPOILING = {"spoil_a_reward", "spoil_a_weight"}  # after which SB3 may raise
+ANY = object()  # an outcome that the algorithm decides
 CHANGES = {}  # by name: the function, and what the engine must make of it on a tape
 
 
 def change(outcome):
-    """`outcome` is None where there is nothing to notice, and ... where the algorithm decides."""
+    """`outcome` is None where there is nothing to notice, and ... where it need only stay fast."""
 
     def register(function):
         CHANGES[function.__name__] = function, outcome
@@ -93,14 +100,28 @@ class Meddler(BaseCallback):
 def compare(case, plan, backend, device="cpu"):
     """Hold the fast engine to SB3 under that plan of changes, and return its model."""
     meddlers = Meddler(plan), Meddler(plan)
-    stock = train(built(case, None, device), meddlers[0])
-    fast = train(built(case, backend, device), meddlers[1])
+    try:
+        stock = _train_and_unpatch(built(case, None, device), meddlers[0])
+    except (ValueError, RuntimeError) as error:
+        if not _SPOILING.intersection(name for name, *_ in plan):
+            raise
+        with pytest.raises(type(error)):
+            _train_and_unpatch(built(case, backend, device), meddlers[1])
+        return None
+    fast = _train_and_unpatch(built(case, backend, device), meddlers[1])
     assert_alike(fast, stock)
     theirs, ours = (meddler.seen for meddler in meddlers)
     assert [name for name, _ in ours] == [name for name, _ in theirs]
     for (name, mine), (_, other) in zip(ours, theirs, strict=True):
         close(mine, other, name)
     return fast
+
+
+def _train_and_unpatch(model, meddler):
+    try:
+        return train(model, meddler)
+    finally:
+        mock.patch.stopall()
 
 
 def random_trial(seed):
@@ -357,3 +378,87 @@ def wrap_the_buffers_sampling(c):
         return batch._replace(**{name: getattr(batch, name).clamp(max=0.5)})
 
     c.buffer._get_samples = clipped
+
+
+@change(...)
+def change_the_model_within_an_update(c):
+    plain, model, layer = c.buffer._get_samples, c.model, c.layers[0]
+
+    def meddling(*arguments, **named):
+        model.max_grad_norm = 0.05 + model._n_updates % 3
+        model.tau = 0.1 / (1 + model._n_updates)
+        c.owner.optimizer.param_groups[0]["lr"] *= 0.9
+        layer.bias.data.mul_(0.9)
+        return plain(*arguments, **named)
+
+    c.buffer._get_samples = meddling
+
+
+# Patches, and private methods
+
+
+def patch(owner, name, replace):
+    mock.patch.object(owner, name, replace(getattr(owner, name))).start()
+
+
+@change("eager")
+def patch_a_layers_function(c):
+    patch(nn.functional, "linear", lambda stock: lambda *given: 0.95 * stock(*given))
+
+
+@change("sb3")
+def patch_the_losses(c):
+    for name in ("mse_loss", "smooth_l1_loss"):
+        patch(nn.functional, name, lambda stock: lambda a, b: 0.5 * stock(a, b))
+
+
+@change(ANY)
+def patch_a_distribution(c):
+    patch(sb3.common.distributions, "sum_independent_dims", lambda stock: lambda x: 0.9 * stock(x))
+
+
+@change(None)
+def patch_the_vec_env(c):
+    def negating(stock):
+        def step_wait():
+            observations, rewards, *rest = stock()
+            return observations, -rewards, *rest
+
+        return step_wait
+
+    patch(c.model.env, "step_wait", negating)
+
+
+@change("eager")
+def override_a_private_method_of_the_network(c):
+    plain = c.network.extract_features
+    c.network.extract_features = lambda *given: 0.5 * plain(*given)
+
+
+@change(...)
+def override_private_methods_of_the_model(c):
+    model, update_infos = c.model, c.model._update_info_buffer
+    model._update_info_buffer = lambda *a: (c.seen.append(("dones", a[1])), update_infos(*a))
+    if hasattr(model, "_store_transition"):
+        store = model._store_transition
+        model._store_transition = lambda b, a, o, reward, *rest: store(b, a, o, 1 - reward, *rest)
+
+
+# Infinities and NaNs
+
+
+@change(...)
+def forbid_an_action_by_an_infinite_logit(c):
+    if hasattr(c.model, "rollout_buffer") and type(c.model.action_space).__name__ == "Discrete":
+        c.model.policy.action_net.bias.data[0] = -math.inf
+
+
+@change(ANY)
+def spoil_a_reward(c):
+    if "rewards" in c.locals:
+        c.locals["rewards"][0] = math.nan
+
+
+@change(ANY)
+def spoil_a_weight(c):
+    c.layers[0].weight.data[0, 0] = math.nan

@@ -13,7 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from berth.jit.program import Backend
 from tests.algorithms.parity import assert_alike, built, close, train, trained
-from tests.engine.changes import CHANGES, Meddler, compare, random_trial
+from tests.engine.changes import ANY, CHANGES, Meddler, compare, random_trial
 
 TAPE = Backend("tape")
 FAMILIES = ["ppo box", "a2c discrete", "dqn discrete", "sac box", "td3 box"]
@@ -26,11 +26,11 @@ def outcomes(model):
 @pytest.mark.parametrize("name", CHANGES)
 @pytest.mark.parametrize("case", FAMILIES)
 @pytest.mark.slow
-def test_a_change_is_adopted_or_stepped_down_from(case, name):
+def test_a_change_is_adopted_or_fallen_back_from(case, name):
     fast, expected = compare(case, [(name, "step", 13, False)], TAPE), CHANGES[name][1]
     if expected is ...:
         assert fast.fast_engine.backend == TAPE
-    else:
+    elif expected is not ANY:
         assert outcomes(fast) == ([expected] if expected else [])
 
 
@@ -47,9 +47,9 @@ def test_annealing_needs_no_new_recording(case):
     plan = [(name, "step", 0, True) for name in ("anneal", "anneal_the_optimisers_options")]
     meddler = Meddler(plan)
     model = train(built(case, TAPE), meddler)
-    before = model.fast_engine.jit.recordings
+    before = model.fast_engine.jit.recorder.recordings
     train(model, meddler, reset_num_timesteps=False)
-    assert (model.fast_engine.backend, model.fast_engine.jit.recordings) == (TAPE, before)
+    assert (model.fast_engine.backend, model.fast_engine.jit.recorder.recordings) == (TAPE, before)
 
 
 def test_a_change_at_every_step_is_said_once_and_ends_the_recording(caplog):

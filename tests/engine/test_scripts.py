@@ -8,20 +8,23 @@ import sys
 from unittest import mock
 
 import gymnasium as gym
+import my_envs
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common import buffers, distributions, policies, preprocessing
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.torch_layers import MlpExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
 from torch.nn import functional
 
 import berth
 from berth.errors import BerthError
-from berth.jit import program
+from berth.jit import program, recording
 
 ON_POLICY = ("PPO", "A2C")
 ALL = (*ON_POLICY, "DQN", "SAC", "TD3")
@@ -524,9 +527,81 @@ def test_an_extra_loss_may_penalise_a_gradient_of_the_latest_distribution():
 
 
 def test_a_change_that_the_guards_miss_stops_training(monkeypatch):
-    monkeypatch.setattr(program, "REPLAYS_BETWEEN_AUDITS", 10)
+    monkeypatch.setattr(recording, "REPLAYS_BETWEEN_AUDITS", 10)
     model = made(berth, "A2C").learn(32)
     monkeypatch.setattr("berth.jit.guards.Guards.broken", lambda *_, **__: None)
     model.policy.mlp_extractor.policy_net[1] = nn.ReLU()
     with pytest.raises(BerthError, match="its guards did not notice"):
         model.learn(32)
+
+
+@pytest.mark.parametrize("name", ["step_wait", "_save_obs"])
+@pytest.mark.parametrize("algo", ["PPO", "DQN"])
+def test_a_dummy_vec_env_may_be_patched_meanwhile(algo, name):
+    stock = getattr(DummyVecEnv, name)
+    patched = {
+        "step_wait": with_results(lambda step: (step[0], -step[1], *step[2:]))(stock),
+        "_save_obs": lambda envs, index, observation: stock(envs, index, -observation),
+    }
+
+    def script(library):
+        patch = mock.patch.object(DummyVecEnv, name, patched[name])
+        try:
+            return made(library, algo).learn(64, At(lambda _: patch.start(), 24))
+        finally:
+            mock.patch.stopall()
+
+    assert_ends_alike(script)
+
+
+@pytest.mark.parametrize("algo", ["PPO", "DQN", "SAC"])
+def test_a_callback_finds_and_may_keep_sb3s_locals(algo):
+    class Reusing(gym.Wrapper):
+        info = {"steps": 0, "list": []}  # noqa: RUF012
+
+        def step(self, action):
+            self.info["steps"] += 1
+            self.info["list"].append(self.info["steps"])
+            return *self.env.step(action)[:4], self.info
+
+    class Keeping(BaseCallback):
+        def _on_step(self):
+            names.update(self.locals)
+            infos.append(self.locals["infos"][0])
+            rewards.append(self.locals["rewards"])
+            counts.append([self.locals.get(name, 0) for name in ("n_steps", "num_collected_steps")])
+            return True
+
+    found = []
+    for library in (sb3, berth):
+        names, infos, rewards, counts = set(), [], [], []
+        Reusing.info = {"steps": 0, "list": []}
+        name = "Pendulum-v1" if algo == "SAC" else "Acrobot-v1"
+        made(library, algo, Reusing(gym.make(name, max_episode_steps=9))).learn(32, Keeping())
+        kept = [(info["steps"], len(info["list"])) for info in infos]
+        found.append((names, numbers([kept, rewards, counts])))
+    assert found[0][0] - found[1][0] <= {"terminal_obs", "terminal_value"}
+    np.testing.assert_allclose(found[1][1], found[0][1], rtol=1e-3)
+
+
+@pytest.mark.parametrize("use_masking", [True, False])
+@pytest.mark.parametrize("more", [{}, {"batch_size": None}, {"clip_range_vf": 0.1}])
+def test_maskable_ppo_is_sb3_contribs(more, use_masking):
+    def script(library):
+        env = gym.make("Acrobot-v1", max_episode_steps=9)
+        env = my_envs.Masked(env) if use_masking else env
+        kind = (berth if library is berth else sb3_contrib).MaskablePPO
+        model = made(library, "PPO", env, kind, ent_coef=0.1, **more)
+        return model.learn(64, use_masking=use_masking), model.rollout_buffer.action_masks
+
+    assert assert_ends_alike(script)[0].fast_engine.backend.name == "tape"
+
+
+@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.parametrize(("wrap", "size"), [(lambda env: env, 8), (my_envs.Masked, 5)])
+def test_maskable_ppo_raises_without_masks_and_for_a_minibatch_of_one(wrap, size):
+    def script(library):
+        kind = (berth if library is berth else sb3_contrib).MaskablePPO
+        made(library, "PPO", wrap(gym.make("Acrobot-v1")), kind, batch_size=size).learn(64)
+
+    assert_raises_alike(script)

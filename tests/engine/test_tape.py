@@ -6,10 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.jit.errors import NotRecordable
-from berth.jit.lowering import replayer
+from berth.jit.replay import replayer
 from berth.jit.rewriting import rewritten
-from berth.jit.tape import record
+from berth.jit.tape import NotRecordable, record
 
 # Each takes a matrix, weights and biases, and keeps the matrix's shape.
 LAYERS = {

@@ -12,8 +12,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from berth import BerthError, Run
-from berth.state.effects import Effect, effect_of
-from berth.state.layers import layers_of
+from berth.state.wrappers import Effect, effect_of, layers_of
 from tests.making import exported, played, saved_run
 
 ARM = ("env=my_wrappers:Arm", "vecenv=dummy", "policy.net_arch=[8]", "eval.episodes=2")

@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecNormalize
 from torch.utils._pytree import tree_leaves
 
 from berth.errors import BerthError, RequestError
 from berth.jit.program import Backend
+from berth.models.normalizers import read_normalizer
 from tests.algorithms.parity import close
 from tests.simulators.learning import Learner
 
@@ -181,3 +184,62 @@ def test_episodes_start_at_random_ages_and_the_limit_on_envs_is_65536():
     model = Learner("ppo RslRl vecenv.n_envs=65536 algo.random_episode_ages=true").model
     [ages] = model.env.get_attr("episode_length_buf", 0)
     assert ages.bincount().tolist() == pytest.approx([65536 / 7] * 7, rel=0.05)
+
+
+class Keeping(BaseCallback):
+    """It holds the normaliser and the buffer from the start, and may change the model once."""
+
+    def __init__(self, change=None):
+        super().__init__()
+        self.change = change
+
+    def _on_training_start(self):
+        self.model.seen = []
+        self.envs = self.training_env
+        self.buffer = getattr(self.model, "rollout_buffer", None) or self.model.replay_buffer
+
+    def _on_step(self):
+        if self.n_calls == 5 and self.change:
+            self.change(self)
+        if self.n_calls % 7 == 0:
+            self.model.seen.append([self.envs.obs_rms.mean, self.buffer.rewards[:5].copy()])
+        return True
+
+
+def halve_rewards_in_add(callback):
+    add, place = callback.buffer.add, 3 if hasattr(callback.model, "replay_buffer") else 2
+    callback.buffer.add = lambda *a: add(*a[:place], a[place] / 2, *a[place + 1 :])
+
+
+def halve_stored_actions(callback):
+    store = callback.model._store_transition
+    callback.model._store_transition = lambda b, a, *rest: store(b, a / 2, *rest)
+
+
+@pytest.mark.parametrize(
+    ("algo", "change"),
+    [
+        *(("ppo", change) for change in (None, halve_rewards_in_add)),
+        *(("td3", change) for change in (None, halve_rewards_in_add, halve_stored_actions)),
+    ],
+)
+def test_what_a_callback_keeps_stays_true_and_what_it_replaces_is_called(algo, change):
+    case = f"{algo} ManiSkill env.normalize=true"
+    ours, theirs = both(case, 2 if algo == "ppo" else 30, lambda: Keeping(change))
+    alike(ours.seen, theirs.seen, "what it saw")
+    name = "rollout_buffer" if algo == "ppo" else "replay_buffer"
+    for column in ("actions", "rewards"):
+        alike(*(getattr(getattr(model, name), column) for model in (ours, theirs)), column)
+    assert_same_state(ours, theirs)
+    assert (ours.fast_engine.device_envs is None) == bool(change)
+
+
+def test_the_normaliser_is_saved_as_sb3s_own(tmp_path):
+    learner = Learner("ppo ManiSkill env.normalize=true")
+    envs = learner.learn(1).env
+    envs.save(tmp_path / "saved.pkl")
+    loaded = pickle.loads((tmp_path / "saved.pkl").read_bytes())
+    assert (type(loaded), loaded.obs_rms.count > 100) == (VecNormalize, True)
+    assert b"berth" not in (tmp_path / "saved.pkl").read_bytes()
+    [moments] = read_normalizer(tmp_path / "saved.pkl").observations.values()
+    assert (moments["mean"] == envs.obs_rms.mean).all()

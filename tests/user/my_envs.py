@@ -193,3 +193,25 @@ for kind in (Simulator, Telltale, Faulty):
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=50)
 gym.register("Shapes-v0", Shapes, max_episode_steps=6)
 gym.register("Endless-v0", Endless)
+
+
+class Masked(gym.Wrapper):
+    """Masks one choice in each part of the action, which changes with every step."""
+
+    steps = 0
+
+    def step(self, action):
+        allowed = self.action_masks()
+        starts = np.cumsum([0, *self.counts()[:-1]])
+        assert allowed[starts + np.ravel(action).astype(int)].all()
+        self.steps += 1
+        return self.env.step(action)
+
+    def counts(self):
+        space = self.action_space
+        if isinstance(space, spaces.MultiBinary):
+            return [2] * space.n
+        return np.ravel(space.nvec if hasattr(space, "nvec") else space.n)
+
+    def action_masks(self):
+        return np.concatenate([np.arange(n) != self.steps % n for n in self.counts()])

@@ -96,11 +96,10 @@ class GpuSlots:
         self._inventory = replace(self._inventory, holders=read_holders())
         if not self._choose(needs) or time.monotonic() < self._recheck_at.get(needs, 0):
             return None
-        self._inventory, place = self._inventory.refreshed(), self._places[needs]
-        with taking_turn() as holders:
-            self._inventory = replace(self._inventory, holders=holders)
-            allocation = self._choose(needs, place.promised(self._inventory))
-            if allocation and (leases := place.take(allocation.gpus, holders, folder)):
+        place = self._places[needs]
+        with place.turn(self._inventory.refreshed()) as (self._inventory, promised):
+            allocation = self._choose(needs, promised)
+            if allocation and (leases := place.take(allocation.gpus, self._inventory, folder)):
                 self._taken.update(lease_names(leases))
                 return allocation, leases
         self._recheck_at[needs] = time.monotonic() + _RECHECK_SECONDS

@@ -1,4 +1,4 @@
-"""Tell from a wrapper's source whether it leaves observations and actions as they are.
+"""List an env's wrappers, and tell from one's source whether it changes observations or actions.
 
 What cannot be shown to pass through unchanged counts as changed.
 """
@@ -8,6 +8,7 @@ import functools
 import inspect
 import textwrap
 from dataclasses import dataclass
+from typing import Any
 
 _INNER = ("self.env", "self.venv", "super()")
 _STEPS = ("step", "step_wait", "step_async")
@@ -156,3 +157,13 @@ def _root(node: ast.expr) -> str:
     while isinstance(node, ast.Subscript):
         node = node.value
     return ast.unparse(node)
+
+
+def layers_of(env: Any, inner: str = "env") -> list[Any]:
+    """List an env's wrappers from the outside in, and then the bare env."""
+    layers = [env]
+    while any(base.__name__.endswith("Wrapper") for base in type(layers[-1]).__mro__):
+        if inner not in vars(layers[-1]):
+            break
+        layers.append(getattr(layers[-1], inner))
+    return layers

@@ -1,0 +1,189 @@
+"""Record a program, on a tape or as a CUDA graph, and leave no trace of having run it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import BerthError
+from ..trees import Tree
+from . import tape
+from .cuda_graph import GraphFamily, fresh_leaves
+from .guards import Attribute
+from .replay import replayer
+from .rewriting import rewritten
+from .rng import get_rng_state, set_rng_state, torch_has_drawn
+from .side_effects import Attributes, SideEffects
+from .tape import CheckFailed, NotRecordable
+from .tracing import tracing
+from .transfer import Call
+
+if TYPE_CHECKING:
+    from .program import Jit, Program
+
+Effect = Callable[[], None]
+
+# Recording pays only if replays follow, so after the free ones each needs this many replays.
+_FREE_RECORDINGS = 40
+_REPLAYS_PER_RECORDING = 100
+# A recording takes as long as some hundreds of replays, so this is under 1% of the time.
+REPLAYS_BETWEEN_AUDITS = 200_000
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What a replay does not do itself: the attributes that its function sets."""
+
+    side_effects: SideEffects
+    copy_tensors: Callable[[], list[Tensor]]  # those that they hold, as of the latest replay
+
+
+class Recorder:
+    """Makes the recordings of one `Jit`."""
+
+    def __init__(self, jit: "Jit") -> None:
+        self.recordings = 0
+        self.replays = 0
+        self.latest: Recording | None = None  # the last one replayed that sets attributes
+        self.is_tracing = False
+        self.effects: list[Effect] | None = None  # collected during a dry run or a recording
+        self.leaves: Mapping[int, Tensor] = {}  # during a capture, by the ids of the parameters
+        self._jit = jit
+        self._graphs: GraphFamily | None = None
+
+    def forget(self) -> None:
+        """Let go of all that earlier recordings have left."""
+        self._graphs = None
+        self.latest = None
+
+    def record(self, program: "Program", call: Callable[[], Tensor], fill: Call) -> Call:
+        """Return a call that has `fill` put its inputs in place, and replays what `call` does."""
+        self.recordings += 1
+        if self.recordings > _FREE_RECORDINGS + self.replays // _REPLAYS_PER_RECORDING:
+            raise NotRecordable("the model changes too often for a recording to pay")
+        places = self._dry_run(program, call)
+        effects: list[Effect] = []
+
+        def once() -> tuple[Tensor, SideEffects]:
+            if self.effects is effects:  # a capture calls it several times
+                effects.clear()
+            for owner, name in places:  # so that reading what an earlier call left there fails
+                vars(owner).pop(name, None)
+            return call().detach(), SideEffects(places)
+
+        replay: Callable[[], Tree]
+        with self._rolled_back(effects):
+            if self._jit.backend.name == "tape":
+                replay, recording = self._taped(once)
+            else:
+                replay, recording = self._captured(once)
+
+        def replay_on(inputs: Sequence[Tree]) -> Tree:
+            fill(inputs)
+            result = replay()
+            self.replays += 1
+            if places:
+                self.latest = recording
+            for effect in effects:
+                effect()
+            return result
+
+        return replay_on
+
+    def _dry_run(self, program: "Program", call: Callable[[], Tensor]) -> list[Attribute]:
+        """Call the function to find its guards. Return the attributes that it sets."""
+        buffers = [buffer for network in self._jit.networks for buffer in network.buffers()]
+        self.is_tracing = True
+        try:
+            with self._rolled_back([]) as attributes:
+                rng_state = get_rng_state(self._jit.device)
+                with tracing() as trace:
+                    call()
+                places = attributes.changed()
+                if program.must_repeat and (
+                    buffers or torch_has_drawn(rng_state, self._jit.device)
+                ):
+                    raise NotRecordable("the networks draw or count, and your loss may call them")
+        finally:
+            self.is_tracing = False
+        program.guards.follow(self._jit.networks, trace, [*places, *program.input_attributes])
+        return places
+
+    def _taped(
+        self, once: Callable[[], tuple[Tensor, SideEffects]]
+    ) -> tuple[Callable[[], Tree], Recording]:
+        operations, (result, side_effects) = tape.record(once)
+        outline = [operation.outline() for operation in operations]
+        kept = [tensor.detach() for tensor in side_effects.tensors]
+        side_effects.tensors.clear()  # they hold autograd's graph
+        run = replayer(rewritten(operations, [result, *kept]))
+        with contextlib.suppress(CheckFailed):
+            run()  # now, while a replay that fails can still be rolled back
+        array = result.numpy()
+        arrays = [tensor.numpy() for tensor in kept]
+        replays = 0
+
+        def replay() -> Tree:
+            nonlocal replays
+            replays += 1
+            if replays % REPLAYS_BETWEEN_AUDITS == 0:
+                self._audit(once, outline)
+            run()
+            return array.copy()
+
+        def copy_tensors() -> list[Tensor]:
+            return [*map(torch.from_numpy, map(np.ndarray.copy, arrays))]
+
+        return replay, Recording(side_effects, copy_tensors)
+
+    def _audit(self, once: Callable[[], object], outline: list[str]) -> None:
+        """Record the function again. The guards have missed something if it now does otherwise."""
+        with self._rolled_back([]):
+            operations, _ = tape.record(once)
+        if [operation.outline() for operation in operations] != outline:
+            raise BerthError(
+                "The networks no longer do what Berth recorded, and its guards did not notice. "
+                "That is a fault in Berth. Train again with engine.backend=eager."
+            )
+
+    def _captured(
+        self, once: Callable[[], tuple[Tensor, SideEffects]]
+    ) -> tuple[Callable[[], Tree], Recording]:
+        self._graphs = self._graphs or GraphFamily.take()
+        with fresh_leaves(self._jit.networks) as self.leaves:
+            run, (result, side_effects) = self._graphs.capture(once)
+        kept = [tensor.detach() for tensor in side_effects.tensors]
+        side_effects.tensors.clear()
+
+        def replay() -> Tensor:
+            run()
+            return result.clone()
+
+        return replay, Recording(side_effects, lambda: [tensor.clone() for tensor in kept])
+
+    @contextlib.contextmanager
+    def _rolled_back(self, effects: list[Effect]) -> Iterator[Attributes]:
+        """Undo what the block does to the networks, the optimisers and the RNG state.
+
+        Recording runs the function, and training's results must not depend on when that happens.
+        """
+        before = [(tensor.data, tensor.detach().clone()) for tensor in self._jit.state]
+        attributes = Attributes(self._jit.networks)
+        rng_state = get_rng_state(self._jit.device)
+        self.effects = effects
+        tape.state.checks = False
+        try:
+            with self._jit.skipping_validation():
+                yield attributes
+        finally:
+            tape.state.checks = True
+            self.effects = None
+            self.leaves = {}
+            attributes.restore()
+            set_rng_state(rng_state, self._jit.device)
+            for tensor, value in before:
+                tensor.copy_(value)

@@ -1,0 +1,107 @@
+"""Turn a tape's operations into calls with every argument, and the output's memory, bound."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+from threadpoolctl import LibController, ThreadpoolController
+from torch import Tensor
+
+from ..trees import Array
+from .lowering import Instruction, lower_to_numpy
+from .tape import NOT_NAN, CheckFailed, Operation, address, tensors_in
+
+# Up to this many numbers in each operand, OpenBLAS uses one thread whatever its pool.
+_UNTHREADED = 4096
+# torch's Python functions cost a third of its operators. These take the same arguments.
+_BINDINGS: dict[str, Callable[..., object]] = {
+    **{name: getattr(torch, name) for name in ("_fused_adam_", "_fused_adamw_")},
+    **{name: getattr(torch, name) for name in ("_softmax", "logsumexp")},
+    **{name: getattr(torch, name) for name in ("addmm", "baddbmm", "bmm", "mm")},
+    **{name: getattr(Tensor, name) for name in ("exponential_", "lerp_", "mul_", "normal_")},
+}
+
+
+def replayer(operations: Sequence[Operation]) -> Instruction:
+    """Return one call that replays all the operations.
+
+    NumPy is held to one thread meanwhile. Its pool and torch's both spin as they wait, so taking
+    turns on the same cores makes them twenty times slower.
+    """
+    instructions = [instruction for operation in operations for instruction in lower(operation)]
+
+    def replay() -> None:
+        for instruction in instructions:
+            instruction()
+
+    small = all(t.numel() <= _UNTHREADED for operation in operations for t in operation.tensors())
+    pools = [] if small else [pool for pool in blas_pools() if pool.get_num_threads() > 1]
+
+    def replay_on_one_thread() -> None:
+        counts = [pool.get_num_threads() for pool in pools]
+        try:
+            for pool in pools:
+                pool.set_num_threads(1)
+            replay()
+        finally:
+            for pool, count in zip(pools, counts, strict=True):
+                pool.set_num_threads(count)
+
+    return replay_on_one_thread if pools else replay
+
+
+@cache
+def blas_pools() -> list[LibController]:
+    """List the BLAS libraries that have threads of their own, as NumPy's does."""
+    return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
+
+
+def lower(operation: Operation) -> list[Instruction]:
+    """Return the calls, with no arguments left to pass, that replay one recorded operation."""
+    name = operation.name
+    if name.startswith("empty"):
+        return []
+    if name == NOT_NAN:
+        return [_nan_check(operation.args[0].numpy())]
+    in_numpy = lower_to_numpy(operation)
+    return [_in_torch(operation)] if in_numpy is None else in_numpy
+
+
+def _nan_check(array: Array) -> Instruction:
+    """A sum of squares is NaN only if one of the numbers is."""
+    flat = array.reshape(-1) if array.flags.c_contiguous or array.ndim == 1 else None
+
+    def check() -> None:
+        total = np.vdot(array, array) if flat is None else flat.dot(flat)
+        if total != total:
+            raise CheckFailed
+
+    return check
+
+
+def _in_torch(operation: Operation) -> Instruction:
+    op, args, kwargs = operation.op, operation.args, operation.kwargs
+    if bound := _BINDINGS.get(op.overloadpacket.__name__):
+        out = {} if operation.writes else {"out": operation.result}
+        return partial(bound, *args, **kwargs, **out)
+    sources = set(map(address, operation.inputs()))
+    if operation.writes and sources.issuperset(map(address, tensors_in(operation.result))):
+        return partial(op._op, *args, **kwargs)
+    results = operation.result if isinstance(operation.result, tuple | list) else [operation.result]
+    # Some losses use a scalar output as scratch space, and would resize it.
+    takes_outs = all(result is not None and result.ndim for result in results)
+    signature = [(a.name, str(a.type)) for a in op._schema.arguments]
+    for overload in op.overloadpacket.overloads():
+        variant = getattr(op.overloadpacket, overload)
+        outs = [a.name for a in variant._schema.arguments if a.is_out]
+        others = [(a.name, str(a.type)) for a in variant._schema.arguments if not a.is_out]
+        if takes_outs and len(outs) == len(results) and others == signature:
+            return partial(variant._op, *args, **kwargs, **dict(zip(outs, results, strict=True)))
+
+    def compute_and_copy() -> None:
+        fresh = op(*args, **kwargs)
+        for kept, value in zip(tensors_in(results), tensors_in(fresh), strict=True):
+            kept.copy_(value)
+
+    return compute_and_copy
