@@ -117,8 +117,9 @@ class _MovableRollouts(MovableBuffer, sb3.RolloutBuffer):
         if not self.is_on_device():
             super().reset()
             return
-        for name in vars(self)[_ON_DEVICE]:
+        for name, column in vars(self)[_ON_DEVICE].items():
             vars(self).pop(name, None)
+            tree_map(Tensor.zero_, column)
         sb3.BaseBuffer.reset(self)
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]

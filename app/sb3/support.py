@@ -119,6 +119,7 @@ class Support:
             names=[*of_model, *of_steps, *of_buffer, *of_policy, *of_optimizers],
             names_for_acting=[
                 *of_acting,
+                *of_steps,
                 *of_policy,
                 *of_env,
                 *names_behind(parts.buffer, ["add"]),

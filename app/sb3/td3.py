@@ -56,8 +56,10 @@ class TD3Engine(ActorCriticsEngine):
         gradient_steps, batch_size = arguments
         self._begin_training()
         metrics, with_actor = [], []
-        for step, batch in enumerate(self._batches(gradient_steps, batch_size)):
+        batches = self._batches(gradient_steps, batch_size)
+        for step in range(gradient_steps):
             self.model._n_updates += 1
+            batch = next(batches)
             with_actor.append(self.model._n_updates % self.model.policy_delay == 0)
             is_seen = self.reach.anywhere and with_actor[-1] and step == gradient_steps - 1
             metrics.append(self._updates[with_actor[-1], is_seen](*batch))

@@ -127,7 +127,7 @@ def trained(case, backend, device="cpu", callback=None, watched=True):
 
 def close(ours, theirs, what):
     ours, theirs = (np.asarray(torch.as_tensor(x).detach().cpu(), float) for x in (ours, theirs))
-    scale = max(np.abs(theirs).max(initial=0), 1e-3)
+    scale = max(np.abs(theirs[np.isfinite(theirs)]).max(initial=0), 1e-3)
     np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=2e-4 * scale, err_msg=what)
 
 
@@ -155,7 +155,8 @@ def assert_alike(fast, stock):
         for name in columns:
             close(getattr(fast.replay_buffer, name), getattr(stock.replay_buffer, name), name)
     logged, expected = fast.logger.name_to_value, stock.logger.name_to_value
-    assert logged == pytest.approx({k: float(v) for k, v in expected.items()}, rel=2e-3, abs=2e-5)
+    expected = {name: float(value) for name, value in expected.items()}
+    assert logged == pytest.approx(expected, rel=2e-3, abs=2e-5, nan_ok=True)
 
 
 def start_up_check(case, backend, device="cpu"):

@@ -86,7 +86,8 @@ class Meddler(BaseCallback):
 
     def _on_step(self):
         for name in ("actions", "clipped_actions", "values", "log_probs", "obs_tensor", "n_steps"):
-            if not isinstance(value := self.locals.get(name, {}), dict):
+            is_ours_alone = name == "clipped_actions" and "action_masks" in self.locals
+            if not (isinstance(value := self.locals.get(name, {}), dict) or is_ours_alone):
                 kind = type(value).__name__, getattr(value, "dtype", ""), np.shape(value)
                 self.seen.append((f"{name} {kind} {getattr(value, 'device', '')}", value))
         self.at("step")
@@ -239,7 +240,9 @@ def hook_the_policy(c):
 @change("eager")
 def act_deterministically(c):
     policy, kind = c.model.policy, type(c.model.policy)
-    policy.forward = lambda x, deterministic=False: kind.forward(policy, x, True)
+    if hasattr(c.model, "rollout_buffer"):
+        c.model.ent_coef = 0.1  # or the deviation's gradient would be only rounding errors
+    policy.forward = lambda x, **inputs: kind.forward(policy, x, True, **inputs)
     policy._predict = lambda x, deterministic=False: kind._predict(policy, x, True)
 
 

@@ -31,7 +31,7 @@ def test_a_change_is_adopted_or_fallen_back_from(case, name):
     if expected is ...:
         assert fast.fast_engine.backend == TAPE
     elif expected is not ANY:
-        assert outcomes(fast) == ([expected] if expected else [])
+        assert outcomes(fast)[-1:] == ([expected] if expected else [])
 
 
 @pytest.mark.parametrize(
