@@ -1,10 +1,11 @@
 """Start Python in a tenth of a second, by forking a process that has imported torch already.
 
-What starts is a real child, with its own pipes, variables, signals and exit code. It has imported
-nothing of Berth's. Tests of what happens before torch is imported use `berth.start_afresh()`.
+What starts is a real child, with its own pipes, variables, signals and exit code. Tests of what
+happens before torch is imported, or as Python ends, use `berth.start_afresh()`.
 """
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -17,13 +18,16 @@ import socket
 import subprocess
 import sys
 import threading
+import traceback
 
 LIBRARIES = (
     *("torch", "stable_baselines3", "sb3_contrib", "gymnasium.envs.classic_control"),
     *("hydra._internal.hydra", "omegaconf", "psutil", "pydantic.main", "rich.progress"),
+    "torch._dynamo",  # which stock SB3's first gradient step loads
 )
+OF_BERTH = ("berth.cli.train", "berth.training.assemble", "berth.process.child")
 # The variables that act only as a process or a library is loaded.
-READ_AT_START = ("LD_", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "LANG", "LC_")
+READ_AT_START = ("LD_", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "LANG", "LC_", "BERTH_PATIENCE")
 _SET_CHILD_SUBREAPER = 36
 _MOST_FDS = 64
 _Popen = subprocess.Popen
@@ -92,8 +96,34 @@ def main():
     connection = socket.socket(fileno=int(sys.argv[1]))
     for name in LIBRARIES:
         importlib.import_module(name)
+    for name in OF_BERTH:
+        importlib.import_module(name)
+    # Hydra's parser takes a tenth of a second to learn its grammar.
+    parser = sys.modules["hydra.core.override_parser.overrides_parser"].OverridesParser.create()
+    parser.parse_overrides(["a.b=1", "c=d/e", "f=1e-3", "g=[h,{i:true}]", "j='k',l", "+m=${n.o}"])
     gc.freeze()
-    _run(_serve(connection))
+    arguments = _serve(connection)
+    try:
+        code = _run(arguments)
+    except SystemExit as end:
+        code = end.code
+    except BaseException:
+        traceback.print_exc()
+        code = 1
+    _exit(code)
+
+
+def _exit(code):
+    """End as Python does, but for taking torch apart, which takes a quarter of a second."""
+    if not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+        code = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for file in [thing for thing in gc.get_objects() if issubclass(type(thing), io.IOBase)]:
+        with contextlib.suppress(Exception):
+            file.flush()
+    os._exit(code or 0)
 
 
 def _serve(connection):
@@ -148,8 +178,8 @@ def _become(request, fds, says_ready):
 
 
 def _run(arguments):
-    if {"-m", "resume", "evaluate", "doctor"}.intersection(arguments[2:]):
-        _fork_jobs_too()
+    if not arguments[-1].startswith(("berth env worker", "berth eval worker")):
+        _fork_children_too()
     first, second, *rest = [*arguments, ""][: max(2, len(arguments))]
     if first == "-m":
         sys.path[0] = os.getcwd()
@@ -160,8 +190,8 @@ def _run(arguments):
         exec(second, {"__name__": "__main__"})  # noqa: S102
 
 
-def _fork_jobs_too():
-    """Env workers still start afresh, since they do not import torch."""
+def _fork_children_too():
+    """Jobs, evaluators and env workers, that is. Probes of the driver start afresh."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if not os.fork():
         ours.close()
@@ -177,7 +207,7 @@ def _fork_jobs_too():
     class Popen(_Popen):
         def __new__(cls, arguments, *more, **options):
             is_python = list(arguments[:2]) == [sys.executable, "-c"]
-            if is_python and arguments[-1].startswith("berth job"):
+            if is_python and arguments[-1].startswith(("berth job", "berth env", "berth eval")):
                 return Forked(server, arguments, **options)
             return super().__new__(cls)
 

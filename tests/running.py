@@ -44,6 +44,7 @@ def _read_at_start(env):
 def _servers(variables):
     """Two take turns, so that a run and its resume have different seeds for their hashes."""
     usual = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
+    usual.pop("SIMGPU_DIR", None)  # so that no import can start the driver
     return itertools.cycle([Server.started(usual | dict(variables)) for _ in range(2)])
 
 
@@ -85,12 +86,13 @@ class Berth:
         (self.cwd / "torch/__init__.py").write_text("raise SystemExit('torch was imported')")
         (self.cwd / "torch/version.py").write_text(version)
 
-    def start(self, *arguments, program=_APP, prefix=(), **options):
+    def start(self, *arguments, program=_APP, prefix=(), forked=False, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        is_plain = program == _APP and not prefix and options.keys() == {"stdout", "stderr"}
+        is_plain = (program == _APP or forked) and not prefix and len(options) == 2
         start = subprocess.Popen
-        if is_plain and not self._afresh and _read_at_start(self.env) == self._at_start:
-            start = functools.partial(Forked, next(_servers(tuple(self._at_start.items()))))
+        at_start = _read_at_start(self.env)
+        if is_plain and not self._afresh and at_start.keys() == self._at_start.keys():
+            start = functools.partial(Forked, next(_servers(tuple(at_start.items()))))
         process = start(
             [*prefix, sys.executable, *program, *map(str, arguments)],
             cwd=self.cwd,
@@ -104,6 +106,10 @@ class Berth:
 
     def __call__(self, *arguments, code=0):
         return finish(self.start(*arguments), code)
+
+    def python(self, code, *arguments):
+        """Run code that may find torch and SB3 imported already, and return its output."""
+        return finish(self.start(*arguments, program=["-c", code], forked=True)).stdout
 
     def train(self, *overrides, code=0):
         return self(*SHORT, f"hydra.run.dir={self.out}", *overrides, code=code)

@@ -25,16 +25,15 @@ RUN = (
 MOMENTS = ("training", "a checkpoint", "model.zip", "training", "start-up", "SIGTERM")
 
 
-def soak(kills, scratch, seed=0):
+def start_afresh(*arguments):
+    command = [sys.executable, "-m", "app", *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, start_new_session=True)
+
+
+def soak(kills, scratch, seed=0, start=start_afresh, start_up_seconds=1.5):
     """Returns how many kills fell at each kind of moment."""
     chance, total = random.Random(seed), (kills + 2) * STEPS_A_KILL
     calm, stormy = scratch / "calm", scratch / "stormy"
-
-    def start(*arguments):
-        command = [sys.executable, "-m", "app", *map(str, arguments)]
-        return subprocess.Popen(
-            command, cwd=ROOT, stdout=subprocess.DEVNULL, start_new_session=True
-        )
 
     def go_on(folder):
         if Checkpoints(folder).read_config():
@@ -54,7 +53,7 @@ def soak(kills, scratch, seed=0):
     for kill in range(kills):
         moment, process = MOMENTS[kill % len(MOMENTS)], go_on(stormy)
         if moment == "start-up":
-            time.sleep(chance.uniform(0, 1.5))
+            time.sleep(chance.uniform(0, start_up_seconds))
         else:
             target = max(saved() + 1, (kill + chance.random()) * STEPS_A_KILL)
             wait_for(lambda: saved() >= target)  # noqa: B023

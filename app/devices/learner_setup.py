@@ -131,8 +131,9 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
         raise RequestError(f"engine.backend=tape cannot be used: {obstacle}. Leave it at auto.")
     graphs, note = False, ""
     if config.engine.cuda_graphs and on_gpu:
-        graphs = not why_not_flat
-        note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {why_not_flat}"
+        why_not = "its masks are made on the host" if config.algo.uses_masks else why_not_flat
+        graphs = not why_not
+        note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {why_not}"
     if asked != "auto":
         return EngineChoice(True, why, asked, f"as asked{note}", graphs)
     if obstacle:

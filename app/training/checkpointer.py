@@ -135,22 +135,26 @@ class Checkpointer:
             if held and held.timesteps > self._saved_steps and not self._has_replay:
                 self._write(held)  # in case the update does not end in time
             return False
-        self._write(self._brought_up_to_date(held))
+        latest = self._brought_up_to_date(held)
+        while latest.timesteps != self._model.num_timesteps:  # a step has ended meanwhile
+            latest = self._brought_up_to_date(held)
+        self._write(latest)
         return True
 
     def _brought_up_to_date(self, held: Copy) -> Copy:
         """Put what has been learned since into an earlier copy, whose episodes are then void."""
         model = self._model
         synchronise(model)
-        if not self._has_replay:  # the rollout is dropped, where a replay buffer keeps its steps
-            model.num_timesteps = self._updated_at
+        # A rollout is dropped, where a replay buffer keeps its steps.
+        steps = model.num_timesteps if self._has_replay else self._updated_at
+        model.num_timesteps = steps
         interface = self._interface.now(ask_envs=False)
         state = None
         if held.state is not None:
             parts = held.state["model"] | _state_of([self._users, *self._learned])
             state = held.state | {"model": parts, "cut_short": _STOPPED_MID_ROLLOUT}
             state |= _state_of(self._others) | {"interface": interface.to_store()}
-        return Copy(model.num_timesteps, state, policy_files(model, interface))
+        return Copy(steps, state, policy_files(model, interface))
 
     def _copy(self, cut_short: str | None) -> Copy:
         """The replay buffer is too large to copy, so `_write` adds it."""

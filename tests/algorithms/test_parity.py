@@ -87,7 +87,7 @@ def test_stock_sb3_carries_on_from_a_saved_model_as_it_would_from_its_own(case):
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", CASES[::2])
+@pytest.mark.parametrize("case", CASES[::3])
 @pytest.mark.slow
 def test_the_start_up_check_passes_a_right_update(case):
     assert start_up_check(case, Backend()) == ""

@@ -1,8 +1,6 @@
 """sb3-contrib's algorithms, HER, batched envs, and a user's own classes and models."""
 
 import pickle
-import subprocess
-import sys
 
 import pytest
 
@@ -83,7 +81,7 @@ def test_training_starts_from_a_stock_model_and_resumes_without_it(berth):
         "sb3.A2C('MlpPolicy', envs, policy_kwargs=named).learn(500).save('old/model.zip'); "
         "envs.save('old/vecnormalize.pkl')"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=berth.cwd, check=True, capture_output=True)
+    berth.python(script)
     start = "init_from=old/model.zip"
     berth.train(start, "algo.learning_rate=0", "env.normalize=true")
     assert weights(berth.out) == weights(berth.cwd / "old")

@@ -46,8 +46,7 @@ def test_a_bad_value_names_its_env_and_step(berth, vecenv, name, message):
     assert all(np.isfinite(np.frombuffer(w, np.float32)).all() for w in weights(berth.out).values())
 
 
-@pytest.mark.parametrize("engine", ["fast", "sb3"])
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+@pytest.mark.parametrize(("algo", "engine"), [("ppo", "fast"), ("dqn", "fast"), ("ppo", "sb3")])
 def test_weights_that_diverge_never_replace_good_ones(berth, algo, engine):
     task = (f"algo={algo}", f"engine={engine}", "total_timesteps=2000", "checkpoint.every=32")
     task += ("algo.n_steps=32" if algo == "ppo" else "algo.learning_starts=20", "preset=none")

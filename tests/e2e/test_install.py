@@ -39,9 +39,13 @@ def install(tmp_path, source):
     return venv / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_trains_when_installed(berth, tmp_path, source):
-    programs = install(tmp_path, source)
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("installed"), "wheel")
+
+
+def test_it_trains_when_installed_from_git(berth, tmp_path):
+    programs = install(tmp_path, "git")
     env = {name: value for name, value in berth.env.items() if name != "PYTHONPATH"}
     overrides = (*SHORT, "env=my_envs:Telltale-v0", "vecenv=subproc", "hydra.run.dir=run")
     subprocess.run([programs / "berth", *overrides], cwd=berth.cwd, env=env, check=True)
@@ -64,8 +68,8 @@ main()
 """
 
 
-def test_another_hydra_app_gets_a_gpu_for_each_job_from_the_wheel(berth, tmp_path):
-    programs, node = install(tmp_path, "wheel"), berth.on_node()
+def test_another_hydra_app_gets_a_gpu_for_each_job_from_the_wheel(berth, programs):
+    node = berth.on_node()
     (berth.cwd / "app.py").write_text(TEN_LINES)  # the name of our own package
     del berth.env["PYTHONPATH"]
     command = [programs / "python", "app.py", "-m", "hydra/launcher=gpu", "+x=1,2,3,4"]
@@ -74,8 +78,7 @@ def test_another_hydra_app_gets_a_gpu_for_each_job_from_the_wheel(berth, tmp_pat
 
 
 @pytest.mark.parametrize("theirs", ["app.py", "app/__init__.py"])
-def test_a_project_with_an_app_of_its_own_can_use_berth(berth, tmp_path, theirs):
-    programs = install(tmp_path, "wheel")
+def test_a_project_with_an_app_of_its_own_can_use_berth(berth, programs, theirs):
     del berth.env["PYTHONPATH"]
 
     def run(program, *arguments):
@@ -86,12 +89,12 @@ def test_a_project_with_an_app_of_its_own_can_use_berth(berth, tmp_path, theirs)
     (berth.cwd / theirs).parent.mkdir(exist_ok=True)
     (berth.cwd / theirs).write_text("import my_envs\nMINE = True\n")
     assert run("python", "-c", "import app, berth.errors; print(app.MINE)") == "True\n"
-    run("berth", "-m", *SHORT, "env=app:Telltale-v0", "vecenv=subproc", "hydra.sweep.dir=run")
+    task = (*SHORT, "env=app:Telltale-v0", "vecenv=subproc", "vecenv.workers=1", "eval.every=0")
+    run("berth", "-m", *task, "hydra.sweep.dir=run")
     assert berth.read("0/run.json")["status"] == "finished"
 
 
-def test_the_python_pages_examples_run_from_the_wheel_beside_an_app_py(berth, tmp_path):
-    programs = install(tmp_path, "wheel")
+def test_the_python_pages_examples_run_from_the_wheel_beside_an_app_py(berth, tmp_path, programs):
     [command] = commands("python.md", berth.cwd)
     (berth.cwd / "app.py").write_text("raise SystemExit('this is not Berth')")
     berth.on_node(compute=True)

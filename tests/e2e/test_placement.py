@@ -9,13 +9,8 @@ SIMULATOR = ("env=my_envs:Simulator-v0", "device.learner=cpu", "vecenv=subproc",
 MASK = "CUDA_VISIBLE_DEVICES"
 
 
-@pytest.fixture
-def berth(berth):
-    berth.start_afresh()
-    return berth
-
-
 def test_sb3_2116_workers_open_their_contexts_on_the_card_that_was_asked_for(berth):
+    berth.start_afresh()
     node = berth.on_node(mixed=True)
     berth.train(*SIMULATOR, "device=cuda:3")
     learner, *others = [process["observed"] for process in berth.read("plan.json")["processes"]]
@@ -51,6 +46,7 @@ def test_every_form_of_device_and_mask_reaches_its_card(berth, device, inherited
 
 
 def test_dummy_envs_use_the_card_beside_a_learner_on_the_cpu(berth):
+    berth.start_afresh()
     node = berth.on_node(mixed=True)
     berth.train(*SIMULATOR[:2], "vecenv=dummy", "device=cuda:3")
     [learner] = berth.read("plan.json")["processes"]
@@ -58,6 +54,7 @@ def test_dummy_envs_use_the_card_beside_a_learner_on_the_cpu(berth):
 
 
 def test_each_process_has_its_own_variables_before_user_code_is_imported(berth):
+    berth.start_afresh()
     berth.on_node()
     berth.env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     berth.train(*SIMULATOR, "env=my_envs:Telltale-v0", "device=2", "device.eval=cpu")

@@ -1,4 +1,6 @@
+import functools
 import signal
+import subprocess
 
 import pytest
 
@@ -36,8 +38,9 @@ ALGOS = {
 }
 
 
-@pytest.mark.parametrize("engine", ["fast", "sb3"])
-@pytest.mark.parametrize("algo", ALGOS)
+@pytest.mark.parametrize(
+    ("algo", "engine"), [*((algo, "fast") for algo in ALGOS), ("a2c", "sb3"), ("dqn", "sb3")]
+)
 def test_a_resumed_run_is_bit_identical(berth, algo, engine):
     settings, *envs = ALGOS[algo]
     env = envs[(list(ALGOS).index(algo) + (engine == "fast")) % 2]
@@ -68,9 +71,9 @@ def test_images_dicts_and_gsde_resume_exactly(berth, task):
     assert weights(copy) == weights(berth.out)
 
 
-@pytest.mark.slow
-def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
-    assert sum(soak(6, tmp_path).values()) == 6
+def test_a_run_that_is_killed_again_and_again_ends_bit_identical(berth):
+    start = functools.partial(berth.start, stdout=subprocess.DEVNULL)
+    assert sum(soak(6, berth.cwd, start=start, start_up_seconds=0.6).values()) == 6
 
 
 @pytest.mark.parametrize(

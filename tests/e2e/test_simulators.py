@@ -34,7 +34,7 @@ def test_it_learns_is_resumed_evaluated_and_exported(berth):
     ]
 
     layers = Checkpoints(berth.out).latest()["envs"][0]["state"]["state_dicts"]
-    [adapter] = (state for name, state in layers.items() if "GymnasiumSimulator" in name)
+    [adapter] = (state for name, state in layers.items() if "FiveValues" in name)
     assert value_of(adapter) == {"steps": 30720 // 64}  # evaluation's do not count
 
     berth(

@@ -1,8 +1,6 @@
 import os
 import pty
 import signal
-import subprocess
-import sys
 
 import gymnasium as gym
 import pytest
@@ -15,8 +13,9 @@ from berth.envs.seeds import SeedFor, derive_seed
 from tests.running import SHORT, assert_all_end, finish, metrics, wait_until, weights
 
 LOAD_WITHOUT_BERTH = """
-import sys
-sys.modules["berth"] = None
+import sys, warnings
+sys.modules.update({name: None for name in sys.modules if name.split(".")[0] == "berth"})
+warnings.simplefilter("error", UserWarning)
 import stable_baselines3 as sb3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -31,9 +30,8 @@ model.learn(1)
 """
 
 
-def stock_score(*arguments):
-    code = [sys.executable, "-W", "error::UserWarning", "-c", LOAD_WITHOUT_BERTH]
-    return float(subprocess.check_output([*code, *arguments]))
+def stock_score(berth, *arguments):
+    return float(berth.python(LOAD_WITHOUT_BERTH, *arguments))
 
 
 def test_the_bare_command_solves_cartpole_and_stock_sb3_loads_it(berth):
@@ -43,7 +41,7 @@ def test_the_bare_command_solves_cartpole_and_stock_sb3_loads_it(berth):
     assert (record["format"], record["status"], record["error"]) == (2, "finished", None)
     assert record["timesteps"] >= 100_000
     assert record["eval_return"] >= 475
-    assert stock_score(berth.out, "ppo", "CartPole-v1") >= 475
+    assert stock_score(berth, berth.out, "ppo", "CartPole-v1") >= 475
     rows = metrics(berth.out)
     assert [row["timesteps"] for row in rows] == sorted(row["timesteps"] for row in rows)
     assert {"rollout/ep_rew_mean", "train/approx_kl", "eval/mean_reward"} <= set().union(*rows)
@@ -67,7 +65,7 @@ def test_every_algorithm_trains_and_saves_for_stock_sb3(berth, algo, env, more):
     berth(f"algo={algo}", f"env={env}", more, *short, "preset=none", "hydra.run.dir=run")
     assert any(row.get("train/n_updates") for row in metrics(berth.out))
     best = berth.out / "best"
-    stock_score(best, algo, env, "normalised")  # it loads and trains further without Berth
+    stock_score(berth, best, algo, env, "normalised")  # it trains further without Berth
     # From evaluation's seed, the two files must earn the return that the run recorded for them.
     envs = make_vec_env(env, seed=derive_seed(0, SeedFor.EVALUATION, 0))
     envs = VecNormalize.load(best / "vecnormalize.pkl", envs)

@@ -412,7 +412,7 @@ def patch_a_layers_function(c):
 @change("sb3")
 def patch_the_losses(c):
     for name in ("mse_loss", "smooth_l1_loss"):
-        patch(nn.functional, name, lambda stock: lambda a, b: 0.5 * stock(a, b))
+        patch(nn.functional, name, lambda stock: lambda *a, **k: 0.5 * stock(*a, **k))
 
 
 @change(ANY)

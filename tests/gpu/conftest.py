@@ -23,6 +23,8 @@ def berth(berth, inventory):
     kept = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID")
     kept += ("SIMGPU_DIR",)
     berth.env |= {name: os.environ[name] for name in kept if name in os.environ}
+    if "SIMGPU_DIR" not in os.environ:  # a real card is tried as a user would
+        berth.start_afresh()
     return berth
 
 

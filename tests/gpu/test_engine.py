@@ -35,8 +35,8 @@ def test_it_matches_sb3_with_and_without_graphs(case):
     for backend in (EAGER, GRAPHS):
         fast = trained(case, backend, CARD, watched=backend == EAGER)
         assert_alike(fast, stock)
-        # With `full_std=false` SB3 makes a tensor on the host, which no graph can hold.
-        stays_eager = "my_nets" in case or "full_std=false" in case
+        # The last two make a tensor on the host, which no graph can hold.
+        stays_eager = any(part in case for part in ("my_nets", "full_std=false", "maskable"))
         assert fast.fast_engine.backend == (EAGER if stays_eager else backend)
 
 

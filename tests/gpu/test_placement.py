@@ -17,6 +17,7 @@ def contexts(berth):
 @pytest.mark.parametrize("form", ["label", "uuid", "inherited"])
 def test_sb3_2116_every_process_opens_its_context_on_the_card(berth, inventory, last, form):
     if form == "inherited":
+        berth.start_afresh()
         berth.env["CUDA_VISIBLE_DEVICES"] = last.uuid
     device = {"label": inventory.label(last), "uuid": last.uuid, "inherited": "cuda:0"}[form]
     berth.train(*SIMULATOR, f"device={device}")

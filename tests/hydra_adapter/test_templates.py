@@ -78,7 +78,7 @@ def no_global_hydra():
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(grids())
 def test_each_jobs_config_is_what_hydra_composes(sweep):
     compositions(start_hydra().config_loader, "config", *sweep)

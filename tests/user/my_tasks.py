@@ -113,7 +113,7 @@ class SlowJudge(Walk):
     """In evaluation's processes, it stands still until the file `go` exists."""
 
     def step(self, action):
-        while b"berth eval" in Path("/proc/self/cmdline").read_bytes():
+        while sys.orig_argv[-1].startswith("berth eval"):
             if Path("go").exists():
                 break
             time.sleep(0.02)
