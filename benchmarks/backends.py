@@ -83,7 +83,7 @@ def measure(overrides: list[str], device: str, backend: Backend | None, seconds:
     return {
         "steps_per_second": round((last - first) / (ended - began), 1),
         "warm_up_seconds": round(began - start, 1),
-        "stepped_down": list(map(str, getattr(engine_of(model), "changes", []))),
+        "fallen_back": list(map(str, getattr(engine_of(model), "changes", []))),
     }
 
 

@@ -97,7 +97,7 @@ def verify(args: argparse.Namespace, cores: int, card: str) -> dict[str, Any]:
         for contender in _CONTENDERS:
             step = benchmark(contender, args.seconds)
             failure, speeds[contender] = step.finish(began + limit), step.printed()
-            changes = [c for result in speeds[contender].values() for c in result["stepped_down"]]
+            changes = [c for result in speeds[contender].values() for c in result["fallen_back"]]
             failures[contender] = failure or " ".join(changes)
         simulators = None
         if importlib.util.find_spec("mjlab"):

@@ -125,10 +125,10 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     batch = getattr(config.algo, "batch_size", config.algo.rollout_steps * config.vecenv.n_envs)
     mlp = policy == "mlp" and not config.policy.features_extractor_class
     why_not_flat = _why_not_flat(config)
-    obstacle = against_tape(on_gpu, why_not_flat, mlp, batch * _widest_layer(config))
+    reason = against_tape(on_gpu, why_not_flat, mlp, batch * _widest_layer(config))
     asked = config.engine.backend
-    if asked == "tape" and obstacle:
-        raise RequestError(f"engine.backend=tape cannot be used: {obstacle}. Leave it at auto.")
+    if asked == "tape" and reason:
+        raise RequestError(f"engine.backend=tape cannot be used: {reason}. Leave it at auto.")
     graphs, note = False, ""
     if config.engine.cuda_graphs and on_gpu:
         why_not = "its masks are made on the host" if config.algo.uses_masks else why_not_flat
@@ -136,8 +136,8 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
         note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {why_not}"
     if asked != "auto":
         return EngineChoice(True, why, asked, f"as asked{note}", graphs)
-    if obstacle:
-        return EngineChoice(True, why, "eager", f"auto: {obstacle}{note}", graphs)
+    if reason:
+        return EngineChoice(True, why, "eager", f"auto: {reason}{note}", graphs)
     reason = "auto: small stock networks on the CPU replay a recording"
     return EngineChoice(True, why, "tape", reason)
 

@@ -77,7 +77,8 @@ class AdaptBatch(VectorWrapper):
         self._batch = (env.num_envs,)
         observations, self._observed = adapt_observations(env.single_observation_space)
         actions, self._acted = adapt_actions(env.single_action_space)
-        self.single_observation_space, self.single_action_space = observations, actions
+        self.single_observation_space = observations
+        self.single_action_space = actions
         self.observation_space = batch_space(observations, env.num_envs)
         self.action_space = batch_space(actions, env.num_envs)
 

@@ -78,7 +78,8 @@ class FirstResults(Wrapper):
 
     def __init__(self, holder: Wrapper, env_id: str) -> None:
         super().__init__(holder.env)
-        self._holder, self._env_id = holder, env_id
+        self._holder = holder
+        self._env_id = env_id
         self._converts = False
 
     @property

@@ -81,7 +81,8 @@ def _lay_out(observations: Space, actions: Space, make: Callable[..., Tree]) -> 
             return tuple(map(nest, space))
         return make(space.shape, space.dtype)
 
-    rewards, dones = make((), np.float32), make((), np.bool_)
+    rewards = make((), np.float32)
+    dones = make((), np.bool_)
     # A group writes in its first row which env it is running, so that a crash can be traced to it.
     current_env = make((), np.int32)
     return nest(observations), rewards, dones, current_env, make(actions.shape or (), np.float64)
@@ -130,7 +131,8 @@ def write_row(arrays: Tree, row: int, observation: Tree, name: str = "an observa
                 raise BadValue(f"{name} with no part {key!r}, which its space has") from None
             write_row(arrays[key], row, part, f"{name} whose part {key!r} is one")
         return
-    shape, problem = arrays.shape[1:], None
+    shape = arrays.shape[1:]
+    problem = None
     try:
         array = np.asarray(observation)
     except (TypeError, ValueError, RuntimeError):

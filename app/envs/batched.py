@@ -90,7 +90,9 @@ class BatchedEnvs(BatchGroup):
             check_choices(self.vector.single_observation_space, self._arrays.observations)
         except Exception as error:
             raise self.failure(error, 0, Phase.RESET) from None
-        self.returns[:], self.lengths[:], self._resetting[:] = 0, 0, False
+        self.returns[:] = 0
+        self.lengths[:] = 0
+        self._resetting[:] = False
         self._raw_rewards()  # of no episode
         self._check_finite()
         return dict(enumerate(split_by_env(info, len(self._indices))))
@@ -172,7 +174,8 @@ class BatchedEnvs(BatchGroup):
         return np.ravel(on_host(tuple(each.take() for each in self._own_rewards)))
 
     def _step(self, actions: Tree) -> StepInfos:
-        arrays, resetting = self._arrays, self._resetting
+        arrays = self._arrays
+        resetting = self._resetting
         before = {i: copy_of(arrays.observations, i) for i in np.flatnonzero(resetting).tolist()}
         observations, rewards, terminated, truncated, info = self.vector.step(actions)
         write_all(arrays.observations, observations)
@@ -181,7 +184,8 @@ class BatchedEnvs(BatchGroup):
         self.lengths += ~resetting
         self._check_finite()
         ended = np.logical_or(terminated, truncated) & ~resetting
-        infos, reset_infos = split_by_env(info, len(ended)), {}
+        infos = split_by_env(info, len(ended))
+        reset_infos = {}
         for index, last in before.items():
             infos[index] = {RESET_STEP: True, "terminal_observation": last}
         for index in np.flatnonzero(ended).tolist():
@@ -189,7 +193,8 @@ class BatchedEnvs(BatchGroup):
                 reset_infos[index] = first = infos[index]
                 if not (keys := first.keys() & {"final_obs", "final_observation"}):
                     raise RequestError(NO_LAST_OBSERVATION)
-                last, final = first.pop(min(keys)), first.pop("final_info", None)
+                last = first.pop(min(keys))
+                final = first.pop("final_info", None)
                 infos[index] = dict(final if isinstance(final, dict) and final else first)
             else:
                 last = copy_of(arrays.observations, index)
@@ -225,7 +230,9 @@ class _Attributes:
     """The attributes of one env in a batch, for `apply`. Most are those of the vector env."""
 
     def __init__(self, group: BatchedEnvs, index: int) -> None:
-        self._group, self._index, simulator = group, index, group.simulator
+        self._group = group
+        self._index = index
+        simulator = group.simulator
         self.simulator = simulator
         self._shared = simulator.unwrapped if simulator else group.vector.unwrapped
         render: Callable[[], Tree] = group.vector.render

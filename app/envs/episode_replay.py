@@ -28,7 +28,9 @@ class EpisodeRecorder:
 
     def __init__(self, env: Env, limit: int, view: View | None) -> None:
         """`view` has the env's layers, if any code of the user's can change them."""
-        self._env, self.limit, self._view = env, limit, view
+        self._env = env
+        self.limit = limit
+        self._view = view
         self.actions: list[Tree] = []
         self._start: State | None = None
         self._changes: list[tuple[int, State]] = []  # each after that many actions; -1: the reset
@@ -39,7 +41,8 @@ class EpisodeRecorder:
         if not self.limit:
             return
         self._start = {"arguments": arguments, "random": self.generator_state()}
-        self.actions, self._changes = [], []
+        self.actions = []
+        self._changes = []
         if self._view:
             assigned = self._changed_since(self._as_made)
             first = {"assigned": assigned, "state_dicts": state_dicts(self._view)[0]}

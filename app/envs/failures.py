@@ -43,7 +43,8 @@ def explain_failure(
     if isinstance(error, BerthError):
         evaluates = phase is Phase.MAKE and spec.purpose is Purpose.PERIODIC_EVALUATION
         return RequestError(f"{error}\n{_OF_EVALUATION}") if evaluates else error
-    subject, frames = f"env={spec.env.id}", traceback.extract_tb(error.__traceback__)
+    subject = f"env={spec.env.id}"
+    frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, DependencyNotInstalled):  # a renderer's, which is loaded late
         return RequestError(str(error))
     if isinstance(error, bdb.BdbQuit):

@@ -237,7 +237,8 @@ class TrainingInterface:
     def __init__(
         self, wrapped: WrappedEnvs, model: BaseAlgorithm, config: Config, frames: int
     ) -> None:
-        self._wrapped, self._model = wrapped, model
+        self._wrapped = wrapped
+        self._model = model
         actions = wrapped.envs.action_space
         self._latest = Interface(
             frames=frames,
@@ -265,7 +266,8 @@ class TrainingInterface:
 
 def _settings(config: Config) -> State:
     """Return, as they were written, the keys that an env needs to suit the model."""
-    env, vecenv = config.written["env"], config.written["vecenv"]
+    env = config.written["env"]
+    vecenv = config.written["vecenv"]
     settings = {
         "env.wrappers": env["wrappers"],
         "env.atari": config.env.atari and vars(config.env.atari),

@@ -48,12 +48,14 @@ class Trials:
 
     def __init__(self, layer: Wrapper, made: Mapping[str, object]) -> None:
         """`made` are the attributes that it had before training."""
-        self._layer, self._made = layer, made
+        self._layer = layer
+        self._made = made
 
     def lasting(self, names: Collection[str]) -> set[str]:
         """Name those of the attributes that a reset does not put back."""
         with self._trying():
-            trained, [episode] = Detached(self._layer, lenient=True), self._episodes(1)
+            trained = Detached(self._layer, lenient=True)
+            [episode] = self._episodes(1)
             _play(trained, [episode])
             lasting = set()
             for name in names:
@@ -70,7 +72,8 @@ class Trials:
     def matter(self, names: Collection[str]) -> bool:
         """Say whether it would act otherwise with these attributes as they were made."""
         with self._trying():
-            trained, episodes = Detached(self._layer, lenient=True), self._episodes(2)
+            trained = Detached(self._layer, lenient=True)
+            episodes = self._episodes(2)
             episodes[0] = [(self._small(seen), action) for seen, action in episodes[0]]
             fresh = self._as_made(trained, names)
             return not _is_close(_play(trained, episodes), _play(fresh, episodes))
@@ -125,7 +128,8 @@ class Trials:
     def _trying(self) -> Iterator[None]:
         if _reaches_out(type(self._layer)):
             raise CannotTry
-        states, logged = global_states(), logging.root.manager.disable
+        states = global_states()
+        logged = logging.root.manager.disable
         logging.disable()
         try:
             with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
@@ -170,7 +174,8 @@ def _counts_episodes(settled: Detached, episode: Episode, name: str) -> bool:
 
 
 def _is_close(one: object, other: object) -> bool:
-    first, second = numbers_in(one), numbers_in(other)
+    first = numbers_in(one)
+    second = numbers_in(other)
     return first.shape == second.shape and np.allclose(first, second, 1e-6, 1e-8, equal_nan=True)
 
 

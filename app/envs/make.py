@@ -77,7 +77,8 @@ class EpisodeMeter(Wrapper):
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self._started = time.time()
-        self._return, self._length = 0.0, 0
+        self._return = 0.0
+        self._length = 0
         self.finished: dict[str, float] | None = None
         self._steps_before = 0  # in earlier episodes
         self.latest: Tree = None  # the env's own last observation
@@ -101,7 +102,8 @@ class EpisodeMeter(Wrapper):
         if self._length and self.finished is None:
             self.finished = self.episode_so_far()
         self._steps_before += self._length
-        self._return, self._length = 0.0, 0
+        self._return = 0.0
+        self._length = 0
         if self.recorder:
             self.recorder.begin(arguments)
         result = self.env.reset(**arguments)
@@ -114,7 +116,8 @@ class EpisodeMeter(Wrapper):
         if self.recorder and len(self.recorder.actions) < self.recorder.limit:
             self.recorder.actions.append(copy(action))
         result = self.env.step(action)
-        self.latest, self.has_ended = result[0], result[2] or result[3]
+        self.latest = result[0]
+        self.has_ended = result[2] or result[3]
         try:
             reward = float(result[1])
         except (TypeError, ValueError):

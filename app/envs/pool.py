@@ -86,7 +86,8 @@ class LocalPool(Pool):
     def __init__(self, spec: GroupSpec, n_envs: int) -> None:
         self.n_envs = n_envs
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
-        self._closed, self._spec = False, spec
+        self._closed = False
+        self._spec = spec
         # It would slow a quick env, so after their first step separate envs have it only at need.
         self._swaps_settings = True
         self._is_own_batch = spec.vecenv == "native" and not is_standard(spec.env)
@@ -161,7 +162,8 @@ class StallWatch:
 
     def __init__(self, name_env: Callable[[], str]) -> None:
         self.calls = 0
-        self._name_env, self._owner = name_env, threading.get_ident()
+        self._name_env = name_env
+        self._owner = threading.get_ident()
         self._over = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 

@@ -28,7 +28,9 @@ class ResumableEnv:
     def __init__(
         self, index: int, env: Env, meter: EpisodeMeter, spec: GroupSpec, others: Neighbours | None
     ) -> None:
-        self._index, self._meter, self._spec = index, meter, spec
+        self._index = index
+        self._meter = meter
+        self._spec = spec
         self._standard = is_standard(spec.env)
         self._in_suite = bool(suite_of(spec.env.id))
         view = view_of([layer for layer in layers_of(env) if type(layer) is not FirstResults])
@@ -66,9 +68,9 @@ class ResumableEnv:
         asked = self._spec.replay and not self._standard  # it may have state that none can see
         if not asked and self._is_back(state):
             return None
-        obstacle = self._replay(saved)
+        reason = self._replay(saved)
         self.restore(saved)
-        return None if obstacle and asked and self._is_back(state) else obstacle
+        return None if reason and asked and self._is_back(state) else reason
 
     def restore(self, saved: State) -> None:
         """Put back the attributes of the env and its wrappers."""
@@ -117,9 +119,11 @@ class ResumableEnv:
             setting = "replay is false" if spec.replay_steps else "replay_steps is 0"
             return f"checkpoint.{setting}"
         if spec.replay or self._standard:
-            recorder, episode = self.recorder, saved["episode"]
+            recorder = self.recorder
+            episode = saved["episode"]
         elif self._inner and saved["inner episode"] is not False:
-            recorder, episode = self._inner, saved["inner episode"]
+            recorder = self._inner
+            episode = saved["inner episode"]
         else:
             return f"not all of env {self._index}'s state could be restored ({_TO_REPLAY})"
         if episode is None:

@@ -67,7 +67,8 @@ class Sb3VecEnvAdapter(BatchGroup):
             check_choices(self.venv.observation_space, self._arrays.observations)
         except Exception as error:
             raise self.failure(error, 0, Phase.RESET) from None
-        self.returns[:], self.lengths[:] = 0, 0
+        self.returns[:] = 0
+        self.lengths[:] = 0
         self._check_finite()
         return {index: {} for index in arguments}
 
@@ -120,7 +121,9 @@ class Sb3EnvView:
     """One env of a supplied `VecEnv`, for `apply`."""
 
     def __init__(self, group: Sb3VecEnvAdapter, index: int) -> None:
-        self._group, self._venv, self._index = group, group.venv, index
+        self._group = group
+        self._venv = group.venv
+        self._index = index
 
     def wrappers_in(self) -> tuple[list[object], list[object]]:
         """Do as `state.wrappers_in` does. The `VecEnv`'s own wrappers count as env 0's."""

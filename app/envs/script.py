@@ -28,7 +28,8 @@ from .spaces import parts
 T = TypeVar("T")
 
 # Keys in an info, for what the shared arrays would round or reshape. The script never sees them.
-REWARD, OBSERVATION = "berth.reward", "berth.observation"
+REWARD = "berth.reward"
+OBSERVATION = "berth.observation"
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class ScriptEnvs:
             warnings.filterwarnings("ignore", ".*Overriding environment")  # as modules are imported
             # First, so that a class which both hold has the function's globals.
             make = pickle.loads(pickled)
-            registered, self._registered = self._registered, ()
+            registered = self._registered
+            self._registered = ()
             for each in registered:
                 with contextlib.suppress(Exception):  # if it is needed, making the env will say so
                     spec = pickle.loads(each)
@@ -99,7 +101,9 @@ class ScriptEnvs:
 
     def step(self, actions: Tree) -> StepInfos:
         """Step every env, and start a new episode in those that end one."""
-        arrays, infos, reset_infos = self._arrays, [], {}
+        arrays = self._arrays
+        infos = []
+        reset_infos = {}
         for (index, env), action in zip(self._envs.items(), actions, strict=True):
             arrays.current_env[self._first] = index
             try:

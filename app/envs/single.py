@@ -35,7 +35,8 @@ class SingleEnvs:
     def __init__(self, spec: GroupSpec, indices: range) -> None:
         self.envs: dict[int, Env] = {}
         self._meters: dict[int, EpisodeMeter] = {}
-        self._spec, self._rows = spec, slice(indices.start, indices.stop)
+        self._spec = spec
+        self._rows = slice(indices.start, indices.stop)
         self._shares_worker = spec.in_worker and len(indices) > 1
         self._globals: dict[int, OwnGlobals] = {}
         # In evaluation an env that ends an episode rests until it is reset, with its next seed.
@@ -89,8 +90,11 @@ class SingleEnvs:
         return infos
 
     def step(self, actions: Tree) -> StepInfos:
-        arrays, current_env = self._arrays, self._current_env
-        observations, rewards, dones = arrays.observations, arrays.rewards, arrays.dones
+        arrays = self._arrays
+        current_env = self._current_env
+        observations = arrays.observations
+        rewards = arrays.rewards
+        dones = arrays.dones
         flat = type(observations) is np.ndarray
         form = (observations.shape[1:], observations.dtype) if flat else None
         originals = actions.copy()  # an env may change its action in place
@@ -99,10 +103,12 @@ class SingleEnvs:
         try:
             for index, env in self.envs.items():
                 if index in self._resting:
-                    rewards[index], dones[index] = 0, False
+                    rewards[index] = 0
+                    dones[index] = False
                     infos.append(dict(self._first_infos[index]))
                     continue
-                current_env[0], recorder = index, self._recorders[index]
+                current_env[0] = index
+                recorder = self._recorders[index]
                 if len(recorder.actions) < recorder.limit:
                     recorder.actions.append(originals[len(infos)])
                 if self._globals:
@@ -163,13 +169,13 @@ class SingleEnvs:
         return saved
 
     def resume(self, saved: Mapping[int, State]) -> dict[int, str | None]:
-        obstacles = {}
+        reasons = {}
         for index, each in saved.items():
             self._current_env[0] = index
-            obstacles[index] = self._alone(index, self._resumable[index].resume, each)
+            reasons[index] = self._alone(index, self._resumable[index].resume, each)
             self._meters[index].finished = None
         self._restore_generators(saved)
-        return obstacles
+        return reasons
 
     def restore(self, saved: Mapping[int, State]) -> dict[int, None]:
         for index, each in saved.items():

@@ -65,7 +65,8 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
     ) -> None:
         multiprocessing.get_context(start_method)  # refuses a name that SB3 would
         _check_arguments(len(env_fns), workers, step_timeout)
-        pickled, registered = list(map(_pickled, env_fns)), list(_registered())
+        pickled = list(map(_pickled, env_fns))
+        registered = list(_registered())
         inventory = take_inventory()
         count = min(len(env_fns), inventory.cores if workers == "auto" else workers)
         placement = place_workers(device, inventory, share)
@@ -179,7 +180,8 @@ class SubprocVecEnv(PooledVecEnv, subproc_vec_env.SubprocVecEnv):
         return subproc_vec_env._stack_obs(each, self.observation_space)
 
     def _verify_placement(self) -> None:
-        gpus, self._gpus = self._gpus, ()
+        gpus = self._gpus
+        self._gpus = ()
         with self._calling():
             verdict = verify(self.pool.plans, self.pool.observe(), gpus)
         for doubt in verdict.doubts:

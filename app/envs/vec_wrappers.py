@@ -30,7 +30,8 @@ class RoundedActions(VecEnvWrapper):
     def __init__(self, venv: VecEnv) -> None:
         assert isinstance(venv.action_space, spaces.Box)
         self._whole = venv.action_space
-        low, high = self._whole.low.astype(np.float32), self._whole.high.astype(np.float32)
+        low = self._whole.low.astype(np.float32)
+        high = self._whole.high.astype(np.float32)
         super().__init__(venv, action_space=spaces.Box(low, high))
 
     def reset(self) -> VecEnvObs:

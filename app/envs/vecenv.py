@@ -231,7 +231,8 @@ def settled(config: Config, envs: VecEnv) -> Config:
     env = config.env
     if envs.has_attr(NORMALIZE) and (normalize := envs.get_attr(NORMALIZE, 0)[0]):
         env = replace(env, normalize=normalize)
-    policy, keys = config.policy, list(getattr(envs.observation_space, "spaces", ()))
+    policy = config.policy
+    keys = list(getattr(envs.observation_space, "spaces", ()))
     if is_simulator(envs, config) and not (policy.actor_obs or policy.features_extractor_class):
         policy = _with_groups(policy, keys)
     return replace(

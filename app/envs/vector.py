@@ -41,7 +41,8 @@ class NumpyVector(VectorWrapper):
 
     def __init__(self, env: Vector, env_id: str) -> None:
         super().__init__(env)
-        self._env_id, self._shape = env_id, (env.num_envs,)
+        self._env_id = env_id
+        self._shape = (env.num_envs,)
         self.device: torch.device | None = None  # the device of its tensors, if it uses torch
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> ResetResult:
@@ -137,7 +138,8 @@ def _call_factory(
     factory: Callable[..., object], spec: GroupSpec, n_envs: int
 ) -> "Vector | VecEnv":
     """A factory that takes a count is given one, unless that would replace its default with 1."""
-    config, parameters = spec.env, inspect.signature(factory).parameters
+    config = spec.env
+    parameters = inspect.signature(factory).parameters
     count = {
         name: n_envs
         for name in parameters.keys() & {"num_envs", "n_envs"} - config.kwargs.keys()
@@ -210,7 +212,8 @@ class EnvPool(NumpyVector):
         self.raw_rewards = info["reward"] if self._atari else rewards
         if self._atari:
             self.games_over = info["terminated"].astype(bool) | truncated
-        self._latest, self._actions = self._frames(observations), actions
+        self._latest = self._frames(observations)
+        self._actions = actions
         return self._latest, rewards, terminated, truncated, info
 
     def _frames(self, observations: Array | dict[str, Array]) -> Array:

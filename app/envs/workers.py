@@ -43,10 +43,13 @@ class WorkerPool(Pool):
     ) -> None:
         """`seed` is the run's, from which a restarted worker's envs get theirs."""
         self.n_envs = plans[-1].envs.stop
-        self._specs, self.plans = list(specs), list(plans)
-        self._restarts_left, self._seed = restarts, seed
+        self._specs = list(specs)
+        self.plans = list(plans)
+        self._restarts_left = restarts
+        self._seed = seed
         # Making an env, or replaying an episode, takes much longer than a step.
-        self._step_timeout, self._timeout = timeout, timeout and max(10 * timeout, 15)
+        self._step_timeout = timeout
+        self._timeout = timeout and max(10 * timeout, 15)
         self._memory = anonymous_file()
         self._workers: list[Child] = []
         self._starting = set(range(len(plans)))  # those whose first answer is still to be read
@@ -62,11 +65,13 @@ class WorkerPool(Pool):
         self._gather(sorted(self._starting))
         self._starting.clear()
         counts = [len(spaces) for spaces in self._call_all("spaces")]
-        plans, self.plans = self.plans, []
+        plans = self.plans
+        self.plans = []
         for plan, count in zip(plans, counts, strict=True):
             self.plans.append(replace(plan, envs=plan.envs[:count]))
             for index in plan.envs[count:]:
-                number, envs = len(self.plans), range(index, index + 1)
+                number = len(self.plans)
+                envs = range(index, index + 1)
                 self.plans.append(replace(plan, name=f"env worker {len(self._workers)}", envs=envs))
                 self._specs.insert(number, spec_for(envs))
                 self._workers.insert(number, self._start(number))
@@ -77,7 +82,8 @@ class WorkerPool(Pool):
             return common_spaces(self._call_all("spaces")[0])
         self._gather(sorted(self._starting))
         of_each = [pair for pairs in self._call_all("spaces") for pair in pairs]
-        spaces, self.n_envs = common_spaces(of_each), len(of_each)
+        spaces = common_spaces(of_each)
+        self.n_envs = len(of_each)
         if len(self.plans) == 1:  # a factory may have its own count
             self.plans = [replace(self.plans[0], envs=range(self.n_envs))]
         self.arrays = StepArrays(*spaces, self.n_envs, self._memory)
@@ -100,7 +106,8 @@ class WorkerPool(Pool):
             worker.request("step", actions[plan.envs.start : plan.envs.stop])
 
     def finish_step(self) -> StepInfos:
-        infos, reset_infos = [], {}
+        infos = []
+        reset_infos = {}
         for number in range(len(self._workers)):
             try:
                 some, reset = self._result(number, self._step_timeout, infos=True)
@@ -163,7 +170,8 @@ class WorkerPool(Pool):
         seed = derive_seed(self._seed, SeedFor.RESTART, self._restarts_left)
         seeds = {index: {"seed": derive_seed(seed, SeedFor.TRAINING, index)} for index in plan.envs}
         reset_infos = self.each("reset", seeds)
-        self.arrays.rewards[plan.envs], self.arrays.dones[plan.envs] = 0, True
+        self.arrays.rewards[plan.envs] = 0
+        self.arrays.dones[plan.envs] = True
         ends = [copy_of(self._before, index) for index in plan.envs]
         infos = [{"TimeLimit.truncated": True, "terminal_observation": end} for end in ends]
         return infos, reset_infos
@@ -174,7 +182,8 @@ class WorkerPool(Pool):
         return self._gather(range(len(self._workers)))
 
     def _gather(self, numbers: Sequence[int], infos: bool = False) -> list[Any]:
-        results, failures = [], []
+        results = []
+        failures = []
         for number in numbers:
             try:
                 results.append(self._result(number, self._timeout, infos))

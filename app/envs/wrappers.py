@@ -36,14 +36,17 @@ class AtariGame(Wrapper):
         sizes = (atari.noop_max, atari.frame_skip, atari.screen_size)
         super().__init__(gym.wrappers.AtariPreprocessing(env, *sizes, grayscale_newaxis=True))
         emulator: Any = env.unwrapped
-        self._atari, self._ale = atari, emulator.ale
+        self._atari = atari
+        self._ale = emulator.ale
         self._opening = (1, 2) if "FIRE" in emulator.get_action_meanings() else ()
-        self._lives, self._over = 0, True
+        self._lives = 0
+        self._over = True
 
     def step(self, action: Tree) -> StepResult:
         frame, reward, terminated, truncated, info = self.env.step(action)
         self._over = terminated or truncated
-        before, self._lives = self._lives, self._ale.lives()
+        before = self._lives
+        self._lives = self._ale.lives()
         # Some games show no lives left for a while before they end.
         terminated |= self._atari.terminal_on_life_loss and 0 < self._lives < before
         reward = np.sign(float(reward)) if self._atari.clip_reward else reward
@@ -60,7 +63,8 @@ class AtariGame(Wrapper):
             frame, _, terminated, truncated, info = self.env.step(action)
             if terminated or truncated:
                 frame, info = self.env.reset()
-        self._lives, self._over = self._ale.lives(), False
+        self._lives = self._ale.lives()
+        self._over = False
         return frame, info
 
 
@@ -119,7 +123,8 @@ class ActionMasker(Wrapper):
 
     def __init__(self, env: Env, action_mask_fn: str) -> None:
         super().__init__(env)
-        name, key = str(action_mask_fn), "env.wrappers: ActionMasker"
+        name = str(action_mask_fn)
+        key = "env.wrappers: ActionMasker"
         self._masks: Callable[[], Tree]
         if "." in name or ":" in name:
             self._masks = functools.partial(locate(name, key), _AnyLayer(env))
@@ -183,5 +188,6 @@ class OwnRewards:
 
     def take(self) -> Tree:
         """Return the rewards since the last call: a number, or an array for a batch."""
-        total, self._total = self._total, 0.0
+        total = self._total
+        self._total = 0.0
         return total

@@ -112,10 +112,12 @@ def _sum(
     axes = sorted(dim % max(x.ndim, 1) for dim in dims) if dims else list(range(x.ndim))
     if x.dtype != np.float32 or not axes or axes != list(range(axes[0], axes[-1] + 1)):
         return None
-    before, count = int(np.prod(x.shape[: axes[0]])), x.size // out.size
+    before = int(np.prod(x.shape[: axes[0]]))
+    count = x.size // out.size
     if not (x.flags.c_contiguous and out.flags.c_contiguous):
         return None
-    ones, blocks = np.full(count, scale, np.float32), x.reshape(before, count, -1)
+    ones = np.full(count, scale, np.float32)
+    blocks = x.reshape(before, count, -1)
     if blocks.shape[2] == 1:
         return [partial(blocks[..., 0].dot, ones, out.reshape(-1))]
     if before > 8:

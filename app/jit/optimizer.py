@@ -78,7 +78,8 @@ class TorchOptimizer:
     """Steps with the model's own optimiser as SB3 does, which works for any network."""
 
     def __init__(self, original: Optimizer, clipped: nn.Module) -> None:
-        self.original, self._clipped = original, clipped
+        self.original = original
+        self._clipped = clipped
 
     def differentiate(self, loss: Tensor, also: object = None) -> None:
         """Keep the loss for `step`: a gradient that is never applied would show in `.grad`."""
@@ -280,7 +281,8 @@ class FlatOptimizer:
 
     def _arrange(self, used: list[bool]) -> None:
         """Join the members that get a gradient into runs, each of which steps as one vector."""
-        self._used, self._state_unshared = used, True
+        self._used = used
+        self._state_unshared = True
         self._stepping = [index for index, is_used in enumerate(used) if is_used]
         stepping = {id(self._members[index]) for index in self._stepping}
         self._idle = [p for p in parameters_of(self.original) if id(p) not in stepping]
@@ -307,7 +309,8 @@ class FlatOptimizer:
             for index in self._stepping:
                 self.original.state[self._members[index]] = self._states[index]
             self._state_holds = self._same_state()
-        counters, counts = self._counters, self._counts
+        counters = self._counters
+        counts = self._counts
         for index in self._stepping:
             counters[index][0] += 1
             counts[index] = counters[index][0]
@@ -354,7 +357,9 @@ def _fused_adam(options: _Settings, step: Tensor, runs: Iterable[list[Tensor]]) 
 
 def _adam(options: _Settings, step: Tensor, *run: Tensor) -> None:
     weights, gradient, mean, square = run
-    rate, (beta1, beta2), decay = options["lr"], options["betas"], options["weight_decay"]
+    rate = options["lr"]
+    (beta1, beta2) = options["betas"]
+    decay = options["weight_decay"]
     if options["decoupled"]:
         weights *= 1 - rate * decay
     else:
@@ -367,7 +372,8 @@ def _adam(options: _Settings, step: Tensor, *run: Tensor) -> None:
 
 def _rmsprop(options: _Settings, step: Tensor, *run: Tensor) -> None:
     weights, gradient, average = run
-    alpha, eps = options["alpha"], options["eps"]
+    alpha = options["alpha"]
+    eps = options["eps"]
     if not options["fixed"] or options["weight_decay"]:
         gradient = gradient + options["weight_decay"] * weights
     average.mul_(alpha).add_((1 - alpha) * gradient * gradient)

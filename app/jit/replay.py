@@ -81,7 +81,9 @@ def _nan_check(array: Array) -> Instruction:
 
 
 def _in_torch(operation: Operation) -> Instruction:
-    op, args, kwargs = operation.op, operation.args, operation.kwargs
+    op = operation.op
+    args = operation.args
+    kwargs = operation.kwargs
     if bound := _BINDINGS.get(op.overloadpacket.__name__):
         out = {} if operation.writes else {"out": operation.result}
         return partial(bound, *args, **kwargs, **out)

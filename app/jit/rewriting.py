@@ -42,7 +42,8 @@ def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
 
 def _without_copies(operations: Sequence[Operation], results: set[int]) -> list[Operation]:
     """Have what is only made to be copied, as a gradient is, made where it was to go."""
-    made_at, kept = _made_by(operations), list(operations)
+    made_at = _made_by(operations)
+    kept = list(operations)
     uses = Counter(address(t) for operation in operations for t in operation.inputs())
     homes: dict[int, Tensor] = {}
     for index, copy in enumerate(operations):
@@ -85,7 +86,8 @@ def _sharing_memory(operations: Sequence[Operation], lasting: set[int]) -> list[
             (a for a in inputs & homes.keys() if last_use[a] == index), key=list(homes).index
         )
         for made in tensors_in(operation.result):
-            own, size = address(made), made.untyped_storage().nbytes()
+            own = address(made)
+            size = made.untyped_storage().nbytes()
             intermediate = own not in inputs and own not in lasting
             if not intermediate or size < _WORTH_SHARING or not made.is_floating_point():
                 continue

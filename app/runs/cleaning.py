@@ -31,20 +31,18 @@ def clean(top: Path, *, dry_run: bool) -> Iterator[Cleaning]:
             with contextlib.suppress(FileNotFoundError):  # a live run has just replaced one
                 size = sum(path.stat().st_size for path in checkpoints.removable())
             if entry["status"] != "finished" or in_use(folder):
-                obstacle: str | None = (
-                    "in use" if entry["status"] == "finished" else entry["status"]
-                )
+                reason: str | None = "in use" if entry["status"] == "finished" else entry["status"]
             elif not size:
                 continue
             else:
                 with contextlib.nullcontext() if dry_run else locked(folder):
-                    if (obstacle := _why_needed(folder)) is None and not dry_run:
+                    if (reason := _why_needed(folder)) is None and not dry_run:
                         checkpoints.clean()
         except (OSError, BerthError) as error:
             yield Cleaning(folder, size, describe(error), failed=True)
             continue
         if size:
-            yield Cleaning(folder, size, obstacle)
+            yield Cleaning(folder, size, reason)
 
 
 def _why_needed(folder: Path) -> str | None:

@@ -242,5 +242,5 @@ def _usual_backend(engine: Engine) -> Backend:
     mlp = not (has_images or isinstance(model.observation_space, spaces.Dict))
     widest = max((m.out_features for m in modules if isinstance(m, nn.Linear)), default=0)
     batch = getattr(model, "batch_size", None) or model.n_steps * model.n_envs
-    obstacle = against_tape(model.device.type != "cpu", why_not_flat, mlp, batch * widest)
-    return Backend("eager" if obstacle else "tape")
+    reason = against_tape(model.device.type != "cpu", why_not_flat, mlp, batch * widest)
+    return Backend("eager" if reason else "tape")

@@ -41,7 +41,8 @@ def enforce(findings: list[Finding]) -> None:
 
 def audit(model: BaseAlgorithm) -> list[Finding]:
     """Check every tensor of the model, including those that its modules have not registered."""
-    policy, device = model.policy, model.device
+    policy = model.policy
+    device = model.device
     registered = dict([*policy.named_parameters("policy"), *policy.named_buffers("policy")])
     own = {name: value for name, value in vars(model).items() if torch.is_tensor(value)}
     findings = [

@@ -101,7 +101,8 @@ def _flattening(config: Config) -> str:
 
 def _combined_extractor_refusal(config: Config, observations: spaces.Dict) -> Refusal | None:
     """Check a `Dict` against SB3's extractor, which has a network a key and a CNN an image."""
-    scaled, networks = config.policy.normalize_images is False, nn.ModuleDict()
+    scaled = config.policy.normalize_images is False
+    networks = nn.ModuleDict()
     for path, part in parts(observations):
         which = describe("observation", path, part)
         try:
@@ -125,7 +126,8 @@ def _recurrent_refusal(config: Config, observations: Space) -> Refusal | None:
 
 def check_actions(config: Config, actions: Space) -> None:
     """Raise if the algorithm cannot produce these actions."""
-    name, has = config.algo.name, f"{config.env.id} has the actions {actions}"
+    name = config.algo.name
+    has = f"{config.env.id} has the actions {actions}"
     if refusal := action_refusal(actions):
         raise RequestError(f"In {config.env.id}, {refusal}")
     kinds = {base.__name__ for base in type(actions).mro()}

@@ -34,7 +34,9 @@ class MovableVecNormalize(Movable, _Statistics, VecNormalize):
 
 class _Moments:
     def __init__(self, original: RunningMeanStd, epsilon: float, device: torch.device) -> None:
-        self._original, self._epsilon, self._count = original, epsilon, original.count
+        self._original = original
+        self._epsilon = epsilon
+        self._count = original.count
         self._mean = torch.tensor(original.mean, dtype=torch.float64, device=device)
         self._variance = torch.tensor(original.var, dtype=torch.float64, device=device)
         self._derive()
@@ -44,7 +46,8 @@ class _Moments:
         mean = batch.mean(0)
         variance = (batch - mean).square_().mean(0)  # `var` is many times slower on the CPU
         self._count += len(batch)
-        share, shift = len(batch) / self._count, mean - self._mean
+        share = len(batch) / self._count
+        shift = mean - self._mean
         self._mean = self._mean + share * shift
         self._variance = (1 - share) * (self._variance + share * shift**2) + share * variance
         self._derive()

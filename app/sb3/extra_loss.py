@@ -123,7 +123,8 @@ class ExtraLoss:
     def log(self) -> None:
         """Log the term's mean under the method's name, and count it into SB3's own metric."""
         if self._values:
-            values, logger = torch.stack(self._values).cpu(), self._model.logger
+            values = torch.stack(self._values).cpu()
+            logger = self._model.logger
             logger.record(f"train/{self._method.name}", mean := values.mean().item())
             if (metric := f"train/{self._method.metric}") in logger.name_to_value:
                 logger.name_to_value[metric] += (
@@ -134,7 +135,8 @@ class ExtraLoss:
 @contextlib.contextmanager
 def _replaced(owner: object, name: str, method: object) -> Iterator[None]:
     attributes = vars(owner)
-    own, attributes[name] = attributes.get(name), method
+    own = attributes.get(name)
+    attributes[name] = method
     try:
         yield
     finally:

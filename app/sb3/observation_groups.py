@@ -57,7 +57,8 @@ def _columns(policy: Any) -> dict[str, slice] | None:
     extractor = getattr(policy, "actor", policy).features_extractor
     if type(extractor) is not CombinedExtractor or hasattr(policy, "lstm_actor"):
         return None
-    columns, start = {}, 0
+    columns = {}
+    start = 0
     for key, part in extractor.extractors.items():
         if type(part) is not nn.Flatten:
             return None
@@ -84,7 +85,8 @@ def _checked_columns(policy: Any, keys: Sequence[str], name: str) -> dict[str, s
 def _first_layers(policy: Any, role: str) -> Iterator[nn.Linear]:
     networks: list[Any] = []
     if hasattr(policy, "mlp_extractor"):
-        hidden, mlp = ("policy_net", "value_net")[role == "critic"], policy.mlp_extractor
+        hidden = ("policy_net", "value_net")[role == "critic"]
+        mlp = policy.mlp_extractor
         head = policy.value_net if role == "critic" else policy.action_net
         networks = [nn.Sequential(getattr(mlp, hidden, nn.Identity()), head)]
     for network in filter(None, (getattr(policy, role + end, None) for end in ("", "_target"))):

@@ -103,7 +103,8 @@ def disagreement(model: Any, backend: Backend) -> str:
             return _results(twin)
 
     try:
-        expected, found = trial(None), trial(backend)
+        expected = trial(None)
+        found = trial(backend)
     except Exception as error:
         return describe(error).strip().splitlines()[0]
     finally:
@@ -122,7 +123,8 @@ def _first_class(thing: Any, package: str | tuple[str, ...]) -> Any:
 
 def _twin(model: Any, kind: Any) -> Any:
     """Make a model like this one, which collects `_STEPS` random steps and makes two updates."""
-    n_envs, names = min(model.n_envs, _MOST_ENVS), inspect.signature(kind).parameters
+    n_envs = min(model.n_envs, _MOST_ENVS)
+    names = inspect.signature(kind).parameters
     envs = DummyVecEnv([lambda: _RandomEnv(model.observation_space, model.action_space)] * n_envs)
     arguments = vars(model) | _SHORT | {"buffer_size": 2 * _STEPS * n_envs}
     if isinstance(model, OnPolicyAlgorithm):

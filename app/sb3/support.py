@@ -99,8 +99,8 @@ class Support:
         patch = first_patch(of_model)
         why_not_engine = patch and f"SB3 calls {patch.replace(' is ', ', which is ')}"
         stock: set[type] = set()
-        why_not_flat = next(_network_obstacles(parts, model.device, stock), None)
-        why_not_flat = why_not_flat or next(_optimizer_obstacles(parts, model.device), None)
+        why_not_flat = next(_network_reasons(parts, model.device, stock), None)
+        why_not_flat = why_not_flat or next(_optimizer_reasons(parts, model.device), None)
         hooked = next(filter(_has_hooks, _modules(parts)), None)
         is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in SB3
         makers: list[object] = [each for each in _modules(parts) if hasattr(each, "action_dist")]
@@ -108,7 +108,7 @@ class Support:
         is_dummy = type(model.env) is DummyVecEnv and model.env.keys == [None]
         of_env = names_behind(model.env, _OF_DUMMY) if is_dummy else []
         return cls(
-            why_not_engine=why_not_engine or next(_model_obstacles(model, stand_ins), None),
+            why_not_engine=why_not_engine or next(_model_reasons(model, stand_ins), None),
             why_not_flat=why_not_flat or first_patch(of_optimizers),
             why_not_compiled=hooked and f"{_described(hooked)} has a hook",  # type: ignore[arg-type]
             why_not_own_steps=first_patch(of_steps),
@@ -165,7 +165,7 @@ def guard_gradients(guards: Guards, parts: Parts) -> None:
         guards.require(gradients, "a parameter got a gradient")
 
 
-def _model_obstacles(model: Any, stand_ins: StandIns) -> Iterator[str]:
+def _model_reasons(model: Any, stand_ins: StandIns) -> Iterator[str]:
     for hidden in _hidden_methods(type(model)):
         yield f"{hidden} comes after Berth's class among the bases"
     if model.device.type not in ("cpu", "cuda"):
@@ -194,7 +194,7 @@ def _hidden_methods(kind: type) -> Iterator[str]:
             taken_over |= package_of(base.__module__) == "berth"
 
 
-def _network_obstacles(parts: Parts, device: torch.device, stock: set[type]) -> Iterator[str]:
+def _network_reasons(parts: Parts, device: torch.device, stock: set[type]) -> Iterator[str]:
     if any(_GLOBAL_MODULE_HOOKS):
         yield "every module has a hook"
     for part in (*_modules(parts), *_distributions(parts)):
@@ -244,7 +244,7 @@ def _is_users(member: object) -> bool:
     return find_users_code([member]) is not None if is_wrapped else not is_known(home_of(member))
 
 
-def _optimizer_obstacles(parts: Parts, device: torch.device) -> Iterator[str]:
+def _optimizer_reasons(parts: Parts, device: torch.device) -> Iterator[str]:
     for optimizer in parts.optimizers:
         name = _described(optimizer)
         parameters = parameters_of(optimizer)

@@ -55,7 +55,8 @@ class TD3Engine(ActorCriticsEngine):
         """Update the critics on each batch, and the actor and targets every `policy_delay`."""
         gradient_steps, batch_size = arguments
         self._begin_training()
-        metrics, with_actor = [], []
+        metrics = []
+        with_actor = []
         batches = self._batches(gradient_steps, batch_size)
         for step in range(gradient_steps):
             self.model._n_updates += 1

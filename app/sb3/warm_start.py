@@ -48,7 +48,8 @@ class WarmStart:
                 variables = None
             else:
                 saved, parameters, variables = load_from_zip_file(path, device="cpu")
-                data, weights = saved or {}, parameters["policy"]
+                data = saved or {}
+                weights = parameters["policy"]
                 kind = data["policy_class"]
                 named = data["policy_kwargs"] | {"use_sde": data.get("use_sde")}
         except Exception as error:

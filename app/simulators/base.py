@@ -30,7 +30,8 @@ class Simulator(ABC):
     evaluates = False  # whether it is evaluation's own
 
     def __init__(self, env: Any) -> None:
-        self.env, self.unwrapped = env, getattr(env, "unwrapped", env)
+        self.env = env
+        self.unwrapped = getattr(env, "unwrapped", env)
         self.layers = simulator_layers(env)
         self.curriculum = Curriculum(self.layers)
         self._logs = Logs()

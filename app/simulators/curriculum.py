@@ -5,8 +5,12 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from ..state.users_code import is_installed, package_of
+from ..state.wrappers import stepped_by_reset
 
 _COUNTER = "common_step_counter"  # mjlab's and Isaac Lab's stages advance by it
 _TERRAIN = ("terrain_levels", "terrain_types", "env_origins")
@@ -61,6 +65,7 @@ class Curriculum:
         if not moves:
             owners.append(self)
         kept = [(each, copy.deepcopy(each.state_dict())) for each in owners if self._is_restored]
+        levels = self._own_levels() if self._is_restored else []
         self._is_restored = False
         self._steps_to_spare = 0
         with contextlib.ExitStack() as stack:
@@ -69,6 +74,21 @@ class Curriculum:
             yield
         for owner, state in kept:
             owner.load_state_dict(state)
+        for layer, name, value in levels:
+            write_in_place(layer, name, value)
+
+    def _own_levels(self) -> list[tuple[object, str, object]]:
+        """Copy the attributes that a reset of the user's moves on, rather than sets anew."""
+        levels: list[tuple[object, str, object]] = []
+        for layer in self._layers:
+            if is_installed(package_of(type(layer).__module__)):
+                continue
+            for name, is_also_set in stepped_by_reset(type(layer)).items():
+                value = getattr(layer, name, None)
+                is_array = isinstance(value, Tensor | np.ndarray)
+                if isinstance(value, int | float) or (is_array and not is_also_set):
+                    levels.append((layer, name, copy.deepcopy(value)))
+        return levels
 
     def spare_shortened_episodes(self, steps: int) -> None:
         """Demote no restored env for its current episode, which ends within `steps`."""

@@ -89,7 +89,8 @@ class JaxEnv(Simulator):
             torch.cuda.synchronize(self.device)
         if seed is not None:
             self._key = jax.random.PRNGKey(seed)
-        self._state, self._steps = self._make_states(self._next_key()), 0
+        self._state = self._make_states(self._next_key())
+        self._steps = 0
         self._ages = jnp.zeros(self.num_envs, jnp.int32)
         self._lent = self._state.obs
         return _to_torch(self._lent)
@@ -113,7 +114,8 @@ class JaxEnv(Simulator):
         for _ in range(self._repeat):
             state = jax.vmap(self.env.step)(state, actions)
             rewards += state.reward
-        terminated, truncated = state.done != 0, ages + 1 >= self._limit
+        terminated = state.done != 0
+        truncated = ages + 1 >= self._limit
         done = terminated | truncated
 
         def restarted(first: Any, now: Any) -> Any:

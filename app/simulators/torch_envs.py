@@ -95,9 +95,11 @@ class GymnasiumSimulator(Simulator):
             self._logs.add_episodes(info["final_info"]["episode"], info["_final_observation"])
 
     def _single_action_space(self) -> gym.Space[Any]:
-        space, batched = self.attribute("single_action_space"), False
+        space = self.attribute("single_action_space")
+        batched = False
         if space is None:
-            space, batched = self.attribute("action_space"), True
+            space = self.attribute("action_space")
+            batched = True
         if not hasattr(space, "low"):
             if batched or not isinstance(space, gym.Space):
                 raise RequestError("The simulator needs a single_action_space: a Box, or a choice.")

@@ -41,7 +41,8 @@ class SimulatorVector(VectorEnv[Any, Any, Any]):
     """
 
     def __init__(self, simulator: Simulator) -> None:
-        self.simulator, self.num_envs = simulator, simulator.num_envs
+        self.simulator = simulator
+        self.num_envs = simulator.num_envs
         self.single_observation_space = simulator.observation_space
         self.single_action_space = simulator.action_space
         self.observation_space = batch_space(simulator.observation_space, self.num_envs)

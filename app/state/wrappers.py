@@ -1,4 +1,4 @@
-"""List an env's wrappers, and tell from one's source whether it changes observations or actions.
+"""List an env's wrappers, and read from a layer's source what it changes.
 
 What cannot be shown to pass through unchanged counts as changed.
 """
@@ -66,15 +66,18 @@ def _effect_of_method(method: object, name: str) -> Effect:
 
 
 def _parsed(method: object) -> ast.FunctionDef | None:
+    function = _source_of(method)
+    return None if function is None or function.decorator_list else function
+
+
+def _source_of(method: object) -> ast.FunctionDef | None:
     if not inspect.isfunction(method):
         return None
     try:
         [function] = ast.parse(textwrap.dedent(inspect.getsource(method))).body
     except (OSError, SyntaxError, ValueError):
         return None
-    if isinstance(function, ast.FunctionDef) and not function.decorator_list:
-        return function
-    return None
+    return function if isinstance(function, ast.FunctionDef) else None
 
 
 def _passes_action(function: ast.FunctionDef, call: ast.Call) -> bool:
@@ -167,3 +170,50 @@ def layers_of(env: Any, inner: str = "env") -> list[Any]:
             break
         layers.append(getattr(layers[-1], inner))
     return layers
+
+
+def stepped_by_reset(kind: type) -> dict[str, bool]:
+    """Name the attributes that a class's resets add to or take from, as `self.level += 1` does.
+
+    Each is True if they also assign it a value that does not depend on it.
+    """
+    names = [name for name in dir(kind) if "reset" in name]
+    stepped = set()
+    overwritten = set()
+    for name in names:
+        for base in kind.__mro__:
+            function = _source_of(inspect.unwrap(vars(base).get(name, len)))
+            for node in ast.walk(function) if function else ():
+                if called := isinstance(node, ast.Call) and _own_attribute(node.func):
+                    names += {called}.difference(names)
+                for attribute, value in _assignments(node):
+                    if any(_steps(part, attribute) for part in ast.walk(value)):
+                        stepped.add(attribute)
+                    elif attribute not in map(_own_attribute, ast.walk(value)):
+                        overwritten.add(attribute)
+    return {name: name in overwritten for name in stepped}
+
+
+def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
+    """List what a statement gives to attributes of `self`, with `x += y` as `x = x + y`."""
+    pairs: list[tuple[ast.expr, ast.expr]] = []
+    if isinstance(node, ast.AugAssign):
+        pairs = [(node.target, ast.BinOp(node.target, node.op, node.value))]
+    elif isinstance(node, ast.Assign):
+        pairs = [(target, node.value) for target in node.targets]
+    return [(name, value) for target, value in pairs if (name := _own_attribute(target))]
+
+
+def _steps(node: ast.AST, attribute: str) -> bool:
+    if not isinstance(node, ast.BinOp):
+        return False
+    operands = _own_attribute(node.left), _own_attribute(node.right)
+    is_scaled = isinstance(node.op, ast.Mult | ast.Div) and isinstance(node.right, ast.Constant)
+    return attribute in operands and (is_scaled or isinstance(node.op, ast.Add | ast.Sub))
+
+
+def _own_attribute(node: ast.AST) -> str | None:
+    """Return the `x` of `self.x`, or of `self.x[rows]`."""
+    node = node.value if isinstance(node, ast.Subscript) else node
+    is_own = isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+    return node.attr if isinstance(node, ast.Attribute) and is_own else None

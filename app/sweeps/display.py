@@ -88,11 +88,11 @@ class Display:
             f"  berth stop {folder} && berth resume {folder} device=cpu"
         )
 
-    def waiting(self, obstacle: str) -> None:
+    def waiting(self, reason: str) -> None:
         """Say why jobs are waiting, unless that has just been said."""
-        if obstacle != self._waiting_for:
-            self._waiting_for = obstacle
-            self.say(obstacle)
+        if reason != self._waiting_for:
+            self._waiting_for = reason
+            self.say(reason)
 
     def refresh(self) -> None:
         """Redraw the live table, if it is time to."""

@@ -178,8 +178,8 @@ class Queue:
         except DriverLost as error:
             self._halt(str(error).rstrip("."))
         waiting = [needs for needs, line in self._lines.items() if line]
-        if obstacle := self._executor.why_waiting(waiting, self._attempts):
-            self.display.waiting(obstacle)
+        if reason := self._executor.why_waiting(waiting, self._attempts):
+            self.display.waiting(reason)
 
     def _follow(self, attempt: Attempt) -> None:
         self._show_whether_begun(attempt)

@@ -79,24 +79,24 @@ class WeightsAndBiases(Tracker):
                 settings=settings,
             )
 
-        obstacle = None
+        reason = None
         if mode not in _NOT_ONLINE and not has_key():
-            obstacle = "has no API key (run `wandb login`)"
+            reason = "has no API key (run `wandb login`)"
         else:
             try:
                 self._run = start(mode)
             except wandb.Error as error:
                 if mode in _NOT_ONLINE:
                     raise
-                obstacle = f"cannot be reached ({str(error).splitlines()[0]})"
+                reason = f"cannot be reached ({str(error).splitlines()[0]})"
                 _end_service(0)
-        if obstacle:
+        if reason:
             self._run = start("offline")
         self._wandb, self._folder, self._save_model = wandb, run, config.save_model
         self._sent = _Sent(run, identity, resumed_at)
         self._hyperparameters: dict[str, Any] = {}
-        if obstacle:
-            log.warning("W&B %s, so this run is logged offline. %s", obstacle, self._how_to_sync())
+        if reason:
+            log.warning("W&B %s, so this run is logged offline. %s", reason, self._how_to_sync())
         if mode != "disabled":
             # The server has named the entity by now, if no one else did.
             named_by_server = replace(identity, entity=self._run.entity or identity.entity)

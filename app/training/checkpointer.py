@@ -210,7 +210,7 @@ class Checkpointer:
             self._restore_model(state)
         self._users.claim()
         now = self._envs.state_dict() | {"model": self._users.state_dict()}
-        self._exactness.conclude(state, now, self._envs.obstacle)
+        self._exactness.conclude(state, now, self._envs.reason)
         self._saved_steps = self._model.num_timesteps
         self._folder.update(timesteps=self._saved_steps, saved_timesteps=self._saved_steps)
 

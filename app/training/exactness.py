@@ -30,18 +30,18 @@ class EnvStates:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self.obstacle: str | None = None  # why the envs are not back in their episodes
+        self.reason: str | None = None  # why the envs are not back in their episodes
 
     def state_dict(self) -> State:
         return {"envs": self._pool.each("save", dict.fromkeys(range(self._pool.n_envs)))}
 
     def load_state_dict(self, state: State) -> None:
         if state["cut_short"]:
-            self.obstacle = state["cut_short"]
+            self.reason = state["cut_short"]
             self.load_again(state)
         else:
-            obstacles = self._pool.each("resume", state["envs"])
-            self.obstacle = next(filter(None, obstacles.values()), None)
+            reasons = self._pool.each("resume", state["envs"])
+            self.reason = next(filter(None, reasons.values()), None)
 
     def load_again(self, state: State) -> None:
         """Restore the envs' attributes, and replay nothing."""
@@ -79,17 +79,17 @@ class Exactness:
                 names_of(new),
             )
 
-    def conclude(self, saved: State, now: State, obstacle: str | None) -> None:
+    def conclude(self, saved: State, now: State, reason: str | None) -> None:
         """Judge a resume by `now`, the state that a checkpoint would hold after it.
 
-        It starts fresh episodes if there is an `obstacle` to going on with the saved ones.
+        It starts fresh episodes if there is a `reason` against going on with the saved ones.
         """
-        lost, unsure = self._differences(saved, now, obstacle)
-        doubts = list(self._doubts(saved, now, obstacle))
+        lost, unsure = self._differences(saved, now, reason)
+        doubts = list(self._doubts(saved, now, reason))
         if lost:
             doubts.append(f"no checkpoint holds {names_of(lost)}, which had changed in training")
         steps, record = self._model.num_timesteps, self._folder.record
-        if obstacle:
+        if reason:
             seed = derive_seed(self._config.seed, SeedFor.RESUME, steps)
             start_fresh_episodes(self._model, seed)
         if doubts:
@@ -107,13 +107,13 @@ class Exactness:
             log.info("Resuming exactly from %s steps.", f"{steps:,}")
 
     def _differences(
-        self, saved: State, now: State, obstacle: str | None
+        self, saved: State, now: State, reason: str | None
     ) -> tuple[list[str], list[str]]:
         """Name what training had changed and is lost, and what else may not be as it was."""
         users = saved["model"]["users"]
         pairs = [(users, now["model"]["users"], ())]
         for index, env in saved["envs"].items():
-            if env["state"] and now["envs"][index]["state"] and not obstacle:
+            if env["state"] and now["envs"][index]["state"] and not reason:
                 pairs.append((env["state"], now["envs"][index]["state"], env["gaps"]["covered"]))
         lost: list[str] = []
         unsure = _gaps(saved, "unknown")
@@ -128,16 +128,16 @@ class Exactness:
             unsure.append("the attributes of your own objects")
         return lost, unsure
 
-    def _doubts(self, saved: State, now: State, obstacle: str | None) -> Iterator[str]:
+    def _doubts(self, saved: State, now: State, reason: str | None) -> Iterator[str]:
         for name, value in saved["conditions"].items():
             if self._conditions.get(name) != value:
                 yield f"{name} was {value}, and is now {self._conditions.get(name)}"
         if self._changed_files:
             yield f"{names_of(self._changed_files)} has changed"
-        if obstacle:
+        if reason:
             gaps = [*_gaps(saved, "unsaved"), *_gaps(saved, "unknown")]
             lacking = f" (no checkpoint holds {names_of(gaps)})" if gaps else ""
-            yield f"{obstacle}, so the envs start fresh episodes{lacking}"
+            yield f"{reason}, so the envs start fresh episodes{lacking}"
         if self._model.device.type != "cpu":
             yield "a GPU's arithmetic need not repeat"
         if unsaved := list(_unsaved(self._model)):

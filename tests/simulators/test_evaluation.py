@@ -144,3 +144,16 @@ def test_a_simulators_own_state_outlasts_the_reset_of_a_resume():
     resumed.reset()
     resumed.step(actions)
     assert resumed.env_method("take_logs", indices=0) == [{"stage": 5}]
+
+
+def test_a_curriculum_in_plain_attributes_outlasts_that_reset_too():
+    settings = config("env=my_simulators:Promoting", *NATIVE)
+    stopped, resumed = vec_env(settings), vec_env(settings)
+    stopped.reset()
+    stopped.reset()
+    stopped.step(np.zeros((64, 2), np.float32))
+    resumed.pool.each("resume", stopped.pool.each("save", {0: None}))
+    resumed.reset()
+    for name in ("stage", "reach", "grades"):
+        assert np.array_equal(resumed.get_attr(name, 0)[0], stopped.get_attr(name, 0)[0]), name
+    assert resumed.get_attr("noise", 0)[0].tolist() == [1] * 64  # that is the new episodes'

@@ -361,3 +361,25 @@ class Peeker(BaseCallback):
         raw = {"obs": envs.get_original_obs(), "reward": envs.get_original_reward()}
         counts = [pickle.loads(pickle.dumps(envs)).obs_rms.count, len(model.ep_info_buffer)]
         self.seen.append(copy.deepcopy(raw | {"last": model._last_obs, "counts": counts}))
+
+
+class Promoting(IsaacLab):
+    """Each reset moves a curriculum that is kept in plain attributes."""
+
+    def __init__(self, num_envs=8):
+        super().__init__(num_envs)
+        self.stage, self.reach = 0, 1.0
+        self.grades = torch.zeros_like(self.rows)
+        self.noise = torch.zeros(num_envs)
+
+    @torch.no_grad()
+    def reset(self, seed=None, options=None):
+        self.stage = min(self.stage + 1, 99)
+        self.promote(self.rows)
+        self.noise[:] = 0
+        self.noise += self.common_step_counter
+        return super().reset()
+
+    def promote(self, rows):
+        self.reach *= 2
+        self.grades[rows] = torch.where(rows > 0, self.grades[rows] + 1, self.grades[rows])
