@@ -55,6 +55,7 @@ class BatchedEnvs(BatchGroup):
         count = inner.num_envs
         super().__init__(spec, count)
         self._inner = inner
+        self.before_use: Callable[[], None] | None = None  # for one who steps it as tensors
         self._resetting = np.zeros(count, bool)  # the envs whose next step only resets them
         bare = inner.unwrapped
         if isinstance(bare, AsyncVectorEnv) and any(bare.call("has_wrapper_attr", UPDATES)):
@@ -82,6 +83,8 @@ class BatchedEnvs(BatchGroup):
         return [pair] * len(self._indices)
 
     def reset(self, arguments: Mapping[int, ResetArguments]) -> dict[int, Info]:
+        if self.before_use:
+            self.before_use()
         try:
             if self._evaluates and arguments[0].get("seed") is not None:
                 seed_globals(arguments[0]["seed"])  # a simulator's own resets draw from them
@@ -98,6 +101,8 @@ class BatchedEnvs(BatchGroup):
         return dict(enumerate(split_by_env(info, len(self._indices))))
 
     def step(self, actions: Tree) -> StepInfos:
+        if self.before_use:
+            self.before_use()
         try:
             return self._step(actions)
         except Exception as error:

@@ -50,6 +50,7 @@ class FastAlgorithm(BaseAlgorithm):
         _last_obs = Fetched()
         _last_original_obs = Fetched()
         _last_episode_starts = Fetched()
+        _episode_num = Fetched()
         ep_info_buffer = Fetched()
         ep_success_buffer = Fetched()
 

@@ -108,6 +108,8 @@ class RolloutCollector(_Collector):
         if model.use_sde:
             model.policy.reset_noise(self._shape[0])
         self._callback.on_rollout_start()
+        if isinstance(self._envs, HostEnvs):
+            self._envs.check_observations(self._envs.observations)
         self._follow_changes()
         if not self._collect(self, range(n_steps)):
             if not self._shows_locals:
@@ -116,8 +118,8 @@ class RolloutCollector(_Collector):
         last_values = self._estimate_advantages()
         if self._engine.shows_last_values:
             self._locals |= {"values": last_values, "n_steps": n_steps}
-        if self._has_one_choice:
-            self._actions["actions"] = self._actions["actions"].reshape(-1, 1)
+            if self._has_one_choice:
+                self._actions["actions"] = self._actions["actions"].reshape(-1, 1)
         self._offer_locals()
         self._engine.synchronise()
         self._callback.on_rollout_end()
@@ -303,7 +305,7 @@ class ReplayCollector(_Collector):
         self._callback.on_rollout_start()
         self._locals["continue_training"] = True
         goes_on = self._collect(self, self._indices())
-        if not self._shows_locals:
+        if self._steps and (self._envs.is_on_device or not self._shows_locals):
             self._offer_locals()
         if goes_on:
             self._callback.on_rollout_end()
@@ -366,7 +368,8 @@ class ReplayCollector(_Collector):
     def _end_episodes(self, step: Step) -> None:
         model = self._model
         log_interval = self._locals["log_interval"]
-        for index, done in enumerate(step.dones.tolist()):
+        has_ends = step.timeouts is not None
+        for index, done in enumerate(step.dones) if has_ends else ():
             if not done:
                 continue
             self._episodes += 1

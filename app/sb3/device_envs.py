@@ -6,6 +6,7 @@ So a callback that looks finds what SB3 would give it, and its edits count.
 """
 
 import copy
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,10 @@ from .device_episodes import DeviceEpisodes
 from .device_normalizer import DeviceNormalizer
 from .host_envs import FINAL, STEP_LOCALS, TIMEOUT, as_step
 from .lazy import LazyLocals, fetch_on_use
+from .reach import shares_locals
+
+_EPISODES = "num_collected_episodes"  # a local of SB3's off-policy loop
+_LONGEST_ROLLOUT = 2**16  # in steps, as far as that local counts
 
 
 class DeviceEnvs:
@@ -54,7 +59,9 @@ class DeviceEnvs:
         if isinstance(model.action_space, spaces.Box):
             self.low = self.upload(model.action_space.low)
             self.high = self.upload(model.action_space.high)
+        self._ended_by_step: deque[int] = deque(maxlen=_LONGEST_ROLLOUT)
         self._upload_state()
+        group.before_use = self._on_use
         self._simulator = group.simulator or GymnasiumSimulator(group.bare, self._raw_observations)
 
     @property
@@ -107,10 +114,10 @@ class DeviceEnvs:
 
     def call(self, callback: BaseCallback, names: Row, arrays: Row, step: Step) -> Step | None:
         """Call a callback with these locals and the step's. Return the step as it has left that."""
-        self.offer(callback, names, arrays, step)
         assert isinstance(callback.locals, LazyLocals)
         self._in_callback = callback.locals
         try:
+            self.offer(callback, names, arrays, step)
             if not callback.on_step():
                 return None
         finally:
@@ -119,6 +126,7 @@ class DeviceEnvs:
         if not shown:
             return step
         self._model._update_info_buffer(shown["infos"], shown["dones"])
+        self._count_off_policy(int(np.count_nonzero(shown["dones"])))
         arrays.update({name: self.upload(shown[name]) for name in arrays})
         return self._edited(step, as_step(*map(shown.get, STEP_LOCALS)))  # type: ignore[arg-type]
 
@@ -129,12 +137,17 @@ class DeviceEnvs:
             self._shown = self._as_locals(step)
             self._shown.update(tree_map(to_numpy_copy, arrays))
             self._shown_finals = copy.deepcopy([info.get(FINAL) for info in self._shown["infos"]])
+            if _EPISODES in names:
+                earlier = list(self._ended_by_step)[-names["num_collected_steps"] : -1]
+                self._shown[_EPISODES] = sum(earlier)
             return self._shown
 
         self._shown = {}
         assert isinstance(callback.locals, LazyLocals)
         callback.locals.update(names)
-        callback.locals.offer((*STEP_LOCALS, *arrays), show)
+        callback.locals.offer((*STEP_LOCALS, _EPISODES, *arrays), show)
+        if not shares_locals(callback, callback.locals):
+            callback.update_locals(callback.locals.copy())
 
     def on_host(self, step: Step) -> Step:
         """Return the latest step as a `VecEnv` would have, for SB3's own code to store."""
@@ -206,13 +219,19 @@ class DeviceEnvs:
             return
         self._latest_episodes = ended[-1]
         episodes = np.concatenate(ended)
+        self._ended_by_step.extend(map(len, ended))
         self.episodes_ended += len(episodes)
         if self._in_callback is not None:
             episodes = episodes[: len(episodes) - len(ended[-1])]
+        self._count_off_policy(len(episodes))
         recent = episodes[-self._model.ep_info_buffer.maxlen :]
         successes = recent[:, 3]
         self._model.ep_info_buffer.extend(map(self._episodes.as_info, recent))
         self._model.ep_success_buffer.extend(successes[np.isfinite(successes)].tolist())
+
+    def _count_off_policy(self, episodes: int) -> None:
+        if hasattr(self._model, "replay_buffer"):
+            self._model._episode_num += episodes
 
     def _info_of(self, step: Step) -> Info:
         return plain_info(step.info) if self._group.simulator else dict(step.info)
@@ -237,27 +256,37 @@ class DeviceEnvs:
                 infos[index] |= {FINAL: copy_of(finals, index), "episode": episodes.get(index)}
             infos[index][TIMEOUT] = timeout
         observations = tree_map(to_numpy_copy, step.observations)
+        if step.observations is self._observations:  # it has advanced, so edits must reach those
+            observations = self._model._last_obs
         values = observations, to_numpy_copy(step.rewards), dones, infos
         return dict(zip(STEP_LOCALS, values, strict=True))
 
     def _edited(self, step: Step, edited: Step) -> Step:
         """Upload a step that a callback has had. Final observations that it left alone stay."""
-        timeouts = np.zeros(len(edited.dones), bool)
+        rows = edited.final_observations or [None] * len(edited.dones)
+        has_final = np.array([row is not None for row in rows])
+        timeouts = has_final & (False if edited.timeouts is None else edited.timeouts)
+        pairs = zip(rows, self._shown_finals, edited.dones, strict=True)
+        are_same = all(
+            row is not None and _is_same(row, shown) for row, shown, done in pairs if done
+        )
         finals = step.final_observations
-        if edited.timeouts is not None:
-            rows = edited.final_observations
-            timeouts = edited.timeouts & [row is not None for row in rows]
-            if not all(map(_is_same, rows, self._shown_finals)):
-                finals = self._upload_finals(with_rows(edited.observations, rows))
+        if not are_same:
+            finals = self.upload(with_rows(edited.observations, rows))
+        if self._vec_normalize is not None and self._raw_step:
+            self._raw_step = self._edited_raw(self._raw_step, None if are_same else rows)
         observations, rewards, dones = self.upload(edited[:3])
         return Step(observations, rewards, dones, self.upload(timeouts), finals, step.info)
 
-    def _upload_finals(self, finals: Tree) -> Tree:
-        if self._vec_normalize is not None and self._raw_step:
-            raw = tree_map(np.float32, self._vec_normalize.unnormalize_obs(finals))
-            self._raw_step = self._raw_step._replace(final_observations=self.upload(raw))
-        return self.upload(finals)
+    def _edited_raw(self, raw: Step, finals: list[Tree] | None) -> Step:
+        """Read the step from the normaliser, as SB3 does to store it."""
+        normalize = self._vec_normalize
+        if finals is not None:
+            rows = [None if row is None else normalize.unnormalize_obs(row) for row in finals]
+            raw = raw._replace(final_observations=self.upload(with_rows(normalize.old_obs, rows)))
+        observations, rewards = self.upload((normalize.old_obs, normalize.old_reward))
+        return raw._replace(observations=observations, rewards=rewards)
 
 
 def _is_same(first: Tree, second: Tree) -> bool:
-    return first is second or all(map(np.array_equal, tree_leaves(first), tree_leaves(second)))
+    return second is not None and all(map(np.array_equal, tree_leaves(first), tree_leaves(second)))

@@ -20,6 +20,9 @@ class _Statistics:
     returns = Fetched()
     old_obs = Fetched()
     old_reward = Fetched()
+    # A `DeviceNormalizer` reads these settings once, and the others at each step.
+    epsilon = Fetched()
+    norm_obs = Fetched()
 
 
 class MovableVecNormalize(Movable, _Statistics, VecNormalize):

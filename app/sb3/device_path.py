@@ -81,7 +81,7 @@ def _why_on_host(engine: Engine) -> str | None:
         return "algo.train_freq counts episodes"
     if engine.support.why_not_own_steps:
         return f"{engine.support.why_not_own_steps}, and that works on the host"
-    return None
+    return None if engine.support.has_stock_predict else "your policy predicts on the host"
 
 
 def _buffer_of(model: Any) -> Any:

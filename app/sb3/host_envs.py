@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from ..envs.infos import Info
+from ..envs.spaces import Space
 from ..jit.transfer import to_host
 from ..learn.collect import Row, Step
 from ..trees import Array, Tree
@@ -28,7 +29,7 @@ _has_episode = methodcaller("__contains__", "episode")
 
 def as_step(observations: Tree, rewards: Array, dones: Array, infos: list[Info]) -> Step:
     """Read what a `VecEnv` has returned."""
-    ended = dones.tolist()
+    ended = dones.tolist() if type(dones) is np.ndarray else list(map(bool, dones))
     if True not in ended:
         return _new_step(Step, (observations, rewards, dones, None, None, infos))
     pairs = list(zip(ended, infos, strict=False))
@@ -63,9 +64,29 @@ class HostEnvs:
             step = as_step(*_step_quickly(env, actions, self.shows_infos))
         else:
             observations, rewards, dones, infos = env.step(actions)
-            step = as_step(observations, np.asarray(rewards), np.asarray(dones), infos)
+            if self._model.fast_engine.reach.beyond_callbacks:
+                self._check_results(observations, rewards, dones, infos)
+            step = as_step(observations, rewards, dones, infos)
         self._model.num_timesteps += env.num_envs
         return step
+
+    def check_observations(self, observations: Tree) -> None:
+        """Leave to SB3 those of any other form than usual, which it may convert or refuse."""
+        if not are_plain(observations, self._model):
+            self._leave_to_sb3()
+
+    def _check_results(self, observations: Tree, rewards: Tree, dones: Tree, infos: Tree) -> None:
+        count = self._env.num_envs
+        are_arrays = type(rewards) is type(dones) is np.ndarray
+        if not (are_arrays and rewards.shape == dones.shape == (count,) == (len(infos),)):
+            self._leave_to_sb3()
+        self.check_observations(observations)
+
+    def _leave_to_sb3(self) -> None:
+        engine = self._model.fast_engine
+        if engine.backend:
+            engine.fall_back(None, "the envs' results are not plain arrays with a row for each env")
+            engine.rebuild()
 
     def advance(self, step: Step) -> None:
         """Make a step's observations the current ones."""
@@ -74,9 +95,11 @@ class HostEnvs:
 
     def call_passive(self, callback: BaseCallback, step: Step) -> Step | None:
         """Call a callback that reads no locals. Return None if it ends training."""
+        # First, since an evaluation may step these very envs, and write over the infos.
+        has_episodes = step.timeouts is not None or any(map(_has_episode, step.info))
         if not callback.on_step():
             return None
-        if step.timeouts is not None or any(map(_has_episode, step.info)):
+        if has_episodes:
             self._model._update_info_buffer(step.info, step.dones)
         return step
 
@@ -121,6 +144,20 @@ class HostEnvs:
         else:
             bounded = np.minimum(np.maximum(actions, space.low), space.high)
         return bounded
+
+
+def are_plain(observations: Tree, model: Any) -> bool:
+    """Say whether observations are arrays of the declared shapes, which torch takes as they are."""
+
+    def is_plain(array: object, space: Space) -> bool:
+        if type(array) is not np.ndarray or array.shape[1:] != space.shape:
+            return False
+        return array.shape[:1] == (model.n_envs,) and min(array.strides) >= 0
+
+    space = model.observation_space
+    if isinstance(space, spaces.Dict) and isinstance(observations, dict):
+        return all(is_plain(observations.get(key), part) for key, part in space.items())
+    return is_plain(observations, space)
 
 
 def _step_quickly(vec_env: Any, actions: Array, copies_infos: bool) -> VecEnvStepReturn:

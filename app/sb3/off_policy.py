@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from .buffers import is_on_device, replay_of
 from .device_envs import DeviceEnvs
 from .engine import Engine, noise_of
 from .extra_loss import LossMethod
+from .host_envs import are_plain
 from .lazy import stock_class_of
 from .support import StandIns
 
@@ -32,7 +34,9 @@ _ReadMetrics = Callable[[], dict[str, SupportsFloat]]
 
 def stand_ins_with(*numbers: str) -> StandIns:
     """Return the stand-ins of an off-policy engine that reads these hyperparameters."""
-    return StandIns(("collect_rollouts", "predict"), numbers, ("predict", "obs_to_tensor"))
+    of_policy = ("predict", "obs_to_tensor", "scale_action", "unscale_action")
+    of_steps = ("predict", "_sample_action", "_store_transition", "_update_info_buffer")
+    return StandIns(("collect_rollouts", "predict"), numbers, of_policy, of_steps)
 
 
 class OffPolicyEngine(Engine):
@@ -41,7 +45,7 @@ class OffPolicyEngine(Engine):
     _samples: Any  # the latest batch, if the buffer's own `sample` gave it
     _read_at = 0
     _read_metrics: _ReadMetrics | None = None  # those of the latest update on a device
-    _noise_on_device: tuple[object, Tensor, Tensor] | None = None  # with its mean and deviation
+    _noise: tuple[Array, Tensor] | None = None  # (envs, 2, actions), on the host and the device
 
     def samples_rows_of(self, buffer: ReplayBuffer) -> bool:
         """Say whether a buffer on the host only stores transitions as they are, and takes rows."""
@@ -59,11 +63,16 @@ class OffPolicyEngine(Engine):
         if not self.reach.anywhere:
             return True
         self._acts_fast()
-        return self.support.has_stock_buffer and not self.support.why_not_own_steps
+        support = self.support
+        is_stock = support.has_stock_buffer and support.has_stock_predict
+        return is_stock and not support.why_not_own_steps
 
     def act_to_collect(self) -> Array | None:
         """Return the actions for the model's latest observations, or None if SB3's code must."""
-        return self._actions_for(self.model._last_obs) if self._acts_fast() else None
+        observations = self.model._last_obs
+        if self.reach.anywhere and not are_plain(observations, self.model):
+            return None
+        return self._actions_for(observations) if self._acts_fast() else None
 
     def explore_on_device(self, envs: DeviceEnvs, learning_starts: int) -> tuple[Tensor, Tensor]:
         """Do as SB3's `_sample_action` does: return the actions, and those between -1 and 1."""
@@ -78,8 +87,7 @@ class OffPolicyEngine(Engine):
             with self.jit.skipping_validation():
                 scaled = _explore(model.policy, envs.observations).reshape(shape)
         if model.action_noise is not None:
-            mean, deviation = self._noise(envs)
-            scaled = torch.clamp(scaled + mean + deviation * torch.randn_like(scaled), -1, 1)
+            scaled = torch.clamp(scaled + self._draw_noise(envs, scaled), -1, 1)
         return envs.low + 0.5 * (scaled + 1) * (envs.high - envs.low), scaled
 
     def synchronise_if_due(self) -> None:
@@ -98,19 +106,21 @@ class OffPolicyEngine(Engine):
             self._read_metrics = None
             self._log(metrics)
         if envs.episodes_ended:
-            self.model._episode_num += envs.episodes_ended
             envs.episodes_ended = 0
             self.model.dump_logs()
 
-    def _noise(self, envs: DeviceEnvs) -> tuple[Tensor, Tensor]:
-        """Return the action noise's mean and deviation, which are uploaded when they change."""
-        noise = getattr(self.model.action_noise, "noises", [self.model.action_noise])[0]
-        arrays = np.float32(noise._mu), np.float32(noise._sigma)
-        key = [array.tobytes() for array in arrays]
-        if self._noise_on_device is None or self._noise_on_device[0] != key:
-            mean, deviation = envs.upload(arrays)
-            self._noise_on_device = key, mean, deviation
-        return self._noise_on_device[1:]
+    def _draw_noise(self, envs: DeviceEnvs, actions: Tensor) -> Tree:
+        """Each env's mean and deviation are read anew only if a callback may change them."""
+        if self._noise is None or self.reach.passive_callback is None:
+            noises = getattr(self.model.action_noise, "noises", [self.model.action_noise])
+            if any(type(noise) is not NormalActionNoise for noise in noises):
+                return envs.upload(np.float32(self.model.action_noise()))
+            rows = [np.broadcast_arrays(noise._mu, noise._sigma) for noise in noises]
+            moments = np.array(rows, np.float32).reshape(len(rows), 2, -1)
+            if self._noise is None or not np.array_equal(moments, self._noise[0]):
+                self._noise = moments, envs.upload(moments)
+        mean, deviation = self._noise[1].unbind(1)
+        return mean + deviation * torch.randn_like(actions)
 
     def _prepare(self) -> None:
         policy = self.model.policy

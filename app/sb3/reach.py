@@ -53,6 +53,15 @@ def children(callback: sb3.BaseCallback) -> list[sb3.BaseCallback]:
     return [each for each in held if isinstance(each, sb3.BaseCallback)]
 
 
+def shares_locals(callback: sb3.BaseCallback, names: object) -> bool:
+    """Say whether a callback and those that it passes locals on to need only that one dict."""
+    methods = callback.update_locals, callback.update_child_locals
+    if callback.locals is not names or not all(is_known(home_of(each)) for each in methods):
+        return False
+    unreached = getattr(callback, "callback_on_new_best", None)  # SB3 gives it none
+    return all(shares_locals(each, names) for each in children(callback) if each is not unreached)
+
+
 def has_own_schedule(model: BaseAlgorithm) -> bool:
     """Say whether an update's schedules may be the user's. It is quick: each update asks."""
     if type(model)._update_learning_rate is not _UPDATE_RATE:

@@ -38,7 +38,6 @@ _GLOBAL_STEP_HOOKS = [
     torch_optimizer._global_optimizer_post_hooks,
 ]
 _TAKEN_OVER = ("train", "collect_rollouts", "predict")
-_OF_STEPS = ("_sample_action", "_store_transition", "_update_info_buffer")
 _OF_DUMMY = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
 _OF_OPTIMIZERS = ("step", "zero_grad", "_init_group")
 _OF_BUFFERS = (
@@ -69,7 +68,8 @@ class StandIns:
 
     acting: Sequence[str]  # the methods of the model that it replaces, beside `train`
     numbers: Sequence[str]  # the model's attributes that it reads as plain numbers
-    of_policy: Sequence[str] = ()  # the methods that lead from observations to `_predict`
+    of_policy: Sequence[str] = ()  # the methods that lead from observations to `_predict` and back
+    of_steps: Sequence[str] = ("_update_info_buffer",)  # the model's, which a step may leave out
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Support:
         of_acting = names_behind(type(model), stand_ins.acting)
         of_model = [*names_behind(type(model), ["train"]), *of_acting]
         of_buffer = names_behind(parts.buffer, _OF_BUFFERS)
-        of_steps = names_behind(model, _OF_STEPS)
+        of_steps = names_behind(model, stand_ins.of_steps)
         of_policy = names_behind(model.policy, stand_ins.of_policy)
         of_optimizers = [*_chain(names_behind(each, _OF_OPTIMIZERS) for each in parts.optimizers)]
         patch = first_patch(of_model)

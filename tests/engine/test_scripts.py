@@ -15,10 +15,10 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common import buffers, distributions, policies, preprocessing
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.torch_layers import MlpExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 from torch import nn
 from torch.nn import functional
 
@@ -605,3 +605,53 @@ def test_maskable_ppo_raises_without_masks_and_for_a_minibatch_of_one(wrap, size
         made(library, "PPO", wrap(gym.make("Acrobot-v1")), kind, batch_size=size).learn(64)
 
     assert_raises_alike(script)
+
+
+@pytest.mark.parametrize("algo", ["PPO", "DQN"])
+def test_an_evaluation_on_the_training_envs_adds_no_episodes(algo):
+    def script(library):
+        model = made(library, algo, "CartPole-v1")
+        model.learn(96, EvalCallback(model.env, eval_freq=20, n_eval_episodes=1, verbose=0))
+        return model, [episode["l"] for episode in model.ep_info_buffer]
+
+    assert_ends_alike(script)
+
+
+ODD_RESULTS = {
+    "reversed observations": (0, lambda observations: observations[:, ::-1]),
+    "masked observations": (0, np.ma.MaskedArray),
+    "listed observations": (0, np.ndarray.tolist),
+    "observations with an axis more": (0, lambda observations: observations[:, None]),
+    "rewards in a column": (1, lambda rewards: rewards[:, None]),
+    "listed rewards": (1, list),
+    "listed dones": (2, list),
+    "no infos": (3, lambda _: []),
+}
+
+
+@pytest.mark.parametrize("name", ODD_RESULTS)
+@pytest.mark.parametrize("algo", ["PPO", "DQN", "SAC"])
+def test_odd_results_of_a_vec_env_are_taken_or_refused_as_by_sb3(algo, name):
+    place, change = ODD_RESULTS[name]
+
+    class Odd(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            results = list(self.venv.step_wait())
+            results[place] = change(results[place])
+            return tuple(results)
+
+    def script(library):
+        env = "Pendulum-v1" if algo == "SAC" else "Acrobot-v1"
+        envs = DummyVecEnv([lambda: gym.make(env, max_episode_steps=9)] * 2)
+        return made(library, algo, Odd(envs)).learn(64)
+
+    try:
+        script(sb3)
+    except Exception as error:
+        with pytest.raises(type(error)):
+            script(berth)
+    else:
+        assert_ends_alike(script)

@@ -10,7 +10,9 @@ import pytest
 import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.sac.policies import SACPolicy
 from torch.utils._pytree import tree_leaves
 
 from berth.errors import BerthError, RequestError
@@ -243,3 +245,102 @@ def test_the_normaliser_is_saved_as_sb3s_own(tmp_path):
     assert b"berth" not in (tmp_path / "saved.pkl").read_bytes()
     [moments] = read_normalizer(tmp_path / "saved.pkl").observations.values()
     assert (moments["mean"] == envs.obs_rms.mean).all()
+
+
+class Doing(BaseCallback):
+    """Calls a function at the tenth step, or as a rollout ends, and keeps what that returns."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def _on_step(self):
+        if self.n_calls == 10 and self.function is not edit_the_last_observations:
+            self.model.seen = self.function(self)
+        return True
+
+    def _on_rollout_end(self):
+        if self.function is edit_the_last_observations:
+            self.function(self)
+
+
+class Forwarding(BaseCallback):
+    def __init__(self, child):
+        super().__init__()
+        self.child = child
+
+    def _init_callback(self):
+        self.child.init_callback(self.model)
+
+    def update_child_locals(self, names):
+        self.child.update_locals(names)
+
+    def _on_step(self):
+        return self.child.on_step()
+
+
+def reset(c):
+    c.model._last_obs = c.training_env.reset()
+
+
+def evaluate_on_them(c):
+    return evaluate_policy(c.model, c.training_env, 8)
+
+
+def stop_normalising(c):
+    c.training_env.norm_obs = False
+
+
+def edit_the_raw_step(c):
+    c.training_env.old_reward[:] = 7
+    c.training_env.old_obs[2] = 3
+
+
+def end_an_episode(c):
+    c.locals["dones"][:4] = True, False, True, False
+
+
+def count_episodes(c):
+    return c.model._episode_num, c.locals.get("num_collected_episodes", 0)
+
+
+def edit_the_last_observations(c):
+    c.locals["new_obs"][0] = 0.5
+
+
+def shift_one_envs_noise(c):
+    c.model.action_noise.noises[3]._mu = np.full(2, 0.5)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "td3 algo.train_freq=16 algo.action_noise.std=1e-9"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(reset, evaluate_on_them, stop_normalising, edit_the_raw_step, end_an_episode),
+        *(count_episodes, edit_the_last_observations, shift_one_envs_noise),
+    ],
+)
+def test_a_callback_may_use_the_envs_and_the_model_as_under_sb3(algo, function):
+    name, *more = algo.split()
+    function = count_episodes if (name, function) == ("ppo", shift_one_envs_noise) else function
+    case = " ".join([name, "ManiSkill", "env.normalize=true", *more])
+    forwards = function is count_episodes and name == "ppo"
+    ours, theirs = both(
+        case, 2, lambda: Forwarding(Doing(function)) if forwards else Doing(function)
+    )
+    alike(*(getattr(model, "seen", None) or [] for model in (ours, theirs)), "what it saw")
+    buffer, columns = ("rollout_buffer", ROLLOUT) if name == "ppo" else ("replay_buffer", REPLAY)
+    for column in columns:
+        alike(*(getattr(getattr(model, buffer), column) for model in (ours, theirs)), column)
+    assert_same_state(ours, theirs)
+    assert ours._episode_num == theirs._episode_num
+
+
+@pytest.mark.parametrize("method", ["predict", "obs_to_tensor", "scale_action", "unscale_action"])
+def test_a_policy_that_predicts_in_its_own_way_collects_on_the_host(method, monkeypatch):
+    stock = getattr(SACPolicy, method)
+    own = type("Own", (SACPolicy,), {method: lambda *given, **named: stock(*given, **named)})
+    monkeypatch.setattr(my_simulators, "Own", own, raising=False)
+    assert (
+        "your policy predicts" in Learner("sac ManiSkill policy.class=my_simulators.Own").data.why
+    )
