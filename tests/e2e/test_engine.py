@@ -20,6 +20,7 @@ def test_the_table_says_why_nothing_is_recorded(berth):
 
 
 def test_compiling_without_a_compiler_falls_back_with_a_notice(berth):
+    berth.start_afresh()
     berth.env |= {"CXX": "/nonexistent/c++", "TORCHINDUCTOR_CACHE_DIR": str(berth.cwd / "cache")}
     assert "failed its check" in berth.train("engine.backend=compile").stderr
     assert (choices(berth)["engine"], choices(berth)["backend"]) == ("fast", "eager")

@@ -61,6 +61,7 @@ def levels(folder):
 
 
 def test_the_manuals_isaac_lab_is_stopped_and_goes_on_from_its_levels(berth):
+    berth.start_afresh()
     commands("simulators.md", berth.cwd)
     shutil.copytree(ROOT / "tests/simulators/isaac_lab", berth.cwd, dirs_exist_ok=True)
     running = berth.start("env=sims:isaac_lab", *ROUGH, "total_timesteps=1e9", "eval.every=448")

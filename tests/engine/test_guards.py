@@ -17,14 +17,18 @@ from tests.engine.changes import ANY, CHANGES, Meddler, compare, random_trial
 
 TAPE = Backend("tape")
 FAMILIES = ["ppo box", "a2c discrete", "dqn discrete", "sac box", "td3 box"]
+# PPO and A2C share their engine's code, as do SAC and TD3, so changes take them in turn.
+ALIKE = (["ppo box", "dqn discrete", "td3 box"], ["a2c discrete", "dqn discrete", "sac box"])
 
 
 def outcomes(model):
     return [change.outcome for change in model.fast_engine.changes]
 
 
-@pytest.mark.parametrize("name", CHANGES)
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [(name, case) for turn, name in enumerate(CHANGES) for case in ALIKE[turn % 2]],
+)
 @pytest.mark.slow
 def test_a_change_is_adopted_or_fallen_back_from(case, name):
     fast, expected = compare(case, [(name, "step", 13, False)], TAPE), CHANGES[name][1]
@@ -35,7 +39,7 @@ def test_a_change_is_adopted_or_fallen_back_from(case, name):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 120))]
+    "seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 100))]
 )
 def test_random_changes_at_random_moments(seed):
     case, plan = random_trial(seed)

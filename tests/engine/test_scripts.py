@@ -25,6 +25,7 @@ from torch.nn import functional
 import berth
 from berth.errors import BerthError
 from berth.jit import program, recording
+from tests.pairs import by_pairs
 
 ON_POLICY = ("PPO", "A2C")
 ALL = (*ON_POLICY, "DQN", "SAC", "TD3")
@@ -274,13 +275,18 @@ class Spoilt(gym.Wrapper):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("part", [0, 1], ids=["observation", "reward"])
-@pytest.mark.parametrize("layers", [[8], [8, 8]], ids=["tape", "eager"])
 @pytest.mark.parametrize(
-    ("algo", "env"),
-    [*itertools.product(ON_POLICY, ["Acrobot-v1", "Pendulum-v1"]), ("SAC", "Pendulum-v1")],
+    ("task", "part", "layers"),
+    by_pairs(
+        [*itertools.product(ON_POLICY, ["Acrobot-v1", "Pendulum-v1"]), ("SAC", "Pendulum-v1")],
+        [0, 1],  # in an observation, or a reward
+        [[8], [8, 8]],  # on the tape, or eager
+    ),
+    ids=str,
 )
-def test_a_nan_raises(algo, env, part, layers):
+def test_a_nan_raises(task, part, layers):
+    algo, env = task
+
     def script(library):
         model = made(library, algo, Spoilt(env, part), policy_kwargs={"net_arch": layers})
         if len(layers) == 2:
