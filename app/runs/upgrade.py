@@ -10,6 +10,8 @@ from ..state.keeper import nothing_saved
 State = dict[str, Any]
 
 _KIND = "berth.kind"  # format 1's tag for a value that JSON lacks
+# Berth's own layers around a simulator. What format 1 has of their attributes is scratch.
+_ADAPTERS = ("FiveValues", "JaxEnv", "RslRlEnv")
 _CLASSES = {
     "dict": "builtins:dict",
     "Counter": "collections:Counter",
@@ -93,8 +95,9 @@ def _env(episode: State | None, snapshots: State) -> State:
 def _saved(snapshots: State) -> State:
     saved: State = nothing_saved() | {"assigned": {}}
     for name, snapshot in snapshots.items():
-        attributes = snapshot["attributes"].items()
-        saved["assigned"][name] = {dotted: _copy(value) for dotted, value in attributes}
+        is_adapter = name.rpartition(" ")[2] in _ADAPTERS
+        attributes = {} if is_adapter else snapshot["attributes"]
+        saved["assigned"][name] = {dotted: _copy(value) for dotted, value in attributes.items()}
         if "state" in snapshot:
             saved["state_dicts"][name] = _copy(snapshot["state"])
         if "problem" in snapshot:

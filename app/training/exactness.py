@@ -113,7 +113,7 @@ class Exactness:
         users = saved["model"]["users"]
         pairs = [(users, now["model"]["users"], ())]
         for index, env in saved["envs"].items():
-            if env["state"] and now["envs"][index]["state"] and not reason:
+            if not reason and env["state"] and now["envs"][index]["state"]:
                 pairs.append((env["state"], now["envs"][index]["state"], env["gaps"]["covered"]))
         lost: list[str] = []
         unsure = _gaps(saved, "unknown")

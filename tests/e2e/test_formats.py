@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import shutil
 
 import pytest
@@ -92,3 +93,12 @@ def test_a_run_of_0_2_0_with_its_own_code_and_state(berth, stored):
         "value_net.weight",
         "value_net.bias",
     ]
+
+
+def test_a_simulators_run_of_0_2_0_keeps_its_curriculum_and_statistics(berth, stored):
+    run = stored("format-1-simulator")
+    berth("resume", run, "total_timesteps=64")
+    rows = [row for row in metrics(run) if "env/steps" in row]
+    assert [row["env/steps"] for row in rows] == [2.5, 6.5, 10.5, 14.5]  # means of four steps
+    statistics = pickle.loads((run / "vecnormalize.pkl").read_bytes()).obs_rms
+    assert statistics.count == pytest.approx(64 + 2 * 4, abs=0.01)  # each start adds a reset

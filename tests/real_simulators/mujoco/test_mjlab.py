@@ -72,7 +72,7 @@ def test_a_wrong_name_is_refused(berth, overrides, message):
 
 def terrain_in_checkpoint(berth):
     layers = Checkpoints(berth.out).latest()["envs"][0]["state"]["state_dicts"]
-    [adapter] = (value_of(state) for name, state in layers.items() if "GymnasiumSimulator" in name)
+    [adapter] = (value_of(state) for name, state in layers.items() if "FiveValues" in name)
     return {name: adapter[name].tolist() for name in ("terrain_levels", "env_origins")}
 
 

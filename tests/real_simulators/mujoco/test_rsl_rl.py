@@ -62,7 +62,7 @@ def test_two_updates_agree(backend):
             parts, *results = env.step(theirs.act(observations))
             theirs.process_env_step(observations := observed(parts), *results)
         theirs.compute_returns(observations)
-        returns = model.rollout_buffer.columns["returns"]
+        returns = model.rollout_buffer.uploaded()["returns"]
         torch.testing.assert_close(returns, theirs.storage.returns[..., 0], rtol=1e-4, atol=1e-4)
 
         before = model.policy.action_net.weight.clone()
