@@ -23,6 +23,7 @@ _LARGE = 32_768
 # From this many numbers, the passes over memory matter more than the calls.
 _MEDIUM = 2048
 _SHORT = 4  # entries of an axis, up to which a call for each beats one along it
+_FEW_ROWS = 8  # which Python goes through in less time than a call of NumPy's takes
 _MANY_ROWS = 100
 
 
@@ -274,7 +275,10 @@ def _places(x: Array, dim: int, index: Array) -> tuple[Array, list[Instruction]]
     starts = np.arange(len(x)) * x.shape[1]
     places = np.empty(len(x), np.int64)
     columns = index[:, 0]
-    return places, [partial(np.add, starts, columns, places), _range_check(columns, x.shape[1])]
+    check = _range_check(columns, x.shape[1])
+    if len(x) == 1:
+        return columns, [check]
+    return places, [partial(np.add, starts, columns, places), check]
 
 
 def _range_check(indices: Array, count: int) -> Instruction:
@@ -287,7 +291,11 @@ def _range_check(indices: Array, count: int) -> Instruction:
         if np.less(unsigned, limit, is_within).tobytes() != all_true:
             raise CheckFailed
 
-    return check
+    def check_few() -> None:
+        if max(unsigned.tolist()) >= count:
+            raise CheckFailed
+
+    return check_few if 0 < len(indices) <= _FEW_ROWS else check
 
 
 def _gather(out: Array, x: Array, dim: int, index: Array) -> list[Instruction] | None:

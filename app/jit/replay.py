@@ -1,7 +1,9 @@
 """Turn a tape's operations into calls with every argument, and the output's memory, bound."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -36,7 +38,7 @@ def replayer(operations: Sequence[Operation]) -> Instruction:
             instruction()
 
     small = all(t.numel() <= _UNTHREADED for operation in operations for t in operation.tensors())
-    pools = [] if small else [pool for pool in blas_pools() if pool.get_num_threads() > 1]
+    pools = [] if small else [pool for pool in _numpys_pools() if pool.get_num_threads() > 1]
 
     def replay_on_one_thread() -> None:
         counts = [pool.get_num_threads() for pool in pools]
@@ -55,6 +57,12 @@ def replayer(operations: Sequence[Operation]) -> Instruction:
 def blas_pools() -> list[LibController]:
     """List the BLAS libraries that have threads of their own, as NumPy's does."""
     return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
+
+
+def _numpys_pools() -> list[LibController]:
+    """NumPy's wheels bring a BLAS of their own. Any other build may use any that is loaded."""
+    own = [pool for pool in blas_pools() if Path(pool.filepath).parent.name == "numpy.libs"]
+    return own or blas_pools()
 
 
 def lower(operation: Operation) -> list[Instruction]:
@@ -77,7 +85,11 @@ def _nan_check(array: Array) -> Instruction:
         if total != total:
             raise CheckFailed
 
-    return check
+    def check_one() -> None:
+        if math.isnan(array.item()):
+            raise CheckFailed
+
+    return check_one if array.size == 1 else check
 
 
 def _in_torch(operation: Operation) -> Instruction:

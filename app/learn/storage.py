@@ -67,8 +67,9 @@ class Storage:
         """Write the next step."""
         cursor = self._cursor
         position = cursor.pos
+        columns = self.columns
         for name, value in row.items():
-            column = self.columns[name]
+            column = columns[name]
             if type(column) is dict:
                 for key, part in column.items():
                     part[position] = value[key].reshape(part.shape[1:])

@@ -147,8 +147,9 @@ class RolloutCollector(_Collector):
             row["actions"] = self._as_actions(acted)
             row["values"] = acted[:, 0]
             row["log_probs"] = acted[:, 1]
-        clipped = envs.within_bounds(row["actions"])
-        self._actions = {"actions": row["actions"], "clipped_actions": clipped}
+        actions = row["actions"]
+        clipped = envs.within_bounds(actions)
+        self._actions = {"actions": actions, "clipped_actions": clipped}
         return row, clipped
 
     def review(self, row: Row, step: Step) -> Step | None:
@@ -221,6 +222,8 @@ class RolloutCollector(_Collector):
         return fetched
 
     def _as_actions(self, acted: Tree) -> Tree:
+        if self._has_one_choice and type(acted) is np.ndarray:
+            return acted[:, 2].astype(np.int64)
         actions = acted[:, 2:]
         if type(actions) is np.ndarray:
             actions = actions.astype(np.int64 if self._has_choices else np.float32)

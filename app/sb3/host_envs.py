@@ -134,10 +134,10 @@ class HostEnvs:
 
     def within_bounds(self, actions: Array) -> Array:
         """Return an on-policy algorithm's actions as the envs are to get them."""
-        policy = self._model.policy
         space = self._model.action_space
         if not isinstance(space, spaces.Box):
             return actions
+        policy = self._model.policy
         bounded: Array
         if policy.squash_output:
             bounded = policy.unscale_action(actions)
