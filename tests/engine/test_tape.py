@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from berth.jit.replay import replayer
 from berth.jit.rewriting import rewritten
-from berth.jit.tape import NotRecordable, record
+from berth.jit.tape import CheckFailed, NotRecordable, record
 
 # Each takes a matrix, weights and biases, and keeps the matrix's shape.
 LAYERS = {
@@ -113,6 +113,19 @@ def test_a_distribution_of_logits_that_are_not_finite_is_torchs(rows, odd):
         assert result[:, :3].isnan().any(1).all()
         result, expected = result[:, 3], expected[:, 3]
     torch.testing.assert_close(result, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 300])
+@pytest.mark.parametrize("beyond", [-1, 3])
+def test_an_index_beyond_its_row_fails(rows, beyond):
+    table, index = torch.randn(rows, 3), torch.zeros(rows, 1, dtype=torch.long)
+    replay, picked = replay_of(lambda: table.gather(1, index))
+    index[0] = 2
+    replay()
+    assert torch.equal(picked, table.gather(1, index))
+    index[0] = beyond
+    with pytest.raises(CheckFailed):
+        replay()
 
 
 @pytest.mark.parametrize(
