@@ -4,6 +4,8 @@ import copy
 import inspect
 import io
 import logging
+import subprocess
+import sys
 import zipfile
 
 import gymnasium as gym
@@ -96,7 +98,9 @@ class Hiding(FlattenExtractor):
 
 
 def test_numpys_threads_rest_during_an_update_and_are_the_scripts_again_after_it(monkeypatch):
-    pools = ThreadpoolController().select(threading_layer="pthreads")
+    code = "import numpy, threadpoolctl as t; print(t.threadpool_info()[0]['filepath'])"
+    numpys = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+    pools = ThreadpoolController().select(filepath=numpys)
     product, in_products, in_callbacks = lowering._product, set(), set()
 
     def threads():
