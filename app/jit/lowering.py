@@ -272,12 +272,12 @@ def _places(x: Array, dim: int, index: Array) -> tuple[Array, list[Instruction]]
     """Find one entry of each row in the flattened matrix. An index beyond its row fails."""
     if x.ndim != 2 or dim not in (1, -1) or index.shape != (len(x), 1) or not x.flags.c_contiguous:
         return None
-    starts = np.arange(len(x)) * x.shape[1]
-    places = np.empty(len(x), np.int64)
     columns = index[:, 0]
     check = _range_check(columns, x.shape[1])
     if len(x) == 1:
         return columns, [check]
+    starts = np.arange(len(x)) * x.shape[1]
+    places = np.empty(len(x), np.int64)
     return places, [partial(np.add, starts, columns, places), check]
 
 

@@ -70,6 +70,11 @@ class _Collector:
     def _offer_locals(self) -> None:
         self._envs.offer(self._callback, self._locals, self._actions, self._step)
 
+    def _keep_loop_locals(self, step: Step) -> None:
+        """Set what SB3's loop over the envs leaves in its locals."""
+        self._locals["idx"] = len(step.dones) - 1
+        self._locals["done"] = step.dones[-1]
+
     def _reset_noise(self, owner: Any, index: int) -> None:
         if self._model.sde_sample_freq > 0 and index % self._model.sde_sample_freq == 0:
             owner.reset_noise(self._env.num_envs)
@@ -175,9 +180,8 @@ class RolloutCollector(_Collector):
             row["episode_starts"] = envs.episode_starts
             self._rollout.add(row)
         envs.advance(step)
-        if self._shows_locals and not envs.is_on_device:  # what SB3's loop over the envs leaves
-            self._locals["idx"] = len(step.dones) - 1
-            self._locals["done"] = step.dones[-1]
+        if self._shows_locals and not envs.is_on_device:
+            self._keep_loop_locals(step)
 
     def _follow_changes(self) -> None:
         """Code of the user's may have run."""
@@ -320,13 +324,11 @@ class ReplayCollector(_Collector):
         learning_starts = self._locals["learning_starts"]
         if model.use_sde:
             self._reset_noise(model.actor, index)
-        if not isinstance(envs, DeviceEnvs):
-            actions, scaled = model._sample_action(learning_starts, self._noise, self._env.num_envs)
-        elif self._stores:
+        if isinstance(envs, DeviceEnvs) and self._stores:
             actions, scaled = self._engine.explore_on_device(envs, learning_starts)
         else:
             sampled = model._sample_action(learning_starts, self._noise, self._env.num_envs)
-            actions, scaled = envs.upload(sampled)
+            actions, scaled = envs.upload(sampled) if isinstance(envs, DeviceEnvs) else sampled
         self._actions = {"actions": actions, "buffer_actions": scaled}
         return self._actions, actions
 
@@ -381,6 +383,5 @@ class ReplayCollector(_Collector):
                 self._noise.reset(**({"indices": [index]} if len(step.dones) > 1 else {}))
             if log_interval is not None and model._episode_num % log_interval == 0:
                 model.dump_logs()
-        if self._shows_locals:  # what SB3's loop over the envs leaves
-            self._locals["idx"] = len(step.dones) - 1
-            self._locals["done"] = step.dones[-1]
+        if self._shows_locals:
+            self._keep_loop_locals(step)
