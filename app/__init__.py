@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .sb3.dqn import DQN
     from .sb3.maskable_ppo import MaskablePPO as MaskablePPO
     from .sb3.ppo import PPO
+    from .sb3.recurrent_ppo import RecurrentPPO as RecurrentPPO
     from .sb3.sac import SAC
     from .sb3.td3 import DDPG, TD3
 
@@ -41,6 +42,7 @@ _HOMES = {
     "DQN": "sb3.dqn",
     "MaskablePPO": "sb3.maskable_ppo",  # it needs an extra, so `import *` leaves it out
     "PPO": "sb3.ppo",
+    "RecurrentPPO": "sb3.recurrent_ppo",
     "SAC": "sb3.sac",
     "TD3": "sb3.td3",
     "Run": "api.run",

@@ -308,6 +308,7 @@ class PpoLstm(Clipped, Sde):
     """PPO with a recurrent policy."""
 
     target = "sb3_contrib.RecurrentPPO"
+    fast_class = "recurrent_ppo.RecurrentPPO"
     recurrent = True
     policy_keys = (
         *OnPolicy.policy_keys,

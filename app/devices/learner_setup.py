@@ -134,12 +134,14 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
         why_not = "its masks are made on the host" if config.algo.uses_masks else why_not_flat
         graphs = not why_not
         note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {why_not}"
+    if config.algo.recurrent and (graphs or asked == "compile" or not (reason or asked == "eager")):
+        note += "; that is for acting, and the update is plain torch, since its shapes vary"
     if asked != "auto":
         return EngineChoice(True, why, asked, f"as asked{note}", graphs)
     if reason:
         return EngineChoice(True, why, "eager", f"auto: {reason}{note}", graphs)
     reason = "auto: small stock networks on the CPU replay a recording"
-    return EngineChoice(True, why, "tape", reason)
+    return EngineChoice(True, why, "tape", reason + note)
 
 
 def against_tape(on_gpu: bool, why_not_flat: str | None, mlp: bool, largest: int) -> str | None:

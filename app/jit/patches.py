@@ -42,6 +42,8 @@ class Name(NamedTuple):
             return not self._is_its_name(function) or find_users_code([function]) is not None
         if isinstance(function, BuiltinFunctionType):
             return not self._is_its_name(function)
+        if value is functools.partial:  # the class, which a module has imported
+            return False
         is_stand_in = package_of(home_of(value)) in ("functools", "unittest")
         return callable(value) and (is_stand_in or not is_known(home_of(value)))
 

@@ -172,6 +172,16 @@ class Jit:
             tensors = differentiable(tensors, again, self._trained)
         recording.side_effects.repeat(tensors)
 
+    def call_unrecorded(self, function: Callable[..., T], *inputs: Tree) -> T:
+        """Call a program's function as Python, on the hyperparameters and tensors of any shapes."""
+        call = partial(function, self.hyperparameters.values, *inputs)
+        self.recorder.latest = None  # what the function sets is the latest
+        try:
+            with self.skipping_validation():
+                return call()
+        except CheckFailed as error:
+            return self.with_validation(call, error)
+
     def on_host(self, effect: Effect) -> None:
         """Run `effect` with every call of the current function, replays included."""
         if self.recorder.effects is None:

@@ -1,7 +1,8 @@
 """Turn a tape's operations into calls with every argument, and the output's memory, bound."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -41,16 +42,24 @@ def replayer(operations: Sequence[Operation]) -> Instruction:
     pools = [] if small else [pool for pool in _numpys_pools() if pool.get_num_threads() > 1]
 
     def replay_on_one_thread() -> None:
-        counts = [pool.get_num_threads() for pool in pools]
-        try:
-            for pool in pools:
-                pool.set_num_threads(1)
+        with numpy_on_one_thread(pools):
             replay()
-        finally:
-            for pool, count in zip(pools, counts, strict=True):
-                pool.set_num_threads(count)
 
     return replay_on_one_thread if pools else replay
+
+
+@contextlib.contextmanager
+def numpy_on_one_thread(pools: Sequence[LibController] | None = None) -> Iterator[None]:
+    """Hold NumPy's BLAS, or these `pools` of it, to one thread within the block."""
+    pools = pools or _numpys_pools()
+    counts = [pool.get_num_threads() for pool in pools]
+    try:
+        for pool in pools:
+            pool.set_num_threads(1)
+        yield
+    finally:
+        for pool, count in zip(pools, counts, strict=True):
+            pool.set_num_threads(count)
 
 
 @cache

@@ -11,6 +11,8 @@ from .steps import Minibatch, Observations
 
 # What an update reads of a rollout. All but the first two are (batch,).
 COLUMNS = ("observations", "actions", "values", "log_probs", "advantages", "returns")
+# What a policy with memory takes after the actions. Its batches are padded, and list their `rows`.
+MEMORY_COLUMNS = ("lstm_states", "episode_starts")
 
 
 class Policy(Protocol):
@@ -22,7 +24,7 @@ class Policy(Protocol):
         """Return actions (batch, ...), values (batch, 1) and log-probabilities (batch,)."""
 
     def evaluate_actions(
-        self, observations: Observations, actions: Tensor, /, **inputs: Tensor
+        self, observations: Observations, actions: Tensor, /, *memory: Tensor, **inputs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return values (batch, 1), log-probabilities (batch,) and any entropies (batch,)."""
 
@@ -47,17 +49,31 @@ def act(
     They are one tensor so that one transfer brings them all to the host.
     """
     with torch.no_grad():
-        actions, values, log_probs = policy(observations, **dict(zip(names, inputs, strict=False)))
-        return torch.cat([values, log_probs[:, None], actions.reshape(len(values), -1).float()], 1)
+        return as_rows(*policy(observations, **dict(zip(names, inputs, strict=False))))
+
+
+def as_rows(actions: Tensor, values: Tensor, log_probs: Tensor, *more: Tensor) -> Tensor:
+    """Join what a policy has returned, and any `more` of the shape (envs, any)."""
+    flat = actions.reshape(len(values), -1).float()
+    return torch.cat([values, log_probs[:, None], flat, *more], 1)
 
 
 def evaluate(policy: Policy, hyper: Hyper, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor]:
     """Return the values (batch,), the actions' log-probabilities (batch,), and the entropy loss."""
     actions = batch["actions"].long().flatten() if hyper.discrete else batch["actions"].float()
     inputs = {name: batch[name] for name in hyper.policy_inputs}
-    values, log_probs, entropies = policy.evaluate_actions(batch["observations"], actions, **inputs)
-    entropy_loss = log_probs.mean() if entropies is None else -entropies.mean()
-    return values.flatten(), log_probs, entropy_loss
+    memory = [batch[name] for name in MEMORY_COLUMNS if name in batch]
+    evaluated = policy.evaluate_actions(batch["observations"], actions, *memory, **inputs)
+    values = without_padding(batch, evaluated[0].flatten())
+    log_probs = without_padding(batch, evaluated[1])
+    if evaluated[2] is None:
+        return values, log_probs, log_probs.mean()
+    return values, log_probs, -without_padding(batch, evaluated[2]).mean()
+
+
+def without_padding(batch: Minibatch, column: Tensor) -> Tensor:
+    """Return those rows of a column that are the batch's real ones."""
+    return column.index_select(0, batch["rows"]) if "rows" in batch else column
 
 
 def total_loss(

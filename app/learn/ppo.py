@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import actor_critic
-from .actor_critic import evaluate, standardised, total_loss
+from .actor_critic import evaluate, standardised, total_loss, without_padding
 from .steps import ClipsGradients, GradientStep, Minibatch
 
 # After these comes the exact KL, if the batch has the distribution that acted.
@@ -66,7 +66,7 @@ def loss(policy: Policy, hyper: Hyper, batch: Minibatch) -> tuple[Tensor, Tensor
         clip_fraction = ((ratio - 1).abs() > hyper.clip_range).float().mean()
         metrics = [approx_kl, total, policy_loss, value_loss, entropy_loss, clip_fraction]
         if "means" in batch:
-            means = policy.action_dist.distribution.mean
+            means = without_padding(batch, policy.action_dist.distribution.mean)
             metrics.append(_gaussian_kl(batch["means"], batch["log_std"], means, policy.log_std))
         return total, torch.stack(metrics), log_probs
 

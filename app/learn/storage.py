@@ -151,19 +151,22 @@ class Replay(Storage):
         return sample
 
 
-def bootstrapped(step: Step, values: Tree, value_of: Callable[[Tree], Tree], gamma: float) -> Tree:
+def bootstrapped(
+    step: Step, values: Tree, value_of: Callable[[Tree, slice], Tree], gamma: float
+) -> Tree:
     """Return the rewards, with the value of what lay beyond added where a time limit was met.
 
     `values` are those of the observations that the actions answered, and stand in where the envs
     give no final ones. On the host the step's own rewards are changed, as in SB3.
+    `value_of` is also told which envs the observations are from.
     """
     finals = step.final_observations
     if isinstance(finals, list):
         for index in np.flatnonzero(step.timeouts):
             if finals[index] is not None:
-                step.rewards[index] += gamma * value_of(finals[index])
+                step.rewards[index] += gamma * value_of(finals[index], slice(index, index + 1))
         return step.rewards
-    beyond = values if finals is None else value_of(finals)
+    beyond = values if finals is None else value_of(finals, slice(None))
     return torch.where(step.timeouts, step.rewards + gamma * beyond.flatten(), step.rewards)
 
 

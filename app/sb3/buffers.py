@@ -5,6 +5,7 @@ column is still an attribute: reading it makes a host copy, which is uploaded at
 """
 
 from collections.abc import Iterator, Sequence
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,13 @@ class MovableBuffer(Movable, sb3.BaseBuffer):
         """Say where the columns are."""
         return _ON_DEVICE in vars(self)
 
+    def is_column(self, name: str) -> bool:
+        """Say whether an attribute on the host has an entry for each step of each env."""
+        value = vars(self)[name]
+        parts = value.values() if isinstance(value, dict) else [value]
+        shapes = {part.shape[:2] if isinstance(part, np.ndarray) else None for part in parts}
+        return shapes == {(self.buffer_size, self.n_envs)}
+
     def move_to_device(self, envs: DeviceEnvs) -> None:
         """Move the columns. If the device has no room, it raises and they stay where they are."""
         if isinstance(self, sb3.RolloutBuffer):
@@ -87,7 +95,7 @@ class MovableBuffer(Movable, sb3.BaseBuffer):
             column[: len(filled)].copy_(filled)
             return column
 
-        names = [name for name, value in vars(self).items() if _is_column(value, self)]
+        names = [*filter(self.is_column, vars(self))]
         vars(self)[_ON_DEVICE] = {name: tree_map(upload, vars(self)[name]) for name in names}
         self.device_envs = envs
         for name in names:
@@ -112,22 +120,27 @@ class MovableBuffer(Movable, sb3.BaseBuffer):
         return {name: state[name] for name in state if name not in (_ON_DEVICE, "device_envs")}
 
 
-class _MovableRollouts(MovableBuffer, sb3.RolloutBuffer):
+class MovableRollouts(MovableBuffer, sb3.RolloutBuffer):
+    """A rollout buffer whose columns can move to a device."""
+
     def reset(self) -> None:
         if not self.is_on_device():
             super().reset()
             return
         for name, column in vars(self)[_ON_DEVICE].items():
             vars(self).pop(name, None)
-            tree_map(Tensor.zero_, column)
+            tree_map(methodcaller("fill_", name == "action_masks"), column)  # they allow all
         sb3.BaseBuffer.reset(self)
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]
-        if not self.is_on_device():
+        if self.is_on_device():
+            yield from self.samples_on_device(batch_size)
+        else:
             yield from super().get(batch_size)
-            return
-        for batch in rollout_of(self).minibatches(COLUMNS, batch_size):
-            yield as_rollout_samples(batch)
+
+    def samples_on_device(self, batch_size: int | None) -> Iterator[Any]:
+        """Yield what `get` does, from the columns on the device."""
+        return map(as_rollout_samples, rollout_of(self).minibatches(COLUMNS, batch_size))
 
 
 class _MovableReplay(MovableBuffer, sb3.ReplayBuffer):
@@ -146,11 +159,11 @@ class _MovableReplay(MovableBuffer, sb3.ReplayBuffer):
         return samples.ReplayBufferSamples(**drawn)
 
 
-class RolloutBuffer(_MovableRollouts):
+class RolloutBuffer(MovableRollouts):
     stock_class = sb3.RolloutBuffer
 
 
-class DictRolloutBuffer(_MovableRollouts, sb3.DictRolloutBuffer):  # type: ignore[misc]
+class DictRolloutBuffer(MovableRollouts, sb3.DictRolloutBuffer):  # type: ignore[misc]
     stock_class = sb3.DictRolloutBuffer
 
 
@@ -162,9 +175,10 @@ class DictReplayBuffer(_MovableReplay, sb3.DictReplayBuffer):
     stock_class = sb3.DictReplayBuffer
 
 
-def make_buffer_movable(model: object) -> None:
-    """Replace a new model's buffer with a movable one, if it is one of SB3's four plain kinds."""
-    kinds = (RolloutBuffer, DictRolloutBuffer, ReplayBuffer, DictReplayBuffer)
+def make_buffer_movable(model: Any) -> None:
+    """Replace a new model's buffer with a movable one, if it is of a plain kind."""
+    of_engine = getattr(model.fast_engine_class, "movable_buffers", ())
+    kinds = (RolloutBuffer, DictRolloutBuffer, ReplayBuffer, DictReplayBuffer, *of_engine)
     for name in vars(model).keys() & {"rollout_buffer", "replay_buffer"}:
         setattr(model, name, as_movable(getattr(model, name), kinds))
 
@@ -175,12 +189,6 @@ def as_rollout_samples(batch: Sequence[Tree]) -> object:
     if isinstance(observations, dict):
         return samples.DictRolloutBufferSamples(observations, actions.float(), *scalars)
     return samples.RolloutBufferSamples(observations, actions.float(), *scalars)
-
-
-def _is_column(value: object, buffer: sb3.BaseBuffer) -> bool:
-    parts = value.values() if isinstance(value, dict) else [value]
-    shapes = {part.shape[:2] if isinstance(part, np.ndarray) else None for part in parts}
-    return shapes == {(buffer.buffer_size, buffer.n_envs)}
 
 
 def _copy_into(column: Tensor, values: Tree) -> None:

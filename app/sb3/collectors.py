@@ -3,7 +3,7 @@
 Each collector serves one rollout, as the `Agent` of `collect`.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +33,8 @@ _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 
 
 class _Collector:
+    _done_local = "done"  # SB3's name for it, in its loop over the envs
+
     def __init__(self, engine: Engine, env: VecEnv, callback: BaseCallback, names: Row) -> None:
         """`names` are the other arguments of SB3's method, which callbacks find in `locals`."""
         self._model = engine.model
@@ -73,7 +75,7 @@ class _Collector:
     def _keep_loop_locals(self, step: Step) -> None:
         """Set what SB3's loop over the envs leaves in its locals."""
         self._locals["idx"] = len(step.dones) - 1
-        self._locals["done"] = step.dones[-1]
+        self._locals[self._done_local] = step.dones[-1]
 
     def _reset_noise(self, owner: Any, index: int) -> None:
         if self._model.sde_sample_freq > 0 and index % self._model.sde_sample_freq == 0:
@@ -82,6 +84,8 @@ class _Collector:
 
 class RolloutCollector(_Collector):
     """Fills the rollout buffer of PPO or A2C."""
+
+    _unscales = True  # whether a policy's squashed actions are scaled to their bounds
 
     def __init__(
         self,
@@ -153,7 +157,7 @@ class RolloutCollector(_Collector):
             row["values"] = acted[:, 0]
             row["log_probs"] = acted[:, 1]
         actions = row["actions"]
-        clipped = envs.within_bounds(actions)
+        clipped = envs.within_bounds(actions, unscales=self._unscales)
         self._actions = {"actions": actions, "clipped_actions": clipped}
         return row, clipped
 
@@ -204,19 +208,25 @@ class RolloutCollector(_Collector):
         engine = self._engine
         tensors = self._envs.as_tensors(observations)
         if engine.is_flat:
-            acted = engine.act(observations if engine.is_on_cpu else tensors, *row.values())
+            acted = self._act_by_program(observations if engine.is_on_cpu else tensors, row)
             if engine.reach.anywhere:
                 engine.jit.show_side_effects()
             actions = self._as_actions(self._fetch_checked(acted))
             values = as_tensor(acted[:, :1])
             log_probs = as_tensor(acted[:, 1])
         else:
-            actions, values, log_probs = engine.act_in_python(tensors, row)
+            actions, values, log_probs = self._act_in_python(tensors, row)
             actions = self._fetch_checked(actions)
         row["actions"] = actions
         row["values"] = self._locals["values"] = values
         row["log_probs"] = self._locals["log_probs"] = log_probs
         self._locals["obs_tensor"] = tensors
+
+    def _act_by_program(self, observations: Tree, inputs: Row) -> Tree:
+        return self._engine.act(observations, *inputs.values())
+
+    def _act_in_python(self, observations: Tree, inputs: Row) -> Sequence[Tensor]:
+        return self._engine.act_in_python(observations, inputs)
 
     def _fetch_checked(self, acted: Tree) -> Tree:
         """A GPU's program cannot raise for a NaN, so that is looked for once it is on the host."""
@@ -235,22 +245,23 @@ class RolloutCollector(_Collector):
             actions = actions.long()
         return actions.reshape(self._shape)
 
-    def _values(self, observations: Tree) -> Tensor:
+    def _values(self, observations: Tree, ended: slice | None = None) -> Tensor:
+        """`ended` are the envs whose final observations these are, if they are not the latest."""
         if self._engine.is_flat:
             return as_tensor(self._engine.value(observations))
         with torch.no_grad():
             values: Tensor = self._model.policy.predict_values(self._envs.as_tensors(observations))
         return values
 
-    def _final_value(self, final: Tree) -> Tree:
+    def _final_value(self, final: Tree, ended: slice) -> Tree:
         """Return the values of a device's batch of final observations, or the value of one."""
         if self._envs.is_on_device:
-            return self._values(final)
+            return self._values(final, ended)
         if isinstance(final, np.ndarray) and final.shape == self._model.observation_space.shape:
             batch = np.array([final])
         else:  # SB3 knows the other forms that it may have
             batch = tree_map(to_host, self._model.policy.obs_to_tensor(final)[0])
-        return to_host(self._values(batch))[0, 0]
+        return to_host(self._values(batch, ended))[0, 0]
 
     def _add_to_own_buffer(self, row: Row, rewards: Tree) -> None:
         envs = self._envs

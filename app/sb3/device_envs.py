@@ -164,8 +164,11 @@ class DeviceEnvs:
         """Return observations as the policy takes them."""
         return observations
 
-    def within_bounds(self, actions: Tensor) -> Tensor:
-        """Return an on-policy algorithm's actions as the envs are to get them."""
+    def within_bounds(self, actions: Tensor, *, unscales: bool) -> Tensor:
+        """Return an on-policy algorithm's actions as the envs are to get them.
+
+        There is nothing to unscale, since only gSDE squashes them, which explores on the host.
+        """
         if isinstance(self._model.action_space, spaces.Box):
             return actions.clamp(self.low, self.high)
         return actions.clone()

@@ -132,14 +132,14 @@ class HostEnvs:
             return torch.from_numpy(observations)
         return on_policy_algorithm.obs_as_tensor(observations, model.device)  # type: ignore[attr-defined]
 
-    def within_bounds(self, actions: Array) -> Array:
+    def within_bounds(self, actions: Array, *, unscales: bool) -> Array:
         """Return an on-policy algorithm's actions as the envs are to get them."""
         space = self._model.action_space
         if not isinstance(space, spaces.Box):
             return actions
         policy = self._model.policy
         bounded: Array
-        if policy.squash_output:
+        if unscales and policy.squash_output:
             bounded = policy.unscale_action(actions)
         else:
             bounded = np.minimum(np.maximum(actions, space.low), space.high)

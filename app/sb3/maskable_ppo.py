@@ -15,6 +15,7 @@ from ..learn.collect import Row
 from ..trees import Tree
 from .algorithm import DeviceChecked, FastOnPolicy, engine_for
 from .collectors import RolloutCollector
+from .on_policy import has_minibatch_of_one
 from .ppo import PPOEngine
 
 _BUFFERS = (buffers.MaskableRolloutBuffer, buffers.MaskableDictRolloutBuffer)
@@ -28,10 +29,7 @@ class MaskablePPOEngine(PPOEngine):
     shows_last_values = False
 
     def _can_train(self) -> bool:
-        """Unlike PPO, it normalises the advantage of a minibatch of one, which gives a NaN."""
-        samples = self.model.rollout_buffer.buffer_size * self.model.n_envs
-        size = self.model.batch_size or samples
-        return not (self.model.normalize_advantage and 1 in (size, samples % size))
+        return not (self.model.normalize_advantage and has_minibatch_of_one(self.model))
 
     def _as_samples(self, batch: Sequence[Tree]) -> object:
         if self._samples:

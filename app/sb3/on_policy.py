@@ -18,7 +18,7 @@ from ..learn.steps import GradientStep, Loss
 from ..trees import Array, Tree, tree_map
 from .buffers import as_rollout_samples, rollout_of
 from .engine import Engine, noise_of
-from .lazy import stock_class_of
+from .lazy import Movable, stock_class_of
 from .support import Parts, StandIns
 
 _SAMPLE_FIELDS = {"values": "old_values", "log_probs": "old_log_prob"}  # by column
@@ -32,6 +32,7 @@ class OnPolicyEngine(Engine):
     # The buffers whose arrays it works on, and their further columns, which the policy takes.
     buffer_classes: ClassVar[tuple[type, ...]] = (RolloutBuffer, DictRolloutBuffer)
     policy_inputs: ClassVar[tuple[str, ...]] = ()
+    movable_buffers: ClassVar[tuple[type[Movable], ...]] = ()  # for those that are not SB3's
     # Whether callbacks' `values` are the last observations' at the end of a rollout.
     shows_last_values: ClassVar[bool] = True
 
@@ -46,13 +47,13 @@ class OnPolicyEngine(Engine):
         """Say whether the engine may work on a buffer's arrays, and leave its methods uncalled."""
         return bool(self.backend) and buffer is self._stock_buffer
 
-    def act_in_python(self, observations: PyTorchObs, inputs: Row) -> tuple[Tensor, Tensor, Tensor]:
-        """Return actions (envs, ...), values (envs, 1) and log-probabilities (envs,)."""
+    def act_in_python(self, observations: PyTorchObs, inputs: Row, *memory: Tree) -> Sequence[Tree]:
+        """Return actions (envs, ...), values (envs, 1), log-probabilities (envs,), any states."""
 
-        def sample() -> tuple[Tensor, Tensor, Tensor]:
-            actions, values, log_probs = self.model.policy(observations, **inputs)
-            check_not_nan(log_probs)
-            return actions, values, log_probs
+        def sample() -> Sequence[Tree]:
+            acted: Sequence[Tree] = self.model.policy(observations, *memory, **inputs)
+            check_not_nan(acted[2])
+            return acted
 
         with torch.no_grad():
             try:
@@ -78,12 +79,15 @@ class OnPolicyEngine(Engine):
             "policy_inputs": self.policy_inputs,
         }
 
-    def _prepare(self) -> None:
-        jit = self.jit
-        policy = self.model.policy
+    def _find_stock_buffer(self) -> None:
         buffer = self.model.rollout_buffer
         is_plain = self.backend and stock_class_of(buffer) in self.buffer_classes
         self._stock_buffer = buffer if is_plain and self.support.has_stock_buffer else None
+
+    def _prepare(self) -> None:
+        jit = self.jit
+        policy = self.model.policy
+        self._find_stock_buffer()
         self._columns = (*COLUMNS, *self.policy_inputs)
         acting = partial(_checked, jit.compiled(partial(act, policy, self.policy_inputs)))
         self.act = jit.program(acting, self._acting, input_attributes=noise_of(policy))
@@ -124,6 +128,13 @@ class OnPolicyEngine(Engine):
         if hasattr(self.model.policy, "log_std"):
             metrics["std"] = self.model.policy.log_std.detach().exp().mean().item()
         super()._end_training(**metrics)
+
+
+def has_minibatch_of_one(model: Any) -> bool:
+    """Unlike PPO, sb3-contrib's variants normalise such a one's advantage, which gives a NaN."""
+    samples = model.rollout_buffer.buffer_size * model.n_envs
+    size = model.batch_size or samples
+    return 1 in (size, samples % size)
 
 
 def _on(device: torch.device, column: Tree) -> Tensor:

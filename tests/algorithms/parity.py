@@ -20,6 +20,7 @@ MASKED = "env.wrappers=[my_envs.Masked]"
 SMALL = {
     "ppo": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2",
     "maskable_ppo": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2",
+    "ppo_lstm": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2 policy.lstm_hidden_size=7",
     "a2c": "algo.n_steps=8",
     "dqn": "algo.gradient_steps=2 algo.target_update_interval=10 algo.learning_rate=1e-3",
 }
@@ -82,7 +83,7 @@ CASES = [
 def settings_for(case):
     algo, actions, *more = case.split()
     usual = f"env=my_envs:Shapes-v0 env.kwargs.act={actions} vecenv=dummy vecenv.n_envs=2"
-    small = f"{'' if algo.endswith(('ppo', 'a2c')) else OFF_POLICY} {SMALL.get(algo, '')}"
+    small = f"{'' if algo.endswith(('ppo', 'a2c', 'lstm')) else OFF_POLICY} {SMALL.get(algo, '')}"
     return config(f"algo={algo}", "policy.net_arch=[16,12]", *usual.split(), *small.split(), *more)
 
 

@@ -23,6 +23,7 @@ _CASES = (
     *("sac box", "sac box64 algo.use_sde=true", "sac box algo.ent_coef=0.1 algo.gradient_steps=2"),
     *("td3 box", "td3 box algo.gradient_steps=3 algo.learning_rate=1e-4", "ddpg box64"),
     f"maskable_ppo multi_discrete {MASKED}",
+    *("ppo_lstm discrete", "ppo_lstm box policy.enable_critic_lstm=false"),
 )
 _NEW_PARAMETERS = {"prune_a_layer", "new_adam_with_groups", "optimise_the_last_layer_only"}
 _NEW_PARAMETERS |= {"new_sgd", "new_adam"}
@@ -234,7 +235,7 @@ def add_dropout(c):
 
 @change("eager")
 def hook_the_policy(c):
-    c.model.policy.register_forward_pre_hook(lambda module, inputs: (inputs[0] * 0.5,))
+    c.model.policy.register_forward_pre_hook(lambda module, inputs: (inputs[0] * 0.5, *inputs[1:]))
 
 
 @change("eager")
@@ -242,8 +243,8 @@ def act_deterministically(c):
     policy, kind = c.model.policy, type(c.model.policy)
     if hasattr(c.model, "rollout_buffer"):
         c.model.ent_coef = 0.1  # or the deviation's gradient would be only rounding errors
-    policy.forward = lambda x, **inputs: kind.forward(policy, x, True, **inputs)
-    policy._predict = lambda x, deterministic=False: kind._predict(policy, x, True)
+    policy.forward = lambda *given, **inputs: kind.forward(policy, *given, True, **inputs)
+    policy._predict = lambda x, **given: kind._predict(policy, x, **given | {"deterministic": True})
 
 
 @change(None)
