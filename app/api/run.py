@@ -113,6 +113,7 @@ class Run:
         from ..config.schema import with_folder
         from ..hydra_adapter.job_settings import look_where_it_ran
         from ..jit.rng import separate_rng
+        from ..sb3.custom import described
         from ..sb3.loading import load_saved
         from ..sb3.torch_device import checked_device
 
@@ -123,6 +124,7 @@ class Run:
         try:
             look_where_it_ran(self.path)
             with separate_rng(0):  # SB3's `load` seeds them
+                config = described(config)
                 yield load_saved(self.path, str(model), config, str(checked_device(device))), config
         finally:
             sys.path[:] = path

@@ -5,7 +5,8 @@ and put its defaults in conf/algo/.
 """
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
@@ -33,6 +34,7 @@ from .fields import (
     whole,
 )
 
+CUSTOM = "custom"
 _positive = number(0, above=True)
 
 
@@ -143,6 +145,12 @@ class Algo:
     uses_masks: ClassVar[bool] = False
     # Whether it plays whole episodes with random candidates, and so has no buffer.
     population_based: ClassVar[bool] = False
+    # Whether it learns from SB3's replay buffer.
+    replays: ClassVar[bool] = False
+    # Rollouts between the logs of an on-policy algorithm, which is SB3's default.
+    log_interval: ClassVar[int] = 1
+    # Whether the class variables above are known, which a custom algorithm's are not in a plan.
+    is_described: ClassVar[bool] = True
 
     name: Text
     learning_rate: Schedule
@@ -191,7 +199,6 @@ class OnPolicy(Algo):
     """An algorithm that learns from each rollout as it is collected, and then drops it."""
 
     critic = "vf"
-    log_interval: ClassVar[int] = 1  # rollouts between logs, which is SB3's default
     policy_keys: ClassVar[Names] = (
         "share_features_extractor",
         "ortho_init",
@@ -353,6 +360,8 @@ class Trpo(OnPolicy, Sde, RolloutBuffer):
 @dataclass(frozen=True)
 class OffPolicy(Algo):
     """An algorithm that learns from a replay buffer."""
+
+    replays = True
 
     gamma: Fraction
     n_steps: Count
@@ -525,6 +534,42 @@ class Ars(Algo):
             yield "ars plays its candidates one after another. Set vecenv.n_envs=1."
 
 
+@dataclass(frozen=True)
+class Custom(Algo):
+    """Any class of the user's. What kind of algorithm it is stays open until torch is imported."""
+
+    target = "stable_baselines3.common.base_class.BaseAlgorithm"
+    policies = (*Algo.policies, "linear", "lstm")
+    is_described = False
+    given_by_berth: ClassVar[Names] = ("policy", "env", "device", "seed", "policy_kwargs")
+
+    learning_rate: float = field(default=0.0, init=False, compare=False)  # it is not a key
+
+    def with_traits(self, traits: Mapping[str, object]) -> "Custom":
+        """Return a copy that has these values in place of the class variables."""
+        described = copy.copy(self)
+        vars(described).update(traits, is_described=True)
+        return described
+
+    def arguments(self) -> dict[str, object]:
+        """Return `kwargs`, with a learning rate such as lin_3e-4 read as a schedule."""
+        arguments = dict(self.kwargs or {})
+        if isinstance(rate := arguments.get("learning_rate"), str):
+            with contextlib.suppress(ValueError):  # the class may know other words
+                arguments["learning_rate"] = _schedule(rate)
+        if self.replays and isinstance(frequency := arguments.get("train_freq"), list):
+            arguments["train_freq"] = tuple(frequency)
+        return arguments
+
+    def problems(self, n_envs: int) -> Iterator[str]:
+        if not self.class_:
+            yield "algo=custom needs your class. Name it, as in algo.class=my_module.MyAlgorithm."
+        for name in self.given_by_berth:
+            if name in (self.kwargs or {}):
+                key = "policy.kwargs" if name == "policy_kwargs" else name
+                yield f"algo.kwargs.{name} is given by Berth. Set {key}= instead."
+
+
 ALGOS: dict[str, type[Algo]] = {
     "ppo": Ppo,
     "a2c": A2c,
@@ -545,6 +590,8 @@ ALGOS: dict[str, type[Algo]] = {
 def parse_algo(values: object) -> Algo:
     """Read the `algo` group into the spec that it names."""
     name = str(values.get("name") if isinstance(values, dict) else values)
+    if name == CUSTOM:
+        return read(Custom, values, "algo.")
     if name not in ALGOS:
         raise RequestError(
             f"There is no algorithm {name}.{suggest(name, ALGOS)} Choose from {', '.join(ALGOS)}; "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RequestError
-from .algorithms import ALGOS, Algo, OnPolicy, Recipe, algorithms_for
+from .algorithms import ALGOS, Algo, Custom, OnPolicy, Recipe, algorithms_for
 from .fields import field_names, keyword_of, read
 from .schema import MAX_ENVS, Config, Values, with_folder
 from .suites import is_atari, is_task, known_actions
@@ -50,6 +50,8 @@ def _with_implied(values: Values) -> Values:
 
 def _policy_problems(config: Config) -> Iterator[str]:
     algo, policy = config.algo, config.policy
+    if isinstance(algo, Custom):
+        return  # only its own policy knows what it takes
     for key, value in vars(policy).items():
         takers = [name for name, schema in ALGOS.items() if key in schema.policy_keys]
         if value is not None and takers and algo.name not in takers:
@@ -100,6 +102,8 @@ def _sharing_problems(config: Config) -> Iterator[str]:
 
 def _other_problems(config: Config) -> Iterator[str]:
     vecenv = config.vecenv
+    if isinstance(config.algo, Custom) and config.preset.name not in ("tuned", "none"):
+        yield f"preset={config.preset.name} is not for algo=custom. Put its values in algo.kwargs."
     if vecenv.n_envs > MAX_ENVS and not vecenv.batched:
         yield (
             f"vecenv.n_envs={vecenv.n_envs}: expected a whole number from 1 to {MAX_ENVS:,}. Only "

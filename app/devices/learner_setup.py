@@ -6,7 +6,7 @@ The choice depends on the config and the kind of policy, never on timing, so tha
 import re
 from dataclasses import dataclass
 
-from ..config.algorithms import OffPolicy
+from ..config.algorithms import Custom, OffPolicy
 from ..config.schema import Config
 from ..config.suites import is_task, known_policy
 from ..errors import RequestError
@@ -84,7 +84,7 @@ def policy_in_advance(config: Config) -> str | None:
 
 def gains_from_gpu(config: Config, policy: str | None) -> bool | None:
     """Say whether these networks train faster on a GPU; None until the policy is known."""
-    if isinstance(config.algo, OffPolicy) or _widest_layer(config) >= GPU_WIDTH:
+    if isinstance(config.algo, OffPolicy | Custom) or _widest_layer(config) >= GPU_WIDTH:
         return True
     if config.vecenv.name == "native" and (is_task(config.env.id) or config.vecenv.n_envs >= _MANY):
         return True  # beside its simulator
@@ -117,6 +117,8 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     """Choose the engine and its back end."""
     if config.engine.name == "sb3":
         return EngineChoice(False, "as asked")
+    if not config.algo.is_described:
+        return EngineChoice(True, "if algo.class is built on an algorithm that it covers")
     if config.algo.fast_class is None:
         return EngineChoice(False, f"the fast engine does not cover {config.algo.name}")
     why = "SB3's algorithm and files, with less overhead"

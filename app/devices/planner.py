@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ..config.algorithms import OffPolicy
+from ..config.algorithms import Custom, OffPolicy
 from ..config.schema import Config, EnvConfig
 from ..config.suites import can_share_process, cpu_suite, is_standard
 from ..errors import RequestError
@@ -244,6 +244,8 @@ def _preset(config: Config) -> Choice:
             preset.name if preset.name in ("tuned", "rsl_rl") else "file",
             f"for {subject}, from {preset.source}",
         )
+    if isinstance(config.algo, Custom):
+        return Choice("none", f"the defaults are those of {config.algo.class_}")
     if preset.name == "tuned":
         return Choice("none", f"nothing is tuned for {subject}, so SB3's defaults apply")
     return Choice(preset.name, "as asked")

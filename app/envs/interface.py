@@ -11,7 +11,6 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
-from ..config.algorithms import OffPolicy
 from ..config.schema import Config, Normalize
 from ..errors import RequestError
 from ..models.normalizers import WHOLE, Normalizer
@@ -99,7 +98,7 @@ class Interface:
         """The shapes of a trained normaliser's statistics tell what lay beneath it."""
         assert self.normalizer is not None
         # A replay buffer stores what the normaliser was given, so that must have its final shape.
-        replays = training and isinstance(config.algo, OffPolicy)
+        replays = training and config.algo.replays
         if not replays and self.normalizer.fits(_shapes(envs)):
             return self._stacked(self._normalised(envs, config, training))
         stacked = self._stacked(envs)

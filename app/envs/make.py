@@ -23,7 +23,7 @@ from .episode_replay import EpisodeRecorder
 from .naming import find_env, spec_for
 from .own_files import OwnFiles
 from .time_limits import lift_shorter_limits, make_with_all
-from .wrappers import ActionMasker, AtariGame, MaskReporter, OwnRewards, emulator_arguments
+from .wrappers import MASKS, ActionMasker, AtariGame, MaskReporter, OwnRewards, emulator_arguments
 
 E = TypeVar("E")
 _NOT_GYMNASIUMS = ("Gym is incompatible", "must inherit from the gymnasium.Env")
@@ -52,7 +52,8 @@ class GroupSpec:
     resumes: bool = False
     vecenv: str = "dummy"
     threads: int = 1  # for EnvPool
-    masks: bool = False  # whether each step reports the actions that are allowed next
+    # Whether each step reports the actions that are allowed next. None: if the env has masks.
+    masks: bool | None = False
     purpose: Purpose = Purpose.TRAINING
     most_envs: int | None = None  # that are of use, for a factory that has a count of its own
 
@@ -130,7 +131,7 @@ class EpisodeMeter(Wrapper):
         return result
 
 
-def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]:
+def make_env(config: EnvConfig, masks: bool | None = False) -> tuple[Env, EpisodeMeter]:
     """Make one wrapped env, and return it with the meter of its episodes."""
     found = find_env(config.id)
     name = found if isinstance(found, str) else spec_for(found, config.id)
@@ -148,6 +149,8 @@ def make_env(config: EnvConfig, masks: bool = False) -> tuple[Env, EpisodeMeter]
     env = apply_wrappers(env, config)
     lift_shorter_limits(env, meter, config)
     env = AdaptSpaces(env) if config.adapt_spaces else env
+    if masks is None:
+        masks = env.has_wrapper_attr(MASKS)
     return MaskReporter(env) if masks else env, meter
 
 

@@ -60,7 +60,7 @@ def start_pool(
         resumes=resumes,
         vecenv=config.vecenv.name,
         threads=min(n_envs, config.vecenv.workers or cores),
-        masks=config.algo.uses_masks,
+        masks=config.algo.uses_masks if config.algo.is_described else None,
         purpose=Purpose.TRAINING if training else evaluation,
         most_envs=None if training else config.eval.episodes,
     )

@@ -12,7 +12,6 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from ..config.algorithms import OffPolicy
 from ..config.schema import Config, PolicyConfig
 from ..errors import RequestError
 from ..trees import Array, Tree
@@ -161,7 +160,7 @@ def _bounded(space: Space, config: Config, simulator: bool) -> Space:
     if not isinstance(space, spaces.Box) or space.is_bounded():
         return space
     if (limit := config.env.action_limit) is None:
-        squashes = isinstance(config.algo, OffPolicy) or config.policy.squash_output
+        squashes = config.algo.replays or config.policy.squash_output
         if simulator and squashes:
             raise RequestError(
                 f"{config.env.id} has unbounded actions, and this policy scales its own to their "

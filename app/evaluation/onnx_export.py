@@ -25,6 +25,7 @@ from ..envs.vecenv import OUT_OF_REACH
 from ..envs.wrappers import MASKS
 from ..errors import RequestError, describe
 from ..runs.replacing import MARK
+from ..sb3.custom import described
 from ..sb3.loading import SavedModel
 from ..state.users_code import is_library
 from ..terminal import columns
@@ -83,6 +84,7 @@ class _Boundary(VecEnvWrapper):
 
 def export(config: Config, pool: Pool, saved: SavedModel, wrappers: object) -> tuple[bytes, str]:
     """Return the policy as a checked ONNX graph, and a description of it for the user."""
+    config = described(config)
     has_inside = goes_inside(wrappers, saved.interface, config)
     eval_envs = EvaluationEnvs(config, pool)
     boundary = eval_envs.wrapped.envs = _Boundary(eval_envs.wrapped.envs)

@@ -29,7 +29,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.berth_launcher import GpuLauncher
 
-from ..config.algorithms import ALGOS
+from ..config.algorithms import ALGOS, CUSTOM
 from ..config.fields import leaves, parse_device, unknown_key
 from ..config.files import check_expansion
 from ..config.presets import CONF, release_net_arch
@@ -55,7 +55,7 @@ def start_hydra(config_path: str | None = None, config_dir: str | None = None) -
     OmegaConf.register_new_resolver(
         "unique", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
-    OmegaConf.register_new_resolver("algorithms", lambda: ", ".join(ALGOS), replace=True)
+    OmegaConf.register_new_resolver("algorithms", lambda: ", ".join([*ALGOS, CUSTOM]), replace=True)
     OmegaConf.register_new_resolver(
         "run_dir", lambda: HydraConfig.get().runtime.output_dir, replace=True
     )

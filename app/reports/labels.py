@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from ..config.algorithms import CUSTOM
 from .settings import CODE, ENVS, TRAINED, Settings, as_seen, spelt_if_absent
 
 
@@ -10,14 +11,14 @@ def labels(everyones: Sequence[Settings], *, name_absent: bool = True) -> list[s
     """Label each by the settings that tell it from the others, with or without those it lacks."""
     by_algo = defaultdict(list)
     for settings in everyones:
-        by_algo[settings.get("algo.name", "")].append(settings)
+        by_algo[_algorithm(settings)].append(settings)
     # Two algorithms differ in nearly every key, which their names say well enough.
     causes = {CODE, ENVS, TRAINED}.intersection(differing(everyones))
     keys = {algo: sorted({*differing(alike), *causes}) for algo, alike in by_algo.items()}
     shown = {key: _briefly(everyones, key) for each in keys.values() for key in each}
 
     def label(settings: Settings) -> str:
-        algo = settings.get("algo.name", "")
+        algo = _algorithm(settings)
         words = []
         for key in keys[algo]:
             if key in settings:
@@ -29,6 +30,12 @@ def labels(everyones: Sequence[Settings], *, name_absent: bool = True) -> list[s
         return "  ".join(words)
 
     return numbered(list(map(label, everyones)))
+
+
+def _algorithm(settings: Settings) -> str:
+    """A custom algorithm goes by its class."""
+    name = settings.get("algo.name", "")
+    return settings.get("algo.class", name) if name == CUSTOM else name
 
 
 def differing(everyones: Sequence[Settings]) -> list[str]:

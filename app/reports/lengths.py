@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..config.algorithms import CUSTOM
 from .run import ReportedRun, listed
 from .settings import defining, spelt
 
@@ -64,6 +65,9 @@ def _length(run: ReportedRun) -> int | None:
 
 
 def _ends_with_an_episode(run: ReportedRun) -> bool:
-    """Such runs pass their total by as many steps as their last episodes happen to take."""
+    """Such runs pass their total by as many steps as their last episodes happen to take.
+
+    A custom algorithm's may.
+    """
     by_episode = "episode" in str(run.settings.get("algo.train_freq")).lower()
-    return by_episode or run.settings.get("algo.name") == "ars"
+    return by_episode or run.settings.get("algo.name") in ("ars", CUSTOM)

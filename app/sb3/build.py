@@ -20,7 +20,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from ..config.algorithms import Adaptive, Algo, Linear, Named, Noise, Ppo, Recipe
+from ..config.algorithms import Adaptive, Algo, Custom, Linear, Named, Noise, Ppo, Recipe
 from ..config.dotted import construct, locate
 from ..config.fields import field_names
 from ..config.schema import POLICY_KINDS, Config, PolicyConfig
@@ -34,6 +34,7 @@ from ..state.users_code import home_of, is_known
 from .algorithm import FastAlgorithm, engine_of
 from .buffers import make_buffer_movable
 from .compatibility import check_actions, check_goals
+from .custom import build_custom
 from .device_normalizer import MovableVecNormalize
 from .lazy import as_movable
 from .observation_groups import restrict_observations
@@ -71,7 +72,7 @@ def build_model(
     recipe = isinstance(config.algo, Ppo) and config.algo.follows_recipe
     algorithm = _with_engine(given, config) if backend or config.algo.class_ or recipe else given
     arguments: dict[str, Any] = sb3_arguments(config, envs) | {"seed": config.seed}
-    if issubclass(arguments.get("replay_buffer_class", object), HerReplayBuffer):
+    if issubclass(arguments.get("replay_buffer_class") or object, HerReplayBuffer):
         check_goals(config, envs)
     chosen: Any = POLICY_KINDS[policy] + ("LstmPolicy" if config.algo.recurrent else "Policy")
     if config.policy.class_:
@@ -83,7 +84,10 @@ def build_model(
         # The plan has weighed this already, and says why.
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
         try:
-            model: BaseAlgorithm = algorithm(chosen, envs, device=device, **arguments)
+            if isinstance(config.algo, Custom):
+                model = build_custom(algorithm, chosen, envs, arguments | {"device": device})
+            else:
+                model = algorithm(chosen, envs, device=device, **arguments)
         except TypeError as error:
             _blame_arguments(error, config)
             raise
@@ -130,7 +134,22 @@ def _has_own_train(kind: Any) -> bool:
 def sb3_arguments(config: Config, envs: VecEnv) -> dict[str, Any]:
     """Translate the config's `algo` and `policy` into the arguments of SB3's class."""
     policy_kwargs = _arguments("policy", config.policy, envs)
+    if isinstance(config.algo, Custom):
+        return _custom_arguments(config.algo) | {"policy_kwargs": policy_kwargs}
     return _arguments("algo", config.algo, envs) | {"policy_kwargs": policy_kwargs}
+
+
+def _custom_arguments(algo: Custom) -> dict[str, Any]:
+    """They are the class's own, so only schedules and the names of SB3's classes are read."""
+    arguments: dict[str, Any] = copy.deepcopy(algo.arguments())
+    for key, value in arguments.items():
+        if key in _CLASS_HOMES and value is not None:
+            arguments[key] = _subclass(value, f"algo.kwargs.{key}", home=_CLASS_HOMES[key])
+        elif isinstance(value, Linear):
+            arguments[key] = LinearSchedule(value.start, 0.0, end_fraction=1.0)
+        elif isinstance(value, Named):
+            arguments[key] = _users_schedule(value.name, f"algo.kwargs.{key}")
+    return arguments
 
 
 def build_callbacks(config: Config) -> list[BaseCallback]:

@@ -41,6 +41,13 @@ class SavedModel:
 
 def load_model(algorithm: type[BaseAlgorithm], content: bytes, device: str) -> SavedModel:
     """Load the contents of a model.zip. If it carries no interface, that has only its spaces."""
+    model = load_algorithm(algorithm, content, device)
+    interface = _interface(stored_interface(io.BytesIO(content)), model.policy)
+    return SavedModel(model.policy, interface, bool(model.ep_success_buffer))
+
+
+def load_algorithm(algorithm: type[BaseAlgorithm], content: bytes, device: str) -> BaseAlgorithm:
+    """Load the contents of a model.zip, in order to act."""
     # Only the policy is used, so the replay buffer that loading makes can be plain and tiny.
     plain: Any = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -49,9 +56,7 @@ def load_model(algorithm: type[BaseAlgorithm], content: bytes, device: str) -> S
     plain |= with_variables({name: text for name, text in texts.items() if REFERENCE.search(text)})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
-        model = algorithm.load(io.BytesIO(content), device=device, custom_objects=plain)
-    interface = _interface(stored_interface(io.BytesIO(content)), model.policy)
-    return SavedModel(model.policy, interface, bool(model.ep_success_buffer))
+        return algorithm.load(io.BytesIO(content), device=device, custom_objects=plain)
 
 
 def _interface(stored: State | None, policy: BasePolicy) -> Interface:

@@ -69,7 +69,8 @@ class WarmStart:
         """Return `config` with the model's network architecture, but its own `_TRAINING_KEYS`."""
         policy = self.policy_class
         aliases = algorithm_class(config).policy_aliases
-        stock = next(c for c in policy.mro() if c.__module__.startswith(SB3))
+        listed = (c for c in policy.mro() if c in aliases.values() or c.__module__.startswith(SB3))
+        stock = next(listed)
         alias = next((name for name, known in aliases.items() if known is stock), None)
         if alias is None:
             raise RequestError(
@@ -99,7 +100,7 @@ class WarmStart:
                 "algo and policy.class name. Give those that it was trained with.\n"
                 f"{error}"
             ) from None
-        if hasattr(model, "weights"):  # ARS trains a vector of its own
+        if hasattr(model, "weights") and hasattr(model, "n_delta"):  # ARS trains a vector
             model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
         entropy = getattr(model, "log_ent_coef", None)
         if entropy is not None and "log_ent_coef" in self.variables:

@@ -17,6 +17,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
+from ..config.algorithms import CUSTOM
 from ..config.fields import Count, CountOrZero, Mark, MaybeArguments, one_of, whole
 from ..config.presets import CONF
 from ..config.schema import Config, escaped
@@ -91,9 +92,10 @@ def default_space(algo: str) -> list[str]:
     for names, space in spaces.items():
         if algo in names.split():
             return [f"{key}={value}" for key, value in space.items()]
+    group = "algo.kwargs" if algo == CUSTOM else "algo"
     raise RequestError(
         f"There is no default search space for {algo}. Give one, such as "
-        "'algo.learning_rate=tag(log,interval(1e-5,1e-2))'."
+        f"'{group}.learning_rate=tag(log,interval(1e-5,1e-2))'."
     )
 
 

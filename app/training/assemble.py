@@ -8,6 +8,7 @@ from dataclasses import replace
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from ..config.algorithms import Custom
 from ..config.schema import Config
 from ..devices.device_plan import EngineChange
 from ..devices.learner_setup import LearnerSetup
@@ -25,6 +26,7 @@ from ..sb3.algorithm import engine_of
 from ..sb3.audit import audit, enforce
 from ..sb3.build import build_callbacks, build_model, set_up_torch
 from ..sb3.compatibility import choose_policy
+from ..sb3.custom import described
 from ..sb3.observation_groups import restrict_observations
 from ..sb3.startup_check import fall_back_until_right
 from ..sb3.warm_start import WarmStart
@@ -33,7 +35,7 @@ from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb
 from .checkpointer import Checkpointer
 from .context import RunContext
-from .health import check_buffer_fits
+from .health import check_buffer_fits, check_built_buffers_fit
 from .logger import tracking
 from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, RemoteEvaluator
 from .reset_steps import ReplaceResetSteps
@@ -46,6 +48,7 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     """Yield the run's trainer, and close what was opened for it afterwards."""
+    run = replace(run, config=described(run.config))
     plan, folder, bare = run.plan, run.folder, vec_env_over(run.pool, run.config)
     run = replace(run, config=settled(run.config, bare))
     files = run.earlier_files()
@@ -87,6 +90,8 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         # Berth's own classes have given the audit's warnings already.
         enforce([found for found in audit(model) if found.misplaced or not engine_of(model)])
         interface = TrainingInterface(wrapped, model, config, frames)
+        if isinstance(config.algo, Custom):
+            check_built_buffers_fit(model, plan.allocation)
         if evaluator:  # now, and not at the first evaluation
             evaluator.check(interface.now(ask_envs=False))
         _check_engine(model, backend, placement)
@@ -99,7 +104,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
             callbacks = build_callbacks(config)
         native = config.vecenv.name == "native" and not config.algo.population_based
         if native and bare.get_attr(SPENDS_RESET_STEPS, 0)[0]:
-            callbacks.insert(0, ReplaceResetSteps())
+            callbacks.insert(0, ReplaceResetSteps.of(model))
         has_budget = simulates and str(config.written["eval"]["every"]).lower() == "auto"
         evaluation = PeriodicEvaluation(
             config.eval, folder, tracker, evaluator, interface, has_budget

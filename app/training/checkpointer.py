@@ -21,7 +21,9 @@ from ..sb3.saving import policy_files
 from .context import RunContext
 from .exactness import EnvStates, Exactness
 from .health import check_weights
-from .model_state import Logs, Networks, Progress, ReplayBuffer, RngState, Wrappers
+from .model_state import Logs, Networks, Progress, ReplayBuffer, RngState, Wrappers, sb3_buffer
+from .own_learn import LearnLocals
+from .saved_check import check_saved_model
 from .user_state import UsersObjects
 
 log = logging.getLogger(__name__)
@@ -75,8 +77,9 @@ class Checkpointer:
         self._replay = ReplayBuffer(model)
         self._model_parts: list[Stateful] = [self._users, *self._learned, Logs(model), self._rng]
         self._others = others
+        self.learn_locals = LearnLocals(model, run.config.total_timesteps)
         self._exactness = Exactness(run, setup, model)
-        self._has_replay = getattr(model, "replay_buffer", None) is not None
+        self._has_replay = sb3_buffer(model, "replay_buffer") is not None
         self._held: Copy | None = None
         self._updated_at = 0  # the timesteps of the last finished update
         self._hold_after = 0.0
@@ -106,6 +109,10 @@ class Checkpointer:
         self._write(self._held)
         self._cost = self._saved_at - start
         log.debug("Saved at %s steps in %.3f s", f"{self._saved_steps:,}", self._cost)
+
+    def check_model_file(self) -> None:
+        """Raise unless a model.zip that was written now could be loaded, and would act rightly."""
+        check_saved_model(self._model, self._interface.now(ask_envs=False))
 
     def on_update(self) -> None:
         """Note that an update has finished."""
@@ -165,6 +172,7 @@ class Checkpointer:
         if self._config.checkpoint.every != 0:
             self._users.claim()
             state = _state_of([self._envs, *self._others]) | self._exactness.state_dict()
+            state |= self.learn_locals.state_dict()
             users, *others = self._model_parts
             state["model"] = users.state_dict() | copy.deepcopy(_state_of(others))
             state["cut_short"] = cut_short
@@ -188,31 +196,39 @@ class Checkpointer:
         self._saved_steps, self._saved_at = steps, time.monotonic()
 
     @contextlib.contextmanager
-    def restoring(self, state: State | None) -> Iterator[None]:
+    def restoring(self, state: State | None, *, late: bool) -> Iterator[None]:
         """Put every part back as it was in a checkpoint, around the start of the callbacks.
 
         They start on the restored run. What they then set up as if it were new is restored again.
+        A `late` block lasts until the first rollout, and `learn` may reset the envs in it.
         """
         if state is None:
             yield
             self._users.keeper.started()
             return
         self._users.claim()
-        self._envs.load_state_dict(state)  # first, since envs may draw random numbers
+        self._restore_envs(state, replays=not late)  # first, since envs may draw random numbers
         self._restore_model(state)
         for part in self._others:
             part.load_state_dict(state)
         yield
         self._users.keeper.started()
-        if self._config.callbacks:
+        if late or self._config.callbacks:
             self._users.claim()
-            self._envs.load_again(state)
+            self._restore_envs(state, replays=late)
             self._restore_model(state)
         self._users.claim()
         now = self._envs.state_dict() | {"model": self._users.state_dict()}
+        now |= self.learn_locals.state_dict()
         self._exactness.conclude(state, now, self._envs.reason)
         self._saved_steps = self._model.num_timesteps
         self._folder.update(timesteps=self._saved_steps, saved_timesteps=self._saved_steps)
+
+    def _restore_envs(self, state: State, *, replays: bool) -> None:
+        if replays:
+            self._envs.load_state_dict(state)
+        else:
+            self._envs.load_again(state)
 
     def _restore_model(self, state: State) -> None:
         try:

@@ -21,8 +21,14 @@ from ..sb3.algorithm import engine_of
 from ..sb3.buffers import is_on_device
 from ..state.keeper import differing, names_of
 from .context import RunContext
+from .model_state import sb3_buffer
 
 log = logging.getLogger(__name__)
+
+_KEEP_ON_SELF = (
+    "A resume calls `learn` afresh, so keep on `self` all that outlives a rollout, and loop with "
+    "`while self.num_timesteps < total_timesteps`."
+)
 
 
 class EnvStates:
@@ -78,6 +84,10 @@ class Exactness:
                 "take its actions again, checkpoint.replay=true brings it back that way.",
                 names_of(new),
             )
+        hidden = [label for label, found in state.get("learn", {}).items() if found is None]
+        if new := [label for label in hidden if label not in self._named]:
+            self._named.update(new)
+            log.warning("Checkpoints cannot hold %s. %s", names_of(new), _KEEP_ON_SELF)
 
     def conclude(self, saved: State, now: State, reason: str | None) -> None:
         """Judge a resume by `now`, the state that a checkpoint would hold after it.
@@ -85,6 +95,8 @@ class Exactness:
         It starts fresh episodes if there is a `reason` against going on with the saved ones.
         """
         lost, unsure = self._differences(saved, now, reason)
+        in_learn = _differing_in_learn(saved, now)
+        unsure += in_learn
         doubts = list(self._doubts(saved, now, reason))
         if lost:
             doubts.append(f"no checkpoint holds {names_of(lost)}, which had changed in training")
@@ -105,6 +117,8 @@ class Exactness:
             )
         else:
             log.info("Resuming exactly from %s steps.", f"{steps:,}")
+        if in_learn:
+            log.info("%s", _KEEP_ON_SELF)
 
     def _differences(
         self, saved: State, now: State, reason: str | None
@@ -148,6 +162,14 @@ class Exactness:
             yield "the envs draw from the global generators, and are now in another process"
 
 
+def _differing_in_learn(saved: State, now: State) -> list[str]:
+    """Name what the user's `learn` holds itself, and cannot be shown to hold as it did."""
+    after = now["learn"]
+    before = saved.get("learn", dict.fromkeys(after))  # an older checkpoint does not say
+    labels = before | after
+    return [k for k in labels if after.get(k) is None or before.get(k) != after[k]]
+
+
 def _gaps(state: State, kind: str) -> list[str]:
     """List the "unsaved" or the "unknown" parts of the learner's objects and of the envs."""
     of_envs = (label for env in state["envs"].values() for label in env["gaps"][kind])
@@ -165,7 +187,7 @@ def start_fresh_episodes(model: Any, seed: int) -> None:
         model._last_original_obs = normalizer.get_original_obs()
     if model.action_noise is not None:
         model.action_noise.reset()
-    buffer: Any = getattr(model, "replay_buffer", None)
+    buffer = sb3_buffer(model, "replay_buffer")
     if is_on_device(buffer):
         return  # it has no n-step returns, and reading its columns would copy them
     if isinstance(buffer, HerReplayBuffer):

@@ -6,6 +6,7 @@ import re
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
 from ..config.algorithms import OffPolicy, OnPolicy
@@ -13,6 +14,7 @@ from ..config.schema import Config
 from ..devices.allocation import Allocation
 from ..devices.gpu import GIB
 from ..errors import BerthError, RequestError
+from .model_state import arrays_of
 
 _LOSSES = (
     "loss",
@@ -48,6 +50,18 @@ def check_buffer_fits(config: Config, envs: VecEnv, allocation: Allocation) -> N
         raise RequestError(
             f"algo.{key}={getattr(algo, key):,} needs {needed / GIB:,.1f} GiB of memory, and "
             f"{share} {allocation.memory / GIB:,.1f} GiB. Lower it: {fitting:,} would take half."
+        )
+
+
+def check_built_buffers_fit(model: BaseAlgorithm, allocation: Allocation) -> None:
+    """Do the same for a custom algorithm's. Their memory is only taken as they fill."""
+    buffers = [each for each in vars(model).values() if isinstance(each, BaseBuffer)]
+    needed = sum(array.nbytes for buffer in buffers for _, array in arrays_of(buffer))
+    if needed > allocation.memory:
+        raise RequestError(
+            f"The buffers of {type(model).__name__} need {needed / GIB:,.1f} GiB of memory, and "
+            f"this run may use {allocation.memory / GIB:,.1f} GiB. Make them smaller in "
+            "algo.kwargs."
         )
 
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from ..sb3.lazy import LazyLocals
 from ..sb3.startup_check import TESTED
-from ..state.users_code import home_of
+from ..state.users_code import home_of, is_known
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +23,21 @@ _OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
 
 def has_stock_learn(model: BaseAlgorithm) -> bool:
     """Say whether the model's `learn` is the one that `LearnSteps` is tested to match."""
-    methods = [vars(owner).get("learn") for owner in (model, *type(model).__mro__)]
-    homes = [home_of(method) for method in methods if method]
     return (
         isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm)
         and _has_tested_loop()
-        and all(home.startswith(("stable_baselines3.", "berth.")) for home in homes)
+        and all(home.startswith(("stable_baselines3.", "berth.")) for home in _learn_homes(model))
     )
+
+
+def has_users_learn(model: BaseAlgorithm) -> bool:
+    """Say whether the model has a `learn` that is not SB3's, sb3-contrib's or Berth's."""
+    return not all(map(is_known, _learn_homes(model)))
+
+
+def _learn_homes(model: BaseAlgorithm) -> list[str]:
+    methods = [vars(owner).get("learn") for owner in (model, *type(model).__mro__)]
+    return [home_of(method) for method in methods if method]
 
 
 @functools.cache

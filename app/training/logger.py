@@ -5,6 +5,7 @@ import io
 import logging
 import math
 import numbers
+import time
 from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
@@ -101,6 +102,27 @@ def tracking(
             folder.mkdir(exist_ok=True)
         model.set_logger(Logger(str(folder), [writer]))
         yield trackers
+
+
+def has_dump_logs(model: BaseAlgorithm) -> bool:
+    """Say whether the model's class writes its own logs. A direct subclass of SB3's need not."""
+    return type(model).dump_logs is not BaseAlgorithm.dump_logs
+
+
+def dump_logs(model: BaseAlgorithm) -> None:
+    """Write what the model has recorded, with the recent episodes' means and the speed."""
+    if has_dump_logs(model):
+        model.dump_logs()
+        return
+    logger = model.logger
+    if episodes := model.ep_info_buffer:
+        logger.record(TRAIN_RETURN, fmean(episode["r"] for episode in episodes))
+        logger.record("rollout/ep_len_mean", fmean(episode["l"] for episode in episodes))
+    if model.ep_success_buffer:
+        logger.record(_SUCCESS_RATE, fmean(model.ep_success_buffer))
+    seconds = max(time.time_ns() - model.start_time, 1) / 1e9
+    logger.record("time/fps", int(model.num_timesteps / seconds))
+    logger.dump(model.num_timesteps)
 
 
 class _Writer(KVWriter, SeqWriter):

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -17,6 +19,7 @@ from ..runs.checkpoints import Bulk, State
 from ..sb3.algorithm import engine_of
 from ..sb3.buffers import is_on_device
 from ..sb3.saving import plain_episodes, plain_metrics
+from ..state.users_code import package_of
 from .logger import exclusions
 
 _COUNTERS = (
@@ -37,8 +40,26 @@ _OBSERVATIONS = ("_last_obs", "_last_original_obs", "_last_episode_starts")
 MODEL_ATTRIBUTES = (
     *_COUNTERS,
     *_OBSERVATIONS,
-    *("start_time", "ep_info_buffer", "ep_success_buffer", "weights", "_last_lstm_states"),
+    *("start_time", "ep_info_buffer", "ep_success_buffer"),
 )
+
+
+def contrib_tensors(model: BaseAlgorithm) -> tuple[str, ...]:
+    """Name the attributes with ARS's weights and a recurrent policy's memory.
+
+    In an algorithm that is not built on sb3-contrib's, those names are the user's own.
+    """
+    if any(package_of(base.__module__) == "sb3_contrib" for base in type(model).mro()):
+        return "weights", "_last_lstm_states"
+    return ()
+
+
+def sb3_buffer(model: BaseAlgorithm, name: str) -> Any:
+    """Return the model's "replay_buffer" or "rollout_buffer", if that is what SB3 means by it."""
+    if name == "rollout_buffer" and not isinstance(model, OnPolicyAlgorithm):
+        return None
+    buffer = getattr(model, name, None)
+    return buffer if isinstance(buffer, BaseBuffer) else None
 
 
 class _Part:
@@ -65,8 +86,8 @@ class Networks(_Part):
     def _variables(self) -> dict[str, torch.Tensor]:
         model = self._model
         found = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
-        # ARS's weights, and a recurrent policy's memory.
-        for name in ("weights", "_last_lstm_states"):
+        found = {name: tensor for name, tensor in found.items() if tensor is not None}
+        for name in contrib_tensors(model):
             leaves = filter(torch.is_tensor, tree_leaves(getattr(model, name, None)))
             found |= {f"{name}/{index}": tensor for index, tensor in enumerate(leaves)}
         return found
@@ -127,7 +148,7 @@ class ReplayBuffer(_Part):
     """The filled rows of the replay buffer. A rollout buffer holds nothing between updates."""
 
     def state_dict(self) -> State:
-        if (buffer := getattr(self._model, "replay_buffer", None)) is None:
+        if (buffer := sb3_buffer(self._model, "replay_buffer")) is None:
             return {"replay": None}
         buffer = copy.copy(buffer) if is_on_device(buffer) else buffer  # a copy is on the host
         rows = buffer.size() + 1  # `optimize_memory_usage` keeps the next observation one row ahead

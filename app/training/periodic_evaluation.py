@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from ..config.schema import Config, EvalConfig
 from ..devices.cuda import ProcessReport, observe
@@ -171,7 +173,15 @@ class LocalEvaluator:
         return True
 
     def result(self, on_step: Callable[[], None]) -> list[Episode]:
-        return self._envs.play(self._model.policy, self._interface, on_step, self._video)
+        policy = self._model.policy
+        # `predict` changes them, and an algorithm with a loop of its own may never set them again.
+        modes = {module: module.training for module in policy.modules()}
+        try:
+            return self._envs.play(policy, self._interface, on_step, self._video)
+        finally:
+            if not isinstance(self._model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+                for module, training in modes.items():
+                    module.training = training
 
 
 class RemoteEvaluator:

@@ -8,8 +8,11 @@ Here its row in the buffer becomes a copy of a real transition, drawn at random.
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from ..envs.batched import RESET_STEP
 from ..errors import RequestError
@@ -25,6 +28,13 @@ class ReplaceResetSteps(BaseCallback):
     def __init__(self) -> None:
         super().__init__()
         self._found: list[tuple[int, int]] = []
+
+    @classmethod
+    def of(cls, model: BaseAlgorithm) -> "ReplaceResetSteps":
+        """Make the callback, or raise if the model keeps its steps in a way of its own."""
+        if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+            raise _cannot_leave_out(type(model).__name__)
+        return cls()
 
     def _on_step(self) -> bool:
         row, infos = self._buffer().pos, self.locals["infos"]
@@ -63,8 +73,11 @@ def _check_supported(buffer: Any, replay: bool) -> None:
     else:
         supported = not hasattr(buffer, "hidden_state_shape")
     if not supported:
-        raise RequestError(
-            f"This vector env spends a step on each reset, which a {type(buffer).__name__} with "
-            "these settings cannot leave out. Have the env reset in the same step or honour "
-            "options['reset_mask'], or use vecenv=subproc."
-        )
+        raise _cannot_leave_out(f"a {type(buffer).__name__} with these settings")
+
+
+def _cannot_leave_out(who: str) -> RequestError:
+    return RequestError(
+        f"This vector env spends a step on each reset, which {who} cannot leave out. Have the env "
+        "reset in the same step or honour options['reset_mask'], or use vecenv=subproc."
+    )

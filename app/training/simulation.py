@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from ..config.algorithms import OnPolicy
 from ..config.schema import Config
 from ..devices.device_plan import Choice
 from ..envs.failures import EnvFailed
@@ -62,7 +62,7 @@ class Simulation:
         """Record what the simulator has logged: after a rollout, or off-policy every so often."""
         model = self._model
         due = model.num_timesteps - self._logged_at >= READ_EVERY * model.n_envs
-        if self._simulates and (due or isinstance(self._config.algo, OnPolicy)):
+        if self._simulates and (due or isinstance(model, OnPolicyAlgorithm)):
             self._logged_at = model.num_timesteps
             for name, value in model.env.env_method("take_logs", indices=0)[0].items():
                 model.logger.record(name if "/" in name else f"env/{name}", value)

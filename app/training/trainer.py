@@ -1,17 +1,21 @@
 """The training loop."""
 
 import contextlib
+import functools
+import inspect
 import logging
 import shlex
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from ..config.algorithms import OnPolicy
+from ..config.algorithms import Custom, OnPolicy
 from ..devices.verification import PlacementMonitor
 from ..envs.failures import EnvFailed
 from ..errors import BerthError, RequestError
@@ -21,7 +25,9 @@ from ..tracking.tracker import Tracker
 from .checkpointer import Checkpointer
 from .context import RunContext
 from .health import check_losses, check_not_from_nan
-from .learn_steps import FunctionCallback, LearnSteps, has_stock_learn
+from .learn_steps import FunctionCallback, LearnSteps, has_stock_learn, has_users_learn
+from .logger import dump_logs, has_dump_logs
+from .own_learn import CallbackCheck
 from .periodic_evaluation import PeriodicEvaluation
 from .simulation import Simulation
 
@@ -29,10 +35,15 @@ log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 0.25
 _PLACEMENT_SECONDS = 15.0
+_LOG_STEPS = 1000  # between the logs of an algorithm that has no `dump_logs`
 
 
 class _CutShort(BaseException):
     """A stop has ended an evaluation."""
+
+
+class _PastTotal(BaseException):
+    """A resumed `learn` has started its own count again, and would train beyond the total."""
 
 
 @dataclass(eq=False)
@@ -51,18 +62,24 @@ class Trainer:
     _optimizers_audited = _collecting = False
     # Held to save, or to change `_updating`, since a stop may save from another thread.
     _turn: threading.RLock = field(default_factory=threading.RLock)
+    _rollout_began_at = 0
     _updating = False
     _stopping = False  # once a stop has its save, or training is over
 
     def train(self) -> None:
         """Train to the config's total, or until a callback or a signal ends the run."""
         engine = engine_of(self.model)
+        is_custom = isinstance(self.run.config.algo, Custom)
         try:
+            if is_custom:
+                self.checkpointer.check_model_file()
             if has_stock_learn(self.model):
                 with engine.learning() if engine else contextlib.nullcontext():
                     self._loop()
             else:
                 self._follow_learn()
+            if is_custom:
+                self._warn_of_model_file()
         except Exception as error:
             self._explain(error)
             raise
@@ -75,7 +92,7 @@ class Trainer:
             step=self._on_step, rollout_start=self.checkpointer.on_rollout_start
         )
         steps = LearnSteps(self.model, self.run.config.total_timesteps, hooks, self.callbacks)
-        with self._starting():
+        with self._starting(restores_late=False):
             steps.start_callbacks()
         while steps.remain():
             self._between_updates()
@@ -101,30 +118,68 @@ class Trainer:
             self.checkpointer.hold()
         self._verify_placement_if_due()
         self._collecting = True
+        self._rollout_began_at = self.model.num_timesteps
 
     def _follow_learn(self) -> None:
         """Let an algorithm's own `learn` own the loop, and do the same work from callbacks."""
+        config = self.run.config
+        is_custom = isinstance(config.algo, Custom)
+        # The user's code may run between the start of training and that of the first rollout.
+        restores_late = bool(config.algo.class_) and not config.algo.population_based
+        starting = contextlib.ExitStack()
+        has_started = False
+
+        def training_start() -> None:
+            nonlocal has_started
+            if not has_started:  # a `learn` may call SB3's several times
+                has_started = True
+                starting.enter_context(self._starting(restores_late=restores_late))
 
         def rollout_start() -> None:
+            self.checkpointer.learn_locals.on_rollout_start()
+            starting.close()
+            has_lost_count = is_custom and self.run.folder.record.exact is not True
+            if has_lost_count and self.model.num_timesteps >= config.total_timesteps:
+                raise _PastTotal
             self.checkpointer.on_rollout_start(already_drawn=True)
             self._between_updates()
 
-        starting = contextlib.ExitStack()
-        ends = {"training_start": lambda: starting.enter_context(self._starting())}
+        def finish() -> None:
+            starting.close()
+            self._finish()
+
         first = FunctionCallback(
-            self._on_step, rollout_start=rollout_start, training_end=self._finish, **ends
+            self._on_step, training_start=training_start, rollout_start=rollout_start
         )
-        last = FunctionCallback(training_start=starting.close, rollout_end=self._after_rollout)
+        last = FunctionCallback(rollout_end=self._after_rollout)
         callbacks = [first, *self.callbacks, last]
-        if isinstance(self.run.config.algo, OnPolicy):
-            self.model.learn(self.run.config.total_timesteps, callbacks, log_interval=None)  # type: ignore[arg-type]
-        else:
-            self.model.learn(self.run.config.total_timesteps, callbacks)
+        if not restores_late:
+            callbacks.append(FunctionCallback(training_start=starting.close))
+        with starting:
+            if is_custom:
+                self._call_custom_learn(callbacks)
+                finish()  # only now, since it may change the model after its last rollout
+            else:
+                self._call_learn([FunctionCallback(training_end=finish), *callbacks])
+
+    def _call_custom_learn(self, callbacks: list[BaseCallback]) -> None:
+        check = CallbackCheck(type(self.model).__name__)
+        try:
+            with check.watching(self.run.pool):
+                self._call_learn([check, *callbacks])
+        except _PastTotal:
+            for callback in self.callbacks:
+                callback.on_training_end()
+
+    def _call_learn(self, callbacks: list[BaseCallback]) -> None:
+        named: dict[str, Any] = {"log_interval": None} if self._logs_iterations else {}
+        self.checkpointer.learn_locals.follow(inspect.currentframe(), callbacks)
+        self.model.learn(self.run.config.total_timesteps, callbacks, **named)
 
     @contextlib.contextmanager
-    def _starting(self) -> Iterator[None]:
+    def _starting(self, *, restores_late: bool) -> Iterator[None]:
         files = self.run.earlier_files()
-        with self.checkpointer.restoring(self.run.checkpoint), files.kept():
+        with self.checkpointer.restoring(self.run.checkpoint, late=restores_late), files.kept():
             yield
         if data := self.simulation.start():
             self.placement.record("data", data)
@@ -169,18 +224,38 @@ class Trainer:
             self._collecting, self._updating = False, True
         self.checkpointer.on_rollout_end()
         self.simulation.log_metrics()
-        # SB3 would count these iterations from the last resume, and so log at other steps.
-        if isinstance(algo := self.run.config.algo, OnPolicy):
-            n_steps = getattr(self.model, "n_steps", algo.n_steps)  # a callback may change it
-            iteration = self.model.num_timesteps // (n_steps * self.model.n_envs)
-            if iteration % algo.log_interval == 0:
-                self.model.dump_logs(iteration)  # type: ignore[call-arg]
+        model: Any = self.model
+        if self._logs_iterations:
+            # SB3 would count these iterations from the last resume, and so log at other steps.
+            iteration = model.num_timesteps // (model.n_steps * model.n_envs)
+            if iteration % self.run.config.algo.log_interval == 0:
+                model.dump_logs(iteration)
+            return
+        is_due = model.num_timesteps // _LOG_STEPS > self._rollout_began_at // _LOG_STEPS
+        if is_due and not has_dump_logs(model):
+            dump_logs(model)
+
+    @functools.cached_property
+    def _logs_iterations(self) -> bool:
+        """Whether the trainer writes an on-policy algorithm's logs, in place of its `learn`."""
+        if not isinstance(self.model, OnPolicyAlgorithm):
+            return False
+        return isinstance(self.run.config.algo, OnPolicy) or not has_users_learn(self.model)
 
     def _check_update(self) -> None:
         check_losses(self.model)
+        is_first = self._updating and self._rollout_began_at == 0
+        if is_first and isinstance(self.run.config.algo, Custom):  # it has state of its own by now
+            self.checkpointer.check_model_file()
         if not self._optimizers_audited and self.model._n_updates:
             self._optimizers_audited = True
             enforce(audit_optimizers(self.model))
+
+    def _warn_of_model_file(self) -> None:
+        try:
+            self.checkpointer.check_model_file()
+        except RequestError as error:
+            log.warning("The saved model and its scores may be wrong. %s", error)
 
     def _verify_placement_if_due(self) -> None:
         # The first check waits for a step, in which an env may open its context.
@@ -191,8 +266,8 @@ class Trainer:
     def _finish(self) -> None:
         synchronise(self.model)
         check_losses(self.model)
-        if self.model.logger.name_to_value:  # the last update's metrics
-            self.model.dump_logs()
+        if self.model.logger.name_to_value or not has_dump_logs(self.model):
+            dump_logs(self.model)  # the last update's metrics
         self.tracker.progress(self.model.num_timesteps)
         with self._own_turn():
             self._updating = False

@@ -19,14 +19,14 @@ from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours
 from ..state.users_code import is_library
 from ..state.wrappers import layers_of
-from .model_state import MODEL_ATTRIBUTES, arrays_of, holders
+from .model_state import MODEL_ATTRIBUTES, arrays_of, contrib_tensors, holders, sb3_buffer
 
 # What a resume makes anew, in a callback, a wrapper and the model.
 _OF_CALLBACKS = ("model", "locals", "globals", "parent")
 _OF_WRAPPERS = ("reset_infos", "_seeds", "_options", "actions", "observation_space", "action_space")
 _OF_MODEL = (
     *("env", "_vec_normalize_env", "observation_space", "action_space", "device", "fast_engine"),
-    *("rollout_buffer", "replay_buffer", "_logger", "tensorboard_log"),
+    *("_logger", "tensorboard_log"),
     *("_total_timesteps", "_num_timesteps_at_start"),
 )
 # What SB3's buffers hold beside their arrays, and a resume rebuilds or restores.
@@ -85,7 +85,7 @@ class UsersObjects:
         model = self._model
         *wrappers, envs = layers_of(model.env, "venv")
         roots: dict[str, Any] = {"the model": model, **self._named_callbacks()}
-        skipped = {id(model): {*_OF_MODEL, *MODEL_ATTRIBUTES}}
+        skipped = {id(model): {*_OF_MODEL, *MODEL_ATTRIBUTES, *contrib_tensors(model)}}
         for callback in _walk(self._callbacks):
             skipped[id(callback)] = set(_OF_CALLBACKS)
         for evaluator in self._evaluators().values():
@@ -94,7 +94,8 @@ class UsersObjects:
             roots[f"vec-env wrapper {number}"] = wrapper
             skipped[id(wrapper)] = not_state(wrapper).union(_OF_WRAPPERS)
         for name in ("rollout_buffer", "replay_buffer"):
-            if (buffer := getattr(model, name, None)) is not None:
+            if (buffer := sb3_buffer(model, name)) is not None:
+                skipped[id(model)].add(name)
                 roots[f"the {name}"] = buffer
                 skipped[id(buffer)] = _not_state_of(buffer, name)
         for holder, names in holders(model):

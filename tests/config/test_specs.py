@@ -13,7 +13,7 @@ from berth.config.schema import Config
 
 
 def test_each_algorithm_has_a_spec_and_a_file():
-    assert {path.stem for path in CONF.glob("algo/*.yaml")} == set(ALGOS)
+    assert {path.stem for path in CONF.glob("algo/*.yaml")} == {*ALGOS, "custom"}
 
 
 @pytest.mark.parametrize("name", ALGOS)

@@ -1,0 +1,2 @@
+# An algorithm of your own. Name its class in algo.class, and give its arguments in algo.kwargs.
+name: custom
