@@ -42,9 +42,8 @@ def _evaluate(request: SavedPolicy) -> dict[str, Any]:
     checksum = model_checksum(request.run, request.model)  # now, since the run may be training
     with loaded(request) as (saved, pool, placement):
         from ..evaluation.episodes import EvaluationEnvs, summarise
-        from ..sb3.custom import described
 
-        envs = EvaluationEnvs(described(config), pool, own_run=request.in_run)
+        envs = EvaluationEnvs(config, pool, own_run=request.in_run)
         episodes = envs.play(saved.policy, saved.interface, video=video)
     returns = [float(episode.reward) for episode in episodes]
     summary = summarise(episodes, saved.saw_success and (request.own_env or not request.in_run))

@@ -24,6 +24,7 @@ from ..envs.wrapped import WrappedEnvs
 from ..envs.wrappers import MASKS
 from ..jit.rng import separate_rng
 from ..runs.metrics import EVAL_RETURN
+from ..sb3.custom import described
 from ..trees import Array
 from .video import recording_video, render_frame
 
@@ -91,6 +92,7 @@ class EvaluationEnvs:
 
     def __init__(self, config: Config, pool: Pool, *, own_run: bool = True) -> None:
         """`own_run` is false for a model that is a file of unknown origin."""
+        config = described(config)
         self._inner = vec_env_over(pool, config)
         self._config, self._own_run = settled(config, self._inner), own_run
         self._files = OwnFiles.of(config)
