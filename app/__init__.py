@@ -14,12 +14,15 @@ if TYPE_CHECKING:
     from .devices.placement import use_device
     from .envs.subproc import SubprocVecEnv
     from .sb3.a2c import A2C
+    from .sb3.crossq import CrossQ as CrossQ
     from .sb3.dqn import DQN
     from .sb3.maskable_ppo import MaskablePPO as MaskablePPO
     from .sb3.ppo import PPO
+    from .sb3.qrdqn import QRDQN as QRDQN
     from .sb3.recurrent_ppo import RecurrentPPO as RecurrentPPO
     from .sb3.sac import SAC
     from .sb3.td3 import DDPG, TD3
+    from .sb3.tqc import TQC as TQC
 
 __all__ = [
     "A2C",
@@ -38,13 +41,16 @@ __all__ = [
 
 _HOMES = {
     "A2C": "sb3.a2c",
+    "CrossQ": "sb3.crossq",
     "DDPG": "sb3.td3",
     "DQN": "sb3.dqn",
     "MaskablePPO": "sb3.maskable_ppo",  # it needs an extra, so `import *` leaves it out
     "PPO": "sb3.ppo",
+    "QRDQN": "sb3.qrdqn",
     "RecurrentPPO": "sb3.recurrent_ppo",
     "SAC": "sb3.sac",
     "TD3": "sb3.td3",
+    "TQC": "sb3.tqc",
     "Run": "api.run",
     "SubprocVecEnv": "envs.subproc",
     "sweep": "api.starting",

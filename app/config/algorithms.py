@@ -127,6 +127,8 @@ class Algo:
     target: ClassVar[str]
     # Its class on the fast engine, under berth.sb3, if it has one.
     fast_class: ClassVar[str | None] = None
+    # Why its update on the fast engine is never recorded or compiled, if it is not.
+    why_always_eager: ClassVar[str | None] = None
     # The Gymnasium spaces that it can act in.
     actions: ClassVar[Names] = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
     # The kinds of policy that it has.
@@ -395,7 +397,7 @@ class Dqn(OffPolicy):
     """Deep Q-learning."""
 
     target = "stable_baselines3.DQN"
-    fast_class: ClassVar[str | None] = "dqn.DQN"
+    fast_class = "dqn.DQN"
     actions = ("Discrete",)
 
     tau: Fraction
@@ -417,7 +419,7 @@ class QrDqn(Dqn):
     """DQN with quantile regression."""
 
     target = "sb3_contrib.QRDQN"
-    fast_class = None
+    fast_class = "qrdqn.QRDQN"
     policy_keys = ("n_quantiles",)
 
     max_grad_norm: Annotated[float | None, optional(_positive)]
@@ -481,7 +483,7 @@ class Sac(Soft):
     """Soft actor-critic."""
 
     target = "stable_baselines3.SAC"
-    fast_class: ClassVar[str | None] = "sac.SAC"
+    fast_class = "sac.SAC"
 
     tau: Fraction
     target_update_interval: Count
@@ -492,7 +494,7 @@ class Tqc(Sac):
     """SAC with truncated quantile critics."""
 
     target = "sb3_contrib.TQC"
-    fast_class = None
+    fast_class = "tqc.TQC"
     policy_keys = (*Soft.policy_keys, "n_quantiles")
 
     top_quantiles_to_drop_per_net: CountOrZero
@@ -503,6 +505,8 @@ class CrossQ(Soft):
     """SAC with batch normalisation in place of target networks."""
 
     target = "sb3_contrib.CrossQ"
+    fast_class = "crossq.CrossQ"
+    why_always_eager = "CrossQ's batch renormalisation branches on a tensor's value"
     default_width = 1024
     policies = ("mlp",)
 

@@ -122,6 +122,8 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     if config.algo.fast_class is None:
         return EngineChoice(False, f"the fast engine does not cover {config.algo.name}")
     why = "SB3's algorithm and files, with less overhead"
+    if config.algo.why_always_eager:
+        return EngineChoice(True, why, "eager", f"always: {config.algo.why_always_eager}")
     if on_gpu is None or policy is None:
         return EngineChoice(True, why)
     batch = getattr(config.algo, "batch_size", config.algo.rollout_steps * config.vecenv.n_envs)

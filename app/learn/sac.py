@@ -34,6 +34,35 @@ class Hyper:
     use_sde: bool
 
 
+def sample(actor: Actor, observations: Observations) -> tuple[Tensor, Tensor]:
+    """Return actions, and their log-probabilities (batch, 1)."""
+    actions, log_probs = actor.action_log_prob(observations)
+    return actions, log_probs.reshape(-1, 1)
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """The weight of the policy's entropy."""
+
+    tensor: Tensor
+    is_logarithm: bool
+    optimizer: AnyOptimizer | None
+
+    def value(self) -> Tensor:
+        """Return it as it is now, with no gradient."""
+        return self.tensor.detach().exp() if self.is_logarithm else self.tensor
+
+    def learn(self, hyper: Hyper, log_probs: Tensor) -> Tensor:
+        """Take a step towards the target entropy, and return the loss: 0 if it is not learned."""
+        if self.optimizer is None:
+            return log_probs.new_zeros(())
+        shortfall = log_probs.detach() + hyper.target_entropy
+        loss = -(self.tensor * shortfall).mean()
+        self.optimizer.differentiate(loss)
+        self.optimizer.step()
+        return loss
+
+
 @dataclass(frozen=True)
 class Losses:
     """The parts of an update that can be compiled."""
@@ -42,15 +71,10 @@ class Losses:
     critic: nn.Module
     critic_target: nn.Module
 
-    def sample(self, observations: Observations) -> tuple[Tensor, Tensor]:
-        """Return actions, and their log-probabilities (batch, 1)."""
-        actions, log_probs = self.actor.action_log_prob(observations)
-        return actions, log_probs.reshape(-1, 1)
-
-    def of_critics(self, batch: Batch, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    def of_critics(self, hyper: Hyper, batch: Batch, temperature: Tensor) -> tuple[Tensor, Tensor]:
         """Return the critics' loss, and the log-probabilities of the next actions."""
         with torch.no_grad():
-            next_actions, log_probs = self.sample(batch.next_observations)
+            next_actions, log_probs = sample(self.actor, batch.next_observations)
             next_values = lowest(self.critic_target(batch.next_observations, next_actions))
             targets = batch.rewards + batch.discounts * (next_values - temperature * log_probs)
         values = self.critic(batch.observations, batch.actions)
@@ -67,12 +91,11 @@ class Update:
 
     actor: Actor
     sample: Callable[[Observations], tuple[Tensor, Tensor]]
-    critic_loss: Callable[[Batch, Tensor], tuple[Tensor, Tensor]]
+    critic_loss: Callable[[Hyper, Batch, Tensor], tuple[Tensor, Tensor]]
     actor_loss: Callable[[Observations, Tensor, Tensor], Tensor]
     actor_optimizer: AnyOptimizer
     critic_optimizer: AnyOptimizer
-    temperature_optimizer: AnyOptimizer | None
-    temperature: Tensor  # its logarithm, if it has an optimiser
+    temperature: Temperature
     target: Target
 
     def run(self, moves_target: bool, is_seen: bool, hyper: Hyper, *columns: Tensor) -> Tensor:
@@ -83,17 +106,10 @@ class Update:
         actions, log_probs = self.sample(batch.observations)
         check_not_nan(log_probs)
 
-        if self.temperature_optimizer:
-            temperature = self.temperature.detach().exp()
-            shortfall = log_probs.detach() + hyper.target_entropy
-            temperature_loss = -(self.temperature * shortfall).mean()
-            self.temperature_optimizer.differentiate(temperature_loss)
-            self.temperature_optimizer.step()
-        else:
-            temperature = self.temperature
-            temperature_loss = temperature.sum()
+        temperature = self.temperature.value()
+        temperature_loss = self.temperature.learn(hyper, log_probs)
 
-        critic_loss, next_log_probs = self.critic_loss(batch, temperature)
+        critic_loss, next_log_probs = self.critic_loss(hyper, batch, temperature)
         check_not_nan(next_log_probs)
         self.critic_optimizer.differentiate(critic_loss)
         self.critic_optimizer.step()

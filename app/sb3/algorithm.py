@@ -233,6 +233,8 @@ def synchronise(model: BaseAlgorithm) -> None:
 
 def _usual_backend(engine: Engine) -> Backend:
     """Choose as the planner does for `engine.backend=auto`, but from the model itself."""
+    if engine.why_always_eager:
+        return Backend()
     model = engine.model
     modules = list(model.policy.modules())
     try:

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import stable_baselines3 as sb3
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..jit.transfer import rows_to_host
 from ..learn import dqn
 from ..learn.critics import Batch
-from ..learn.steps import GradientStep
+from ..learn.steps import GradientStep, Loss
 from ..trees import Array, Tree
 from .algorithm import DeviceChecked, FastOffPolicy
 from .extra_loss import LossMethod, adds_nothing
@@ -25,25 +26,29 @@ class DQNEngine(OffPolicyEngine):
 
     stand_ins = stand_ins_with("max_grad_norm")
     loss_methods = (LossMethod("extra_loss", "policy.optimizer", "loss"),)
+    loss: ClassVar[Loss] = staticmethod(dqn.loss)  # which takes the two networks first
 
     def parts(self) -> Parts:
         model = self.model
-        networks = [model.policy, model.q_net, model.q_net_target]
-        return Parts(networks, [model.policy.optimizer], model.replay_buffer, [model.q_net_target])
+        network, target = self._networks()
+        networks = [model.policy, network, target]
+        return Parts(networks, [model.policy.optimizer], model.replay_buffer, [target])
 
     def _read_parts(self) -> Sequence[object]:
-        model = self.model
-        policy = model.policy
-        return policy, model.q_net, model.q_net_target, policy.optimizer, model.replay_buffer
+        policy = self.model.policy
+        return policy, *self._networks(), policy.optimizer, self.model.replay_buffer
 
-    def _read_hyper(self) -> dqn.Hyper:
+    def _networks(self) -> tuple[nn.Module, nn.Module]:
+        """Return the network that learns, and its target."""
+        return self.model.q_net, self.model.q_net_target
+
+    def _read_hyper(self) -> object:
         return dqn.Hyper(float(self.model.max_grad_norm))
 
     def _prepare(self) -> None:
         super()._prepare()
-        model = self.model
-        loss = self.jit.compiled(partial(dqn.loss, model.q_net, model.q_net_target))
-        optimizer = self._optimizer_for(model.policy.optimizer)
+        loss = self.jit.compiled(partial(self.loss, *self._networks()))
+        optimizer = self._optimizer_for(self.model.policy.optimizer)
         self._prepare_gradient_step(GradientStep(loss, optimizer, Batch._fields))
 
     def _actions_for(self, observations: Tree) -> Array:
@@ -61,12 +66,16 @@ class DQNEngine(OffPolicyEngine):
         self._end_training(loss=rows_to_host(losses).mean())
 
 
-class DQN(FastOffPolicy, sb3.DQN, DeviceChecked, OffPolicyAlgorithm):
-    """SB3's DQN, on the fast engine."""
-
-    fast_engine_class = DQNEngine
+class FastQLearning(FastOffPolicy):
+    """What DQN and QRDQN share."""
 
     @adds_nothing
     def extra_loss(self, batch: ReplayBufferSamples) -> Tensor | float:
         """Override this to add a scalar to the loss of each batch."""
         return 0.0
+
+
+class DQN(FastQLearning, sb3.DQN, DeviceChecked, OffPolicyAlgorithm):
+    """SB3's DQN, on the fast engine."""
+
+    fast_engine_class = DQNEngine

@@ -32,6 +32,7 @@ class GuardedEngine:
     """The half of an `Engine` that inspects the model, builds for it, and falls back."""
 
     stand_ins: ClassVar[StandIns]
+    why_always_eager: ClassVar[str | None] = None  # if its update is never recorded or compiled
     support: Support  # as of the latest inspection, which there has been if it has a back end
     act: Program
 
@@ -200,6 +201,8 @@ class GuardedEngine:
         if self.support.why_not_engine:
             self.fall_back(None, self.support.why_not_engine)
             return
+        if self.why_always_eager:
+            self.fall_back(Backend(), self.why_always_eager)
         if self.is_flat and (cause := self._why_not_flat()):
             self.is_flat = False
             if self.backend.records:

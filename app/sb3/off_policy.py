@@ -1,4 +1,4 @@
-"""What the engines of DQN, SAC, TD3 and DDPG share: exploring, and the batches."""
+"""What the off-policy engines share: exploring, and the batches."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -180,7 +180,7 @@ class OffPolicyEngine(Engine):
 
 
 class ActorCriticsEngine(OffPolicyEngine):
-    """The base of SAC's and TD3's engines, which train an actor and several critics."""
+    """The base of the engines that train an actor and several critics."""
 
     loss_methods: ClassVar[Sequence[LossMethod]] = (
         LossMethod("extra_critic_loss", "critic.optimizer", "critic_loss"),
@@ -202,6 +202,22 @@ class ActorCriticsEngine(OffPolicyEngine):
             flags: self.jit.program(partial(run, *flags), self._updating, takes_hyper=True)
             for flags in itertools.product((False, True), repeat=2)
         }
+
+    def _train_with_delayed_actor(
+        self, gradient_steps: int, batch_size: int
+    ) -> tuple[list[Tree], list[bool]]:
+        """Take the steps. Return each one's metrics, and whether it has updated the actor."""
+        self._begin_training()
+        metrics = []
+        with_actor = []
+        batches = self._batches(gradient_steps, batch_size)
+        for step in range(gradient_steps):
+            self.model._n_updates += 1
+            batch = next(batches)
+            with_actor.append(self.model._n_updates % self.model.policy_delay == 0)
+            is_seen = self.reach.anywhere and with_actor[-1] and step == gradient_steps - 1
+            metrics.append(self._updates[with_actor[-1], is_seen](*batch))
+        return metrics, with_actor
 
     def _target_of(self, name: str, statistics: str) -> Target:
         model = self.model

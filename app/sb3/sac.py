@@ -1,11 +1,13 @@
 """Soft actor-critic."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import ClassVar
 
 import stable_baselines3 as sb3
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..jit.transfer import rows_to_host
 from ..learn import sac
@@ -15,8 +17,8 @@ from .off_policy import ActorCriticsEngine, stand_ins_with
 from .support import Parts
 
 
-class SACEngine(ActorCriticsEngine):
-    """SAC's update."""
+class SoftEngine(ActorCriticsEngine):
+    """The base of the engines that weigh the policy's entropy by a temperature."""
 
     stand_ins = stand_ins_with("tau", "target_entropy")
     loss_methods = (
@@ -28,48 +30,68 @@ class SACEngine(ActorCriticsEngine):
         model = self.model
         optimizers = [model.actor.optimizer, model.critic.optimizer, model.ent_coef_optimizer]
         return Parts(
-            networks=[model.policy, model.actor, model.critic, model.critic_target],
+            networks=[model.policy, model.actor, model.critic, *self._targets()],
             optimizers=[optimizer for optimizer in optimizers if optimizer is not None],
             buffer=model.replay_buffer,
-            targets=[model.critic_target],
+            targets=self._targets(),
             tensors=[self._temperature()],
         )
 
     def _read_parts(self) -> Sequence[object]:
         model = self.model
-        networks = model.policy, model.actor, model.critic, model.critic_target
+        networks = model.policy, model.actor, model.critic, *self._targets()
         optimizers = model.actor.optimizer, model.critic.optimizer, model.ent_coef_optimizer
         others = model.replay_buffer, vars(model.actor).get("action_dist"), self._temperature()
         return *networks, *optimizers, *others
 
+    def _targets(self) -> Sequence[nn.Module]:
+        return ()
+
     def _learns_temperature(self) -> bool:
         return self.model.ent_coef_optimizer is not None and self.model.log_ent_coef is not None
 
+    def _is_temperature_a_logarithm(self) -> bool:
+        return self._learns_temperature()
+
     def _temperature(self) -> Tensor:
-        model = self.model
-        tensor: Tensor = model.log_ent_coef if self._learns_temperature() else model.ent_coef_tensor
+        name = "log_ent_coef" if self._is_temperature_a_logarithm() else "ent_coef_tensor"
+        tensor: Tensor = getattr(self.model, name)
         return tensor
+
+    def _make_temperature(self) -> sac.Temperature:
+        optimizer = None
+        if self._learns_temperature():
+            optimizer = self._optimizer_for(self.model.ent_coef_optimizer)
+        return sac.Temperature(self._temperature(), self._is_temperature_a_logarithm(), optimizer)
+
+    def _metric_names(self) -> Sequence[str]:
+        return sac.METRICS if self._learns_temperature() else sac.METRICS[:-1]
 
     def _read_hyper(self) -> sac.Hyper:
         model = self.model
         return sac.Hyper(float(model.tau), float(model.target_entropy), bool(model.use_sde))
 
+
+class SACEngine(SoftEngine):
+    """SAC's update."""
+
+    losses_class: ClassVar[type[sac.Losses]] = sac.Losses
+
+    def _targets(self) -> Sequence[nn.Module]:
+        return (self.model.critic_target,)
+
     def _prepare(self) -> None:
         super()._prepare()
         model = self.model
-        losses = sac.Losses(model.actor, model.critic, model.critic_target)
-        temperature_optimizer = None
-        if self._learns_temperature():
-            temperature_optimizer = self._optimizer_for(model.ent_coef_optimizer)
+        losses = self.losses_class(model.actor, model.critic, model.critic_target)
         update = sac.Update(
             actor=model.actor,
-            sample=self.jit.compiled(losses.sample),
+            sample=self.jit.compiled(partial(sac.sample, model.actor)),
             critic_loss=self.jit.compiled(losses.of_critics),
             actor_loss=self.jit.compiled(losses.of_actor),
             actor_optimizer=self._optimizer_for(model.actor.optimizer),
             critic_optimizer=self._optimizer_for(model.critic.optimizer),
-            temperature_optimizer=temperature_optimizer,
-            temperature=self._temperature(),
+            temperature=self._make_temperature(),
             target=self._target_of("critic", "batch_norm_stats"),
         )
         self._prepare_updates(update.run)
@@ -84,14 +106,12 @@ class SACEngine(ActorCriticsEngine):
             is_seen = self.reach.anywhere and step == gradient_steps - 1
             metrics.append(self._updates[moves_target, is_seen](*batch))
         self.model._n_updates += gradient_steps
-        names = sac.METRICS if self._learns_temperature() else sac.METRICS[:-1]
+        names = self._metric_names()
         self._end_update(lambda: dict(zip(names, rows_to_host(metrics).mean(0), strict=False)))
 
 
-class SAC(FastActorCritics, sb3.SAC, DeviceChecked, OffPolicyAlgorithm):
-    """SB3's SAC, on the fast engine."""
-
-    fast_engine_class = SACEngine
+class FastSoft(FastActorCritics):
+    """What SAC, TQC and CrossQ share."""
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """Take `gradient_steps` steps. It differs from the others' only in SB3's default."""
@@ -101,3 +121,9 @@ class SAC(FastActorCritics, sb3.SAC, DeviceChecked, OffPolicyAlgorithm):
     def extra_ent_coef_loss(self, batch: ReplayBufferSamples) -> Tensor | float:
         """Override this to add a scalar to the loss of the temperature, if that is learned."""
         return 0.0
+
+
+class SAC(FastSoft, sb3.SAC, DeviceChecked, OffPolicyAlgorithm):
+    """SB3's SAC, on the fast engine."""
+
+    fast_engine_class = SACEngine

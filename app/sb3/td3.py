@@ -53,17 +53,7 @@ class TD3Engine(ActorCriticsEngine):
 
     def _train(self, *arguments: int) -> None:
         """Update the critics on each batch, and the actor and targets every `policy_delay`."""
-        gradient_steps, batch_size = arguments
-        self._begin_training()
-        metrics = []
-        with_actor = []
-        batches = self._batches(gradient_steps, batch_size)
-        for step in range(gradient_steps):
-            self.model._n_updates += 1
-            batch = next(batches)
-            with_actor.append(self.model._n_updates % self.model.policy_delay == 0)
-            is_seen = self.reach.anywhere and with_actor[-1] and step == gradient_steps - 1
-            metrics.append(self._updates[with_actor[-1], is_seen](*batch))
+        metrics, with_actor = self._train_with_delayed_actor(*arguments)
 
         def read_metrics() -> dict[str, SupportsFloat]:
             critic_losses, actor_losses = rows_to_host(metrics).T

@@ -19,6 +19,11 @@ from ..state.users_code import home_of, is_known
 log = logging.getLogger(__name__)
 
 _OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
+# sb3-contrib's off-policy algorithms only pass their arguments on to SB3's `learn`.
+_STOCK_HOMES = (
+    *("stable_baselines3.", "berth."),
+    *("sb3_contrib.crossq.", "sb3_contrib.qrdqn.", "sb3_contrib.tqc."),
+)
 
 
 def has_stock_learn(model: BaseAlgorithm) -> bool:
@@ -26,7 +31,7 @@ def has_stock_learn(model: BaseAlgorithm) -> bool:
     return (
         isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm)
         and _has_tested_loop()
-        and all(home.startswith(("stable_baselines3.", "berth.")) for home in _learn_homes(model))
+        and all(home.startswith(_STOCK_HOMES) for home in _learn_homes(model))
     )
 
 

@@ -23,6 +23,10 @@ SMALL = {
     "ppo_lstm": "algo.n_steps=8 algo.batch_size=6 algo.n_epochs=2 policy.lstm_hidden_size=7",
     "a2c": "algo.n_steps=8",
     "dqn": "algo.gradient_steps=2 algo.target_update_interval=10 algo.learning_rate=1e-3",
+    "qrdqn": "algo.gradient_steps=2 algo.target_update_interval=10 algo.learning_rate=1e-3 "
+    "policy.n_quantiles=7",
+    "tqc": "policy.n_quantiles=7",
+    "crossq": "algo.gradient_steps=2 algo.learning_rate=1e-4",
 }
 OFF_POLICY = "algo.learning_starts=16 algo.batch_size=8 algo.buffer_size=30 algo.train_freq=2"
 CASES = [
@@ -77,6 +81,34 @@ CASES = [
     "sac box64 algo.n_steps=2 algo.target_entropy=-5 algo.ent_coef=auto_0.1",
     "td3 box64 algo.policy_delay=3 algo.gradient_steps=-1 "
     "algo.action_noise.type=ornstein_uhlenbeck",
+]
+# sb3-contrib's off-policy algorithms. `make quick` has time for the first three.
+CONTRIB_CASES = [
+    *("tqc box", "qrdqn discrete", "crossq box"),
+    *(
+        f"{algo} {options}"
+        for algo in ("tqc", "crossq")
+        for options in (
+            "box64 algo.use_sde=true algo.sde_sample_freq=3 algo.use_sde_at_warmup=true",
+            "box env.normalize=true algo.learning_rate=lin_1e-4 algo.action_noise.std=0.3",
+            "box64 algo.n_steps=2 algo.target_entropy=-5 algo.ent_coef=auto_0.1 policy.n_critics=1",
+            "box64 env.kwargs.observe=box64 policy.features_extractor_class=my_nets.Normed "
+            "policy.share_features_extractor=true vecenv.n_envs=4",
+        )
+    ),
+    "tqc box algo.ent_coef=0.2 algo.gradient_steps=3 algo.target_update_interval=2 algo.tau=0.5 "
+    "policy.n_critics=3 algo.top_quantiles_to_drop_per_net=5",
+    "tqc box64 env.kwargs.observe=dict algo.top_quantiles_to_drop_per_net=0 policy.n_quantiles=1",
+    "tqc box policy.n_quantiles=25 algo.batch_size=64",
+    "crossq box algo.ent_coef=0.2 algo.policy_delay=1 algo.gradient_steps=-1 policy.n_critics=3",
+    "crossq box policy.kwargs={renorm_warmup_steps:3,batch_norm_momentum:0.3,batch_norm_eps:0.01}",
+    "crossq box policy.kwargs.batch_norm=false algo.policy_delay=2",
+    "qrdqn discrete env.normalize=true algo.learning_rate=lin_1e-3 algo.max_grad_norm=0.1",
+    "qrdqn discrete algo.n_steps=3 algo.tau=0.5 policy.n_quantiles=200",
+    "qrdqn discrete env.kwargs.observe=image",
+    "qrdqn discrete env.kwargs.observe=dict policy.n_quantiles=1",
+    "qrdqn discrete algo.optimize_memory_usage=true algo.exploration_fraction=0.3 "
+    "algo.replay_buffer_kwargs.handle_timeout_termination=false",
 ]
 
 

@@ -18,11 +18,20 @@ from berth.sb3 import off_policy, on_policy
 from berth.sb3.collectors import RolloutCollector
 from berth.sb3.compatibility import choose_policy
 from berth.sb3.startup_check import TESTED, needs_check
-from tests.algorithms.parity import CASES, assert_alike, settings_for, start_up_check, trained
+from tests.algorithms.parity import (
+    CASES,
+    CONTRIB_CASES,
+    assert_alike,
+    settings_for,
+    start_up_check,
+    trained,
+)
 from tests.making import vec_env
 
+SLOW_CASES = [pytest.param(case, marks=pytest.mark.slow) for case in CONTRIB_CASES[3:]]
 
-@pytest.mark.parametrize("case", CASES)
+
+@pytest.mark.parametrize("case", [*CASES, *CONTRIB_CASES[:3], *SLOW_CASES])
 def test_it_matches_sb3(case):
     stock = trained(case, None)
     settings = settings_for(case)
@@ -87,7 +96,7 @@ def test_stock_sb3_carries_on_from_a_saved_model_as_it_would_from_its_own(case):
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", CASES[::3])
+@pytest.mark.parametrize("case", [*CASES[::3], *CONTRIB_CASES[:3]])
 @pytest.mark.slow
 def test_the_start_up_check_passes_a_right_update(case):
     assert start_up_check(case, Backend()) == ""

@@ -24,6 +24,7 @@ _CASES = (
     *("td3 box", "td3 box algo.gradient_steps=3 algo.learning_rate=1e-4", "ddpg box64"),
     f"maskable_ppo multi_discrete {MASKED}",
     *("ppo_lstm discrete", "ppo_lstm box policy.enable_critic_lstm=false"),
+    *("tqc box", "qrdqn discrete", "crossq box"),
 )
 _NEW_PARAMETERS = {"prune_a_layer", "new_adam_with_groups", "optimise_the_last_layer_only"}
 _NEW_PARAMETERS |= {"new_sgd", "new_adam"}
@@ -58,7 +59,7 @@ class Meddler(BaseCallback):
 
     @property
     def network(self):
-        return getattr(self.model, "q_net", self.owner)
+        return getattr(self.model, "q_net", getattr(self.model, "quantile_net", self.owner))
 
     @property
     def layers(self):
@@ -207,6 +208,11 @@ def mask_a_gradient(c):
 # Modules
 
 
+def _make_leaky(layers):
+    first = next(index for index, layer in enumerate(layers) if isinstance(layer, nn.Linear))
+    layers[first + 1] = nn.LeakyReLU(0.3)
+
+
 @change("eager")
 def scale_a_layers_output(c):
     c.layers[0].register_forward_hook(lambda module, inputs, output: output * 0.9)
@@ -219,13 +225,13 @@ def prune_a_layer(c):
 
 @change("adopted")
 def swap_an_activation(c):
-    next(m for m in c.network.modules() if isinstance(m, nn.Sequential))[1] = nn.LeakyReLU(0.3)
+    _make_leaky(next(m for m in c.network.modules() if isinstance(m, nn.Sequential)))
 
 
 @change(...)
 def change_one_critics_activation(c):
     if hasattr(c.model, "critic"):
-        c.model.critic.q_networks[-1][1] = nn.LeakyReLU(0.3)
+        _make_leaky(c.model.critic.q_networks[-1])
 
 
 @change(...)
@@ -324,7 +330,7 @@ def hook_the_optimiser(c):
 @change(...)
 def anneal(c):
     names = ("vf_coef", "max_grad_norm", "tau", "gamma", "target_entropy", "target_policy_noise")
-    for name in filter(vars(c.model).__contains__, names):
+    for name in filter(vars(c.model).get, names):
         setattr(c.model, name, getattr(c.model, name) * 0.97)
     if hasattr(c.model, "rollout_buffer"):
         c.model.ent_coef = np.float32(0.3 / (c.n_calls + 1))

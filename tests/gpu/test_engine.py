@@ -9,6 +9,7 @@ from berth.jit.program import Backend
 from berth.learn.critics import Target
 from tests.algorithms.parity import (
     CASES,
+    CONTRIB_CASES,
     Unseeing,
     as_if_of,
     assert_alike,
@@ -29,14 +30,15 @@ def full_precision(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *CONTRIB_CASES[:7], "crossq box64 algo.use_sde=true"])
 def test_it_matches_sb3_with_and_without_graphs(case):
     stock = trained(case, None, CARD)
     for backend in (EAGER, GRAPHS):
         fast = trained(case, backend, CARD, watched=backend == EAGER)
         assert_alike(fast, stock)
         # The last two make a tensor on the host, which no graph can hold.
-        stays_eager = any(part in case for part in ("my_nets", "full_std=false", "maskable"))
+        parts = ("my_nets", "crossq", "full_std=false", "maskable")
+        stays_eager = any(part in case for part in parts)
         assert fast.fast_engine.backend == (EAGER if stays_eager else backend)
 
 
@@ -137,6 +139,7 @@ TRAFFIC = {
     "sac box64 env.kwargs.observe=dict": (16 + 8, 16 + 8, 16 + 8),
     "sac box algo.learning_rate=lin_1e-3": (16 + 2 * 8, 16 + 8, 16 + 8),
     "td3 box": (16 + 8, 16 + 8, 16 + 8),
+    "tqc box": (16 + 8, 16 + 8, 16 + 8),
     "dqn discrete algo.exploration_final_eps=0": (16 + 2 * 8, 16 + 8, 16 + 2 * 8),
 }
 

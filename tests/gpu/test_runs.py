@@ -15,6 +15,8 @@ RUNS = {
     "ppo": f"env=Pendulum-v1 algo.use_sde=true {PPO}",
     "a2c": f"algo=a2c {ON_POLICY}",
     "dqn": f"algo=dqn {OFF_POLICY}",
+    "qrdqn": f"algo=qrdqn {OFF_POLICY}",
+    "crossq": f"algo=crossq env=Pendulum-v1 {OFF_POLICY}",
     "td3": f"algo=td3 env=Pendulum-v1 {OFF_POLICY}",
     "ddpg": f"algo=ddpg env=Pendulum-v1 {OFF_POLICY}",
     "her": f"algo=sac env=my_tasks:Reach-v0 algo.replay_buffer_class=HerReplayBuffer {OFF_POLICY}",
@@ -27,7 +29,7 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 def test_it_trains_on_the_card(berth, last, name):
-    if name in ("masks", "recurrent"):
+    if name in ("masks", "recurrent", "qrdqn", "crossq"):
         pytest.importorskip("sb3_contrib")
     berth(*RUNS[name].split(), *SHORT, f"device={last.uuid}")
     plan = berth.read("plan.json")
@@ -36,7 +38,7 @@ def test_it_trains_on_the_card(berth, last, name):
     assert contexts.pop("eval worker", []) == ([last.uuid] if name == "batched" else [])
     assert list(contexts.values()) == [[last.uuid]] * (2 if name == "remote evaluator" else 1)
     assert plan["engine_changes"] == []
-    if name not in ("masks", "recurrent"):
+    if name not in ("masks", "recurrent", "crossq"):
         assert "as CUDA graphs" in plan["choices"]["backend"]["why"]
     assert any(row.get("train/n_updates") for row in metrics(berth.out))
     assert weights(berth.out)

@@ -19,6 +19,7 @@ BACKENDS = [Backend("eager"), Backend("eager", cuda_graphs=True)]
         f"ppo isaac_lab {WHOLE}",
         "ppo RslRl",
         "sac isaac_lab",
+        "tqc isaac_lab",
         "td3 ManiSkill env.kwargs.fault=hasty algo.action_noise.std=0.1",
     ],
     ids=lambda case: case[:13],
@@ -41,6 +42,15 @@ def test_a_step_neither_copies_nor_waits(case, backend, simulated):
     assert (before != after).any()
     if simulated:  # only it counts
         assert between_steps == [between_steps[0]] * 16
+
+
+def test_crossq_keeps_its_data_on_the_card():
+    learner = Learner("crossq Gymnasium env.normalize=true", device="cuda:0")
+    before = learner.learn(4).actor.parameters_to_vector()
+    after = learner.learn(4).actor.parameters_to_vector()
+    assert (learner.data.value, learner.engine.changes) == ("tensors", [])
+    assert learner.engine.device_envs
+    assert (before != after).any()
 
 
 def test_a_callback_that_reads_locals_gets_arrays_on_the_host():
