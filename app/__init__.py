@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .sb3.crossq import CrossQ as CrossQ
     from .sb3.dqn import DQN
     from .sb3.maskable_ppo import MaskablePPO as MaskablePPO
+    from .sb3.maskable_recurrent_ppo import MaskableRecurrentPPO as MaskableRecurrentPPO
     from .sb3.ppo import PPO
     from .sb3.qrdqn import QRDQN as QRDQN
     from .sb3.recurrent_ppo import RecurrentPPO as RecurrentPPO
@@ -45,6 +46,7 @@ _HOMES = {
     "DDPG": "sb3.td3",
     "DQN": "sb3.dqn",
     "MaskablePPO": "sb3.maskable_ppo",  # it needs an extra, so `import *` leaves it out
+    "MaskableRecurrentPPO": "sb3.maskable_recurrent_ppo",
     "PPO": "sb3.ppo",
     "QRDQN": "sb3.qrdqn",
     "RecurrentPPO": "sb3.recurrent_ppo",

@@ -1,5 +1,5 @@
 # What `hydra/sweeper=optuna` varies when it is given no space. A key that you set is left alone.
-ppo ppo_lstm maskable_ppo:
+ppo ppo_lstm maskable_ppo maskable_ppo_lstm:
   algo.learning_rate: tag(log, interval(2e-5, 3e-3))
   algo.gamma: choice(0.95, 0.98, 0.99, 0.995, 0.999)
   algo.gae_lambda: choice(0.8, 0.9, 0.95, 0.98)

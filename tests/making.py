@@ -99,9 +99,9 @@ def played(path, *overrides):
     return envs.play(saved.policy, saved.interface)
 
 
-def exported(run, wrappers=None):
+def exported(run, wrappers=None, vecenv="dummy"):
     """The graph that `berth export` writes, and what it says of it."""
-    settings = read_request(run, ["vecenv=dummy", "eval.episodes=1"]).config
+    settings = read_request(run, [f"vecenv={vecenv}", "eval.episodes=1"]).config
     return export(
         settings, evaluation_pool(settings), load_saved(run, "last", settings, "cpu"), wrappers
     )

@@ -26,10 +26,6 @@ def main(arguments: list[str]) -> None:
     if request.file:
         raise RequestError(f"{request.file} is not a run's own model. Give a run's folder.")
     config = request.config
-    if config.algo.recurrent:
-        raise RequestError(
-            f"A recurrent policy ({config.algo.name}) cannot be exported. Use its model.zip."
-        )
     check_replaceable(path := request.run / "policy.onnx")
     # The graph is the same wherever it is traced, and is checked on the CPU.
     config = replace(config, device=replace(config.device, learner="cpu"))

@@ -289,12 +289,8 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Ppo(Clipped, Sde, RolloutBuffer, Recipe):
-    """Proximal policy optimisation."""
-
-    target = "stable_baselines3.PPO"
-    fast_class = "ppo.PPO"
-    recurrent_variant = "ppo_lstm"
+class WithRecipe(Clipped, Sde, Recipe):
+    """A PPO that can follow that recipe."""
 
     learning_rate: Annotated[float | Linear | Named | Adaptive, _ppos_rate]  # type: ignore[assignment]
     normalize_advantage: Annotated[bool | str, either(flag, one_of("rollout"))]  # type: ignore[assignment]
@@ -313,16 +309,25 @@ class Ppo(Clipped, Sde, RolloutBuffer, Recipe):
 
 
 @dataclass(frozen=True)
-class PpoLstm(Clipped, Sde):
+class Ppo(WithRecipe, RolloutBuffer):
+    """Proximal policy optimisation."""
+
+    target = "stable_baselines3.PPO"
+    fast_class = "ppo.PPO"
+    recurrent_variant = "ppo_lstm"
+
+
+_LSTM_KEYS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm")
+
+
+@dataclass(frozen=True)
+class PpoLstm(WithRecipe):
     """PPO with a recurrent policy."""
 
     target = "sb3_contrib.RecurrentPPO"
     fast_class = "recurrent_ppo.RecurrentPPO"
     recurrent = True
-    policy_keys = (
-        *OnPolicy.policy_keys,
-        *("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm"),
-    )
+    policy_keys = (*OnPolicy.policy_keys, *_LSTM_KEYS)
     default_width = 256
     policies = (*Algo.policies, "lstm")
 
@@ -333,9 +338,28 @@ class MaskablePpo(Clipped, RolloutBuffer):
 
     target = "sb3_contrib.MaskablePPO"
     fast_class = "maskable_ppo.MaskablePPO"
+    recurrent_variant = "maskable_ppo_lstm"
     uses_masks = True
     policy_keys = ("share_features_extractor", "ortho_init")
     actions = ("Discrete", "MultiDiscrete", "MultiBinary")
+
+
+@dataclass(frozen=True)
+class MaskablePpoLstm(Clipped):
+    """PPO with action masks and a recurrent policy."""
+
+    target = "berth.MaskableRecurrentPPO"
+    fast_class = "maskable_recurrent_ppo.MaskableRecurrentPPO"
+    recurrent = True
+    uses_masks = True
+    policy_keys = (*MaskablePpo.policy_keys, *_LSTM_KEYS)
+    actions = MaskablePpo.actions
+    default_width = PpoLstm.default_width
+    policies = PpoLstm.policies
+
+    @property
+    def contrib(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -588,6 +612,7 @@ ALGOS: dict[str, type[Algo]] = {
     "ars": Ars,
     "ppo_lstm": PpoLstm,
     "maskable_ppo": MaskablePpo,
+    "maskable_ppo_lstm": MaskablePpoLstm,
 }
 
 

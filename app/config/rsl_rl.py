@@ -11,6 +11,8 @@ _ACTIVATIONS |= {"sigmoid": "Sigmoid", "softplus": "Softplus", "gelu": "GELU", "
 _ACTIVATIONS |= {"mish": "Mish", "identity": "Identity"}
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "rmsprop": "RMSprop"}
 _NETWORK = {"hidden_dims": [256, 128, 64], "activation": "elu", "obs_normalization": True}
+_USUAL_RNN = {"kind": "lstm", "units": 256, "layers": 1}
+_RNN_POLICY = "berth.sb3.rnn_policy.MultiInputRnnPolicy"
 # For a simulator that has no settings of its own. The algorithm's are mjlab's defaults.
 USUAL: dict[str, Any] = {
     "num_envs": _ENVS,
@@ -72,6 +74,9 @@ def preset_from(settings: dict[str, Any], *, ages: bool = True) -> Values:
         "optimizer_kwargs": {} if optimizer == "sgd" else {"eps": 1e-8},
         **{f"{name}_obs": list(groups[name]) for name in ("actor", "critic") if groups},
     }
+    if memory := _memory(actor, critic):
+        algo["name"] = "ppo_lstm"
+        policy |= memory
     env: Values = {"action_limit": settings.get("clip_actions")}
     if normalised := [n for n in ("actor", "critic") if settings[n]["obs_normalization"]]:
         # rsl_rl divides by the deviation plus 0.01, and does not clip.
@@ -87,10 +92,31 @@ def preset_from(settings: dict[str, Any], *, ages: bool = True) -> Values:
     }
 
 
+def _memory(actor: Values, critic: Values) -> Values:
+    """Return the policy's keys for any RNNs. sb3-contrib's own policy has two LSTMs of one size."""
+    of_actor = _rnn(actor)
+    of_critic = _rnn(critic)
+    if not (of_actor or of_critic):
+        return {}
+    if of_actor and of_actor == of_critic and of_actor["kind"] == "lstm":
+        return {"lstm_hidden_size": of_actor["units"], "n_lstm_layers": of_actor["layers"]}
+    return {"class": _RNN_POLICY, "kwargs": {"actor_rnn": of_actor, "critic_rnn": of_critic}}
+
+
+def _rnn(network: Values) -> Values | None:
+    kind = network.get("rnn_type")
+    if not kind:  # then mjlab leaves out the sizes too, so that an RNNModel has its defaults
+        return dict(_USUAL_RNN) if network.get("class_name") == "RNNModel" else None
+    if kind.lower() not in ("lstm", "gru"):
+        raise ValueError(f"its network is a {kind}")
+    units = network.get("rnn_hidden_dim", _USUAL_RNN["units"])
+    return {"kind": kind.lower(), "units": units, "layers": network.get("rnn_num_layers", 1)}
+
+
 def _check(ppo: Values, actor: Values, critic: Values, noise: Values) -> None:
     for network in (actor, critic):
-        if network.get("rnn_type") or network.get("class_name", "MLPModel") != "MLPModel":
-            raise ValueError(f"its network is a {network.get('rnn_type') or network['class_name']}")
+        if network.get("class_name", "MLPModel") not in ("MLPModel", "RNNModel"):
+            raise ValueError(f"its network is a {network['class_name']}")
     if ppo.get("class_name", "PPO") != "PPO":
         raise ValueError(f"its algorithm is {ppo['class_name']}")
     if extra := next((key for key in ("rnd_cfg", "symmetry_cfg") if ppo.get(key)), None):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RequestError
-from .algorithms import ALGOS, Algo, Custom, OnPolicy, Recipe, algorithms_for
-from .fields import field_names, keyword_of, read
+from .algorithms import ALGOS, Algo, Custom, OnPolicy, algorithms_for
+from .fields import keyword_of, read
 from .schema import MAX_ENVS, Config, Values, with_folder
 from .suites import is_atari, is_task, known_actions
 from .variables import filled
@@ -34,9 +34,9 @@ def _with_implied(values: Values) -> Values:
     algo, env, policy, evaluation = groups
     variant = ALGOS.get(str(algo.get("name")), Algo).recurrent_variant
     if variant and keyword_of(policy.get("name")) == "lstm":
+        algo = algo | {"name": variant}
+    if ALGOS.get(str(algo.get("name")), Algo).recurrent:  # as a task's preset may have made it
         algo = {key: value for key, value in algo.items() if value or "rollout_buffer" not in key}
-        algo = {k: v for k, v in algo.items() if v is not None or k not in field_names(Recipe)}
-        algo["name"] = variant
     if keyword_of(env.get("atari")) == "auto":
         own = re.search("Atari|obs_type", f"{env.get('wrappers')} {env.get('kwargs')}")
         env = env | {"atari": is_atari(str(env.get("id"))) and not own}
@@ -117,8 +117,8 @@ def _other_problems(config: Config) -> Iterator[str]:
         yield "vecenv=native steps all its envs in one process. Leave vecenv.workers out."
     if vecenv.name == "envpool" and config.env.wrappers:
         yield "EnvPool's envs are C++, and take no wrappers. Set env.wrappers=[], or use subproc."
-    if vecenv.batched and config.algo.uses_masks:
-        yield f"vecenv={vecenv.name} carries no action masks. Use vecenv=subproc."
+    if vecenv.name == "envpool" and config.algo.uses_masks:
+        yield "vecenv=envpool carries no action masks. Use vecenv=subproc."
     if vecenv.name == "native" and config.env.atari:
         yield "env.atari does not apply to vecenv=native. Use vecenv=envpool or vecenv=subproc."
     if vecenv.workers is not None and vecenv.workers > vecenv.n_envs:

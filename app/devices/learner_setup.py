@@ -135,9 +135,8 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
         raise RequestError(f"engine.backend=tape cannot be used: {reason}. Leave it at auto.")
     graphs, note = False, ""
     if config.engine.cuda_graphs and on_gpu:
-        why_not = "its masks are made on the host" if config.algo.uses_masks else why_not_flat
-        graphs = not why_not
-        note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {why_not}"
+        graphs = not why_not_flat
+        note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {why_not_flat}"
     if config.algo.recurrent and (graphs or asked == "compile" or not (reason or asked == "eager")):
         note += "; that is for acting, and the update is plain torch, since its shapes vary"
     if asked != "auto":

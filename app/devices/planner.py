@@ -230,7 +230,7 @@ def _reason_for_workers(config: Config, learner: RoleRequest, envs: RoleRequest)
 def _choices(config: Config, vecenv: Choice) -> dict[str, Choice]:
     policy = Choice(config.policy.name, "as set")
     if config.policy.name == "lstm":
-        policy = Choice("lstm", "as asked, with sb3-contrib's RecurrentPPO")
+        policy = Choice("lstm", f"as asked, with {config.algo.target}")
     elif config.policy.name == "auto":
         policy = Choice("", "auto: from the observation space")  # the setup has its value
     choices = {"vecenv": vecenv, "policy": policy, "preset": _preset(config)}

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # The attributes by which the learner asks a batch about itself.
 SIMULATES = "berth_simulates"
+ALL_MASKS = "berth_all_action_masks"
 SPENDS_RESET_STEPS = "berth_spends_reset_steps"
 
 

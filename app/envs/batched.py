@@ -1,10 +1,11 @@
 """Step one vector env that holds a whole batch of envs: `vecenv=native` and `vecenv=envpool`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ..errors import RequestError
 from ..runs.checkpoints import State
@@ -13,7 +14,7 @@ from ..trees import Tree, tree_leaves
 from .adapt import AdaptBatch
 from .api import ResetArguments, Vector
 from .arrays import check_choices, copy_of, write_all
-from .batch_group import SIMULATES, SPENDS_RESET_STEPS, BatchGroup
+from .batch_group import ALL_MASKS, SIMULATES, SPENDS_RESET_STEPS, BatchGroup
 from .failures import Phase
 from .infos import (
     Info,
@@ -30,7 +31,7 @@ from .seeds import seed_globals
 from .spaces import Space, parts
 from .state import wrappers_of_member
 from .vector import NumpyVector, on_host
-from .wrappers import OwnRewards
+from .wrappers import MASKS, OwnRewards, mask_size
 
 if TYPE_CHECKING:
     import torch
@@ -55,6 +56,7 @@ class BatchedEnvs(BatchGroup):
         count = inner.num_envs
         super().__init__(spec, count)
         self._inner = inner
+        self.gives_masks = spec.masks
         self.before_use: Callable[[], None] | None = None  # for one who steps it as tensors
         self._resetting = np.zeros(count, bool)  # the envs whose next step only resets them
         bare = inner.unwrapped
@@ -122,6 +124,34 @@ class BatchedEnvs(BatchGroup):
 
     def _close(self) -> None:
         self.vector.close()
+
+    @functools.cached_property
+    def mask_source(self) -> Callable[[], Tree] | None:
+        """What gives the action masks of the whole batch, if anything does."""
+        layers = [*layers_of(self.vector), *(self.simulator.layers if self.simulator else ())]
+        if owner := next((layer for layer in layers if hasattr(layer, MASKS)), None):
+            return lambda: getattr(owner, MASKS)()
+        bare = self._inner.unwrapped
+        has_members = isinstance(bare, AsyncVectorEnv | SyncVectorEnv)
+        if has_members and all(bare.call("has_wrapper_attr", MASKS)):  # type: ignore[attr-defined]
+            return lambda: np.stack(bare.call(MASKS))  # type: ignore[attr-defined]
+        return None
+
+    def action_masks(self) -> Tree:
+        """Return the actions that are allowed next (envs, flags), in the envs' kind of array."""
+        assert self.mask_source
+        try:
+            masks = self.mask_source()
+            masks = masks if hasattr(masks, "detach") else np.asarray(on_host(masks))
+        except Exception as error:
+            raise self.failure(error, 0, Phase.STEP) from None
+        wanted = len(self._indices), mask_size(self.vector.single_action_space)
+        if tuple(masks.shape) != wanted:
+            raise RequestError(
+                f"The batch's {MASKS}() returned the shape {tuple(masks.shape)}. Make it return "
+                f"{wanted}: a row of flags for each env."
+            )
+        return masks
 
     def why_not_tensors(self) -> str | None:
         """Say why it cannot be stepped as tensors, or return None. Ask once it has been reset."""
@@ -249,6 +279,9 @@ class _Attributes:
             SIMULATES: bool(simulator),
             SPENDS_RESET_STEPS: group.spends_reset_steps,
         }
+        if group.gives_masks and group.mask_source:
+            self._own[ALL_MASKS] = lambda: on_host(group.action_masks())
+            self._own[MASKS] = lambda: on_host(group.action_masks()[index])
         if simulator:
             for name in ("randomise_ages", "take_logs", "zero_ages"):
                 self._own[name] = getattr(simulator, name)

@@ -17,7 +17,7 @@ from ..errors import RequestError
 from ..trees import Array, Tree
 from .api import Env, Wrapper
 from .arrays import Space, copy_of
-from .batch_group import SIMULATES
+from .batch_group import ALL_MASKS, SIMULATES
 from .group import call_method, is_wrapped
 from .protocols import Pool
 from .sb3_adapter import NORMALIZE
@@ -141,7 +141,7 @@ def vec_env_over(pool: Pool, config: Config) -> PooledVecEnv:
         plain = PooledVecEnv(pool)
         plain.action_space = _bounded(plain.action_space, config, is_simulator(plain, config))
         return plain
-    envs = MaskedVecEnv(pool)
+    envs = MaskedBatch(pool) if config.vecenv.batched else MaskedVecEnv(pool)
     if not envs.has_attr(MASKS):
         raise RequestError(
             f"algo={config.algo.name} needs an env with an {MASKS}() method, and {config.env.id} "
@@ -205,6 +205,22 @@ class MaskedVecEnv(PooledVecEnv):
             return [self._masks[index] for index in self._get_indices(indices)]
         self._masks = None  # any other method may change the masks
         return super().env_method(method_name, *arguments, indices=indices, **named)
+
+
+class MaskedBatch(PooledVecEnv):
+    """Answers `action_masks` for all the envs of a batch by one call into it."""
+
+    def env_method(
+        self, method_name: str, *arguments: object, indices: VecEnvIndices = None, **named: object
+    ) -> list[Any]:
+        # A batch that is an SB3 `VecEnv` answers for each env itself.
+        if (
+            method_name != MASKS
+            or not self._apply(methodcaller("has_wrapper_attr", ALL_MASKS), 0)[0]
+        ):
+            return super().env_method(method_name, *arguments, indices=indices, **named)
+        [masks] = super().env_method(ALL_MASKS, indices=0)
+        return [masks[index] for index in self._get_indices(indices)]
 
 
 def _with_groups(policy: PolicyConfig, keys: Sequence[str]) -> PolicyConfig:

@@ -78,7 +78,7 @@ class MaskReporter(Wrapper):
     def reset(self, **arguments: Any) -> ResetResult:
         observation, info = self.env.reset(**arguments)
         info = self._with_masks(info)
-        wanted = _mask_size(self.action_space)
+        wanted = mask_size(self.action_space)
         if wanted and (info[MASKS].size != wanted or info[MASKS].dtype.kind not in "biuf"):
             raise RequestError(
                 f"The env's {MASKS}() returned {info[MASKS].dtype} of shape {info[MASKS].shape}. "
@@ -153,7 +153,8 @@ class _AnyLayer:
         return self.__env.get_wrapper_attr(name)
 
 
-def _mask_size(space: Space) -> int | None:
+def mask_size(space: Space) -> int | None:
+    """Return how many flags mask an action, or None if it cannot be masked."""
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     if isinstance(space, spaces.MultiDiscrete):

@@ -19,7 +19,7 @@ from ..envs.own_files import OwnFiles
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..envs.time_limits import declared_limit
-from ..envs.vecenv import MaskedVecEnv, is_simulator, settled, vec_env_over
+from ..envs.vecenv import is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..envs.wrappers import MASKS
 from ..jit.rng import separate_rng
@@ -134,9 +134,9 @@ class EvaluationEnvs:
 
     def masks(self) -> dict[str, Any]:
         """Return the action masks as keyword arguments for `predict`, if the policy takes any."""
-        if not isinstance(self._inner, MaskedVecEnv):
+        if not self._config.algo.uses_masks:
             return {}
-        if self._has_stepped:
+        if self._has_stepped or self._config.vecenv.batched:
             return {MASKS: np.stack(self._inner.env_method(MASKS))}
         return {MASKS: np.stack([info[MASKS] for info in self._inner.reset_infos])}
 

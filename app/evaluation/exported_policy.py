@@ -1,6 +1,6 @@
 """A policy together with its interface, as one torch module that can be traced."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,11 +21,13 @@ from ..envs.wrappers import MASKS
 from ..models.normalizers import WHOLE
 from ..sb3.loading import SavedModel
 from ..sb3.observation_groups import unseen_by_actor
-from ..trees import Array
+from ..trees import Array, Tree
 from .inside import InsideWrappers
 from .wrapper_graph import Tensors, as_tensors
 
 PAST, NEXT = "past_", "next_past_"
+# A recurrent actor's states. In the graph each is (batch, layers, units).
+MEMORY = (f"{PAST}lstm_hidden", f"{PAST}lstm_cell")
 
 
 def input_name(path: Path) -> str:
@@ -41,7 +43,8 @@ def named_parts(value: Any) -> dict[str, Any]:
 class ExportedPolicy(nn.Module):
     """A policy with its normalisation, frame stacking, action scaling and any wrappers inside.
 
-    With a frame stack, it also takes the earlier frames, and returns them for the next call.
+    With a frame stack or an LSTM, it also takes the earlier frames or states, and returns them
+    for the next call.
     """
 
     def __init__(
@@ -69,18 +72,22 @@ class ExportedPolicy(nn.Module):
         # A stack's earlier frames are kept for every key, and a wrapper may read any.
         needs_all = self._observed or self._interface.frames > 1
         self.unseen = [] if needs_all else unseen_by_actor(self.policy)
+        self.is_recurrent = hasattr(self.policy, "lstm_actor")
 
     def blank_past(self, count: int) -> dict[str, Array]:
-        """Return the earlier frames for `count` envs at the start of an episode: all zeros."""
+        """Return the frames and states for `count` envs at the start of an episode: all zeros."""
         past = {}
         for layer in self._layers:
             for key, stack in _stacks(layer).items():
                 frames = _drop_oldest(torch.from_numpy(stack.stacked_obs[:1]), stack)
                 past[PAST + key] = np.repeat(np.zeros_like(frames), count, 0)
+        for name in MEMORY if self.is_recurrent else ():
+            layers, _, units = cast(Any, self.policy).lstm_hidden_state_shape
+            past[name] = np.zeros((count, layers, units), np.float32)
         return past
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        """Return the deterministic actions for raw observations, then any frames to keep."""
+        """Return the deterministic actions for raw observations, then any past to keep."""
         seen, past = self._beneath_normaliser(inputs), []
         count = next(iter(seen.values())).shape[0]
         seen |= {key: torch.zeros(count, *self._spaces[key].shape) for key in self.unseen}
@@ -102,8 +109,22 @@ class ExportedPolicy(nn.Module):
         is_dict = isinstance(self.policy.observation_space, spaces.Dict)
         masks = {MASKS: inputs[MASKS]} if self.masked else {}
         given = {key: seen[key] for key in self._interface.keys} if is_dict else seen[WHOLE]
-        actions = self._scaled(self.policy._predict(given, deterministic=True, **masks))
-        return *self._envs_own(actions), *past
+        if self.is_recurrent:
+            actions, *states = self._remembering(given, inputs, masks)
+            past += states
+        else:
+            actions = self.policy._predict(given, deterministic=True, **masks)
+        return *self._envs_own(self._scaled(actions)), *past
+
+    def _remembering(
+        self, observations: Tree, inputs: dict[str, Tensor], masks: dict[str, Tensor]
+    ) -> list[Tensor]:
+        """Return the actions and the next states. The caller clears those, so no episode starts."""
+        policy: Any = self.policy
+        states = tuple(inputs[name].transpose(0, 1) for name in MEMORY)
+        starts = states[0].new_zeros(states[0].shape[1])
+        actions, states = policy._predict(observations, states, starts, deterministic=True, **masks)
+        return [actions, *(state.transpose(0, 1) for state in states)]
 
     def _beneath_normaliser(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self._observed:

@@ -27,6 +27,7 @@ from ..errors import RequestError, describe
 from ..runs.replacing import MARK
 from ..sb3.custom import described
 from ..sb3.loading import SavedModel
+from ..sb3.memory import Memory
 from ..state.users_code import is_library
 from ..terminal import columns
 from ..trees import Array
@@ -97,7 +98,14 @@ def export(config: Config, pool: Pool, saved: SavedModel, wrappers: object) -> t
     masked = config.algo.uses_masks
     exported = ExportedPolicy(saved, envs, boundary, boundary.inside, masked).eval()
     _start(eval_envs, 0)
-    example = _inputs(boundary, eval_envs, exported) | exported.blank_past(envs.num_envs)
+    example = _inputs(boundary, eval_envs, exported)
+    past = exported.blank_past(envs.num_envs)
+    if taken := example.keys() & past.keys():
+        raise RequestError(
+            f"The graph needs the name {min(taken)} for what it remembers, and an observation has "
+            "it. Rename that key in a wrapper."
+        )
+    example |= past
     session, graph = _session(exported, {name: value[[0, 0]] for name, value in example.items()})
     error_size = _compare_actions(session, exported, boundary, eval_envs)
     rows = [
@@ -133,7 +141,8 @@ def _inputs(
 def _session(exported: ExportedPolicy, example: dict[str, Array]) -> tuple[Any, bytes]:
     name = _name(exported.policy)
     try:
-        graph = _trace(exported, example)
+        with _without_branches(exported):
+            graph = _trace(exported, example)
         session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     except Exception as error:
         cause = describe(error.__cause__ or error).strip().splitlines()[0]
@@ -148,6 +157,13 @@ def _session(exported: ExportedPolicy, example: dict[str, Array]) -> tuple[Any, 
                 "forward has int(x.shape[0]) or a loop over the batch, use x.shape[0] or -1."
             )
     return session, graph
+
+
+def _without_branches(exported: ExportedPolicy) -> contextlib.AbstractContextManager[None]:
+    """A recurrent policy's own code branches on whether an episode starts."""
+    if exported.is_recurrent:
+        return Memory(exported.policy).standing_in()
+    return contextlib.nullcontext()
 
 
 def _takes_batch(session: Any, inputs: dict[str, Array]) -> bool:
@@ -216,9 +232,11 @@ def _compare_actions(
         if has_ended:
             observations = _start(eval_envs, step)
             past = exported.blank_past(boundary.num_envs)
+            state = None
+            dones = np.ones(boundary.num_envs, bool)
         inputs = _inputs(boundary, eval_envs, exported) | past
         masks: dict[str, Any] = {MASKS: inputs[MASKS]} if exported.masked else {}
-        actions, _ = exported.policy.predict(observations, deterministic=True, **masks)
+        actions, state = exported.policy.predict(observations, state, dones, True, **masks)
         together = session.run(None, inputs)
         alone = session.run(None, {name: value[:1] for name, value in inputs.items()})
         observations, dones, infos = eval_envs.step(actions)

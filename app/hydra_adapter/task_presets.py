@@ -15,10 +15,10 @@ from ..simulators.tasks import mjlab_settings
 
 def task_preset(origin: str, algo: str, env_id: str) -> Values | None:
     """Return the values of `preset=rsl_rl`, or of `preset=tuned` for a simulator's task."""
-    if origin == "rsl_rl" and algo != "ppo":
-        raise RequestError(f"preset=rsl_rl is for ppo, not {algo}. Leave it out.")
+    if origin == "rsl_rl" and algo not in ("ppo", "ppo_lstm"):
+        raise RequestError(f"preset=rsl_rl is for ppo and ppo_lstm, not {algo}. Leave it out.")
     simulator = simulator_of(env_id)
-    if algo != "ppo" or not (origin == "rsl_rl" or simulator):
+    if origin != "rsl_rl" and not (algo == "ppo" and simulator):
         return None
     if origin == "rsl_rl" or simulator != "mjlab":
         can_age = simulator not in (None, "maniskill")

@@ -1,6 +1,6 @@
-"""Quicker ways to run torch's LSTM: for one step, and over sequences of unequal lengths.
+"""Recurrent layers: quicker ways to run torch's LSTM, and others that can take its place.
 
-They are for one that runs in one direction, and has no projection and no dropout.
+The quicker ways are for one that runs in one direction, and has no projection and no dropout.
 """
 
 from collections.abc import Sequence
@@ -14,17 +14,67 @@ from ..jit.replay import numpy_on_one_thread
 from ..trees import Array
 
 States = tuple[Tensor, Tensor]  # the hidden and the cell states, each (layers, sequences, units)
+RNN_KINDS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
 
 
-def one_step(lstm: nn.LSTM, features: Tensor, states: States) -> tuple[Tensor, States]:
+class Rnn(nn.Module):
+    """An LSTM, a GRU or no memory at all, which is called as an LSTM is.
+
+    Its states may be larger than it needs, and what it does not need of them is zero.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        num_layers: int,
+        hidden_size: int,
+        kind: str | None = None,
+        layers: int = 0,
+        units: int = 0,
+    ) -> None:
+        """`num_layers` and `hidden_size` are the states', and `layers` and `units` its own."""
+        super().__init__()
+        self.input_size = input_size
+        self.num_layers = num_layers
+        self.hidden_size = hidden_size
+        self.core = RNN_KINDS[kind](input_size, units, layers) if kind else None
+
+    def forward(self, features: Tensor, states: States) -> tuple[Tensor, States]:
+        """Return the outputs for `features` (steps, sequences, inputs), and the last states."""
+        core = self.core
+        if core is None:
+            return features, states
+        hidden, cell = (s[: core.num_layers, :, : core.hidden_size].contiguous() for s in states)
+        if features.shape[0] == 1:
+            outputs, (hidden, cell) = one_step(core, features[0], (hidden, cell))
+            outputs = outputs[None]
+        elif isinstance(core, nn.GRU):
+            outputs, hidden = core(features, hidden)
+        else:
+            outputs, (hidden, cell) = core(features, (hidden, cell))
+        spare = 0, self.hidden_size - core.hidden_size, 0, 0, 0, self.num_layers - core.num_layers
+        return outputs, (nn.functional.pad(hidden, spare), nn.functional.pad(cell, spare))
+
+
+def one_step(
+    rnn: nn.LSTM | nn.GRU | Rnn, features: Tensor, states: States
+) -> tuple[Tensor, States]:
     """Return the outputs (sequences, units) for `features` (sequences, inputs), and the states.
 
     The module itself would call a library that arranges the weights anew at each step.
     """
+    if isinstance(rnn, Rnn):
+        outputs, states = rnn(features[None], states)
+        return outputs[0], states
     hiddens = []
     cells = []
-    for layer, weights in enumerate(lstm.all_weights):
-        features, cell = torch.lstm_cell(features, (states[0][layer], states[1][layer]), *weights)
+    for layer, weights in enumerate(rnn.all_weights):
+        hidden = states[0][layer]
+        cell = states[1][layer]
+        if isinstance(rnn, nn.GRU):
+            features = torch.gru_cell(features, hidden, *weights)
+        else:
+            features, cell = torch.lstm_cell(features, (hidden, cell), *weights)
         hiddens.append(features)
         cells.append(cell)
     return features, (torch.stack(hiddens), torch.stack(cells))

@@ -20,6 +20,8 @@ INTERFACE_FORMAT = 1
 
 # The first of these that a file's attributes or its policy's module have.
 _SIGNS = {
+    "uses_action_masks": "maskable_ppo_lstm",
+    "berth.sb3.rnn_policy": "ppo_lstm",
     "sb3_contrib.common.recurrent.policies": "ppo_lstm",
     "_last_lstm_states": "ppo_lstm",
     "sb3_contrib.common.maskable.policies": "maskable_ppo",

@@ -15,6 +15,7 @@ from stable_baselines3.common import type_aliases as samples
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
+from ..envs.wrappers import MASKS
 from ..jit.transfer import as_tensor, to_host, to_numpy_copy
 from ..learn.actor_critic import COLUMNS
 from ..learn.storage import NumpyRng, Replay, Rollout, TorchRng
@@ -129,7 +130,7 @@ class MovableRollouts(MovableBuffer, sb3.RolloutBuffer):
             return
         for name, column in vars(self)[_ON_DEVICE].items():
             vars(self).pop(name, None)
-            tree_map(methodcaller("fill_", name == "action_masks"), column)  # they allow all
+            tree_map(methodcaller("fill_", name == MASKS), column)  # they allow all
         sb3.BaseBuffer.reset(self)
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]

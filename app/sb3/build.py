@@ -20,7 +20,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from ..config.algorithms import Adaptive, Algo, Custom, Linear, Named, Noise, Ppo, Recipe
+from ..config.algorithms import Adaptive, Algo, Custom, Linear, Named, Noise, Recipe, WithRecipe
 from ..config.dotted import construct, locate
 from ..config.fields import field_names
 from ..config.schema import POLICY_KINDS, Config, PolicyConfig
@@ -69,7 +69,7 @@ def build_model(
     """Build the model: on the fast engine if a `backend` is given, and else on stock SB3."""
     check_actions(config, envs.action_space)
     given = algorithm_class(config)
-    recipe = isinstance(config.algo, Ppo) and config.algo.follows_recipe
+    recipe = isinstance(config.algo, WithRecipe) and config.algo.follows_recipe
     algorithm = _with_engine(given, config) if backend or config.algo.class_ or recipe else given
     arguments: dict[str, Any] = sb3_arguments(config, envs) | {"seed": config.seed}
     if issubclass(arguments.get("replay_buffer_class") or object, HerReplayBuffer):
@@ -97,9 +97,7 @@ def build_model(
     if may_move and isinstance(model, FastAlgorithm):
         make_buffer_movable(model)
     if recipe:
-        if not isinstance(model, PPO):
-            raise RequestError("rsl_rl's recipe needs an algo.class that is built on PPO.")
-        model.fast_engine = RecipeEngine(model, cast(Ppo, config.algo))
+        _follow_recipe(model, cast(WithRecipe, config.algo))
     if engine := engine_of(model):
         own = [method.name for method in engine.loss_methods if hasattr(given, method.name)]
         if own and not issubclass(given, FastAlgorithm) and _has_own_train(given):
@@ -114,6 +112,20 @@ def build_model(
             )
         engine.start(backend)
     return model
+
+
+def _follow_recipe(model: Any, settings: WithRecipe) -> None:
+    base: type = PPO
+    engine = RecipeEngine
+    if settings.recurrent:  # only then is sb3-contrib there
+        from .recurrent_ppo import RecurrentPPO
+        from .recurrent_recipe import RecurrentRecipeEngine
+
+        base = RecurrentPPO
+        engine = RecurrentRecipeEngine
+    if not isinstance(model, base):
+        raise RequestError(f"rsl_rl's recipe needs an algo.class that is built on {base.__name__}.")
+    vars(model)["fast_engine"] = engine(model, settings)
 
 
 def _with_engine(given: type[BaseAlgorithm], config: Config) -> type[BaseAlgorithm]:

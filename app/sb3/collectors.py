@@ -142,8 +142,8 @@ class RolloutCollector(_Collector):
         row: Row = {}
         if self._read_inputs:
             row = self._read_inputs()
-            self._locals.update(row)
             self._follow_changes()
+        inputs = row.copy()
         if self._shows_locals:
             self._act_in_view(observations, row)
             self._locals["n_steps"] = index
@@ -158,13 +158,13 @@ class RolloutCollector(_Collector):
             row["log_probs"] = acted[:, 1]
         actions = row["actions"]
         clipped = envs.within_bounds(actions, unscales=self._unscales)
-        self._actions = {"actions": actions, "clipped_actions": clipped}
+        self._actions = {"actions": actions, "clipped_actions": clipped, **inputs}
         return row, clipped
 
     def review(self, row: Row, step: Step) -> Step | None:
         reviewed = self._call_back(step)
         if reviewed is not None and (self._shows_locals or self._engine.reach.in_steps):
-            row["actions"] = self._actions["actions"]
+            row.update({name: self._actions[name] for name in row.keys() & self._actions.keys()})
             self._follow_changes()
         return reviewed
 
@@ -271,6 +271,7 @@ class RolloutCollector(_Collector):
         arrays = envs.observations, actions, rewards, envs.episode_starts
         if envs.is_on_device:
             arrays = tree_map(to_host, arrays)
+            row.update({name: to_host(row[name]) for name in row.keys() & self._actions.keys()})
         values = as_tensor(row.pop("values")).reshape(-1, 1)
         self._buffer.add(*arrays, values, as_tensor(row.pop("log_probs")), **row)
         self._follow_changes()

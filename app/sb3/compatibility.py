@@ -119,7 +119,7 @@ def _recurrent_refusal(config: Config, observations: Space) -> Refusal | None:
     """Refuse a `MultiDiscrete`: sb3-contrib gives torch's LSTM its size as a NumPy integer."""
     for path, part in parts(observations):
         if isinstance(part, spaces.MultiDiscrete):
-            problem = f"{describe('observation', path, part)}, which ppo_lstm cannot read"
+            problem = f"{describe('observation', path, part)}, which {config.algo.name} cannot read"
             return Refusal(problem, f"Flatten it with {_flattening(config)}.")
     return None
 
@@ -134,7 +134,8 @@ def check_actions(config: Config, actions: Space) -> None:
     if kinds.isdisjoint(config.algo.actions):
         others = [other for other, schema in ALGOS.items() if not kinds.isdisjoint(schema.actions)]
         raise RequestError(f"algo={name} does not fit: {has}. Use algo={' or '.join(others)}.")
-    if config.algo.recurrent and isinstance(actions, spaces.MultiBinary):
+    is_contribs = config.algo.recurrent and not config.algo.uses_masks
+    if is_contribs and isinstance(actions, spaces.MultiBinary):
         raise RequestError(
             f"{has}, on which ppo_lstm fails. Use algo=ppo without policy=lstm, or give the env "
             f"MultiDiscrete({[2] * actions.shape[0]})."

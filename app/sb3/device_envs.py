@@ -98,6 +98,12 @@ class DeviceEnvs:
             final_observations=None if finals is None else normalizer.observations(finals),
         )
 
+    def action_masks(self) -> Tensor:
+        """Return the actions that are allowed next (envs, flags), as a copy."""
+        with OWN_SETTINGS.in_force():
+            masks = as_tensor(self._group.action_masks())
+        return masks.to(self._model.device, torch.bool, copy=True)
+
     def before_normalising(self, step: Step) -> tuple[Tree, Step]:
         """Return the observations before a step, and the step, as a replay buffer has them."""
         if self._vec_normalize is None or self._raw_step is None:

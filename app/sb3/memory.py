@@ -15,7 +15,7 @@ from torch.nn.modules import module as torch_module
 from ..devices.learner_setup import ACTIVATIONS
 from ..jit.guards import Guards, same_value
 from ..jit.patches import Name, first_patch, names_behind
-from ..learn.lstm import States, one_step, skipping_padding
+from ..learn.lstm import Rnn, States, one_step, skipping_padding
 from ..state.users_code import find_users_code, own_methods
 from ..trees import Array
 
@@ -47,13 +47,14 @@ class Batch(NamedTuple):
 class Memory:
     """Runs one policy's LSTMs, for as long as they and that method are stock."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Any, *, may_stand_in: bool = True) -> None:
         self._policy = policy
         self._names: list[Name] = names_behind(policy, [_METHOD])
-        for layer in self._layers():
-            names = names_behind(layer, ["forward"])
+        for module in (module for layer in self._layers() for module in layer.modules()):
+            names = names_behind(module, ["forward"])
             self._names += [name for name in names if name.owner != "Module"]  # which has none
-        self._is_stock = not first_patch(self._names) and all(self._which_are_plain())
+        is_stock = not first_patch(self._names) and all(self._which_are_plain())
+        self._stands_in = may_stand_in and is_stock
 
     def guard(self, guards: Guards) -> None:
         """Add what it rests on."""
@@ -66,7 +67,7 @@ class Memory:
     def standing_in(self, batch: Batch | None = None) -> Iterator[None]:
         """Answer the policy's calls within the block: for single steps, and for `batch`."""
         attributes = vars(self._policy)
-        if not self._is_stock or _METHOD in attributes:
+        if not self._stands_in or _METHOD in attributes:
             yield
             return
 
@@ -84,7 +85,7 @@ class Memory:
     def may_skip_padding(self) -> bool:
         """Say whether that pays, and nothing in the policy could tell. It takes a millisecond."""
         policy = self._policy
-        if not self._is_stock or policy.device.type != "cpu" or own_methods(policy):
+        if not self._stands_in or policy.device.type != "cpu" or own_methods(policy):
             return False
         if not all(type(each) is nn.LSTM and each.hidden_size >= _WIDE for each in self._layers()):
             return False
@@ -124,7 +125,11 @@ class Memory:
 
 def _is_plain(layer: nn.Module) -> bool:
     """Say whether one call over a sequence does what a call for each step would."""
-    if type(layer) is not nn.LSTM or any(_GLOBAL_HOOKS) or any(map(vars(layer).get, _HOOKS)):
+    if any(_GLOBAL_HOOKS) or any(map(vars(layer).get, _HOOKS)):
+        return False
+    if type(layer) is Rnn:
+        return all(map(_is_plain, layer.children()))
+    if type(layer) is not nn.LSTM and type(layer) is not nn.GRU:
         return False
     draws = layer.dropout and layer.num_layers > 1
     return not (draws or layer.bidirectional or layer.batch_first or layer.proj_size)

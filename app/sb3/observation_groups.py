@@ -17,12 +17,20 @@ from torch import nn
 from ..config.schema import PolicyConfig
 from ..errors import RequestError, suggest
 from ..jit.optimizer import GradientMask
+from ..learn.lstm import Rnn
 
 log = logging.getLogger(__name__)
 
 
 def restrict_observations(policy: Any, config: PolicyConfig, *, fresh: bool) -> None:
     """Apply `actor_obs` and `critic_obs`. A `fresh` layer is scaled for its fewer inputs."""
+    every = getattr(policy.observation_space, "spaces", ())
+    are_apart = set(config.actor_obs or every) != set(config.critic_obs or every)
+    if are_apart and getattr(policy, "shared_lstm", False):
+        raise RequestError(
+            "With policy.shared_lstm the critic sees only what the actor does, and "
+            "policy.actor_obs and policy.critic_obs differ. Give the critic an LSTM of its own."
+        )
     for role, keys in (("actor", config.actor_obs), ("critic", config.critic_obs)):
         if keys is None or set(keys) == set(getattr(policy.observation_space, "spaces", [None])):
             continue
@@ -30,22 +38,30 @@ def restrict_observations(policy: Any, config: PolicyConfig, *, fresh: bool) -> 
         if fresh:
             log.info("The %s sees only these observations: %s.", role, ", ".join(keys))
         for layer in _first_layers(policy, role):
-            mask = torch.ones(layer.in_features, device=layer.weight.device)
+            weight = _input_weight(layer)
+            inputs = weight.shape[1]
+            mask = torch.ones(inputs, device=weight.device)
             for key in columns.keys() - set(keys):
                 mask[columns[key]] = 0
-            seen = layer.in_features - sum(_width(c) for k, c in columns.items() if k not in keys)
-            scale = math.sqrt(layer.in_features / seen) if fresh else 1.0
-            layer.weight.data *= mask * scale
+            weight.data *= mask
+            if fresh and isinstance(layer, nn.Linear):  # an RNN's start does not depend on them
+                seen = inputs - sum(_width(c) for k, c in columns.items() if k not in keys)
+                weight.data *= math.sqrt(inputs / seen)
+                layer.bias.data *= math.sqrt(inputs / seen)
             if fresh:
-                layer.bias.data *= scale
-                layer.weight.register_hook(GradientMask(mask))  # type: ignore[no-untyped-call]
+                weight.register_hook(GradientMask(mask))
 
 
 def unseen_by_actor(policy: Any) -> list[str]:
     """Name the keys of the observations that a saved policy's actions do not depend on."""
     if not (columns := _columns(policy)) or not (layers := [*_first_layers(policy, "actor")]):
         return []
-    return [key for key, where in columns.items() if not layers[0].weight[:, where].any()]
+    weight = _input_weight(layers[0])
+    return [key for key, where in columns.items() if not weight[:, where].any()]
+
+
+def _input_weight(layer: nn.Module) -> Any:
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight_ih_l0
 
 
 def _width(columns: slice) -> int:
@@ -55,7 +71,7 @@ def _width(columns: slice) -> int:
 def _columns(policy: Any) -> dict[str, slice] | None:
     """Find where each key lies among the features, if those are only the keys side by side."""
     extractor = getattr(policy, "actor", policy).features_extractor
-    if type(extractor) is not CombinedExtractor or hasattr(policy, "lstm_actor"):
+    if type(extractor) is not CombinedExtractor:
         return None
     columns = {}
     start = 0
@@ -74,15 +90,31 @@ def _checked_columns(policy: Any, keys: Sequence[str], name: str) -> dict[str, s
             raise RequestError(
                 f"{name}: the observations have no {key}.{suggest(key, known)} {has}."
             )
-    if (columns := _columns(policy)) is None or not any(_first_layers(policy, "actor")):
+    columns = _columns(policy)
+    if columns is None or not all(any(_first_layers(policy, role)) for role in ("actor", "critic")):
         raise RequestError(
-            f"{name} needs an actor and a critic that are SB3's own MLPs, with no images, LSTM or "
-            "features extractor of yours. Select the keys in your own network instead."
+            f"{name} needs an actor and a critic that are SB3's own MLPs or LSTMs, with no images "
+            "or features extractor of yours. Select the keys in your own network instead."
         )
     return columns
 
 
-def _first_layers(policy: Any, role: str) -> Iterator[nn.Linear]:
+def _memory_of(policy: Any, role: str) -> nn.Module | None:
+    """Return what reads the features before the MLP does, in a recurrent policy."""
+    if not hasattr(policy, "lstm_actor"):
+        return None
+    layer: nn.Module = policy.lstm_actor
+    if role == "critic" and not policy.shared_lstm:
+        layer = policy.critic if policy.lstm_critic is None else policy.lstm_critic
+    return layer.core if isinstance(layer, Rnn) else layer
+
+
+def _first_layers(policy: Any, role: str) -> Iterator[nn.Module]:
+    if (memory := _memory_of(policy, role)) is not None:
+        is_known = type(memory) in (nn.Linear, nn.LSTM, nn.GRU)
+        if is_known and not getattr(memory, "bidirectional", False):
+            yield memory
+        return
     networks: list[Any] = []
     if hasattr(policy, "mlp_extractor"):
         hidden = ("policy_net", "value_net")[role == "critic"]

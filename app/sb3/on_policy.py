@@ -36,6 +36,8 @@ class OnPolicyEngine(Engine):
     # Whether callbacks' `values` are the last observations' at the end of a rollout.
     shows_last_values: ClassVar[bool] = True
 
+    has_stock_twin: ClassVar[bool] = True  # whether SB3 or sb3-contrib has the algorithm
+
     _with_entropy = False
     _samples: object = None  # the latest minibatch, if the buffer's own `get` gave it
 
@@ -89,11 +91,24 @@ class OnPolicyEngine(Engine):
         policy = self.model.policy
         self._find_stock_buffer()
         self._columns = (*COLUMNS, *self.policy_inputs)
-        acting = partial(_checked, jit.compiled(partial(act, policy, self.policy_inputs)))
+        acting = partial(_checked, self._compiled(partial(act, policy, self.policy_inputs)))
         self.act = jit.program(acting, self._acting, input_attributes=noise_of(policy))
         self.value = jit.program(partial(_values_of, policy), self._acting)
-        loss = jit.compiled(partial(type(self).loss, policy))
+        loss = self._compiled(partial(type(self).loss, policy))
         self._prepare_gradient_step(self._step_for(loss))
+
+    def _compiled(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        """Return a function that calls the policy, as the back end is to run it."""
+        return self.jit.compiled(function)
+
+    def _train_without_backend(self) -> None:
+        """Make an update that SB3 does not have, in plain torch and with torch's own optimiser."""
+        self._is_updating = True
+        try:
+            self._build()
+            self._train()
+        finally:
+            self._is_updating = False
 
     def _step_for(self, loss: Loss) -> GradientStep:
         return GradientStep(loss, self._optimizer_for(self.model.policy.optimizer), self._columns)

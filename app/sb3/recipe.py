@@ -11,7 +11,7 @@ from typing import Any, SupportsFloat
 import torch
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 
-from ..config.algorithms import Adaptive, Ppo
+from ..config.algorithms import Adaptive, WithRecipe
 from ..learn import ppo
 from ..learn.actor_critic import standardised
 from ..learn.steps import GradientStep, Loss
@@ -29,7 +29,7 @@ _ROUNDING = 1e-7  # the KL of a policy that has not changed yet, which says noth
 class RecipeEngine(PPOEngine):
     """PPO's update with those options. SB3 has none of them, so it also runs with no back end."""
 
-    def __init__(self, model: Any, settings: Ppo) -> None:
+    def __init__(self, model: Any, settings: WithRecipe) -> None:
         super().__init__(model)
         is_gaussian = type(model.policy.action_dist) is DiagGaussianDistribution
         self._settings = settings
@@ -41,12 +41,7 @@ class RecipeEngine(PPOEngine):
         self._whole: list[Tree] = []  # the rollout's columns, during an update
 
     def _train_on_sb3(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
-        self._is_updating = True
-        try:
-            self._build()
-            self._train()
-        finally:
-            self._is_updating = False
+        self._train_without_backend()
 
     def _step_for(self, loss: Loss) -> GradientStep:
         policy = self.model.policy
@@ -55,6 +50,8 @@ class RecipeEngine(PPOEngine):
             critic = [*policy.mlp_extractor.value_net.parameters(), *policy.value_net.parameters()]
             if not policy.share_features_extractor:
                 critic += policy.vf_features_extractor.parameters()
+            for layer in map(policy._modules.get, ("lstm_critic", "critic")):  # a recurrent one's
+                critic += () if layer is None else layer.parameters()
             of_critic = set(map(id, critic))
             groups = [[each for each in groups[0] if id(each) not in of_critic], critic]
         log_std = policy.log_std if self._has_linear_std else None

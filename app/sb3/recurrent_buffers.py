@@ -9,6 +9,7 @@ from sb3_contrib.common.recurrent import buffers as contrib
 from sb3_contrib.common.recurrent import type_aliases as samples
 from torch import Tensor
 
+from ..envs.wrappers import MASKS
 from ..jit.transfer import as_tensor, tensor_copy, to_host
 from ..learn.actor_critic import COLUMNS
 from ..learn.sequences import Sequences
@@ -17,7 +18,6 @@ from .buffers import MovableRollouts, is_on_device, rollout_of
 
 # In the order of `RNNStates`. Each is (steps, layers, envs, units) until it is flattened.
 STATE_COLUMNS = ("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf")
-MASKS = "action_masks"
 
 
 class MaskableRecurrentSamples(NamedTuple):

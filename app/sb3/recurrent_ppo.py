@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import sb3_contrib
 import torch
@@ -22,6 +22,7 @@ from . import recurrent_buffers
 from .algorithm import DeviceChecked, FastOnPolicy, engine_for
 from .device_path import leave_device_if_needed
 from .engine import noise_of
+from .lazy import Movable
 from .memory import Batch, Memory
 from .on_policy import has_minibatch_of_one
 from .ppo import PPOEngine
@@ -36,7 +37,7 @@ class RecurrentPPOEngine(PPOEngine):
     """PPO's update on padded sequences. Their shapes vary, so only acting is recorded."""
 
     buffer_classes = _BUFFERS
-    movable_buffers = (
+    movable_buffers: ClassVar[tuple[type[Movable], ...]] = (
         recurrent_buffers.RecurrentRolloutBuffer,
         recurrent_buffers.RecurrentDictRolloutBuffer,
     )
@@ -59,10 +60,14 @@ class RecurrentPPOEngine(PPOEngine):
             values: Tensor = self.model.policy.predict_values(observations, states, starts)
         return values
 
+    def _build(self) -> None:
+        self.memory = Memory(self.model.policy, may_stand_in=bool(self.backend))
+        super()._build()
+
     def _prepare(self) -> None:
         jit = self.jit
         policy = self.model.policy
-        memory = self.memory = Memory(policy)
+        memory = self.memory
         self._skips_padding = False
         self._find_stock_buffer()
         sample = jit.compiled(partial(_act, policy, self.policy_inputs))
@@ -96,9 +101,12 @@ class RecurrentPPOEngine(PPOEngine):
         self._skips_padding = not self._extras and self.memory.may_skip_padding()
 
     def _minibatches(self, size: int | None) -> Iterator[Sequence[Tree]]:
-        for drawn in self._draw(size):
-            self._samples = drawn.samples
-            yield [*drawn.samples, drawn.rows, drawn.lengths]
+        return map(self._as_batch, self._draw(size))
+
+    def _as_batch(self, drawn: Drawn) -> list[Tree]:
+        """Return its columns, for the gradient step that comes next."""
+        self._samples = drawn.samples
+        return [*drawn.samples, drawn.rows, drawn.lengths]
 
     def _draw(self, size: int | None, *, rotated: bool = True) -> Iterator[Drawn]:
         buffer = self.model.rollout_buffer
@@ -107,7 +115,7 @@ class RecurrentPPOEngine(PPOEngine):
             yield from self._sampler.epoch(size, rotated=rotated)
             return
         for samples in buffer.get(size):
-            if self.reach.anywhere and not self.support.has_stock_buffer:
+            if self.backend and self.reach.anywhere and not self.support.has_stock_buffer:
                 self._after_users_code()
             yield Drawn(samples, (samples.mask > 1e-8).nonzero().flatten(), None)
 

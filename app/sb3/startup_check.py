@@ -87,11 +87,15 @@ def disagreement(model: Any, backend: Backend) -> str:
     Return an empty string if they agree.
     """
     ours = _first_class(model, "berth.")
+    # Where SB3 has no such algorithm, the reference is its own with no back end.
+    has_twin = getattr(ours.fast_engine_class, "has_stock_twin", True)
 
     def trial(on: Backend | None) -> dict[str, Array]:
         with separate_rng(0, model.device), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the model itself has given them
-            twin = _twin(model, _first_class(ours, SB3))
+            twin = _twin(model, _first_class(ours, SB3) if has_twin else ours)
+            if not has_twin:
+                twin.fast_engine.start(None)
             if on:
                 stock = twin
                 twin = object.__new__(ours)  # its constructor would repeat the audit's warnings

@@ -102,7 +102,7 @@ class Support:
         why_not_flat = next(_network_reasons(parts, model.device, stock), None)
         why_not_flat = why_not_flat or next(_optimizer_reasons(parts, model.device), None)
         hooked = next(filter(_has_hooks, _modules(parts)), None)
-        is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in SB3
+        is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in (*SB3, "berth")
         makers: list[object] = [each for each in _modules(parts) if hasattr(each, "action_dist")]
         makers += _distributions(parts)
         is_dummy = type(model.env) is DummyVecEnv and model.env.keys == [None]

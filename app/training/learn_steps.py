@@ -19,10 +19,11 @@ from ..state.users_code import home_of, is_known
 log = logging.getLogger(__name__)
 
 _OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
-# sb3-contrib's off-policy algorithms only pass their arguments on to SB3's `learn`.
+# These of sb3-contrib's only pass their arguments on to SB3's `learn`, or repeat its loop.
 _STOCK_HOMES = (
     *("stable_baselines3.", "berth."),
     *("sb3_contrib.crossq.", "sb3_contrib.qrdqn.", "sb3_contrib.tqc."),
+    *("sb3_contrib.ppo_mask.", "sb3_contrib.ppo_recurrent."),
 )
 
 

@@ -15,6 +15,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from ..envs.batched import RESET_STEP
+from ..envs.wrappers import MASKS
 from ..errors import RequestError
 from ..sb3.lazy import stock_class_of
 
@@ -54,7 +55,8 @@ class ReplaceResetSteps(BaseCallback):
                 return  # there is nothing else
             drawn[again] = np.random.randint(buffer.size() * buffer.n_envs, size=again.sum())
         rows, real = tuple(found), np.divmod(drawn, buffer.n_envs)
-        for name in _REPLAY if replay else _ROLLOUT:
+        masks = [MASKS] if hasattr(buffer, MASKS) else []
+        for name in _REPLAY if replay else (*_ROLLOUT, *masks):
             column = getattr(buffer, name)
             for array in column.values() if isinstance(column, dict) else [column]:
                 array[rows] = array[real]

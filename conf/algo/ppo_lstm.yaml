@@ -20,3 +20,11 @@ use_sde: false
 sde_sample_freq: -1
 target_kl: null
 stats_window_size: 100
+
+# rsl_rl's recipe, which SB3 does not have. See docs/simulators.md. null: off.
+desired_kl: null # for learning_rate=adaptive_1e-3; null: 0.01
+pessimistic_value_clip: null
+clip_networks_apart: null
+linear_std: null
+shuffle_once: null
+random_episode_ages: null

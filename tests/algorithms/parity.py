@@ -28,6 +28,7 @@ SMALL = {
     "tqc": "policy.n_quantiles=7",
     "crossq": "algo.gradient_steps=2 algo.learning_rate=1e-4",
 }
+SMALL["maskable_ppo_lstm"] = SMALL["ppo_lstm"]
 OFF_POLICY = "algo.learning_starts=16 algo.batch_size=8 algo.buffer_size=30 algo.train_freq=2"
 CASES = [
     *(f"{algo} discrete" for algo in ("ppo", "a2c", "dqn")),

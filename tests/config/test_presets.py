@@ -20,7 +20,7 @@ def test_a_preset_is_found_by_itself_and_says_where_it_is_from():
 
 
 def test_the_catalogue_covers_every_algorithm_that_has_been_tuned():
-    assert {algo for algo, _ in catalogue()} == set(ALGOS) - {"maskable_ppo"}
+    assert {algo for algo, _ in catalogue()} == set(ALGOS) - {"maskable_ppo", "maskable_ppo_lstm"}
     assert {algo for algo, env in catalogue() if env == ATARI} == {
         *("a2c", "dqn", "ppo", "ppo_lstm", "qrdqn")
     }

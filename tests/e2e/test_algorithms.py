@@ -22,6 +22,7 @@ TASKS = {
     "ars": "policy=linear algo.n_delta=2 env.normalize=true algo.delta_std=lin_0.1",
     "ppo_lstm": f"{ON} policy.lstm_hidden_size=8 algo.n_epochs=2",
     "maskable_ppo": f"env=my_tasks:Doors-v0 {ON} algo.n_epochs=2",
+    "maskable_ppo_lstm": f"env=my_tasks:Doors-v0 {ON} algo.n_epochs=2 policy.lstm_hidden_size=8",
     "sac": f"env=my_tasks:Reach-v0 {OFF} algo.replay_buffer_class=HerReplayBuffer vecenv.n_envs=2",
 }
 

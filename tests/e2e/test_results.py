@@ -138,9 +138,9 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path, extractor, message
         graph_of(tmp_path, f"env=Pendulum-v1 policy.features_extractor_class=my_nets.{extractor}")
 
 
-def test_a_recurrent_policy_is_refused(berth):
+def test_a_recurrent_policy_is_exported_and_evaluated(berth):
     berth.train("policy=lstm", "policy.lstm_hidden_size=4")
-    assert "ppo_lstm" in berth("export", "run", code=2).stderr
+    assert "next_past_lstm_cell" in berth("export", "run").stdout
     assert evaluate(berth, "run")["mean_return"] == metrics(berth.out)[-1]["eval/mean_reward"]
 
 

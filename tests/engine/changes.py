@@ -23,6 +23,7 @@ _CASES = (
     *("sac box", "sac box64 algo.use_sde=true", "sac box algo.ent_coef=0.1 algo.gradient_steps=2"),
     *("td3 box", "td3 box algo.gradient_steps=3 algo.learning_rate=1e-4", "ddpg box64"),
     f"maskable_ppo multi_discrete {MASKED}",
+    f"maskable_ppo_lstm multi_discrete {MASKED}",
     *("ppo_lstm discrete", "ppo_lstm box policy.enable_critic_lstm=false"),
     *("tqc box", "qrdqn discrete", "crossq box"),
 )

@@ -36,8 +36,8 @@ def test_it_matches_sb3_with_and_without_graphs(case):
     for backend in (EAGER, GRAPHS):
         fast = trained(case, backend, CARD, watched=backend == EAGER)
         assert_alike(fast, stock)
-        # The last two make a tensor on the host, which no graph can hold.
-        parts = ("my_nets", "crossq", "full_std=false", "maskable")
+        # The last makes a tensor on the host, which no graph can hold.
+        parts = ("my_nets", "crossq", "full_std=false")
         stays_eager = any(part in case for part in parts)
         assert fast.fast_engine.backend == (EAGER if stays_eager else backend)
 

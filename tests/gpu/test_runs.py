@@ -38,7 +38,7 @@ def test_it_trains_on_the_card(berth, last, name):
     assert contexts.pop("eval worker", []) == ([last.uuid] if name == "batched" else [])
     assert list(contexts.values()) == [[last.uuid]] * (2 if name == "remote evaluator" else 1)
     assert plan["engine_changes"] == []
-    if name not in ("masks", "recurrent", "crossq"):
+    if name != "crossq":
         assert "as CUDA graphs" in plan["choices"]["backend"]["why"]
     assert any(row.get("train/n_updates") for row in metrics(berth.out))
     assert weights(berth.out)

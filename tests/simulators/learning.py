@@ -13,6 +13,7 @@ from tests.making import config, vec_env, wrap
 
 SMALL = {
     "ppo": "algo.n_steps=16 algo.batch_size=64 algo.n_epochs=2",
+    "maskable_ppo": "algo.n_steps=16 algo.batch_size=64 algo.n_epochs=2",
     "a2c": "algo.n_steps=16",
     "sac": "algo.learning_starts=0 algo.batch_size=16 algo.buffer_size=400 env.action_limit=1",
 }

@@ -383,3 +383,39 @@ class Promoting(IsaacLab):
     def promote(self, rows):
         self.reach *= 2
         self.grades[rows] = torch.where(rows > 0, self.grades[rows] + 1, self.grades[rows])
+
+
+class Lasting(IsaacLab):
+    """It also gives the last observations."""
+
+    def restart(self, done):
+        self.last = {key: part.clone() for key, part in self.observe().items()}
+        super().restart(done)
+
+    def step(self, actions):
+        *results, info = super().step(actions)
+        return *results, info | {"final_obs": self.last}
+
+
+class Gridded(Lasting):
+    """It moves in one of four directions, of which two are barred at each step."""
+
+    single_action_space = gym.spaces.Discrete(4)
+
+    def __init__(self, num_envs=8, **more):
+        super().__init__(num_envs, **more)
+        self.moves = torch.tensor([[1.0, 0], [0, 1], [-1, 0], [0, -1]], device=self.device)
+        self.allowed = torch.ones(num_envs, 4, dtype=torch.bool, device=self.device)
+        self.trespasses = torch.zeros((), device=self.device)
+
+    def restart(self, done):
+        super().restart(done)
+        turn = (self.rows + self.episode_length_buf)[:, None]
+        self.allowed.copy_((turn + torch.arange(4, device=self.device)) % 4 < 2)
+
+    def move(self, actions):
+        self.trespasses += (~self.allowed.gather(1, actions[:, None])).sum()
+        return super().move(self.moves[actions])
+
+    def action_masks(self):
+        return self.allowed[:, 1:] if self.fault == "masks" else self.allowed

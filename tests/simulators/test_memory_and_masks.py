@@ -1,0 +1,162 @@
+"""Recurrent policies and action masks on a batch of envs, and rsl_rl's recurrent settings."""
+
+import io
+
+import numpy as np
+import onnxruntime
+import pytest
+import sb3_contrib
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+
+from berth.config.rsl_rl import USUAL, preset_from
+from berth.errors import RequestError
+from berth.hydra_adapter import task_presets
+from berth.jit.program import Backend
+from berth.sb3.observation_groups import unseen_by_actor
+from tests.algorithms.parity import close, trained
+from tests.algorithms.test_recurrent import assert_remembers_alike
+from tests.making import config, exported, saved_run
+from tests.simulators.learning import Learner
+from tests.simulators.test_recipe import WHOLE
+
+pytestmark = pytest.mark.slow
+
+LSTM = "policy=lstm policy.lstm_hidden_size=6"
+RNNS = "policy=lstm policy.class=berth.sb3.rnn_policy.MultiInputRnnPolicy +policy.kwargs="
+GRU = RNNS + "{actor_rnn:{kind:gru,units:5,layers:2},critic_rnn:{kind:lstm,units:7,layers:1}}"
+ACTOR_ONLY = RNNS + "{actor_rnn:{kind:gru,units:5,layers:1},critic_rnn:null}"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        f"ppo Gymnasium {LSTM} env.normalize=true policy.n_lstm_layers=2",
+        f"ppo Lasting {GRU} {WHOLE}",
+        "maskable_ppo Gridded algo.batch_size=128",
+        f"maskable_ppo Gridded {LSTM}",
+    ],
+    ids=lambda case: case[:25],
+)
+def test_the_device_learns_what_the_host_does(case):
+    rollouts = 2 if "lstm" in case else 1  # an MLP's minibatches are shuffled by torch's generator
+    host = Learner(f"{case} engine=sb3", on_host=True).learn(rollouts)
+    learner = Learner(case)
+    device = learner.learn(rollouts)
+    assert (learner.data.value, learner.engine.changes) == ("tensors", [])
+    close(device.policy.parameters_to_vector(), host.policy.parameters_to_vector(), "weights")
+    assert device.logger.name_to_value == pytest.approx(host.logger.name_to_value, abs=1e-4)
+    if "Gridded" in case:
+        assert [model.env.get_attr("trespasses", 0) for model in (host, device)] == [[0], [0]]
+
+
+@pytest.mark.parametrize("memory", ["", LSTM])
+def test_a_callback_finds_masks_and_minibatches_as_on_the_host(memory):
+    class Reader(BaseCallback):
+        def _on_step(self):
+            self.masks = self.locals["action_masks"]
+            return True
+
+    readers = Reader(), Reader()
+    batches = []
+    for reader, on_host in zip(readers, (False, True), strict=True):
+        learner = Learner(f"maskable_ppo Gridded {memory}", callbacks=[reader], on_host=on_host)
+        [batch] = learner.collect().rollout_buffer.get()
+        batches.append(batch)
+    np.testing.assert_array_equal(*(reader.masks for reader in readers), strict=True)
+    assert type(batches[0]) is type(batches[1])
+    for name in ("action_masks", "returns"):
+        close(*(getattr(batch, name).sum(0) for batch in batches), name)
+
+
+def test_masks_of_another_shape_or_none_are_refused():
+    with pytest.raises(RequestError, match=r"shape \(8, 3\). Make it return \(8, 4\)"):
+        Learner("maskable_ppo Gridded env.kwargs.fault=masks").collect()
+    with pytest.raises(RequestError, match=r"needs an env with an action_masks\(\)"):
+        Learner("maskable_ppo isaac_lab")
+
+
+@pytest.mark.parametrize("memory", [LSTM, f"{LSTM} policy.enable_critic_lstm=false", ACTOR_ONLY])
+def test_no_privileged_observation_reaches_the_actor_or_its_memory(memory):
+    model = Learner(f"ppo isaac_lab {memory} {WHOLE}").learn(3)
+    model.save(archive := io.BytesIO())
+    policy = sb3_contrib.RecurrentPPO.load(archive, device="cpu").policy
+    assert unseen_by_actor(policy) == ["critic"]
+    results = []
+    for privileged in (1, -5):
+        seen = {"policy": np.float32([0.3, -0.2]), "critic": np.full(3, privileged, np.float32)}
+        actions, _ = policy.predict(seen, policy.predict(seen)[1], deterministic=True)
+        blank = torch.zeros(2, *policy.lstm_hidden_state_shape)
+        value = policy.predict_values(policy.obs_to_tensor(seen)[0], blank, torch.ones(1))
+        results.append((actions.tolist(), value.item()))
+    assert (results[0][0] == results[1][0], results[0][1] == results[1][1]) == (True, False)
+
+
+def test_one_lstm_cannot_keep_observations_apart():
+    with pytest.raises(RequestError, match="an LSTM of its own"):
+        Learner(f"ppo isaac_lab {LSTM} policy.shared_lstm=true policy.enable_critic_lstm=false")
+
+
+@pytest.mark.parametrize("more", ["", f"algo.shuffle_once=true env.kwargs.observe=dict {GRU}"])
+def test_the_recipe_gives_what_sb3_contribs_sampling_and_loop_do(more, monkeypatch):
+    monkeypatch.setattr(np.random, "randint", lambda *_: 0)  # where sb3-contrib's epochs begin
+    case = f"ppo box64 {WHOLE} {more or LSTM}"
+    fast = trained(case, Backend("tape"))
+    assert_remembers_alike(fast, trained(case, None))
+    assert fast.fast_engine.changes == []
+    assert fast.policy.optimizer.param_groups[0]["lr"] != 1e-3
+
+
+def task_with(actor, critic):
+    networks = {"actor": USUAL["actor"] | actor, "critic": USUAL["critic"] | critic}
+    return USUAL | networks
+
+
+def rnn(kind, units=9, layers=2):
+    sizes = {"rnn_hidden_dim": units, "rnn_num_layers": layers}
+    return {"class_name": "RNNModel", "rnn_type": kind, **sizes}
+
+
+@pytest.mark.parametrize(
+    ("actor", "critic", "expected"),
+    [
+        (rnn("lstm"), rnn("LSTM"), [("LSTM", 9, 2)] * 2),
+        (rnn("gru"), rnn("lstm", 4, 1), [("GRU", 9, 2), ("LSTM", 4, 1)]),
+        (rnn(None), {}, [("LSTM", 256, 1)]),
+    ],
+)
+def test_a_tasks_rnns_are_the_ones_that_are_built(actor, critic, expected, monkeypatch):
+    monkeypatch.setattr(task_presets, "USUAL", task_with(actor, critic))
+    config.cache_clear()
+    try:
+        model = Learner("ppo RslRl preset=rsl_rl").learn(1)
+    finally:
+        config.cache_clear()
+    rnns = [each for each in model.policy.modules() if isinstance(each, torch.nn.RNNBase)]
+    assert [(each.mode, each.hidden_size, each.num_layers) for each in rnns] == expected
+    assert unseen_by_actor(model.policy) == ["critic"]
+
+
+def test_another_kind_of_rnn_is_refused():
+    with pytest.raises(ValueError, match="its network is a mamba"):
+        preset_from(task_with(rnn("mamba"), {}))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        f"env=Pendulum-v1 vecenv=dummy env.frame_stack=2 {LSTM} policy.n_lstm_layers=2",
+        f"env=my_simulators:Gridded vecenv=native algo=maskable_ppo {LSTM}",
+        f"env=my_simulators:isaac_lab vecenv=native {GRU}",
+    ],
+    ids=["frames", "masks", "gru"],
+)
+def test_an_export_carries_the_memory(tmp_path, overrides):
+    saved_run(tmp_path, *overrides.split(), "vecenv.n_envs=2", "algo.n_steps=32", "algo.n_epochs=1")
+    graph, description = exported(tmp_path, vecenv="native" if "native" in overrides else "dummy")
+    session = onnxruntime.InferenceSession(graph)
+    assert [port.name for port in session.get_outputs()[-2:]] == [
+        "next_past_lstm_hidden",
+        "next_past_lstm_cell",
+    ]
+    assert ("action_masks" in description) == ("Gridded" in overrides)
