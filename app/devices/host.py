@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import math
 import os
@@ -28,6 +29,18 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2 and min(quota) > 0:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+@functools.cache
+def default_thread_counts() -> set[int]:
+    """Return the counts that torch may start with, by its build: one a core or one a CPU."""
+    siblings = set()
+    for number in affinity():
+        with contextlib.suppress(OSError):
+            topology = Path(f"/sys/devices/system/cpu/cpu{number}/topology")
+            siblings.add((topology / "thread_siblings_list").read_text())
+    counts = len(siblings), len(affinity()), psutil.cpu_count(logical=False), os.cpu_count()
+    return {count for count in counts if count}
 
 
 def usable_memory(root: Path = Path("/")) -> int:

@@ -12,7 +12,7 @@ from ..config.suites import is_task, known_policy
 from ..errors import RequestError
 
 SMALL = "a small on-policy MLP is faster on the CPU"
-# Layer widths from which a second thread, and for on-policy algorithms a GPU, start to pay.
+# Layer widths from which a second thread may pay, and for on-policy algorithms a GPU does.
 THREADED_WIDTH = 256
 GPU_WIDTH = 512
 _MANY = 256  # envs in one batch, from which a GPU pays too
@@ -40,7 +40,7 @@ class EngineChoice:
 
 @dataclass(frozen=True)
 class LearnerSetup:
-    """How the learner computes. What is None waits for the env's spaces."""
+    """How the learner computes. What is None waits for the env's spaces, or for the model."""
 
     policy: str | None
     on_gpu: bool | None
@@ -92,11 +92,10 @@ def gains_from_gpu(config: Config, policy: str | None) -> bool | None:
 
 
 def _useful_threads(config: Config, policy: str | None, cores: int) -> int | None:
-    """The count changes the last bits of results, so the vec-env has no say in it."""
-    beyond_mlp = _beyond_mlp(config, policy)
-    if beyond_mlp is None:
-        return None
-    return min(cores, 8 if beyond_mlp else 4 if _widest_layer(config) >= THREADED_WIDTH else 1)
+    """Return 1 where more cannot pay, or None where the built model must tell."""
+    is_stock_mlp = _beyond_mlp(config, policy) is False and not isinstance(config.algo, Custom)
+    is_small = is_stock_mlp and _widest_layer(config) < THREADED_WIDTH
+    return 1 if is_small or cores == 1 else None
 
 
 def _beyond_mlp(config: Config, policy: str | None) -> bool | None:

@@ -15,7 +15,7 @@ from .allocation import Request, allocate, request_one_device, take_leases
 from .gpu import Gpu, bare, matching
 from .inventory import Inventory, take_inventory
 from .leases import PLACED_VARIABLE, as_holder
-from .planner import THREADS, variables_for
+from .planner import THREADS, WAIT_POLICY, variables_for
 from .rendering import Rendering, find_rendering
 
 log = logging.getLogger(__name__)
@@ -137,7 +137,7 @@ def _variables(gpu: Gpu | None, inventory: Inventory) -> dict[str, str]:
     rendering = find_rendering(inventory, [gpu]) if inventory.gpus else Rendering()
     environ = inventory.environ
     variables = variables_for(gpu, 1, environ, rendering.variables(gpu, environ, ""))
-    return {name: value for name, value in variables.items() if name not in THREADS}
+    return {name: value for name, value in variables.items() if name not in (*THREADS, WAIT_POLICY)}
 
 
 def _torchs_gpu(inventory: Inventory) -> Gpu | None:

@@ -15,6 +15,7 @@ from .learner_setup import LearnerSetup, choose_setup, policy_in_advance
 from .rendering import Rendering
 
 THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+WAIT_POLICY = "OMP_WAIT_POLICY"
 # Evaluation plays its episodes side by side. The known suites are cheap enough for this many.
 _CHEAP_EVAL_ENVS = 10
 
@@ -130,6 +131,7 @@ def variables_for(
 ) -> dict[str, str]:
     """Return the mask that holds a process to `gpu`, and defaults that yield to the user's own."""
     defaults = dict.fromkeys(THREADS, str(_users_threads(environ) or threads))
+    defaults[WAIT_POLICY] = "passive"  # or idle threads spin against other jobs, and each other
     if gpu is None:
         defaults["JAX_PLATFORMS"] = "cpu"
     else:

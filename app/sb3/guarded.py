@@ -20,6 +20,7 @@ from ..jit.vectors import pack
 from .modes import TrainingModes
 from .reach import Reach
 from .support import Parts, StandIns, Support, guard_gradients, guard_networks, guard_update
+from .threads import fitting_threads
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,8 @@ class GuardedEngine:
         """Mark a block in which the caller does not touch the model, as within `learn`."""
         self._is_learning = True
         try:
-            yield
+            with fitting_threads(self.model):
+                yield
         finally:
             was_shown = self.reach.anywhere
             self.reach = Reach()

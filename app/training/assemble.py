@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -29,12 +30,14 @@ from ..sb3.compatibility import choose_policy
 from ..sb3.custom import described
 from ..sb3.observation_groups import restrict_observations
 from ..sb3.startup_check import fall_back_until_right
+from ..sb3.threads import useful_threads
 from ..sb3.warm_start import WarmStart
 from ..snapshots.warm_start import copy_warm_start
 from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb
-from .checkpointer import Checkpointer
+from .checkpointer import Checkpointer, Stateful
 from .context import RunContext
+from .exactness import BuildThreads
 from .health import check_buffer_fits, check_built_buffers_fit
 from .logger import tracking
 from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, RemoteEvaluator
@@ -78,12 +81,15 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         elif plan.eval_envs:
             with suggesting_sharing(simulates):
                 evaluator = LocalEvaluator(config, run.eval_pool())
-        sources = [run.pool.observe, *([evaluator.observe] if evaluator else [])]
-        placement = PlacementMonitor(plan, setup, run.inventory.gpus, sources, folder)
 
         engine = setup.engine
         backend = Backend(engine.backend, engine.graphs) if engine.backend else None
+        build_threads = BuildThreads(setup, run.checkpoint)
+        torch.set_num_threads(build_threads.count)
         model = build_model(config, envs, policy, device, backend)
+        setup = _with_threads(setup, model, plan.allocation.cores)
+        sources = [run.pool.observe, *([evaluator.observe] if evaluator else [])]
+        placement = PlacementMonitor(plan, setup, run.inventory.gpus, sources, folder)
         if start and not run.checkpoint:
             start.load_into(model)
             restrict_observations(model.policy, config.policy, fresh=False)
@@ -109,7 +115,8 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         evaluation = PeriodicEvaluation(
             config.eval, folder, tracker, evaluator, interface, has_budget
         )
-        checkpointer = Checkpointer(run, setup, model, interface, callbacks, [evaluation, metrics])
+        others: list[Stateful] = [evaluation, metrics, build_threads]
+        checkpointer = Checkpointer(run, setup, model, interface, callbacks, others)
         parts = tracker, evaluation, checkpointer, placement, Simulation(config, model, run.pool)
         yield Trainer(run, model, callbacks, *parts)
 
@@ -146,6 +153,16 @@ def _set_up_learner(config: Config, run: RunContext, policy: str) -> tuple[Learn
         log.warning("%s", error)
     setup = settle(config, run.plan, policy, gpu_computes=False)
     return setup, set_up_torch(run.plan.learner, setup)
+
+
+def _with_threads(setup: LearnerSetup, model: BaseAlgorithm, cores: int) -> LearnerSetup:
+    """Give torch the learner's threads. Where the config could not tell, the model does."""
+    threads = setup.threads
+    if threads is None:
+        threads = useful_threads(model, cores)
+        log.info("The learner takes %s thread(s), for the size of its layers and batches.", threads)
+    torch.set_num_threads(threads)
+    return replace(setup, threads=threads)
 
 
 def _check_engine(

@@ -54,6 +54,24 @@ class EnvStates:
         self._pool.each("restore", state["envs"])
 
 
+class BuildThreads:
+    """The threads with which the model is made, on which the last bits of its first weights depend.
+
+    A checkpoint leaves out the networks that training never changes, so a resume makes them alike.
+    """
+
+    def __init__(self, setup: LearnerSetup, checkpoint: State | None) -> None:
+        self.count: int = setup.threads or 1
+        if checkpoint:
+            self.count = checkpoint.get("build_threads", self.count)
+
+    def state_dict(self) -> State:
+        return {"build_threads": self.count}
+
+    def load_state_dict(self, state: State) -> None:
+        """The model has been made by now."""
+
+
 class Exactness:
     """Compares a restored run with its checkpoint, and says whether the resume is exact."""
 

@@ -123,6 +123,7 @@ def test_extra_variables_have_defaults_and_the_users_values_are_kept():
     defaults = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "OMP_NUM_THREADS": "1",
+        "OMP_WAIT_POLICY": "passive",
         "MUJOCO_GL": "egl",
         "MUJOCO_EGL_DEVICE_ID": "2",
     }

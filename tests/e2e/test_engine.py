@@ -50,9 +50,8 @@ def test_when_torch_cannot_use_the_card_auto_trains_as_it_would_on_the_cpu(berth
     task = ("algo=sac", "env=Pendulum-v1", "total_timesteps=110", "eval.every=0")
     assert "no kernel image" in berth(*task, "hydra.run.dir=run").stderr
     [learner] = berth.read("plan.json")["processes"]
-    [on_cpu] = berth.plan(*task, "device=cpu")["processes"]
     assert (learner["planned"]["device"], choices(berth)["backend"]) == ("cpu", "tape")
-    assert learner["observed"]["threads"] == on_cpu["planned"]["threads"]
+    assert learner["observed"]["threads"] == learner["planned"]["threads"] == 1
 
 
 def test_an_engine_that_disagrees_with_sb3_is_replaced_by_it(berth):
