@@ -32,10 +32,14 @@ test-gpu: $(VENV)/.dev
 verify-gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.verify_gpu $(ARGS)
 
-# SB3's own suite, on Berth's classes. It fetches the suite, and what only that needs.
+# SB3's and sb3-contrib's own suites, on Berth's classes. It fetches them, and what only they need.
+SUITES ?= stable-baselines3 sb3-contrib
 test-sb3: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt pandas
-	$(BIN)/python -m tests.sb3_suite --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	status=0; for suite in $(SUITES); do \
+		$(BIN)/python -m tests.sb3_suite $$suite --numprocesses auto --maxprocesses 8 \
+			--dist worksteal $(ARGS) || status=1; \
+	done; exit $$status
 
 # The simulators pin what they need, so each entry of SIMULATORS has a venv of its own.
 SIMULATORS ?= mujoco maniskill genesis

@@ -1,7 +1,8 @@
-"""Run SB3's own test suite, with Berth's six algorithms and SubprocVecEnv in place of its own.
+"""Run SB3's or sb3-contrib's own test suite, with Berth's classes in place of theirs.
 
-The suite comes from SB3's source distribution, which is fetched into the virtual environment.
-Arguments go to pytest. This file is also the pytest plugin that swaps the classes.
+The first argument names the distribution, and the rest go to pytest. The suite comes from the
+source distribution, which is fetched into the virtual environment. This file is also the pytest
+plugin that swaps the classes.
 """
 
 import importlib.metadata
@@ -15,41 +16,53 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-ALGORITHMS = ("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3")
+# By distribution: the classes that are swapped, each with the subpackage that also exports it.
+ALGORITHMS = {
+    "stable-baselines3": {n: n.lower() for n in ("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3")},
+    "sb3-contrib": {
+        "CrossQ": "crossq",
+        "MaskablePPO": "ppo_mask",
+        "QRDQN": "qrdqn",
+        "RecurrentPPO": "ppo_recurrent",
+        "TQC": "tqc",
+    },
+}
+WHICH = "SB3_SUITE"  # the variable that tells the plugin the distribution
+
+
+def package_of(distribution):
+    return distribution.replace("-", "_")
 
 
 def pytest_configure():
-    import stable_baselines3
-
     import berth
 
-    ours = {name: getattr(berth, name) for name in (*ALGORITHMS, "SubprocVecEnv")}
-    homes = [stable_baselines3, *(getattr(stable_baselines3, n.lower()) for n in ALGORITHMS)]
-    homes += [
-        importlib.import_module(f"stable_baselines3.common.{n}") for n in ("vec_env", "env_util")
-    ]
-    for home in homes:
+    algorithms = ALGORITHMS[os.environ[WHICH]]
+    package = package_of(os.environ[WHICH])
+    ours = {name: getattr(berth, name) for name in (*algorithms, "SubprocVecEnv")}
+    homes = [package, *(f"{package}.{home}" for home in algorithms.values())]
+    homes += [f"stable_baselines3.common.{home}" for home in ("vec_env", "env_util")]
+    for home in map(importlib.import_module, homes):
         vars(home).update({name: kind for name, kind in ours.items() if name in vars(home)})
 
 
 def pytest_collection_modifyitems(items):
     """The manual lists the tests that cannot pass. On another machine, some of them may."""
-    listed = re.findall(
-        r"(?m)^\| `(test_\w+\.py::.+?)` \| (.+) \|$", (ROOT / "docs/python.md").read_text()
-    )
+    row = rf"(?m)^\| {os.environ[WHICH]} \| `(test_\w+\.py::.+?)` \| (.+) \|$"
+    listed = re.findall(row, (ROOT / "docs/python.md").read_text())
     for item in items:
         for name, reason in listed:
             if re.match(rf"tests/{re.escape(name)}(\[|$)", item.nodeid):
                 item.add_marker(pytest.mark.xfail(reason=reason))
 
 
-def fetched():
-    version = importlib.metadata.version("stable-baselines3")
+def fetched(distribution):
+    version = importlib.metadata.version(distribution)
     cache = Path(sys.prefix, "sb3-suite")
-    source = cache / f"stable_baselines3-{version}"
+    source = cache / f"{package_of(distribution)}-{version}"
     if not source.exists():
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", cache]
-        only_source = ["--no-binary", "stable-baselines3", f"stable-baselines3=={version}"]
+        only_source = ["--no-binary", distribution, f"{distribution}=={version}"]
         subprocess.run([*pip, *only_source], check=True)
         with tarfile.open(f"{source}.tar.gz") as archive:
             # Not the package itself: the installed one is what is tested.
@@ -59,12 +72,16 @@ def fetched():
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in ALGORITHMS:
+        sys.exit(f"Name the suite first: {' or '.join(ALGORITHMS)}.")
+    distribution, *arguments = sys.argv[1:]
     here = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
     plugin = ["-p", "sb3_suite", "-p", "no:cacheprovider", "-m", "not expensive"]
     variables = os.environ | {
+        WHICH: distribution,
         "PYTHONPATH": here,
         "OMP_NUM_THREADS": "1",
         "SDL_VIDEODRIVER": "dummy",
     }
-    command = [sys.executable, "-m", "pytest", *plugin, *sys.argv[1:]]
-    sys.exit(subprocess.run(command, cwd=fetched(), env=variables).returncode)
+    command = [sys.executable, "-m", "pytest", *plugin, *arguments]
+    sys.exit(subprocess.run(command, cwd=fetched(distribution), env=variables).returncode)
