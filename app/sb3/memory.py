@@ -109,7 +109,9 @@ class Memory:
         count = states[0].shape[1]
         is_one_step = features.shape == (count, lstm.input_size) and starts.shape == (count,)
         is_batch = batch is not None and batch.has(starts)
-        if lstm not in self._layers() or not (is_one_step or is_batch):
+        # While torch exports a policy, it has proxies for the modules, which share their dicts.
+        is_known = any(vars(lstm) is vars(layer) for layer in self._layers())
+        if not (is_known and (is_one_step or is_batch)):
             stock = getattr(type(self._policy), _METHOD)
             return stock(features, states, starts, lstm)  # type: ignore[no-any-return]
         kept = 1 - starts.reshape(count, -1)[:, :1]

@@ -4,7 +4,7 @@ import my_simulators
 import pytest
 
 from berth.jit.program import Backend
-from tests.simulators.learning import Learner
+from tests.simulators.learning import GRU, LSTM, Learner
 from tests.simulators.test_recipe import WHOLE
 
 BACKENDS = [Backend("eager"), Backend("eager", cuda_graphs=True)]
@@ -18,6 +18,10 @@ BACKENDS = [Backend("eager"), Backend("eager", cuda_graphs=True)]
         "ppo ManiSkill env.kwargs.fault=hasty env.info_keys=[distance]",
         f"ppo isaac_lab {WHOLE}",
         "ppo RslRl",
+        f"ppo Gymnasium {LSTM}",
+        f"ppo isaac_lab {GRU} {WHOLE}",
+        "maskable_ppo Gridded",
+        f"maskable_ppo Gridded {LSTM}",
         "sac isaac_lab",
         "tqc isaac_lab",
         "td3 ManiSkill env.kwargs.fault=hasty algo.action_noise.std=0.1",
@@ -34,7 +38,7 @@ def test_a_step_neither_copies_nor_waits(case, backend, simulated):
             return True
 
     learner = Learner(f"{case} env.normalize=true", backend, callbacks=[Counter()], device="cuda:0")
-    rollouts = 1 if case.startswith("ppo") else 16
+    rollouts = 1 if "ppo" in case else 16
     before = learner.learn(rollouts).policy.parameters_to_vector()
     between_steps.clear()
     after = learner.learn(rollouts).policy.parameters_to_vector()

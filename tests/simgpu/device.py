@@ -182,6 +182,14 @@ def _lstm_cell(from_input, from_hidden, cell, *biases):
     return show.sigmoid() * cell.tanh(), cell, gates
 
 
+def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None):
+    from_input = from_input if input_bias is None else from_input + input_bias
+    from_hidden = from_hidden if hidden_bias is None else from_hidden + hidden_bias
+    (*gates, new), (*more, remembered) = from_input.chunk(3, 1), from_hidden.chunk(3, 1)
+    reset, keep = ((one + other).sigmoid() for one, other in zip(gates, more, strict=True))
+    return keep * hidden + (1 - keep) * (new + reset * remembered).tanh(), from_input
+
+
 class Graph:
     """Stands in for `torch.cuda.CUDAGraph`: the same operators again, on the same memory."""
 
@@ -231,4 +239,5 @@ _register()
 # Without this, `module.to` makes new parameters, and an optimiser made earlier keeps the old ones.
 _library.impl("_has_compatible_shallow_copy_type", lambda *_: True, "PrivateUse1")
 _library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")  # it has no CPU kernel
+_library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
 torch.UntypedStorage.clone = _clone

@@ -17,6 +17,9 @@ SMALL = {
     "a2c": "algo.n_steps=16",
     "sac": "algo.learning_starts=0 algo.batch_size=16 algo.buffer_size=400 env.action_limit=1",
 }
+LSTM = "policy=lstm policy.lstm_hidden_size=6"
+RNNS = "policy=lstm policy.class=berth.sb3.rnn_policy.MultiInputRnnPolicy +policy.kwargs="
+GRU = RNNS + "{actor_rnn:{kind:gru,units:5,layers:2},critic_rnn:{kind:lstm,units:7,layers:1}}"
 
 
 class Learner:

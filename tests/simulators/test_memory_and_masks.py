@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-import onnxruntime
 import pytest
 import sb3_contrib
 import torch
@@ -14,17 +13,15 @@ from berth.errors import RequestError
 from berth.hydra_adapter import task_presets
 from berth.jit.program import Backend
 from berth.sb3.observation_groups import unseen_by_actor
+from berth.trees import tree_map
 from tests.algorithms.parity import close, trained
 from tests.algorithms.test_recurrent import assert_remembers_alike
 from tests.making import config, exported, saved_run
-from tests.simulators.learning import Learner
+from tests.simulators.learning import GRU, LSTM, RNNS, Learner
 from tests.simulators.test_recipe import WHOLE
 
 pytestmark = pytest.mark.slow
 
-LSTM = "policy=lstm policy.lstm_hidden_size=6"
-RNNS = "policy=lstm policy.class=berth.sb3.rnn_policy.MultiInputRnnPolicy +policy.kwargs="
-GRU = RNNS + "{actor_rnn:{kind:gru,units:5,layers:2},critic_rnn:{kind:lstm,units:7,layers:1}}"
 ACTOR_ONLY = RNNS + "{actor_rnn:{kind:gru,units:5,layers:1},critic_rnn:null}"
 
 
@@ -152,11 +149,19 @@ def test_another_kind_of_rnn_is_refused():
     ids=["frames", "masks", "gru"],
 )
 def test_an_export_carries_the_memory(tmp_path, overrides):
-    saved_run(tmp_path, *overrides.split(), "vecenv.n_envs=2", "algo.n_steps=32", "algo.n_epochs=1")
+    small = "vecenv.n_envs=2", "algo.n_steps=32", "algo.n_epochs=1"
+    policy = saved_run(tmp_path, *overrides.split(), *small).policy
     graph, description = exported(tmp_path, vecenv="native" if "native" in overrides else "dummy")
-    session = onnxruntime.InferenceSession(graph)
-    assert [port.name for port in session.get_outputs()[-2:]] == [
-        "next_past_lstm_hidden",
-        "next_past_lstm_cell",
-    ]
+    session = pytest.importorskip("onnxruntime").InferenceSession(graph)
     assert ("action_masks" in description) == ("Gridded" in overrides)
+    inputs = {
+        port.name: np.ones((3, *port.shape[1:]), bool if "bool" in port.type else np.float32)
+        for port in session.get_inputs()
+    }
+    states = np.random.default_rng(0).random((2, *inputs["past_lstm_cell"].shape), np.float32)
+    inputs["past_lstm_hidden"], inputs["past_lstm_cell"] = states
+    found = session.run(["next_past_lstm_hidden", "next_past_lstm_cell"], inputs)
+    space = policy.observation_space
+    ones = tree_map(lambda part: np.ones((3, *part.shape)), getattr(space, "spaces", space))
+    _, expected = policy.predict(ones, tuple(states.swapaxes(1, 2)))
+    close(np.array(found), np.array(expected).swapaxes(1, 2), "the next states")
