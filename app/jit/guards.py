@@ -53,9 +53,9 @@ class Guards:
         self._unguarded: set[tuple[int, str]] = set()  # by the id of an object's dict
         self._copied: dict[int, object] = {}  # the containers that are compared with a copy
         self._known: set[tuple[int, object]] = set()
-        # For each entry: where it is, its value, and its label. Tensors cannot be compared by `==`.
+        # For each entry: where it is, its value, and its label. Some must be the very object.
         self._values = _Entries()
-        self._tensor_values = _Entries()
+        self._identities = _Entries()
         self._rare_values = _Entries()
         self._latest_hook = RemovableHandle.next_id
         self._sized: list[Collection[object]] = []
@@ -73,8 +73,8 @@ class Guards:
         try:
             if [*map(len, self._sized)] != self._sizes and (change := self._resized()):
                 return change
-            if not (self._values.are_equal() and self._tensor_values.are_same()):
-                return self._values.first_change() or self._tensor_values.first_change()
+            if not (self._values.are_equal() and self._identities.are_same()):
+                return self._values.first_change() or self._identities.first_replaced()
             if not self._orders.are_in_order():
                 return "some modules were put in another order"
             if [*map(type, self._objects)] != self._classes:
@@ -103,7 +103,26 @@ class Guards:
                 self._values.add(namespace, name, namespace[name], f"{owner}.{name}")
         else:
             self._absent[id(namespace)].add(name)
-            self._watch_size(namespace, owner, self._absent[id(namespace)])
+            self.watch_size(namespace, owner, self._absent[id(namespace)])
+
+    def watch_exactly(self, holder: object, key: object, label: str) -> None:
+        """Guard an entry of a dict or a list. Only an equal number or text may take its place."""
+        if self._is_new(holder, (key, "exactly")):
+            value = getitem(holder, key)  # type: ignore[call-overload]
+            entries = self._values if type(value) in (float, int, str) else self._identities
+            entries.add(holder, key, value, label)
+
+    def watch_class(self, thing: object) -> None:
+        """Guard which class an object has."""
+        if self._is_new(thing, "class"):
+            self._objects.append(thing)
+            self._classes.append(type(thing))
+
+    def watch_code(self, function: FunctionType) -> None:
+        """Guard a function's code and defaults."""
+        if self._is_new(function, "code"):
+            self._functions.append(function)
+            self._codes.append(_code_and_defaults(function))
 
     def watch_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Guard the tensors' memory, shapes, dtypes and `requires_grad`."""
@@ -123,7 +142,9 @@ class Guards:
         if self._is_new(torch, "modes"):
             self.require(same_value(_count_modes), "torch was put in another mode")
         self._unguarded.update((id(vars(owner)), name) for owner, name in unguarded)
-        waiting: list[object] = [root for root in roots if root in trace.modules]
+        waiting = [
+            root for root in roots if not isinstance(root, nn.Module) or root in trace.modules
+        ]
         for code, namespace in trace.functions.items():
             if package_of(namespace["__name__"]) != "berth":
                 waiting += self._watch_globals(namespace, set(code.co_names), trace)
@@ -155,9 +176,8 @@ class Guards:
         if isinstance(thing, classmethod | staticmethod):
             return [thing.__func__]
         if isinstance(thing, FunctionType):
-            if thing.__code__ in trace.functions and self._is_new(thing, "code"):
-                self._functions.append(thing)
-                self._codes.append(_code_and_defaults(thing))
+            if thing.__code__ in trace.functions:
+                self.watch_code(thing)
             return ()
         if isinstance(thing, type):
             if not is_mutable_class(thing):
@@ -165,17 +185,16 @@ class Guards:
             return [*thing.__bases__, *self._watch_attributes(thing, names, trace)]
         if isinstance(thing, Tensor):
             return [type(thing)]
-        if package_of(type(thing).__module__) == "berth" or not hasattr(thing, "__dict__"):
+        is_ours = package_of(type(thing).__module__) == "berth" and not isinstance(thing, nn.Module)
+        if is_ours or not hasattr(thing, "__dict__"):
             return ()
-        if self._is_new(thing, "class"):
-            self._objects.append(thing)
-            self._classes.append(type(thing))
+        self.watch_class(thing)
         return [type(thing), *self._watch_attributes(thing, names, trace)]
 
     def _watch_attributes(self, owner: object, names: set[str], trace: Trace) -> list[object]:
         namespace = dict_of(owner)
         label = (owner if isinstance(owner, type) else type(owner)).__name__
-        self._watch_size(namespace, label, self._names)
+        self.watch_size(namespace, label, self._names)
         found = []
         for name in names & namespace.keys() - _NOT_READ:
             if (id(namespace), name) not in self._unguarded and not trace.leaves_out(
@@ -188,7 +207,7 @@ class Guards:
     def _watch_container(self, held: Container, names: set[str], trace: Trace) -> list[object]:
         entries = list(held.items() if isinstance(held, dict) else enumerate(held))
         if not isinstance(held, tuple) and id(held) not in self._copied:
-            self._watch_size(held, "a list of parameters", None)
+            self.watch_size(held, "a list of parameters", None)
             for key, _ in entries:
                 self._watch_value(held, key, f"the parameter {key}")
         return [
@@ -202,7 +221,7 @@ class Guards:
             return
         value = getitem(holder, key)  # type: ignore[call-overload]
         if isinstance(value, Tensor | np.ndarray):
-            self._tensor_values.add(holder, key, value, label)
+            self._identities.add(holder, key, value, label)
             return
         if isinstance(value, dict | list | set) and not _holds_arrays(value):
             self._copied[id(value)] = value
@@ -214,8 +233,8 @@ class Guards:
                 return
         self._values.add(holder, key, value, label)
 
-    def _watch_size(self, held: Collection[object], label: str, names: set[str] | None) -> None:
-        """`names` are the keys that matter, or None for a container."""
+    def watch_size(self, held: Collection[object], label: str, names: set[str] | None) -> None:
+        """Notice new keys. `names` are those that matter, or None for a container, where all do."""
         if self._is_new(held, (len, id(names))):
             keys = frozenset(() if names is None else map(str, held))
             self._sized.append(held)
@@ -266,6 +285,11 @@ class _Entries:
 
     def are_same(self) -> bool:
         return all(map(is_, map(getitem, self._holders, self._keys), self._kept))  # type: ignore[arg-type]
+
+    def first_replaced(self) -> str | None:
+        now = map(getitem, self._holders, self._keys)  # type: ignore[arg-type]
+        rows = zip(now, self._kept, self._labels, strict=True)
+        return next((f"{label} was changed" for new, old, label in rows if new is not old), None)
 
     def first_change(self) -> str | None:
         rows = zip(self._holders, self._keys, self._kept, self._labels, strict=True)

@@ -3,8 +3,9 @@
 They are only for speed: any other operation is replayed by torch itself.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import torch
@@ -34,15 +35,42 @@ def lower_to_numpy(operation: Operation) -> list[Instruction] | None:
         pairs = zip(*map(_to_numpy, operation.args), strict=True)
         return [instruction for pair in pairs for instruction in _copy(*pair)]
     out = operation.result
-    tensors = operation.tensors()
-    rule = _RULES.get(name)
-    plain = name in _ANY_TYPE or all(t.dtype in (torch.float32, torch.bool) for t in tensors)
-    thin = name in _PRODUCTS and 1 in out.shape[-2:]  # too little work to share
-    small = name in _ANY_SIZE or thin or all(t.numel() <= _LARGE for t in tensors)
-    if not (rule and plain and small and isinstance(out, Tensor)):
+    if name not in _RULES or not isinstance(out, Tensor) or not _suits_numpy(operation):
         return None
     options = {k: v for k, v in operation.kwargs.items() if k not in _PLACEMENT}
-    return rule(out.numpy(), *map(_to_numpy, operation.args), **options)
+    arguments = out.numpy(), *map(_to_numpy, operation.args)
+    try:
+        _signature(name).bind(*arguments, **options)
+    except TypeError:  # it is another overload
+        return None
+    return _RULES[name](*arguments, **options)
+
+
+@cache
+def _signature(name: str) -> inspect.Signature:
+    return inspect.signature(_RULES[name])
+
+
+def _suits_numpy(operation: Operation) -> bool:
+    name = operation.name
+    tensors = operation.tensors()
+    kinds = {tensor.dtype for tensor in tensors}
+    if name in _ANY_TYPE:
+        is_plain = kinds <= _NUMPYS_TYPES
+    elif name == "eq":  # a number becomes a float32, which holds only small integers
+        number = operation.args[1]
+        is_exact = isinstance(number, Tensor) or (isinstance(number, int) and abs(number) < 2**24)
+        is_plain = kinds <= {torch.float32, torch.bool} or (is_exact and kinds <= _INDICES)
+    elif name in _OF_BOOLEANS:
+        is_plain = kinds <= {torch.float32, torch.bool}
+    else:
+        is_plain = all(tensor.dtype == torch.float32 for tensor in operation.inputs())
+        is_plain = is_plain and kinds <= {torch.float32, torch.bool}
+    if name in _PRODUCTS and operation.writes:
+        return False
+    is_thin = name in _PRODUCTS and 1 in operation.result.shape[-2:]  # too little work to share
+    is_small = name in _ANY_SIZE or is_thin or all(t.numel() <= _LARGE for t in tensors)
+    return is_plain and is_small and all(tensor.numel() for tensor in tensors)
 
 
 def _to_numpy(value: Tree) -> Tree:
@@ -59,7 +87,8 @@ def _call(function: Callable[..., object], *arguments: object) -> Instruction:
 
 def _elementwise(function: np.ufunc) -> Rule:
     def rule(out: Array, *inputs: Operand, **options: object) -> list[Instruction] | None:
-        return None if options else _ufunc(function, out, *inputs)
+        is_plain = len(inputs) == function.nin and not options
+        return _ufunc(function, out, *inputs) if is_plain else None
 
     return rule
 
@@ -95,6 +124,8 @@ def _linear(
 
 
 def _product(out: Array, a: Array, b: Array) -> list[Instruction]:
+    if out.ndim == 3 and len(out) > _SHORT:
+        return [partial(torch.bmm, *map(torch.from_numpy, (a, b)), out=torch.from_numpy(out))]
     if out.ndim == 3:
         return [
             instruction for parts in zip(out, a, b, strict=True) for instruction in _product(*parts)
@@ -184,14 +215,15 @@ def _tanh_backward(out: Array, grad: Array, y: Array) -> list[Instruction] | Non
 
 
 def _join(out: Array, parts: Sequence[Array], dim: int = 0) -> list[Instruction]:
-    parts = [part for part in parts if part.size]
     places = np.split(out, np.cumsum([part.shape[dim] for part in parts[:-1]], dtype=int), dim)
     return [
         instruction for pair in zip(places, parts, strict=False) for instruction in _copy(*pair)
     ]
 
 
-def _multiply(out: Array, a: Operand, b: Operand) -> list[Instruction]:
+def _multiply(out: Array, a: Operand, b: Operand) -> list[Instruction] | None:
+    if out.dtype == bool and not isinstance(b, np.ndarray):
+        return None
     instructions = _ufunc(np.multiply, out, a, b)
     in_place = isinstance(a, np.ndarray) and a.__array_interface__ == out.__array_interface__
     if in_place and out.size > _MEDIUM and isinstance(b, np.ndarray) and not b.ndim:
@@ -242,9 +274,6 @@ def _softmax(out: Array, x: Array, dim: int, _: bool) -> list[Instruction] | Non
     if not _is_short_row(x, dim) or not out.flags.c_contiguous:
         return None
     column = np.empty((len(x), 1), np.float32)
-    if len(x) < _MANY_ROWS:
-        total = _across(np.logaddexp, column, x)
-        return [*total, *_ufunc(np.subtract, out, x, column), _call(np.exp, out, out)]
     return [
         *_across(np.maximum, column, x),
         *_ufunc(np.subtract, out, x, column),
@@ -394,7 +423,10 @@ _RULES: dict[str, Rule] = {
     "copy": lambda out, _, source: _copy(out, source),
 }
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
-_ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "eq", "gather", "scatter_add")
+_ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "gather", "scatter_add")
+_OF_BOOLEANS = ("cat", "logical_and", "mul", "stack", "where")
+_INDICES = {torch.int64, torch.bool}
+_NUMPYS_TYPES = {torch.float32, torch.float64, torch.int32, torch.uint8, *_INDICES}
 _ANY_SIZE = ("sum", "mean", "linalg_vector_norm", "mul", "tanh", "relu")
 # Options that the output's memory has settled already.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")

@@ -177,6 +177,7 @@ class FlatOptimizer:
         Its gradient by the parameters of `also` is added to theirs, as `backward` would.
         """
         assert not isinstance(also, TorchOptimizer)
+        self._jit.recorder.check_gradients(loss)
         leaves = [*map(self._jit.leaf, [*self._members, *(also._members if also else ())])]
         gradients = torch.autograd.grad(loss, leaves, None, self.keeps_graph, allow_unused=True)
         own = gradients[: len(self._members)]

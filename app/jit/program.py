@@ -1,22 +1,22 @@
 """Run functions of tensors eagerly, from a tape, compiled or as CUDA graphs."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from ..errors import describe
 from ..trees import Tree
 from . import tape
 from .guards import Attribute, Guards
 from .hyperparameters import Hyperparameters
-from .recording import Effect, Recorder
+from .recording import Effect, Recorder, validating
 from .side_effects import differentiable, holding, tensors_set_by
 from .tape import CheckFailed, NotRecordable
 from .transfer import Call, as_tensor, flatten, make_slots, nest, tensor_copy
@@ -62,6 +62,10 @@ class Program:
     takes_hyper: bool = False  # whether the hyperparameters come before its inputs
     must_repeat: bool = False  # whether calling it again must give the same, and change nothing
     input_attributes: Sequence[Attribute] = ()  # tensors that are replaced often, and that it reads
+    roots: Sequence[object] = ()  # other than the networks, whose methods of the user's it calls
+    is_optional: bool = False  # whether to raise `NotRecordable`, and not fall back
+    runs_networks: bool = True  # if not, it may go on as Python whatever they are
+    name: str = ""  # the same in every build and process
     calls: dict[tuple[object, ...], Call] = field(default_factory=dict)
 
     def __call__(self, *inputs: Tree) -> Tree:
@@ -77,7 +81,10 @@ class Program:
         if call is None:
             if len(self.calls) == _MOST_SIGNATURES:
                 self.jit.drop_recordings()  # one program's graphs cannot be freed alone
-            call = self.calls[signature] = self.jit.prepare(self, inputs)
+            call = self.jit.prepare(self, inputs)
+            if (successor := self.jit.successor_of(self)) is not self:
+                return successor(*inputs[: len(inputs) - len(self.input_attributes)])
+            self.calls[signature] = call
         try:
             return call(flat)
         except (CheckFailed, RuntimeError) as error:
@@ -99,24 +106,29 @@ class Program:
 class Jit:
     """Runs the functions of some networks on a back end."""
 
-    def __init__(self, device: torch.device, on_failure: Callable[[str], None]) -> None:
-        """`on_failure` is told why a function is not recorded, and must choose `Backend()`."""
+    def __init__(self, device: torch.device, on_failure: Callable[[str, Program], None]) -> None:
+        """`on_failure` is told why a program is not recorded, and must choose `Backend()`.
+
+        It may make all the programs anew, and the call then goes to that one's successor.
+        """
         self.device = device
         self.backend = Backend()
         self.hyperparameters = Hyperparameters(device)
         self.networks: Sequence[nn.Module] = ()
         self.state: list[Tensor] = []  # every tensor that a program may change
         self.knows_networks = True  # False if they hold code of the user's, which may do anything
+        self.has_met_users_code = False  # in a dry run
+        self.transient: Sequence[object] = ()  # objects whose attributes the networks set anew
         self.validates = False  # whether distributions check their arguments
         self.recorder = Recorder(self)
         self._on_failure = on_failure
-        self._programs: list[Program] = []
+        self._programs: dict[str, Program] = {}
         self._trained: list[Tensor] = []
 
     def reset(self, networks: Sequence[nn.Module]) -> None:
         """Drop every program, since what they were built on has changed."""
         self.drop_recordings()
-        self._programs = []
+        self._programs = {}
         self.networks = networks
         self.state = [t for net in networks for t in (*net.parameters(), *net.buffers())]
         self._trained = list(dict.fromkeys(each for each in self.state if each.requires_grad))
@@ -125,22 +137,21 @@ class Jit:
     def drop_recordings(self) -> None:
         """Make every program prepare itself again at its next call."""
         self.recorder.forget()
-        for program in self._programs:
+        for program in self._programs.values():
             program.calls.clear()
 
-    def program(
-        self,
-        function: Callable[..., Tensor],
-        guards: Guards,
-        *,
-        takes_hyper: bool = False,
-        must_repeat: bool = False,
-        input_attributes: Sequence[Attribute] = (),
-    ) -> Program:
-        """Wrap a tensor function as a `Program` that runs on this back end."""
-        program = Program(self, function, guards, takes_hyper, must_repeat, input_attributes)
-        self._programs.append(program)
-        return program
+    def program(self, function: Callable[..., Tensor], guards: Guards, **options: Any) -> Program:
+        """Wrap a tensor function as a `Program` on this back end, with those `options`."""
+        inner = getattr(function, "func", function)
+        stem = getattr(inner, "__name__", type(inner).__name__)
+        names = (f"{stem} {number}" for number in itertools.count())
+        name = next(name for name in names if name not in self._programs)
+        self._programs[name] = Program(self, function, guards, name=name, **options)
+        return self._programs[name]
+
+    def successor_of(self, program: Program) -> Program:
+        """Return the program that now does this one's job: itself, unless it was dropped."""
+        return self._programs.get(program.name, program)
 
     def compiled(self, function: F) -> F:
         """Compile a function that writes no tensor, and its gradient, if the back end compiles."""
@@ -201,22 +212,22 @@ class Jit:
     def prepare(self, program: Program, inputs: Sequence[Tree]) -> Call:
         """Return a call that runs the program on inputs with the shapes and dtypes of these."""
         slots, fill = make_slots(flatten(inputs), self.device)
+        like = [dict.fromkeys(value) if isinstance(value, dict) else None for value in inputs]
         hyper = None
         try:
             if self.backend != Backend() and program.takes_hyper:
                 hyper = self.hyperparameters.as_tensors()
             if self.backend.records:
-                return self.recorder.record(
-                    program, partial(program.run, hyper, nest(slots, inputs)), fill
-                )
+                call = partial(_run_on, program, hyper, slots, like)
+                return self.recorder.record(program, call, slots, fill)
         except Exception as error:
-            cause = describe(error).strip().splitlines()[0]
-            self._on_failure(
-                str(error) if type(error) is NotRecordable else f"recording met {cause}"
-            )
-        return self._eager(
-            program, inputs, slots, fill, hyper if self.backend != Backend() else None
-        )
+            cause = str(error)
+            if type(error) is not NotRecordable:
+                cause = f"recording met {describe(error).strip().splitlines()[0]}"
+            if program.is_optional:
+                raise NotRecordable(cause) from None
+            self._on_failure(cause, program)
+        return self._eager(program, like, slots, fill, hyper if self.backend != Backend() else None)
 
     def _eager(
         self,
@@ -226,10 +237,11 @@ class Jit:
         fill: Call,
         hyper: object,
     ) -> Call:
-        like = [dict.fromkeys(value) if isinstance(value, dict) else None for value in like]
         on_cpu = self.device.type == "cpu"
         # Convolutions on the CPU are a third faster so, but a user's module may not expect it.
         copy = _channels_last_copy if self.knows_networks else tensor_copy
+        if not (self.knows_networks or program.takes_hyper):
+            copy = as_tensor  # as in SB3, acting may change the observations that are then stored
 
         def call(inputs: Sequence[Tree]) -> Tensor:
             # Copies that a user's module may keep. They are in torch's own memory, since a
@@ -244,15 +256,9 @@ class Jit:
 
         return call
 
-    @contextlib.contextmanager
-    def skipping_validation(self) -> Iterator[None]:
+    def skipping_validation(self) -> contextlib.AbstractContextManager[None]:
         """Keep distributions from checking their arguments in the block, unless it `validates`."""
-        before = Distribution._validate_args
-        Distribution.set_default_validate_args(before and self.validates)
-        try:
-            yield
-        finally:
-            Distribution.set_default_validate_args(before)
+        return validating(self.validates)
 
     def with_validation(self, call: Callable[[], T], error: Exception) -> T:
         """Answer an error of a call without validation: call again, so that torch raises its own.
@@ -270,6 +276,11 @@ class Jit:
             raise real from None
         finally:
             tape.state.checks = True
+
+
+def _run_on(program: Program, hyper: object, slots: list[Tensor], like: Sequence[Tree]) -> Tensor:
+    """Each run gets dicts and tensors of its own, since the user's code may alter or keep them."""
+    return program.run(hyper, nest([slot.detach() for slot in slots], like))
 
 
 def _channels_last_copy(value: Tree) -> Tensor:

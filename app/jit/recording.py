@@ -3,24 +3,29 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ..errors import BerthError
 from ..trees import Tree
 from . import tape
 from .cuda_graph import GraphFamily, fresh_leaves
 from .guards import Attribute
+from .leaves import leaves_of
 from .replay import replayer
 from .rewriting import rewritten
 from .rng import get_rng_state, set_rng_state, torch_has_drawn
 from .side_effects import Attributes, SideEffects
-from .tape import CheckFailed, NotRecordable
-from .tracing import tracing
+from .tape import CheckFailed, NotRecordable, address
+from .tracing import MetUsersCode, Trace, tracing
 from .transfer import Call
+from .verdicts import check_effects, check_places, makes_distributions, read_by_libraries
+from .watching import Watch
 
 if TYPE_CHECKING:
     from .program import Jit, Program
@@ -32,6 +37,12 @@ _FREE_RECORDINGS = 40
 _REPLAYS_PER_RECORDING = 100
 # A recording takes as long as some hundreds of replays, so this is under 1% of the time.
 REPLAYS_BETWEEN_AUDITS = 200_000
+# The user's code takes longer to record.
+_FREE_CHANGES = 4
+_REPLAYS_PER_CHANGE = 5000
+
+_TOO_OFTEN = "the model changes too often for a recording to pay"
+_MUST_REPEAT = "the networks draw or count, and your loss may call them"
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,39 @@ class Recording:
 
     side_effects: SideEffects
     copy_tensors: Callable[[], list[Tensor]]  # those that they hold, as of the latest replay
+
+
+@dataclass
+class Findings:
+    """What dry runs have shown of a function."""
+
+    places: Sequence[Attribute] = ()  # the attributes that it sets
+    written: Sequence[Tensor] = ()  # what its user's code reaches, and changes in place
+    validates: bool = False  # whether that code makes distributions, which must check themselves
+
+
+class ValueChanges:
+    """Counts how often the numbers that the user's code reads have changed.
+
+    That decides when to give up recording it. A checkpoint holds the counts, so a resumed run gives
+    up at the same step.
+    """
+
+    def __init__(self) -> None:
+        self.checksums: dict[str, int] = {}  # by the program's name
+        self.counts: dict[str, int] = {}
+
+    def note(self, name: str, checksum: int, replays: int) -> None:
+        """Take the numbers of a new recording. It raises if they change too often."""
+        if self.checksums.setdefault(name, checksum) == checksum:
+            return
+        self.checksums[name] = checksum
+        self.counts[name] = self.counts.get(name, 0) + 1
+        if self.counts[name] > _FREE_CHANGES + replays // _REPLAYS_PER_CHANGE:
+            raise NotRecordable(
+                "a number that your code reads changes too often for a recording to pay. Keep it "
+                "in a tensor, and change that in place"
+            )
 
 
 class Recorder:
@@ -52,7 +96,10 @@ class Recorder:
         self.is_tracing = False
         self.effects: list[Effect] | None = None  # collected during a dry run or a recording
         self.leaves: Mapping[int, Tensor] = {}  # during a capture, by the ids of the parameters
+        self.changes = ValueChanges()
+        self.users_functions: dict[CodeType, str] = {}  # those recorded, each with its place
         self._jit = jit
+        self._watch: Watch | None = None  # during a dry run of the user's code
         self._graphs: GraphFamily | None = None
 
     def forget(self) -> None:
@@ -60,25 +107,28 @@ class Recorder:
         self._graphs = None
         self.latest = None
 
-    def record(self, program: "Program", call: Callable[[], Tensor], fill: Call) -> Call:
-        """Return a call that has `fill` put its inputs in place, and replays what `call` does."""
-        self.recordings += 1
-        if self.recordings > _FREE_RECORDINGS + self.replays // _REPLAYS_PER_RECORDING:
-            raise NotRecordable("the model changes too often for a recording to pay")
-        places = self._dry_run(program, call)
+    def record(
+        self, program: "Program", call: Callable[[], Tensor], inputs: Sequence[Tensor], fill: Call
+    ) -> Call:
+        """Return a call that has `fill` put its `inputs` in place, and replays what `call` does."""
+        self.recordings += program.runs_networks
+        affordable = _FREE_RECORDINGS + self.replays // _REPLAYS_PER_RECORDING
+        if program.runs_networks and self.recordings > affordable:
+            raise NotRecordable(_TOO_OFTEN)
+        found = self._examine(program, call, inputs)
+        places = found.places
         effects: list[Effect] = []
 
         def once() -> tuple[Tensor, SideEffects]:
             if self.effects is effects:  # a capture calls it several times
                 effects.clear()
-            for owner, name in places:  # so that reading what an earlier call left there fails
-                vars(owner).pop(name, None)
+            _clear(places)
             return call().detach(), SideEffects(places)
 
         replay: Callable[[], Tree]
-        with self._rolled_back(effects):
+        with self._rolled_back(effects, found):
             if self._jit.backend.name == "tape":
-                replay, recording = self._taped(once)
+                replay, recording = self._taped(once, found)
             else:
                 replay, recording = self._captured(once)
 
@@ -94,27 +144,99 @@ class Recorder:
 
         return replay_on
 
-    def _dry_run(self, program: "Program", call: Callable[[], Tensor]) -> list[Attribute]:
-        """Call the function to find its guards. Return the attributes that it sets."""
-        buffers = [buffer for network in self._jit.networks for buffer in network.buffers()]
+    def check_gradients(self, loss: Tensor) -> None:
+        """Refuse a loss of the user's code whose gradient a replay would not give to its owner."""
+        if not (self._watch or self.leaves):
+            return
+        known = set(map(id, self._jit.state))
+        outside = self._watch.reads.tensors.keys() - known if self._watch else self.leaves.keys()
+        if any(id(leaf) in outside for leaf in leaves_of(loss)):
+            raise NotRecordable(
+                "the loss reaches a parameter that is not registered in a module which Berth "
+                "trains. Register it, or use it under torch.no_grad()"
+            )
+
+    @contextlib.contextmanager
+    def without_effects(self, cause: str) -> Iterator[None]:
+        """Refuse the user's code in the block, if it draws or changes a tensor that lasts."""
+        operations = tape.state.operations or []
+        first = len(operations)
+        yield
+        if self._watch:
+            lasting = set(map(address, self._watch.reads.tensors.values()))
+            for operation in operations[first:]:
+                if operation.draws or not lasting.isdisjoint(map(address, operation.written())):
+                    raise NotRecordable(cause)
+
+    def _examine(
+        self, program: "Program", call: Callable[[], Tensor], inputs: Sequence[Tensor]
+    ) -> Findings:
+        """Call the function to find its guards, and to refuse it if a replay would differ."""
+        found = Findings()
         self.is_tracing = True
         try:
-            with self._rolled_back([]) as attributes:
-                rng_state = get_rng_state(self._jit.device)
-                with tracing() as trace:
-                    call()
-                places = attributes.changed()
-                if program.must_repeat and (
-                    buffers or torch_has_drawn(rng_state, self._jit.device)
-                ):
-                    raise NotRecordable("the networks draw or count, and your loss may call them")
+            try:
+                trace = self._dry_run(program, call, found)
+            except MetUsersCode:
+                self._jit.has_met_users_code = True
+                return self._examine_users_code(program, call, inputs)
         finally:
             self.is_tracing = False
-        program.guards.follow(self._jit.networks, trace, [*places, *program.input_attributes])
-        return places
+            self._watch = None
+        program.guards.follow(self._jit.networks, trace, [*found.places, *program.input_attributes])
+        return found
+
+    def _dry_run(self, program: "Program", call: Callable[[], Tensor], found: Findings) -> Trace:
+        with self._rolled_back([], found) as attributes:
+            rng_state = get_rng_state(self._jit.device)
+            with tracing(is_watched=False) as trace:
+                call()
+            found.places = attributes.changed()
+            counts = any(True for network in self._jit.networks for _ in network.buffers())
+            if program.must_repeat and (counts or torch_has_drawn(rng_state, self._jit.device)):
+                raise NotRecordable(_MUST_REPEAT)
+        return trace
+
+    def _examine_users_code(
+        self, program: "Program", call: Callable[[], Tensor], inputs: Sequence[Tensor]
+    ) -> Findings:
+        """The first run finds the attributes that it sets. The second must do without them."""
+        jit = self._jit
+        found = Findings()
+        _, watch = self._watched_run(program, call, inputs, found)
+        found.validates = jit.device.type == "cpu" and makes_distributions(watch, jit.transient)
+        trace, watch = self._watched_run(program, call, inputs, found)
+        check_places(watch, found.places)
+        self.changes.note(program.name, watch.reads.checksum(), self.replays)
+        unguarded = [*found.places, *program.input_attributes]
+        program.guards.follow([*jit.networks, *read_by_libraries(watch)], trace, unguarded)
+        watch.reads.guard(program.guards, unguarded)
+        self.users_functions.update(watch.functions)
+        return found
+
+    def _watched_run(
+        self,
+        program: "Program",
+        call: Callable[[], Tensor],
+        inputs: Sequence[Tensor],
+        found: Findings,
+    ) -> tuple[Trace, Watch]:
+        jit = self._jit
+        with self._rolled_back([], found) as attributes:
+            _clear(found.places)
+            rng_state = get_rng_state(jit.device)
+            with tracing(is_watched=True) as trace:
+                watch = self._watch = Watch([*jit.networks, *program.roots], jit.transient, trace)
+                with watch.watching():
+                    operations, _ = tape.record(call)
+            found.places = attributes.changed()
+            found.written = check_effects(watch, operations, inputs, rng_state)
+            if program.must_repeat and (found.written or torch_has_drawn(rng_state, jit.device)):
+                raise NotRecordable(_MUST_REPEAT)
+        return trace, watch
 
     def _taped(
-        self, once: Callable[[], tuple[Tensor, SideEffects]]
+        self, once: Callable[[], tuple[Tensor, SideEffects]], found: Findings
     ) -> tuple[Callable[[], Tree], Recording]:
         operations, (result, side_effects) = tape.record(once)
         outline = [operation.outline() for operation in operations]
@@ -131,7 +253,7 @@ class Recorder:
             nonlocal replays
             replays += 1
             if replays % REPLAYS_BETWEEN_AUDITS == 0:
-                self._audit(once, outline)
+                self._audit(once, found, outline)
             run()
             return array.copy()
 
@@ -140,9 +262,9 @@ class Recorder:
 
         return replay, Recording(side_effects, copy_tensors)
 
-    def _audit(self, once: Callable[[], object], outline: list[str]) -> None:
+    def _audit(self, once: Callable[[], object], found: Findings, outline: list[str]) -> None:
         """Record the function again. The guards have missed something if it now does otherwise."""
-        with self._rolled_back([]):
+        with self._rolled_back([], found):
             operations, _ = tape.record(once)
         if [operation.outline() for operation in operations] != outline:
             raise BerthError(
@@ -166,18 +288,19 @@ class Recorder:
         return replay, Recording(side_effects, lambda: [tensor.clone() for tensor in kept])
 
     @contextlib.contextmanager
-    def _rolled_back(self, effects: list[Effect]) -> Iterator[Attributes]:
+    def _rolled_back(self, effects: list[Effect], found: Findings) -> Iterator[Attributes]:
         """Undo what the block does to the networks, the optimisers and the RNG state.
 
         Recording runs the function, and training's results must not depend on when that happens.
         """
-        before = [(tensor.data, tensor.detach().clone()) for tensor in self._jit.state]
+        state = [*self._jit.state, *found.written]
+        before = [(tensor.data, tensor.detach().clone()) for tensor in state]
         attributes = Attributes(self._jit.networks)
         rng_state = get_rng_state(self._jit.device)
         self.effects = effects
         tape.state.checks = False
         try:
-            with self._jit.skipping_validation():
+            with validating(found.validates):
                 yield attributes
         finally:
             tape.state.checks = True
@@ -187,3 +310,20 @@ class Recorder:
             set_rng_state(rng_state, self._jit.device)
             for tensor, value in before:
                 tensor.copy_(value)
+
+
+@contextlib.contextmanager
+def validating(allowed: bool) -> Iterator[None]:
+    """Keep distributions from checking their arguments in the block, unless that is `allowed`."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(before and allowed)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
+def _clear(places: Sequence[Attribute]) -> None:
+    """Delete attributes that a call will set, so that reading what an earlier one left fails."""
+    for owner, name in places:
+        vars(owner).pop(name, None)

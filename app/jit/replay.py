@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..trees import Array
 from .lowering import Instruction, lower_to_numpy
-from .tape import NOT_NAN, CheckFailed, Operation, address, tensors_in
+from .tape import CHECK, CheckFailed, Operation, address, tensors_in
 
 # Up to this many numbers in each operand, OpenBLAS uses one thread whatever its pool.
 _UNTHREADED = 4096
@@ -79,10 +79,21 @@ def lower(operation: Operation) -> list[Instruction]:
     name = operation.name
     if name.startswith("empty"):
         return []
-    if name == NOT_NAN:
-        return [_nan_check(operation.args[0].numpy())]
+    if name == CHECK:
+        array = operation.args[0].numpy()
+        return [_truth_check(array) if array.dtype == bool else _nan_check(array)]
     in_numpy = lower_to_numpy(operation)
     return [_in_torch(operation)] if in_numpy is None else in_numpy
+
+
+def _truth_check(array: Array) -> Instruction:
+    all_true = np.ones(array.shape, bool).tobytes()
+
+    def check() -> None:
+        if array.tobytes() != all_true:
+            raise CheckFailed
+
+    return check
 
 
 def _nan_check(array: Array) -> Instruction:
@@ -110,6 +121,8 @@ def _in_torch(operation: Operation) -> Instruction:
         return partial(bound, *args, **kwargs, **out)
     sources = set(map(address, operation.inputs()))
     if operation.writes and sources.issuperset(map(address, tensors_in(operation.result))):
+        return partial(op._op, *args, **kwargs)
+    if operation.result is None:  # an assertion
         return partial(op._op, *args, **kwargs)
     results = operation.result if isinstance(operation.result, tuple | list) else [operation.result]
     # Some losses use a scalar output as scratch space, and would resize it.

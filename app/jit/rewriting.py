@@ -26,7 +26,7 @@ def rewritten(operations: Sequence[Operation], results: Sequence[Tensor]) -> lis
 
 def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
     """Drop what gives the same values on every call. They are still there from the recording."""
-    changed = {address(t) for op in operations if op.writes for t in op.inputs()}
+    changed = {address(t) for operation in operations for t in operation.written()}
     constants: set[int] = set()
     kept = []
     for operation in operations:

@@ -36,6 +36,16 @@ def torch_has_drawn(since: RngState, device: torch.device) -> bool:
     return not all(np.array_equal(now[name], since[name]) for name in ("torch", "cuda"))
 
 
+def host_has_drawn(since: RngState) -> bool:
+    """Say whether Python or NumPy has."""
+    now = get_rng_state(torch.device("cpu"))
+    before = since["numpy"]["state"]
+    is_same = all(
+        np.array_equal(before[name], part) for name, part in now["numpy"]["state"].items()
+    )
+    return now["python"] != since["python"] or not is_same
+
+
 @contextlib.contextmanager
 def separate_rng(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global RNGs for a block, and afterwards restore them as if it had not run."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Transform
 from torch.distributions.utils import lazy_property
 
 from .guards import Attribute
@@ -74,10 +75,11 @@ class SideEffects:
         if isinstance(value, Tensor):
             index = self._index_of(value)
             return lambda tensors: tensors[index]
-        if isinstance(value, list):
-            parts = [self._builder(part, place) for part in value]
-            return lambda tensors: [build(tensors) for build in parts]
-        if not _is_object(value):
+        if type(value) in (list, tuple):
+            sequence: Any = value
+            parts = [self._part(part, place) for part in sequence]
+            return lambda tensors: type(sequence)([build(tensors) for build in parts])
+        if not (_is_object(value) or isinstance(value, Transform)) or isinstance(value, nn.Module):
             raise NotRecordable(f"{type(owner).__name__}.{name} is set to a {type(value).__name__}")
         kind = type(value)
         plain: dict[str, object] = {
@@ -97,6 +99,9 @@ class SideEffects:
             return built
 
         return build_object
+
+    def _part(self, value: object, place: Attribute) -> Builder:
+        return (lambda _: value) if isinstance(value, _PLAIN) else self._builder(value, place)
 
     def _index_of(self, tensor: Tensor) -> int:
         for index, known in enumerate(self.tensors):

@@ -18,10 +18,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..trees import Tree
 
 T = TypeVar("T")
-NOT_NAN = "not_nan"  # the name of the operation that `check_not_nan` records
+CHECK = "check"  # the name of an operation that finds no NaN in floats, or no False in booleans
+READS_A_VALUE = (
+    "reads a tensor's value into Python. Keep it in torch: choose with torch.where, and join with "
+    "torch.stack"
+)
+_SHAPE_FROM_VALUES = (
+    "makes a tensor whose shape depends on values. Multiply by a mask, and give one_hot its "
+    "num_classes"
+)
 
 Operator = Any  # an `OpOverload`, whose schema torch does not annotate
 _aten = torch.ops.aten
+# Their results are no tensors, and follow from shapes alone.
+_ABOUT_SHAPES = ("_fused_sdp_choice", "_has_compatible_shallow_copy_type", "is_same_size")
 
 
 class NotRecordable(Exception):
@@ -45,7 +55,7 @@ class Operation:
     def name(self) -> str:
         """The operator's name, which is the same whether or not it works in place."""
         if self.op is None:
-            return NOT_NAN
+            return CHECK
         return str(self.op.overloadpacket.__name__.removesuffix("_"))
 
     @property
@@ -57,6 +67,17 @@ class Operation:
     def draws(self) -> bool:
         """Whether it draws random numbers."""
         return self.op is not None and torch.Tag.nondeterministic_seeded in self.op.tags
+
+    def written(self) -> list[Tensor]:
+        """List the arguments that it may change."""
+        if self.op is None:
+            return []
+        schema = self.op._schema.arguments
+        given = dict(zip((each.name for each in schema), self.args, strict=False)) | self.kwargs
+        names = [each.name for each in schema if each.alias_info and each.alias_info.is_write]
+        if given.get("training"):  # batch norm's schema does not say so
+            names += ["running_mean", "running_var"]
+        return tensors_in([given.get(name) for name in names])
 
     def inputs(self) -> list[Tensor]:
         """List the tensors among its arguments."""
@@ -83,11 +104,13 @@ state = _State()
 def record(function: Callable[[], T]) -> tuple[list[Operation], T]:
     """Call `function` once, and return the operations that it ran and its result."""
     operations = state.operations = []
+    recorder = _Recorder(operations)
     try:
-        with _Recorder(operations):
-            return operations, function()
+        with recorder:
+            result = function()
     finally:
         state.operations = None
+    return recorder.with_literals_reset(), result
 
 
 def check_not_nan(tensor: Tensor) -> None:
@@ -129,32 +152,73 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, operations: list[Operation]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._operations = operations
+        self._literals: list[tuple[Tensor, Tensor]] = []  # made from Python's data, with copies
+        self._verdict: Tensor | None = None  # of a distribution's latest validation
+        self._bounds: list[Tensor] = []  # the results of the latest operation, if `one_hot`'s
+        self._awaits_one_hot = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or recording would import the compiler, which it is never under
 
+    def with_literals_reset(self) -> list[Operation]:
+        """Return the operations. A literal that they change gets its first value in each replay."""
+        if not self._literals:
+            return self._operations
+        written = {address(t) for operation in self._operations for t in operation.written()}
+        changed = [pair for pair in self._literals if address(pair[0]) in written]
+        if not all(literal.untyped_storage().resizable() for literal, _ in changed):
+            raise NotRecordable("a tensor on an array's memory is changed in place. Clone it first")
+        resets = [Operation(_aten.copy_.default, pair, {}, pair[0]) for pair in changed]
+        return resets + self._operations
+
     def __torch_dispatch__(
         self, op: Operator, types: object, args: Tree = (), kwargs: Tree = None
     ) -> Tree:
         kwargs = kwargs or {}
-        if op is _aten._local_scalar_dense.default and _is_one_hots_check(args[0]):
-            return op(*args)  # the `scatter` that follows refuses the same values
-        if torch.Tag.data_dependent_output in op.tags:
-            raise NotRecordable("a tensor's value is read into Python")
-        if _has_shape_from_data(op, args):
-            raise NotRecordable(f"the shape of the result of {op} depends on values")
+        if op is _aten._local_scalar_dense.default:
+            return self._read(args[0])
+        if self._awaits_one_hot and op is not _aten.max.default:
+            self._awaits_one_hot = False
+            if op is not _aten.zeros.default or not args[0][-1]:
+                raise NotRecordable(_SHAPE_FROM_VALUES)
+        _check_repeatable(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if op is _aten.multinomial.default and args[1] == 1 and not kwargs:
             return self._draw_one(args[0])
-        return self._note(op, *args, **kwargs)
+        if op is _aten._is_all_true.default:
+            self._operations.append(Operation(None, (args[0].detach(),), {}, None))
+            self._verdict = op(*args)
+            return self._verdict
+        if op is _aten.lift_fresh.default:
+            self._literals.append((args[0].detach(), args[0].clone()))
+        result = self._note(op, *args, **kwargs)
+        is_bound = op in (_aten.aminmax.default, _aten.min.default, _aten.max.default)
+        self._bounds = tensors_in(result) if is_bound and _is_in_one_hot() else []
+        return result
+
+    def _read(self, tensor: Tensor) -> object:
+        if self._verdict is not None and address(tensor) == address(self._verdict):
+            return True  # a replay will tell
+        if address(tensor) not in map(address, self._bounds):
+            raise NotRecordable(READS_A_VALUE)
+        # The `scatter` that follows refuses the same values. Told that the largest is -1, a
+        # `one_hot` that takes its width from the data shows that by a width of 0.
+        self._awaits_one_hot = True
+        is_least = self._operations[-1].name == "min" or tensor is not self._bounds[-1]
+        return 0 if is_least else -1
 
     def _note(self, op: Operator, *args: object, **kwargs: object) -> Tree:
         result = op(*args, **kwargs)
+        made = tensors_in(result)
+        if not (made or result is None or op.overloadpacket.__name__ in _ABOUT_SHAPES):
+            raise NotRecordable(READS_A_VALUE)
+        if any(each.is_nested or each.layout != torch.strided for each in made):
+            raise NotRecordable("makes a nested or a sparse tensor. Keep to plain ones")
         # A view shares its source's memory, so a replay has nothing to do for it.
         sources = set(map(address, tensors_in(args)))
-        if op._schema.is_mutable or not sources.issuperset(map(address, tensors_in(result))):
+        if op._schema.is_mutable or result is None or not sources.issuperset(map(address, made)):
             kept = map_tensors(Tensor.detach, (args, kwargs, result))
             self._operations.append(Operation(op, *kept))
         return result
@@ -167,14 +231,25 @@ class _Recorder(TorchDispatchMode):
         return drawn
 
 
-def _is_one_hots_check(tensor: Tensor) -> bool:
+def _check_repeatable(op: Operator, args: tuple[object, ...], kwargs: dict[str, Tree]) -> None:
+    if op.namespace != "aten":
+        raise NotRecordable(f"calls {op}, which is not one of torch's own operators")
+    if torch.Tag.data_dependent_output in op.tags:
+        raise NotRecordable(READS_A_VALUE)
+    if _has_shape_from_data(op, args):
+        raise NotRecordable(_SHAPE_FROM_VALUES)
+    if kwargs.get("generator") is not None:
+        raise NotRecordable("draws from a generator of its own. Use torch's global one")
+
+
+def _is_in_one_hot() -> bool:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals["__name__"].startswith((__name__, "torch.")):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith((__name__, "torch.")):
         frame = frame.f_back
-    return tensor.dtype == torch.int64 and "one_hot" in frame.f_code.co_names
+    return "one_hot" in frame.f_code.co_names
 
 
 def _has_shape_from_data(op: Operator, args: tuple[object, ...]) -> bool:
     if op is _aten.index.Tensor:
-        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
     return torch.Tag.dynamic_output_shape in op.tags

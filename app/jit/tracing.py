@@ -1,4 +1,4 @@
-"""Note the Python functions that run in a block, and stop at any that a recording cannot repeat."""
+"""Note the functions of libraries that run in a block, so that what they read can be guarded."""
 
 import contextlib
 import gc
@@ -10,13 +10,17 @@ from types import CodeType, FrameType, FunctionType
 from torch import Tensor, nn
 
 from ..state.users_code import home_of_globals, is_known, package_of
-from .tape import NotRecordable
+from .tape import READS_A_VALUE, NotRecordable
 
 _GUARDED = ("berth", "gymnasium", "sb3_contrib", "stable_baselines3", "torch")
 # It does the same whatever the model, or is the recording's own machinery.
 _PLUMBING = ("torch._", "torch.utils.", "torch.overrides", "torch.autograd", "berth.jit.")
 _COMPILERS = ("torch._dynamo.eval_frame", "torch.jit._script")
 _READS = ("__array__", "data_ptr", "item", "numpy", "tolist")
+
+
+class MetUsersCode(BaseException):
+    """Some of the user's code was about to run, unwatched."""
 
 
 @dataclass
@@ -32,20 +36,22 @@ class Trace:
         code = value.__code__ if isinstance(value, FunctionType) else None
         return code is not None and self.codes is not None and code not in self.codes
 
-    def names(self) -> set[str]:
+    def names(self, *, of_berth: bool = True) -> set[str]:
         """Name the globals and attributes that they may read, by a name or by a text."""
         names: set[str] = set()
-        for code in self.functions:
+        for code, namespace in self.functions.items():
+            if not of_berth and package_of(namespace["__name__"]) == "berth":
+                continue
             names.update(code.co_names)
             names.update(each for each in code.co_consts if isinstance(each, str))
         return names
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[Trace]:
+def tracing(*, is_watched: bool) -> Iterator[Trace]:
     """Yield what runs of libraries' code in the block.
 
-    It raises `NotRecordable` before any of the user's code runs, which may count or draw.
+    Unless the block `is_watched`, it raises `MetUsersCode` before any of the user's code runs.
     """
     seen: set[CodeType] = set()
     trace = Trace(codes=seen)
@@ -53,14 +59,14 @@ def tracing() -> Iterator[Trace]:
 
     def on_event(frame: FrameType, event: str, called: object) -> None:
         if event == "call":
-            if frame.f_code not in seen and _is_guarded(frame):
+            if frame.f_code not in seen and _is_guarded(frame, is_watched):
                 functions[frame.f_code] = frame.f_globals
             seen.add(frame.f_code)
             owner = frame.f_locals.get("self") if frame.f_code in functions else None
             if isinstance(owner, nn.Module):
                 trace.modules.add(owner)
         elif event == "c_call" and frame.f_code in functions and _reads_a_tensor(called):
-            raise NotRecordable(f"{_place(frame)} reads a tensor's value into Python")
+            raise NotRecordable(f"{place_of(frame)} {READS_A_VALUE}")
 
     earlier = sys.getprofile()
     with gc_disabled():  # or a finaliser would be taken for the networks' code
@@ -86,12 +92,13 @@ def gc_disabled() -> Iterator[None]:
             gc.enable()
 
 
-def _is_guarded(frame: FrameType) -> bool:
+def _is_guarded(frame: FrameType, is_watched: bool) -> bool:
     home = home_of_globals(frame.f_globals)
     if not is_known(home):
-        if frame.f_code.co_name == "__del__":  # of something that was dropped meanwhile
+        # A finaliser is of something that was dropped meanwhile.
+        if is_watched or frame.f_code.co_name == "__del__":
             return False
-        raise NotRecordable(f"{_place(frame)} may not do the same thing on every call")
+        raise MetUsersCode
     if home in _COMPILERS and frame.f_code.co_name in ("__call__", "compile_wrapper"):
         raise NotRecordable("a module is compiled")
     return package_of(home) in _GUARDED and not home.startswith(_PLUMBING)
@@ -102,6 +109,8 @@ def _reads_a_tensor(called: object) -> bool:
     return is_method and getattr(called, "__name__", "") in _READS
 
 
-def _place(frame: FrameType) -> str:
+def place_of(frame: FrameType) -> str:
+    """Name a frame's function, file and line."""
     code = frame.f_code
-    return f"{code.co_name} ({code.co_filename}, line {frame.f_lineno})"
+    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+    return f"{name} ({code.co_filename}, line {frame.f_lineno})"

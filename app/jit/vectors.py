@@ -49,3 +49,9 @@ def _adjacent(first: Tensor, second: Tensor) -> bool:
 
 def _vector(first: Tensor, size: int) -> Tensor:
     return first.data.as_strided((size,), (1,))
+
+
+def is_only_view(tensor: Tensor) -> bool:
+    """Say whether no other tensor is on this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the other is that storage's
