@@ -1,6 +1,7 @@
 """Keep many tensors in one flat vector, and view those that lie in a row as one."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -51,7 +52,9 @@ def _vector(first: Tensor, size: int) -> Tensor:
     return first.data.as_strided((size,), (1,))
 
 
-def is_only_view(tensor: Tensor) -> bool:
-    """Say whether no other tensor is on this one's memory."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the other is that storage's
+def are_only_views(tensors: Iterable[Tensor]) -> bool:
+    """Say whether no other tensor is on the memory of these."""
+    storages = [tensor.untyped_storage() for tensor in {id(t): t for t in tensors}.values()]
+    views = Counter(storage._cdata for storage in storages)
+    # One more use is that of the storage's own object.
+    return all(torch._C._storage_Use_Count(key) <= count + 1 for key, count in views.items())

@@ -5,7 +5,9 @@ engine records again, or falls back to slower code and says so.
 """
 
 import contextlib
+import copy
 import logging
+from dataclasses import asdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -16,11 +18,11 @@ from ..devices.device_plan import ADOPTED, EngineChange
 from ..jit.guards import Guards, same_objects
 from ..jit.optimizer import FlatOptimizer, kind_of, parameters_of
 from ..jit.program import Backend, Jit, Program
-from ..jit.vectors import pack
+from ..jit.vectors import are_only_views, pack
 from .modes import TrainingModes
 from .reach import Reach
-from .support import Parts, StandIns, Support, guard_gradients, guard_networks, guard_update
 from .threads import fitting_threads
+from .support import distributions_of, Parts, StandIns, Support, guard_gradients, guard_networks, guard_update
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class GuardedEngine:
         self.reach = Reach()
         self.changes: list[EngineChange] = []
         self.on_change: Callable[[EngineChange], None] | None = None
-        self.jit = Jit(model.device, lambda cause: self.fall_back(Backend(), cause))
+        self.jit = Jit(model.device, self._on_refusal)
         # There a program notices a NaN itself. On a GPU that would wait for the device.
         self.is_on_cpu = model.device.type == "cpu"
         self._is_learning = False
@@ -75,9 +77,13 @@ class GuardedEngine:
         Nothing else may refer to their memory yet.
         """
         with contextlib.suppress(AttributeError):  # `start` will say what the policy lacks
-            if self.inspect().why_not_flat:
+            support = self.inspect()
+            if support.why_not_flat:
                 return
             parts = self.parts()
+            weights = (each for network in parts.networks for each in network.parameters())
+            if support.users_code and not are_only_views(weights):
+                return  # that code has kept a view of one
             for target in parts.targets:
                 pack(target.parameters())
             for optimizer in parts.optimizers:
@@ -94,6 +100,26 @@ class GuardedEngine:
         self.backend = backend
         self.jit.backend = backend or Backend()
         self.is_flat = backend is not None
+        self.rebuild()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what decides how it computes from here on, and so the last bits of its results."""
+        recorder = self.jit.recorder
+        return {
+            "backend": self.backend and asdict(self.backend),
+            "is_flat": self.is_flat,
+            "replays": recorder.replays,
+            "changes": copy.deepcopy(vars(recorder.changes)),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Fall back as far as it had when it was saved."""
+        self.jit.recorder.replays = state["replays"]
+        vars(self.jit.recorder.changes).update(copy.deepcopy(state["changes"]))
+        backend = state["backend"] and Backend(**state["backend"])
+        if self.backend and not (backend and (backend.records or backend.name == "compile")):
+            self.fall_back(backend, "the run goes on as it had before this checkpoint")
+        self.is_flat = self.is_flat and state["is_flat"]
         self.rebuild()
 
     def rebuild(self) -> None:
@@ -185,6 +211,16 @@ class GuardedEngine:
     def _why_not_flat(self) -> str | None:
         return self.support.why_not_flat
 
+    def _has_unproven_code(self) -> bool:
+        """Say whether code of the user's runs in the networks as Python, and so may do anything."""
+        has_code = bool(self.support.users_code or self.jit.has_met_users_code)
+        return has_code and not self.jit.backend.records
+
+    def _on_refusal(self, cause: str, program: Program) -> None:
+        self.fall_back(Backend(), cause)
+        if program.runs_networks and self.is_flat and self._has_unproven_code():
+            self.rebuild()
+
     def _record_again(self, change: str) -> None:
         before = self.backend
         self.rebuild()
@@ -210,6 +246,8 @@ class GuardedEngine:
             if self.backend.records:
                 name = "eager" if self.backend.name == "tape" else self.backend.name
                 self.fall_back(Backend(name), cause)
+        if self._has_unproven_code():
+            self.is_flat = False
         if self.backend.name == "compile" and self.support.why_not_compiled:
             self.fall_back(Backend(), self.support.why_not_compiled)
 
@@ -227,7 +265,8 @@ class GuardedEngine:
             return
         parts = self.parts()
         self.jit.reset(parts.networks)
-        self.jit.knows_networks = self.is_flat
+        self.jit.transient = distributions_of(parts)
+        self.jit.knows_networks = self.is_flat and not self.support.users_code
         self.jit.validates = not (self.backend and self.support.has_stock_distributions)
         self._prepare()
         if self.backend:
@@ -237,6 +276,8 @@ class GuardedEngine:
         for guards in (self._acting, self._updating):
             replaced = "the policy, a part of it, an optimiser or the buffer was replaced"
             guards.require(same_objects(self._read_parts), replaced)
+            if self.is_flat and self.support.users_code:
+                guards.require(lambda: self.jit.backend.records, "your code is no longer recorded")
         if self.is_flat or self.jit.backend.name == "compile":
             guard_networks(self._updating, parts)
             guard_networks(self._structure, parts)

@@ -2,8 +2,7 @@
 
 - The networks' own code always runs, as Python or as a recording of it.
 - The engine's losses and loops stand in for SB3's only while all of that is stock.
-- Flat vectors stand in for the optimisers, and a recording for the Python, only while no code of
-  the user's is in the networks.
+- Flat vectors stand in for the optimisers only while the networks' code is stock, or is recorded.
 """
 
 import itertools
@@ -31,7 +30,8 @@ from ..jit.vectors import overlap
 from ..state.users_code import SB3, find_users_code, home_of, is_known, own_methods, package_of
 from .lazy import stock_class_of
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", *_BACKWARD_HOOKS)
 _GLOBAL_MODULE_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
 _GLOBAL_STEP_HOOKS = [
     torch_optimizer._global_optimizer_pre_hooks,
@@ -78,6 +78,7 @@ class Support:
 
     why_not_engine: str | None
     why_not_flat: str | None  # nor recorded
+    users_code: str | None  # the first of it in the networks, by name
     why_not_compiled: str | None
     why_not_own_steps: str | None  # with the model's methods for a step left uncalled
     has_stock_buffer: bool
@@ -99,17 +100,18 @@ class Support:
         patch = first_patch(of_model)
         why_not_engine = patch and f"SB3 calls {patch.replace(' is ', ', which is ')}"
         stock: set[type] = set()
-        why_not_flat = next(_network_reasons(parts, model.device, stock), None)
+        why_not_flat = next(_network_reasons(parts, model.device), None)
         why_not_flat = why_not_flat or next(_optimizer_reasons(parts, model.device), None)
         hooked = next(filter(_has_hooks, _modules(parts)), None)
         is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in (*SB3, "berth")
         makers: list[object] = [each for each in _modules(parts) if hasattr(each, "action_dist")]
-        makers += _distributions(parts)
+        makers += distributions_of(parts)
         is_dummy = type(model.env) is DummyVecEnv and model.env.keys == [None]
         of_env = names_behind(model.env, _OF_DUMMY) if is_dummy else []
         return cls(
             why_not_engine=why_not_engine or next(_model_reasons(model, stand_ins), None),
             why_not_flat=why_not_flat or first_patch(of_optimizers),
+            users_code=next(_users_code(parts, stock), None),
             why_not_compiled=hooked and f"{_described(hooked)} has a hook",  # type: ignore[arg-type]
             why_not_own_steps=first_patch(of_steps),
             has_stock_buffer=is_from_sb3 and not first_patch(of_buffer),
@@ -194,14 +196,20 @@ def _hidden_methods(kind: type) -> Iterator[str]:
             taken_over |= package_of(base.__module__) == "berth"
 
 
-def _network_reasons(parts: Parts, device: torch.device, stock: set[type]) -> Iterator[str]:
+def _users_code(parts: Parts, stock: set[type]) -> Iterator[str]:
+    for part in (*_modules(parts), *distributions_of(parts)):
+        if name := _own_code(part, stock):
+            yield name
+        if isinstance(part, nn.Module) and _has_hooks(part):
+            yield f"hook on a {type(part).__name__}"
+
+
+def _network_reasons(parts: Parts, device: torch.device) -> Iterator[str]:
     if any(_GLOBAL_MODULE_HOOKS):
         yield "every module has a hook"
-    for part in (*_modules(parts), *_distributions(parts)):
-        if cause := _own_code(part, stock):
-            yield cause
-        if isinstance(part, nn.Module) and _has_hooks(part):
-            yield f"{_described(part)} has a hook"
+    for part in _modules(parts):
+        if any(getattr(part, name) for name in _BACKWARD_HOOKS):
+            yield f"{_described(part)} has a hook on its gradient"
         if getattr(part, "sparse", False) is True:
             yield f"{_described(part)} has sparse gradients"
     stepped = {id(p) for optimizer in parts.optimizers for p in parameters_of(optimizer)}
@@ -223,16 +231,16 @@ def _network_reasons(parts: Parts, device: torch.device, stock: set[type]) -> It
 
 
 def _own_code(part: object, stock: set[type]) -> str | None:
-    """Say what of a module's or a distribution's code is the user's. `stock` gains its classes."""
+    """Name a module's or a distribution's code that is the user's. `stock` gains its classes."""
     if not is_known(home_of(part)):
-        return f"{_described(part)} may not do the same thing on every call"
+        return type(part).__name__
     for name in own_methods(part):
-        return f"{type(part).__name__}.{name} is replaced"
+        return f"{type(part).__name__}.{name}"
     for base in type(part).__mro__[:-1]:
         if base not in stock and base is not nn.Module:
             for name, member in vars(base).items():
                 if callable(member) and not isinstance(member, type) and _is_users(member):
-                    return f"{base.__name__}.{name} is replaced"
+                    return f"{base.__name__}.{name}"
             stock.add(base)
     return None
 
@@ -274,7 +282,8 @@ def _modules(parts: Parts) -> Iterable[nn.Module]:
     return {id(each): each for network in parts.networks for each in network.modules()}.values()
 
 
-def _distributions(parts: Parts) -> list[Distribution]:
+def distributions_of(parts: Parts) -> list[Distribution]:
+    """List the objects in which the networks keep their latest distributions."""
     return [vars(each)["action_dist"] for each in _modules(parts) if "action_dist" in vars(each)]
 
 
