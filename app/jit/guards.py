@@ -105,6 +105,10 @@ class Guards:
             self._absent[id(namespace)].add(name)
             self.watch_size(namespace, owner, self._absent[id(namespace)])
 
+    def ignore(self, attributes: Iterable[Attribute]) -> None:
+        """Let these come, go and change."""
+        self._unguarded.update((id(vars(owner)), name) for owner, name in attributes)
+
     def watch_exactly(self, holder: object, key: object, label: str) -> None:
         """Guard an entry of a dict or a list. Only an equal number or text may take its place."""
         if self._is_new(holder, (key, "exactly")):
@@ -141,7 +145,7 @@ class Guards:
         self._names |= names
         if self._is_new(torch, "modes"):
             self.require(same_value(_count_modes), "torch was put in another mode")
-        self._unguarded.update((id(vars(owner)), name) for owner, name in unguarded)
+        self.ignore(unguarded)
         waiting = [
             root for root in roots if not isinstance(root, nn.Module) or root in trace.modules
         ]

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..errors import describe
+from ..errors import BerthError, describe
 from ..trees import Tree
 from . import tape
 from .guards import Attribute, Guards
 from .hyperparameters import Hyperparameters
-from .recording import Effect, Recorder, validating
+from .recording import Effect, Recorder, Stale, validating
 from .side_effects import differentiable, holding, tensors_set_by
 from .tape import CheckFailed, NotRecordable
 from .transfer import Call, as_tensor, flatten, make_slots, nest, tensor_copy
@@ -83,10 +83,15 @@ class Program:
                 self.jit.drop_recordings()  # one program's graphs cannot be freed alone
             call = self.jit.prepare(self, inputs)
             if (successor := self.jit.successor_of(self)) is not self:
-                return successor(*inputs[: len(inputs) - len(self.input_attributes)])
+                return successor(*self._own(inputs))
             self.calls[signature] = call
         try:
             return call(flat)
+        except Stale:
+            self.calls.clear()
+            if self.jit.backend.cuda_graphs:
+                self.jit.drop_recordings()
+            return self(*self._own(inputs))
         except (CheckFailed, RuntimeError) as error:
             return self.jit.with_validation(partial(self._as_python, inputs), error)
 
@@ -97,6 +102,9 @@ class Program:
         count = len(inputs) - len(self.input_attributes)
         with holding(self.input_attributes, inputs[count:]):
             return self.function(*[hyper][: self.takes_hyper], *inputs[:count])
+
+    def _own(self, inputs: Sequence[Tree]) -> Sequence[Tree]:
+        return inputs[: len(inputs) - len(self.input_attributes)]
 
     def _as_python(self, inputs: Sequence[Tree]) -> Tensor:
         tensors = [as_tensor(value).to(self.jit.device, copy=True) for value in flatten(inputs)]
@@ -220,6 +228,8 @@ class Jit:
             if self.backend.records:
                 call = partial(_run_on, program, hyper, slots, like)
                 return self.recorder.record(program, call, slots, fill)
+        except BerthError:
+            raise
         except Exception as error:
             cause = str(error)
             if type(error) is not NotRecordable:

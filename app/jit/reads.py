@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..state.kinds import is_mutable_class
 from ..state.users_code import home_of, is_known, package_of
 from ..trees import Array
-from .guards import Guards, same_value
+from .guards import Attribute, Guards, same_value
 from .patches import dict_of
 from .purity import CONSTANTS, is_pure_value
 
@@ -206,8 +206,10 @@ class Reads:
         """Say whether one was frozen, thawed, reshaped or made part of a graph."""
         return any((t.requires_grad, t.shape) != (was, v.shape) for t, v, was in self._before)
 
-    def guard(self, guards: Guards, unguarded: Iterable[tuple[object, str]]) -> None:
-        """Guard all that the code has read."""
+    def guard_values(self, unguarded: Sequence[Attribute]) -> Guards:
+        """Return guards on all that the code has read."""
+        guards = Guards()
+        guards.ignore(unguarded)
         skipped = {(id(vars(owner)), name) for owner, name in unguarded}
         for held in self._held.values():
             if held.owner is not None:
@@ -219,6 +221,10 @@ class Reads:
                     guards.watch_exactly(held.holder, key, f"{held.label}.{key}")
         for function in self._ran.values():
             guards.watch_code(function)
+        return guards
+
+    def guard_objects(self, guards: Guards) -> None:
+        """Guard what training itself never changes: the objects' classes, and the tensors."""
         for thing in self.objects.values():
             guards.watch_class(thing)
         guards.watch_tensors(self.tensors.values())

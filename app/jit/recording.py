@@ -15,7 +15,7 @@ from ..errors import BerthError
 from ..trees import Tree
 from . import tape
 from .cuda_graph import GraphFamily, fresh_leaves
-from .guards import Attribute
+from .guards import Attribute, Guards
 from .leaves import leaves_of
 from .replay import replayer
 from .rewriting import rewritten
@@ -60,6 +60,11 @@ class Findings:
     places: Sequence[Attribute] = ()  # the attributes that it sets
     written: Sequence[Tensor] = ()  # what its user's code reaches, and changes in place
     validates: bool = False  # whether that code makes distributions, which must check themselves
+    guards: Guards | None = None  # on the values that it reads, which may change between any calls
+
+
+class Stale(Exception):
+    """A value that the user's code has read is no longer the recorded one."""
 
 
 class ValueChanges:
@@ -142,7 +147,14 @@ class Recorder:
                 effect()
             return result
 
-        return replay_on
+        def replay_if_valid(inputs: Sequence[Tree]) -> Tree:
+            if found.guards and found.guards.broken(thoroughly=True):
+                raise Stale
+            return replay_on(inputs)
+
+        if found.guards and (change := found.guards.broken()):
+            raise NotRecordable(f"{change} by a call of the networks")
+        return replay_if_valid if found.guards else replay_on
 
     def check_gradients(self, loss: Tensor) -> None:
         """Refuse a loss of the user's code whose gradient a replay would not give to its owner."""
@@ -157,12 +169,12 @@ class Recorder:
             )
 
     @contextlib.contextmanager
-    def without_effects(self, cause: str) -> Iterator[None]:
-        """Refuse the user's code in the block, if it draws or changes a tensor that lasts."""
+    def without_effects(self, cause: str | None) -> Iterator[None]:
+        """Given a cause, refuse the block if it draws or changes a tensor that lasts."""
         operations = tape.state.operations or []
         first = len(operations)
         yield
-        if self._watch:
+        if cause and self._watch:
             lasting = set(map(address, self._watch.reads.tensors.values()))
             for operation in operations[first:]:
                 if operation.draws or not lasting.isdisjoint(map(address, operation.written())):
@@ -207,10 +219,12 @@ class Recorder:
         found.validates = jit.device.type == "cpu" and makes_distributions(watch, jit.transient)
         trace, watch = self._watched_run(program, call, inputs, found)
         check_places(watch, found.places)
-        self.changes.note(program.name, watch.reads.checksum(), self.replays)
+        name = f"{program.name} {[tuple(each.shape) for each in inputs]}"
+        self.changes.note(name, watch.reads.checksum(), self.replays)
         unguarded = [*found.places, *program.input_attributes]
         program.guards.follow([*jit.networks, *read_by_libraries(watch)], trace, unguarded)
-        watch.reads.guard(program.guards, unguarded)
+        watch.reads.guard_objects(program.guards)
+        found.guards = watch.reads.guard_values(unguarded)
         self.users_functions.update(watch.functions)
         return found
 

@@ -16,7 +16,8 @@ from typing import Any, NoReturn
 
 from ..errors import describe
 from ..state.code import nested_code
-from ..state.users_code import home_of_globals, is_known
+from ..state.users_code import home_of_globals, is_known, package_of
+from torch import nn
 from .purity import is_pure_call, is_pure_value
 from .reads import Reads, TooLarge, Unusable
 from .tape import NotRecordable
@@ -48,6 +49,7 @@ class Watch:
         self.owners: list[object] = []  # the `self` of each
         self.looked_up: set[str] = set()  # the names given to `getattr` and `hasattr`
         self._trace = trace
+        self._transient = transient
         self._frames: list[FrameType] = []  # those of the user's that are running
         self._place = ""  # of the line that ran last
         self._inner: set[CodeType] = set()  # defined by those functions, so made in this call
@@ -89,6 +91,8 @@ class Watch:
             if self._frames and frame.f_back is self._frames[-1] and not is_pure_call(frame):
                 self._place = place_of(self._frames[-1])
                 self._stop(_UNKNOWN.format(f"{home}.{code.co_name}"))
+            if self._frames and package_of(home) not in ("berth", "torch"):
+                self._follow_method(frame)
             return None
         if code.co_name == "__del__":  # of something that was dropped meanwhile
             return None
@@ -97,6 +101,14 @@ class Watch:
         if code not in self._inner:
             self._enter(frame)
         return self._on_event
+
+    def _follow_method(self, frame: FrameType) -> None:
+        """A library's object, such as a schedule or a `UserDict`, reads for the user's code."""
+        owner = frame.f_locals.get("self")
+        is_guarded = isinstance(owner, nn.Module) or any(owner is each for each in self._transient)
+        if id(owner) in self.reads.objects and not is_guarded:
+            self.reads.names.update(set(frame.f_code.co_names) - set(_REFLECTION))
+            self._extend()
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code

@@ -41,31 +41,47 @@ def enforce(findings: list[Finding]) -> None:
 
 def audit(model: BaseAlgorithm) -> list[Finding]:
     """Check every tensor of the model, including those that its modules have not registered."""
-    policy = model.policy
     device = model.device
-    registered = dict([*policy.named_parameters("policy"), *policy.named_buffers("policy")])
-    own = {name: value for name, value in vars(model).items() if torch.is_tensor(value)}
+    findings = [
+        Finding(name, f"is on {value.device}, not {device}.", True)
+        for name, value in vars(model).items()
+        if torch.is_tensor(value) and not _is_on(value, device)
+    ]
+    return audit_module(model.policy, "policy", device) + findings + audit_optimizers(model)
+
+
+def audit_module(network: nn.Module, name: str, device: torch.device) -> list[Finding]:
+    """Check the tensors of one network."""
+    registered = dict([*network.named_parameters(name), *network.named_buffers(name)])
     findings = [
         Finding(path, f"is on {tensor.device}, not {device}.", True)
-        for path, tensor in {**registered, **own}.items()
+        for path, tensor in registered.items()
         if not _is_on(tensor, device)
     ]
-    known = {id(thing) for thing in (*policy.modules(), *registered.values())}
-    for prefix, module in policy.named_modules(prefix="policy"):
-        for name, value in vars(module).items():
-            if name not in _MODULE_INTERNALS:
-                findings += _hidden(f"{prefix}.{name}", value, known, device)
-    return findings + audit_optimizers(model)
+    known = {id(thing) for thing in (*network.modules(), *registered.values())}
+    for prefix, module in network.named_modules(prefix=name):
+        for key, value in vars(module).items():
+            if key not in _MODULE_INTERNALS:
+                findings += _hidden(f"{prefix}.{key}", value, known, device)
+    return findings
+
+
+def optimizers_of(model: BaseAlgorithm) -> dict[str, torch.optim.Optimizer]:
+    """Return the optimisers that the model and its policy hold, by their paths."""
+    holders = {"model": model, **dict(model.policy.named_modules(prefix="policy"))}
+    return {
+        f"{prefix}.{name}": value
+        for prefix, holder in holders.items()
+        for name, value in vars(holder).items()
+        if isinstance(value, torch.optim.Optimizer)
+    }
 
 
 def audit_optimizers(model: BaseAlgorithm) -> list[Finding]:
     """Check the optimisers' state. They make it at their first step, so repeat this after it."""
-    holders = {"model": model, **dict(model.policy.named_modules(prefix="policy"))}
     return [
-        Finding(f"{prefix}.{name}'s {key}", f"is on {value.device}, not {model.device}.", True)
-        for prefix, holder in holders.items()
-        for name, optimizer in vars(holder).items()
-        if isinstance(optimizer, torch.optim.Optimizer)
+        Finding(f"{path}'s {key}", f"is on {value.device}, not {model.device}.", True)
+        for path, optimizer in optimizers_of(model).items()
         for state in optimizer.state.values()
         for key, value in state.items()
         # torch keeps step counters and other scalars on the CPU on purpose.

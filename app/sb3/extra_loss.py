@@ -1,7 +1,7 @@
 """The methods, such as `extra_loss`, by which a subclass adds a term to one of an update's losses.
 
-Such a method is never recorded. It runs as plain Python once for each gradient step, so it may do
-anything, and its gradient is added to the engine's own.
+Such a method is recorded with the update if it is a function of its tensors. Otherwise it runs as
+Python once for each gradient step, and its gradient is added to the engine's own.
 """
 
 import contextlib
@@ -14,21 +14,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+import gc
+from torch import nn
+from torch.optim import Optimizer
 from ..errors import RequestError
+from ..jit.leaves import leaves_of
+from ..jit.optimizer import FlatOptimizer, parameters_of
+from ..jit.program import Jit
+from ..trees import Tree
+from .audit import optimizers_of
+from .extra_modules import optimizer_of
+from .overrides import is_overridden, replaced
 from ..state.users_code import home_of, is_known
-
-F = TypeVar("F", bound=Callable[..., object])
 
 log = logging.getLogger(__name__)
 
+_WITH_EFFECTS = (
+    "your extra loss draws or counts, and target_kl may drop the step that it has done so for"
+)
 _NAMES = ("extra_loss", "extra_actor_loss", "extra_critic_loss", "extra_ent_coef_loss")
-_DEFAULTS: set[object] = set()
-
-
-def adds_nothing(method: F) -> F:
-    """Mark a loss method's default, so that a model which keeps it pays nothing for it."""
-    _DEFAULTS.add(method)
-    return method
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class LossMethod:
 
     def is_used_by(self, model: object) -> bool:
         """Say whether the model has a method of its own here."""
-        return _is_overridden(model, self.name)
+        return is_overridden(model, self.name)
 
 
 def warn_of_unused(model: Any, methods: Sequence[LossMethod]) -> None:
@@ -51,38 +55,82 @@ def warn_of_unused(model: Any, methods: Sequence[LossMethod]) -> None:
         return  # a `train` of the user's may call it
     called = [method.name for method in methods if attrgetter(method.optimizer)(model) is not None]
     for name in _NAMES:
-        if name not in called and hasattr(model, name) and _is_overridden(model, name):
+        if name not in called and is_overridden(model, name):
             log.warning(
                 "%s.%s is never called, since this model has no such loss. It has: %s.",
                 *(type(model).__name__, name, ", ".join(called)),
             )
 
 
-def _is_overridden(model: object, name: str) -> bool:
-    return getattr(getattr(model, name), "__func__", None) not in _DEFAULTS
-
-
 class ExtraLoss:
-    """One loss method of one model, during one update."""
+    """One loss method of one model. It also trains the model's extra modules."""
 
     def __init__(self, model: Any, method: LossMethod) -> None:
+        self.function = getattr(model, method.name)
         self._model = model
         self._method = method
-        self._values: list[Tensor] = []
+        # The latest term, the latest that was applied, and the sum of those.
+        self.values = torch.zeros(3, device=model.device)
+        self.count = 0
+        self._trained: dict[int, Tensor] = {}  # the leaves that are known to have an optimiser
 
-    def __call__(self, batch: object) -> Tensor:
+    def __call__(self, batch: object, *, checks: bool = True) -> Tensor:
         """Return the term for a batch, as a tensor with no dimensions."""
-        term = getattr(self._model, self._method.name)(batch)
+        term = self.function(batch)
         if isinstance(term, int | float):
-            term = torch.tensor(float(term), device=self._model.device)
+            term = self.values.new_full((), term)
         if not isinstance(term, Tensor) or term.numel() != 1:
             found = f"the shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
             raise RequestError(
-                f"{type(self._model).__name__}.{self._method.name} must return one number, as a "
-                f"tensor, and it returned {found}. Take the mean over the batch, or return 0."
+                f"{self._name()} must return one number, as a tensor, and it returned {found}. "
+                "Take the mean over the batch, or return 0."
             )
-        self._values.append(term.detach().reshape(()).float().to(self._model.device))
-        return term.reshape(())
+        term = term.reshape(())
+        for leaf in leaves_of(term) if checks else ():
+            if id(leaf) not in self._trained:
+                self._check_trained(leaf)
+        self.values[0].copy_(term.detach())
+        return term
+
+    def begin(self, batch: object) -> Tensor:
+        """Return the term, ready for a `backward` that `finish` will follow."""
+        if optimizer := optimizer_of(self._model):
+            optimizer.zero_grad()
+        return self(batch)
+
+    def finish(self) -> None:
+        """Step the extra modules along the gradient that they have got, and count the term."""
+        if optimizer := optimizer_of(self._model):
+            optimizer.step()
+        self.add_to_sum()
+        self.count_one()
+
+    def add_to_sum(self) -> None:
+        """Take the latest term as applied."""
+        self.values[1].copy_(self.values[0])
+        self.values[2].add_(self.values[0])
+
+    def count_one(self) -> None:
+        """Count it."""
+        self.count += 1
+
+    def _check_trained(self, leaf: Tensor) -> None:
+        """A leaf that is no parameter, as for a penalty on a gradient, needs no optimiser."""
+        model = self._model
+        if not (isinstance(leaf, nn.Parameter) or any(leaf is v for v in vars(model).values())):
+            return
+        for find in (optimizers_of(model).values, _live_optimizers):
+            self._trained |= {id(p): p for each in find() for p in parameters_of(each)}
+            if id(leaf) in self._trained:
+                return
+        raise RequestError(
+            f"{self._name()} gives {_name_of(leaf, model)} a gradient, and no optimiser trains "
+            "it. Return its module from extra_modules(). If it is to stay as it is, call it under "
+            "torch.no_grad(), or set requires_grad_(False)."
+        )
+
+    def _name(self) -> str:
+        return f"{type(self._model).__name__}.{self._method.name}"
 
     @contextlib.contextmanager
     def added_to_sb3(self) -> Iterator[None]:
@@ -96,11 +144,18 @@ class ExtraLoss:
             yield
             return
         zero_grad = optimizer.zero_grad
+        step = optimizer.step
 
         def zero_and_add(*arguments: object, **named: object) -> None:
             zero_grad(*arguments, **named)
-            if (term := self(batches[-1])).requires_grad:
+            follow_rate(model, optimizer)
+            if (term := self.begin(batches[-1])).requires_grad:
                 term.backward(retain_graph=True)  # type: ignore[no-untyped-call]
+
+        def step_and_finish(*arguments: object, **named: object) -> object:
+            result = step(*arguments, **named)
+            self.finish()
+            return result
 
         def kept(batch: object) -> object:
             batches[:] = [batch]
@@ -115,30 +170,75 @@ class ExtraLoss:
             return map(kept, drawn) if on_policy else kept(drawn)
 
         with (
-            _replaced(optimizer, "zero_grad", zero_and_add),
-            _replaced(buffer, "get" if on_policy else "sample", draw_and_keep),
+            replaced(optimizer, "zero_grad", zero_and_add),
+            replaced(optimizer, "step", step_and_finish),
+            replaced(buffer, "get" if on_policy else "sample", draw_and_keep),
         ):
             yield
 
     def log(self) -> None:
         """Log the term's mean under the method's name, and count it into SB3's own metric."""
-        if self._values:
-            values = torch.stack(self._values).cpu()
-            logger = self._model.logger
-            logger.record(f"train/{self._method.name}", mean := values.mean().item())
-            if (metric := f"train/{self._method.metric}") in logger.name_to_value:
-                logger.name_to_value[metric] += (
-                    values[-1].item() if self._method.logs_last else mean
-                )
+        if not self.count:
+            return
+        _, last, total = self.values.tolist()
+        mean = total / self.count
+        self.values.zero_()
+        self.count = 0
+        logger = self._model.logger
+        logger.record(f"train/{self._method.name}", mean)
+        metric = f"train/{self._method.metric}"
+        if metric in logger.name_to_value:
+            logger.name_to_value[metric] += last if self._method.logs_last else mean
 
 
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, method: object) -> Iterator[None]:
-    attributes = vars(owner)
-    own = attributes.get(name)
-    attributes[name] = method
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update({name: own} if own else {})
+@dataclass(frozen=True)
+class InlineTerm:
+    """An extra loss as a `Term` within an update's program."""
+
+    extra: ExtraLoss
+    as_samples: Callable[[Sequence[Tree]], object]
+    jit: Jit
+    is_recorded: bool
+    optimizer: FlatOptimizer | None  # of the extra modules, if it is
+    may_be_dropped: Callable[[], bool]  # whether it is computed for steps that SB3 would not take
+
+    def __call__(self, batch: Sequence[Tree]) -> Tensor:
+        samples = self.as_samples(batch)
+        if not self.is_recorded:
+            return self.extra.begin(samples)
+        recorder = self.jit.recorder
+        with recorder.without_effects(_WITH_EFFECTS if self.may_be_dropped() else None):
+            term = self.extra(samples, checks=recorder.is_tracing)
+        if self.optimizer and term.requires_grad:
+            self.optimizer.differentiate(term)
+        return term
+
+    def step(self) -> None:
+        if not self.is_recorded:
+            self.extra.finish()
+            return
+        if self.optimizer:
+            self.optimizer.step()
+        self.extra.add_to_sum()
+        self.jit.on_host(self.extra.count_one)
+
+
+def follow_rate(model: object, leader: Optimizer) -> None:
+    """Give the optimiser of the extra modules another's learning rate."""
+    optimizer = optimizer_of(model)
+    for group in optimizer.param_groups if optimizer else ():
+        group["lr"] = leader.param_groups[0]["lr"]
+
+
+def _live_optimizers() -> list[Optimizer]:
+    """The user may keep one anywhere."""
+    return [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+
+
+def _name_of(leaf: Tensor, model: object) -> str:
+    for name, value in vars(model).items():
+        named = value.named_parameters(name) if isinstance(value, nn.Module) else [(name, value)]
+        for path, parameter in named:
+            if parameter is leaf:
+                return path
+    return f"a parameter of the shape {tuple(leaf.shape)}"

@@ -8,10 +8,11 @@ import contextlib
 import copy
 import logging
 from dataclasses import asdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch import nn
 from stable_baselines3.common.callbacks import BaseCallback
 
 from ..devices.device_plan import ADOPTED, EngineChange
@@ -36,6 +37,7 @@ class GuardedEngine:
 
     stand_ins: ClassVar[StandIns]
     why_always_eager: ClassVar[str | None] = None  # if its update is never recorded or compiled
+    records_update: ClassVar[bool] = True  # or else only its acting
     support: Support  # as of the latest inspection, which there has been if it has a back end
     act: Program
 
@@ -208,13 +210,19 @@ class GuardedEngine:
         """Make the optimisers and programs."""
         raise NotImplementedError
 
+    def _further_networks(self) -> Iterable[nn.Module]:
+        """List the modules, beside those of `parts`, that its programs may train."""
+        return ()
+
     def _why_not_flat(self) -> str | None:
+        if self.support.users_code and not self.records_update:
+            return f"your {self.support.users_code} runs as Python, as this algorithm's update does"
         return self.support.why_not_flat
 
     def _has_unproven_code(self) -> bool:
         """Say whether code of the user's runs in the networks as Python, and so may do anything."""
         has_code = bool(self.support.users_code or self.jit.has_met_users_code)
-        return has_code and not self.jit.backend.records
+        return has_code and not (self.jit.backend.records and self.records_update)
 
     def _on_refusal(self, cause: str, program: Program) -> None:
         self.fall_back(Backend(), cause)
@@ -264,7 +272,7 @@ class GuardedEngine:
         if self.backend is None and not self._is_updating:  # an update that has begun goes on
             return
         parts = self.parts()
-        self.jit.reset(parts.networks)
+        self.jit.reset([*parts.networks, *self._further_networks()])
         self.jit.transient = distributions_of(parts)
         self.jit.knows_networks = self.is_flat and not self.support.users_code
         self.jit.validates = not (self.backend and self.support.has_stock_distributions)

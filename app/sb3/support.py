@@ -101,7 +101,7 @@ class Support:
         why_not_engine = patch and f"SB3 calls {patch.replace(' is ', ', which is ')}"
         stock: set[type] = set()
         why_not_flat = next(_network_reasons(parts, model.device), None)
-        why_not_flat = why_not_flat or next(_optimizer_reasons(parts, model.device), None)
+        why_not_flat = why_not_flat or next(optimizer_reasons(parts, model.device), None)
         hooked = next(filter(_has_hooks, _modules(parts)), None)
         is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in (*SB3, "berth")
         makers: list[object] = [each for each in _modules(parts) if hasattr(each, "action_dist")]
@@ -252,7 +252,7 @@ def _is_users(member: object) -> bool:
     return find_users_code([member]) is not None if is_wrapped else not is_known(home_of(member))
 
 
-def _optimizer_reasons(parts: Parts, device: torch.device) -> Iterator[str]:
+def optimizer_reasons(parts: Parts, device: torch.device) -> Iterator[str]:
     for optimizer in parts.optimizers:
         name = _described(optimizer)
         parameters = parameters_of(optimizer)
