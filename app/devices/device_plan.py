@@ -12,6 +12,7 @@ from .learner_setup import LearnerSetup
 
 FORMAT = 1
 ADOPTED = "adopted"
+LOSS_IN_PYTHON = "python"
 _AT_START = "decided at start"
 
 
@@ -66,11 +67,12 @@ class EngineChange:
 
     timesteps: int
     cause: str
-    outcome: str  # ADOPTED, or what it fell back to: a back end, or "sb3"
+    outcome: str  # ADOPTED, LOSS_IN_PYTHON, or what it fell back to: a back end, or "sb3"
 
     def __str__(self) -> str:
         outcome = {
             ADOPTED: "The fast engine has adopted the change",
+            LOSS_IN_PYTHON: "Your extra loss runs as Python",
             "sb3": "From here on, stock SB3 trains",
         }.get(self.outcome, f"The fast engine falls back to plain {self.outcome}")
         return f"At {self.timesteps:,} steps, {self.cause}. {outcome}."

@@ -135,7 +135,7 @@ class FlatOptimizer:
         # Whether each member gets a gradient from the loss, and whether it gets one at all.
         self._reached: list[bool] = []
         self._used: list[bool] = []
-        self._state_unshared = True
+        self._arrange([False] * len(self._members))
         self.stepped_at = 0  # its last step since `expose_gradients`, counted over all optimisers
         moments = [state[name] for state in self._states for name in kind.moments]
         jit.state += [*self._members, *moments, self._gradient, self._steps]

@@ -16,6 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.type_aliases import (
     GymEnv,
     MaybeCallback,
@@ -33,7 +34,8 @@ from .audit import audit, enforce
 from .collectors import ReplayCollector, RolloutCollector
 from .device_path import leave_device_if_needed
 from .engine import Engine
-from .extra_loss import adds_nothing
+from . import extra_modules as modules
+from .overrides import adds_nothing, is_overridden
 from .lazy import Fetched, fetch_for
 from .startup_check import fall_back_until_right
 from .torch_device import checked_device
@@ -55,9 +57,27 @@ class FastAlgorithm(BaseAlgorithm):
         ep_success_buffer = Fetched()
 
         @functools.wraps(BaseAlgorithm.save)
-        def save(self, *arguments: Any, **named: Any) -> None:
+        def save(self, path: Any, *rest: Any, **named: Any) -> None:
             fetch_for(self)
-            super().save(*arguments, **named)
+            modules.attach(self)
+            save = super().save
+            if modules.modules_of(self):
+                modules.save_with_modules(self, path, lambda to: save(to, *rest, **named))
+            else:
+                save(path, *rest, **named)
+
+    def __init_subclass__(cls, **named: Any) -> None:
+        super().__init_subclass__(**named)
+        if is_overridden(cls, "extra_modules"):
+            cls.__init__ = modules.attaching(cls.__init__)  # type: ignore[method-assign]
+
+    @adds_nothing
+    def extra_modules(self) -> dict[str, nn.Module]:
+        """Override this to return modules that Berth places, trains on the extra losses and saves.
+
+        It is called once, as the model is made. Each module becomes the attribute of its name.
+        """
+        return {}
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         fetch_for(self)
@@ -70,6 +90,7 @@ class FastAlgorithm(BaseAlgorithm):
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback, progress_bar)
+        modules.attach(self)
         if not (engine := engine_for(self)).started:
             engine.start(_usual_backend(engine))
             fall_back_until_right(engine)
@@ -77,7 +98,7 @@ class FastAlgorithm(BaseAlgorithm):
         return callback
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "fast_engine"]
+        return [*super()._excluded_save_params(), "fast_engine", *modules.unsaved_names(self)]
 
     @classmethod
     def load(
@@ -94,6 +115,7 @@ class FastAlgorithm(BaseAlgorithm):
         rest = custom_objects, print_system_info, force_reset
         model = super().load(path, env, checked_device(device), *rest, **kwargs)
         engine_for(model).pack()  # with the optimisers' state this time
+        modules.load_modules(model, path)
         return model
 
     def set_parameters(
@@ -104,6 +126,8 @@ class FastAlgorithm(BaseAlgorithm):
     ) -> None:
         """Load parameters as SB3 does. `device` is read as the constructor's is."""
         super().set_parameters(load_path_or_dict, exact_match, checked_device(device))
+        if not isinstance(load_path_or_dict, dict):
+            modules.load_modules(self, load_path_or_dict)
 
 
 class DeviceChecked(BaseAlgorithm):
@@ -236,14 +260,15 @@ def _usual_backend(engine: Engine) -> Backend:
     if engine.why_always_eager:
         return Backend()
     model = engine.model
-    modules = list(model.policy.modules())
     try:
         why_not_flat = engine.inspect().why_not_flat
     except AttributeError:  # the engine will say what the policy lacks
         return Backend()
-    has_images = any(isinstance(module, nn.Conv2d) for module in modules)
-    mlp = not (has_images or isinstance(model.observation_space, spaces.Dict))
-    widest = max((m.out_features for m in modules if isinstance(m, nn.Linear)), default=0)
     batch = getattr(model, "batch_size", None) or model.n_steps * model.n_envs
-    reason = against_tape(model.device.type != "cpu", why_not_flat, mlp, batch * widest)
+    layers = [each for each in model.policy.modules() if isinstance(each, nn.Linear)]
+    widest = max((layer.out_features for layer in layers), default=0)
+    has_cnn = any(type(each) is NatureCNN for each in model.policy.modules())
+    largest = batch * max(widest, observed_size(model.observation_space))
+    reason = against_tape(model.device.type != "cpu", why_not_flat, has_cnn, largest)
+    engine.why_not_recorded = reason
     return Backend("eager" if reason else "tape")

@@ -18,9 +18,21 @@ from ..learn.steps import GradientStep
 from ..trees import Tree
 from .buffers import MovableBuffer
 from .device_envs import DeviceEnvs
-from .extra_loss import ExtraLoss, LossMethod, warn_of_unused
+from .extra_loss import ExtraLoss, InlineTerm, LossMethod, follow_rate, warn_of_unused
+from .extra_modules import modules_of, optimizer_of
+from .support import Parts, guard_gradients, why_not_flat
+from ..jit.tape import NotRecordable
+from ..jit.guards import same_objects
+from ..jit.optimizer import parameters_of
+from ..devices.device_plan import LOSS_IN_PYTHON
+import dataclasses
+import logging
+import sys
+from collections.abc import Iterable
 from .guarded import GuardedEngine
 from .reach import has_own_schedule
+
+log = logging.getLogger(__name__)
 
 
 class Engine(GuardedEngine):
@@ -38,11 +50,27 @@ class Engine(GuardedEngine):
         self.calls_loss_methods = True
         self.device_envs: DeviceEnvs | None = None  # if the envs' tensors are on the model's device
         self.device_buffer: MovableBuffer  # which is then there too
+        self.why_not_recorded: str | None = None  # if a script's model was not given a tape
         self._extras: Mapping[str, ExtraLoss] = {}
+        self._records_extras = False
+        self._may_record_extras = True  # until that has failed
+        self._has_said_how = False
+
+    @property
+    def _calls_extras(self) -> bool:
+        """Whether there are extra losses that run as Python, between its programs."""
+        return bool(self._extras) and not self._records_extras
 
     def start(self, backend: Backend | None) -> None:
         self._extras = self._find_extras()
         super().start(backend)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"records_extras": self._may_record_extras}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._may_record_extras = state["records_extras"]
+        super().load_state_dict(state)
 
     def expect(self, callback: BaseCallback) -> None:
         warn_of_unused(self.model, self.loss_methods)
@@ -55,10 +83,11 @@ class Engine(GuardedEngine):
 
     def update(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
         """Make one update: the engine's own if it can, or else SB3's with any extra losses."""
-        earlier = self._extras
-        self._extras = self._find_extras()
-        if self.backend and earlier.keys() != self._extras.keys():
-            self.rebuild()
+        extras = self._find_extras()
+        if extras != self._extras:
+            self._extras = extras
+            if self.backend:
+                self.rebuild()
         if self.is_flat:
             self.set_mode(training=True)  # as the update's guards expect it
         has_steps = not arguments or arguments[0] > 0
@@ -73,6 +102,8 @@ class Engine(GuardedEngine):
             self._train_on_sb3(sb3s_train, *arguments)
         for extra in self._extras.values():
             extra.log()
+        if not self._has_said_how:
+            self._say_how()
 
     def _read_hyper(self) -> object:
         """Return the declared hyperparameters, as the model has them now."""
@@ -94,28 +125,100 @@ class Engine(GuardedEngine):
     def _find_extras(self) -> dict[str, ExtraLoss]:
         methods = self.loss_methods if self.calls_loss_methods else ()
         used = [method for method in methods if method.is_used_by(self.model)]
-        return {method.name: ExtraLoss(self.model, method) for method in used}
+        extras = {}
+        for method in used:
+            extra = self._extras.get(method.name)
+            if extra is None or extra.function != getattr(self.model, method.name):
+                extra = ExtraLoss(self.model, method)
+            extras[method.name] = extra
+        return extras
+
+    def _say_how(self) -> None:
+        """After the first update, say how the user's code runs, unless a fallback has."""
+        self._has_said_how = True
+        recorded = (place.partition(" ")[0] for place in self.jit.recorder.users_functions.values())
+        names = ", ".join(dict.fromkeys(recorded))
+        if self.jit.backend.records and names:
+            tell(f"Berth has recorded your code ({names}), and replays it.")
+        elif self.backend and self.why_not_recorded:
+            name = self.support.users_code or next(iter(self._extras), None)
+            if name:
+                tell(f"Your {name} runs as Python, since {self.why_not_recorded}.")
+
+    def _further_networks(self) -> Iterable[nn.Module]:
+        return modules_of(self.model).values() if self._records_extras else ()
+
+    def _build(self) -> None:
+        can_record = self.is_flat and self.jit.backend.records and self.records_update
+        is_wanted = bool(self._extras) and can_record and self._may_record_extras
+        if is_wanted and (cause := self._why_extras_in_python()):
+            self._leave_extras_to_python(cause)
+        self._records_extras = is_wanted and self._may_record_extras
+        super()._build()
+
+    def _why_extras_in_python(self) -> str | None:
+        optimizer = optimizer_of(self.model)
+        if not self.support.has_stock_buffer:
+            return "the batches of your extra loss come from a buffer of your own"
+        if not (optimizer and any(each.requires_grad for each in parameters_of(optimizer))):
+            return None
+        if len(self._extras) > 1:
+            return "several extra losses train the extra modules"
+        parts = Parts(list(modules_of(self.model).values()), [optimizer], self.parts().buffer)
+        return why_not_flat(parts, self.model.device, self.parts().optimizers)
+
+    def _leave_extras_to_python(self, cause: str) -> None:
+        self._may_record_extras = False
+        self._report(cause, LOSS_IN_PYTHON)
+
+    def _term_of(self, name: str) -> InlineTerm | None:
+        """Return an extra loss for a program to call, if the model has that one."""
+        if name not in self._extras:
+            return None
+        original = optimizer_of(self.model)
+        optimizer = None
+        is_trained = original and any(each.requires_grad for each in parameters_of(original))
+        if self._records_extras:
+            trainer = same_objects(lambda: [optimizer_of(self.model)])
+            self._updating.require(trainer, "the optimiser of the extra modules was replaced")
+        if self._records_extras and original and is_trained:
+            optimizer = FlatOptimizer(original, self.model.policy, self.jit)
+            optimizer.keeps_graph = True
+            self._optimizers.append(optimizer)
+            guard_gradients(self._updating, Parts([nn.Module()], [original], self.parts().buffer))
+        parts = self._extras[name], self._samples_of, self.jit
+        return InlineTerm(*parts, self._records_extras, optimizer, self._may_drop_a_step)
+
+    def _may_drop_a_step(self) -> bool:
+        """Say whether a gradient that has been computed may not be applied."""
+        return False
 
     def _optimizer_for(self, original: Optimizer) -> AnyOptimizer:
         if not self.is_flat:
             return TorchOptimizer(original, self.model.policy)
         optimizer = FlatOptimizer(original, self.model.policy, self.jit)
-        optimizer.keeps_graph = bool(self._extras)
+        optimizer.keeps_graph = self._calls_extras
         self._optimizers.append(optimizer)
         return optimizer
 
     def _prepare_gradient_step(self, step: GradientStep) -> None:
         """Make the programs of an algorithm that minimises one loss."""
         program = partial(self.jit.program, guards=self._updating, takes_hyper=True)
+        options: dict[str, Any] = {}
+        if self._records_extras:
+            step = dataclasses.replace(step, term=self._term_of("extra_loss"))
+            options = {"roots": [self.model], "is_optional": True}
         self._gradient_step = step
-        self._differentiate = program(step.differentiate, must_repeat=bool(self._extras))
-        self._apply = program(step.apply)
-        self._minimise = program(step.minimise)
+        self._differentiate = program(step.differentiate, must_repeat=self._calls_extras, **options)
+        self._apply = program(step.apply, runs_networks=False)
+        self._minimise = program(step.minimise, **options)
 
     def _begin_training(self) -> None:
         if not self.is_flat:
             self.set_mode(training=True)
         self._ask_schedules()
+        if self._extras:
+            follow_rate(self.model, self.parts().optimizers[0])
         if self.reach.anywhere and has_own_schedule(self.model):
             self.check(updating=True)
         self.jit.hyperparameters.refresh(self._read_hyper())
@@ -131,18 +234,35 @@ class Engine(GuardedEngine):
 
     def _learn_from(self, batch: Sequence[Tree]) -> Tree:
         """Take one gradient step, and return its metrics."""
-        if not self._extras:
+        if self._calls_extras:
+            metrics = self._differentiate(*batch)
+            self._apply_with_extra(batch)
+            return metrics
+        try:
             return self._minimise(*batch)
-        metrics = self._differentiate(*batch)
-        self._apply_with_extra(batch)
-        return metrics
+        except NotRecordable as refusal:
+            self._go_on_without_term(refusal)
+            return self._learn_from(batch)
+
+    def _gradient_on(self, batch: Sequence[Tree]) -> Tree:
+        """Compute the gradient on a batch, and return its metrics."""
+        try:
+            return self._differentiate(*batch)
+        except NotRecordable as refusal:
+            self._go_on_without_term(refusal)
+            return self._differentiate(*batch)
+
+    def _go_on_without_term(self, refusal: NotRecordable) -> None:
+        self._leave_extras_to_python(str(refusal))
+        self.rebuild()
 
     def _apply_with_extra(self, batch: Sequence[Tree]) -> None:
         """Apply the gradient of a batch, together with that of the model's `extra_loss`."""
         hyper = self.jit.hyperparameters.values
         samples = self._as_samples(batch)
         self.jit.show_side_effects(lambda: self._evaluate_again(batch))
-        term = self._extras["extra_loss"](samples)
+        extra = self._extras["extra_loss"]
+        term = extra.begin(samples)
         builds = self.builds
         self.check(updating=True)
         if self.builds != builds:  # the gradient went with the optimiser that it was in
@@ -150,10 +270,15 @@ class Engine(GuardedEngine):
             self._differentiate(*batch)
         self.jit.hyperparameters.refresh(self._read_hyper())
         self._gradient_step.apply(self.jit.hyperparameters.values, term)
+        extra.finish()
 
     def _as_samples(self, batch: Sequence[Tree]) -> object:
         """Return the latest batch in the form that the buffer's own methods give it."""
         raise NotImplementedError
+
+    def _samples_of(self, batch: Sequence[Tree]) -> object:
+        """Do so within a program, from its inputs alone."""
+        return self._as_samples(batch)
 
     def _evaluate_again(self, batch: Sequence[Tree]) -> object:
         """Have the policy make the distribution of a batch."""
@@ -179,3 +304,11 @@ def noise_of(owner: nn.Module) -> list[Attribute]:
     distribution = vars(owner).get("action_dist")
     names = ("exploration_mat", "exploration_matrices")
     return [(distribution, name) for name in names if hasattr(distribution, name)]
+
+
+def tell(message: str) -> None:
+    """Log a message that is no warning. A script that has not set up logging sees it too."""
+    if log.hasHandlers():
+        log.info("%s", message)
+    else:
+        print(message, file=sys.stderr)

@@ -63,6 +63,9 @@ class PPOEngine(OnPolicyEngine):
         logged["loss"] = columns["loss"][-1]
         self._end_training(**logged, **self._clip_ranges)
 
+    def _may_drop_a_step(self) -> bool:
+        return self.model.target_kl is not None
+
     def _epoch(self, number: int) -> Iterable[Sequence[Tree]]:
         return self._minibatches(self.model.batch_size)
 
@@ -72,12 +75,12 @@ class PPOEngine(OnPolicyEngine):
         if target_kl is None and not self._reads_each_kl:
             metrics.append(self._learn_from(batch))
             return True
-        metrics.append(self._differentiate(*batch))
+        metrics.append(self._gradient_on(batch))
         row = to_host(metrics[-1]).tolist()  # the one place that waits for the device
         if target_kl is not None and row[0] > 1.5 * target_kl:
             return False
         self._follow_kl(row)
-        if self._extras:
+        if self._calls_extras:
             self._apply_with_extra(batch)
         else:
             self._apply()

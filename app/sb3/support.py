@@ -100,8 +100,6 @@ class Support:
         patch = first_patch(of_model)
         why_not_engine = patch and f"SB3 calls {patch.replace(' is ', ', which is ')}"
         stock: set[type] = set()
-        why_not_flat = next(_network_reasons(parts, model.device), None)
-        why_not_flat = why_not_flat or next(optimizer_reasons(parts, model.device), None)
         hooked = next(filter(_has_hooks, _modules(parts)), None)
         is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in (*SB3, "berth")
         makers: list[object] = [each for each in _modules(parts) if hasattr(each, "action_dist")]
@@ -110,7 +108,7 @@ class Support:
         of_env = names_behind(model.env, _OF_DUMMY) if is_dummy else []
         return cls(
             why_not_engine=why_not_engine or next(_model_reasons(model, stand_ins), None),
-            why_not_flat=why_not_flat or first_patch(of_optimizers),
+            why_not_flat=why_not_flat(parts, model.device) or first_patch(of_optimizers),
             users_code=next(_users_code(parts, stock), None),
             why_not_compiled=hooked and f"{_described(hooked)} has a hook",  # type: ignore[arg-type]
             why_not_own_steps=first_patch(of_steps),
@@ -127,6 +125,14 @@ class Support:
                 *names_behind(parts.buffer, ["add"]),
             ],
         )
+
+
+def why_not_flat(
+    parts: Parts, device: torch.device, others: Sequence[Optimizer] = ()
+) -> str | None:
+    """Say why flat vectors cannot stand in for optimisers. The `others` train some parameters."""
+    of_networks = _network_reasons(parts, device, [*parts.optimizers, *others])
+    return next(itertools.chain(of_networks, _optimizer_reasons(parts, device)), None)
 
 
 def guard_networks(guards: Guards, parts: Parts) -> None:
@@ -204,7 +210,7 @@ def _users_code(parts: Parts, stock: set[type]) -> Iterator[str]:
             yield f"hook on a {type(part).__name__}"
 
 
-def _network_reasons(parts: Parts, device: torch.device) -> Iterator[str]:
+def _network_reasons(parts: Parts, device: torch.device, optimizers: Sequence[Optimizer]) -> Iterator[str]:
     if any(_GLOBAL_MODULE_HOOKS):
         yield "every module has a hook"
     for part in _modules(parts):
@@ -212,7 +218,7 @@ def _network_reasons(parts: Parts, device: torch.device) -> Iterator[str]:
             yield f"{_described(part)} has a hook on its gradient"
         if getattr(part, "sparse", False) is True:
             yield f"{_described(part)} has sparse gradients"
-    stepped = {id(p) for optimizer in parts.optimizers for p in parameters_of(optimizer)}
+    stepped = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
     in_targets = {id(p) for target in parts.targets for p in target.parameters()}
     parameters = {
         id(p): (name, p) for net in parts.networks[::-1] for name, p in net.named_parameters()
@@ -252,7 +258,7 @@ def _is_users(member: object) -> bool:
     return find_users_code([member]) is not None if is_wrapped else not is_known(home_of(member))
 
 
-def optimizer_reasons(parts: Parts, device: torch.device) -> Iterator[str]:
+def _optimizer_reasons(parts: Parts, device: torch.device) -> Iterator[str]:
     for optimizer in parts.optimizers:
         name = _described(optimizer)
         parameters = parameters_of(optimizer)
