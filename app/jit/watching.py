@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
+from torch import nn
+
 from ..errors import describe
 from ..state.code import nested_code
 from ..state.users_code import home_of_globals, is_known, package_of
-from torch import nn
 from .purity import is_pure_call, is_pure_value
 from .reads import Reads, TooLarge, Unusable
 from .tape import NotRecordable

@@ -6,6 +6,7 @@ model as they can, since a user's subclass shares its namespace.
 
 import functools
 import io
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypeVar
 
@@ -30,17 +31,19 @@ from torch import Tensor, nn
 
 from ..devices.learner_setup import against_tape
 from ..jit.program import Backend
+from . import extra_modules as modules
 from .audit import audit, enforce
 from .collectors import ReplayCollector, RolloutCollector
 from .device_path import leave_device_if_needed
 from .engine import Engine
-from . import extra_modules as modules
-from .overrides import adds_nothing, is_overridden
 from .lazy import Fetched, fetch_for
+from .overrides import adds_nothing, is_overridden
 from .startup_check import fall_back_until_right
 from .torch_device import checked_device
 
 Model = TypeVar("Model", bound="FastAlgorithm")
+
+_CONVOLVED = 4  # numbers that a convolution makes of each of an image's, roughly
 
 
 class FastAlgorithm(BaseAlgorithm):
@@ -69,7 +72,7 @@ class FastAlgorithm(BaseAlgorithm):
     def __init_subclass__(cls, **named: Any) -> None:
         super().__init_subclass__(**named)
         if is_overridden(cls, "extra_modules"):
-            cls.__init__ = modules.attaching(cls.__init__)  # type: ignore[method-assign]
+            modules.attach_when_made(cls)
 
     @adds_nothing
     def extra_modules(self) -> dict[str, nn.Module]:
@@ -272,3 +275,11 @@ def _usual_backend(engine: Engine) -> Backend:
     reason = against_tape(model.device.type != "cpu", why_not_flat, has_cnn, largest)
     engine.why_not_recorded = reason
     return Backend("eager" if reason else "tape")
+
+
+def observed_size(space: spaces.Space[Any]) -> int:
+    """Estimate how many numbers a network's first layer makes of one observation."""
+    if isinstance(space, spaces.Dict):
+        return sum(map(observed_size, space.values()))
+    size = math.prod(space.shape or ())
+    return _CONVOLVED * size if len(space.shape or ()) == 3 else size

@@ -16,8 +16,9 @@ from ..learn.critics import Batch
 from ..learn.steps import GradientStep, Loss
 from ..trees import Array, Tree
 from .algorithm import DeviceChecked, FastOffPolicy
-from .extra_loss import LossMethod, adds_nothing
+from .extra_loss import LossMethod
 from .off_policy import OffPolicyEngine, stand_ins_with
+from .overrides import adds_nothing
 from .support import Parts
 
 

@@ -1,8 +1,11 @@
 """The base class of the fast engines, each of which collects and trains for one SB3 model."""
 
 import contextlib
+import dataclasses
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, SupportsFloat
 
@@ -11,26 +14,20 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch import nn
 from torch.optim import Optimizer
 
-from ..jit.guards import Attribute
-from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer
+from ..devices.device_plan import LOSS_IN_PYTHON
+from ..jit.guards import Attribute, same_objects
+from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer, parameters_of
 from ..jit.program import Backend
+from ..jit.tape import NotRecordable
 from ..learn.steps import GradientStep
 from ..trees import Tree
 from .buffers import MovableBuffer
 from .device_envs import DeviceEnvs
 from .extra_loss import ExtraLoss, InlineTerm, LossMethod, follow_rate, warn_of_unused
 from .extra_modules import modules_of, optimizer_of
-from .support import Parts, guard_gradients, why_not_flat
-from ..jit.tape import NotRecordable
-from ..jit.guards import same_objects
-from ..jit.optimizer import parameters_of
-from ..devices.device_plan import LOSS_IN_PYTHON
-import dataclasses
-import logging
-import sys
-from collections.abc import Iterable
 from .guarded import GuardedEngine
 from .reach import has_own_schedule
+from .support import Parts, guard_gradients, why_not_flat
 
 log = logging.getLogger(__name__)
 

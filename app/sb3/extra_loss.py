@@ -5,27 +5,26 @@ Python once for each gradient step, and its gradient is added to the engine's ow
 """
 
 import contextlib
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor
-
-import gc
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
 from ..errors import RequestError
 from ..jit.leaves import leaves_of
 from ..jit.optimizer import FlatOptimizer, parameters_of
 from ..jit.program import Jit
+from ..state.users_code import home_of, is_known
 from ..trees import Tree
 from .audit import optimizers_of
 from .extra_modules import optimizer_of
 from .overrides import is_overridden, replaced
-from ..state.users_code import home_of, is_known
 
 log = logging.getLogger(__name__)
 

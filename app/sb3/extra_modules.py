@@ -45,17 +45,20 @@ def optimizer_of(model: object) -> Optimizer | None:
     return optimizer
 
 
-def attaching(constructor: Callable[..., None]) -> Callable[..., None]:
+def attach_when_made(kind: Any) -> None:
     """Wrap a subclass's constructor, so that a model has its modules as soon as it is made."""
+    own = vars(kind).get("__init__")
 
-    @functools.wraps(constructor)
+    @functools.wraps(kind.__init__)
     def construct(self: Any, *arguments: object, **named: object) -> None:
-        constructor(self, *arguments, **named)
-        is_outermost = type(self).__init__ is construct
-        if is_outermost and isinstance(vars(self).get("policy"), nn.Module):
+        if own is None:
+            super(kind, self).__init__(*arguments, **named)
+        else:
+            own(self, *arguments, **named)
+        if type(self) is kind and isinstance(vars(self).get("policy"), nn.Module):
             attach(self)
 
-    return construct
+    kind.__init__ = construct
 
 
 def attach(model: Any) -> None:

@@ -7,13 +7,13 @@ engine records again, or falls back to slower code and says so.
 import contextlib
 import copy
 import logging
-from dataclasses import asdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
 from stable_baselines3.common.callbacks import BaseCallback
+from torch import nn
 
 from ..devices.device_plan import ADOPTED, EngineChange
 from ..jit.guards import Guards, same_objects
@@ -23,7 +23,15 @@ from ..jit.vectors import are_only_views, pack
 from .modes import TrainingModes
 from .reach import Reach
 from .threads import fitting_threads
-from .support import distributions_of, Parts, StandIns, Support, guard_gradients, guard_networks, guard_update
+from .support import (
+    Parts,
+    StandIns,
+    Support,
+    distributions_of,
+    guard_gradients,
+    guard_networks,
+    guard_update,
+)
 
 log = logging.getLogger(__name__)
 

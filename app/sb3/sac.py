@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from ..jit.transfer import rows_to_host
 from ..learn import sac
 from .algorithm import DeviceChecked, FastActorCritics
-from .extra_loss import LossMethod, adds_nothing
+from .extra_loss import LossMethod
 from .off_policy import ActorCriticsEngine, stand_ins_with
+from .overrides import adds_nothing
 from .support import Parts
 
 

@@ -210,7 +210,9 @@ def _users_code(parts: Parts, stock: set[type]) -> Iterator[str]:
             yield f"hook on a {type(part).__name__}"
 
 
-def _network_reasons(parts: Parts, device: torch.device, optimizers: Sequence[Optimizer]) -> Iterator[str]:
+def _network_reasons(
+    parts: Parts, device: torch.device, optimizers: Sequence[Optimizer]
+) -> Iterator[str]:
     if any(_GLOBAL_MODULE_HOOKS):
         yield "every module has a hook"
     for part in _modules(parts):
