@@ -146,7 +146,7 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     return EngineChoice(True, why, "tape", reason + note)
 
 
-def against_tape(on_gpu: bool, why_not_flat: str | None, mlp: bool, largest: int) -> str | None:
+def against_tape(on_gpu: bool, why_not_flat: str | None, has_cnn: bool, largest: int) -> str | None:
     """Say why a model is not for the tape, in a plan or in a script.
 
     `largest` is its batch size times its widest layer.
@@ -155,8 +155,8 @@ def against_tape(on_gpu: bool, why_not_flat: str | None, mlp: bool, largest: int
         return "the learner is on a GPU"
     if why_not_flat:
         return why_not_flat
-    if not mlp:
-        return "only MLP policies are recorded"
+    if has_cnn:
+        return "SB3's CNN is too large to gain from a recording"
     return "batches this large gain nothing from a recording" if largest > _TAPE_LIMIT else None
 
 

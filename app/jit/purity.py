@@ -58,7 +58,7 @@ _PURE_IN_PYTHON = re.compile(
     |typing|typing_extensions|einops|berth\.jit|gymnasium\.spaces
     |numpy(?!\.random|\.lib\._npyio)
     |torch\.(nn|distributions|functional|autograd|linalg|fft|special|jit|compiler|_jit_internal
-        |_tensor|_VF|utils\._contextlib)
+        |_tensor|_VF|_library\.simple_registry|utils\._contextlib)
     |stable_baselines3\.(common\.(distributions|preprocessing|torch_layers|utils)|\w+\.policies)
     |sb3_contrib\.([\w.]+\.(distributions|policies|torch_layers)|common\.utils)
     )(\.|$)|torch$""",

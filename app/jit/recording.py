@@ -38,7 +38,7 @@ _REPLAYS_PER_RECORDING = 100
 # A recording takes as long as some hundreds of replays, so this is under 1% of the time.
 REPLAYS_BETWEEN_AUDITS = 200_000
 # The user's code takes longer to record.
-_FREE_CHANGES = 4
+_FREE_CHANGES = 3
 _REPLAYS_PER_CHANGE = 5000
 
 _TOO_OFTEN = "the model changes too often for a recording to pay"

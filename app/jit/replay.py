@@ -124,7 +124,8 @@ def _in_torch(operation: Operation) -> Instruction:
         return partial(op._op, *args, **kwargs)
     if operation.result is None:  # an assertion
         return partial(op._op, *args, **kwargs)
-    results = operation.result if isinstance(operation.result, tuple | list) else [operation.result]
+    is_single = isinstance(operation.result, Tensor)
+    results = [operation.result] if is_single else operation.result
     # Some losses use a scalar output as scratch space, and would resize it.
     takes_outs = all(result is not None and result.ndim for result in results)
     signature = [(a.name, str(a.type)) for a in op._schema.arguments]
@@ -137,7 +138,8 @@ def _in_torch(operation: Operation) -> Instruction:
 
     def compute_and_copy() -> None:
         fresh = op(*args, **kwargs)
-        for kept, value in zip(tensors_in(results), tensors_in(fresh), strict=True):
-            kept.copy_(value)
+        for kept, value in zip(results, [fresh] if is_single else fresh, strict=True):
+            if kept is not None:  # an LSTM's workspace is made only where gradients are on
+                kept.copy_(value)
 
     return compute_and_copy
