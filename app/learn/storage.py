@@ -109,11 +109,16 @@ class Rollout(Storage):
             rows[step] = later
         self.columns["returns"] = advantages + values
 
-    def minibatches(self, names: Sequence[str], size: int | None) -> Iterator[list[Tree]]:
-        """Yield one epoch of shuffled minibatches. Each has these columns, as (batch, ...)."""
+    def minibatches(
+        self, names: Sequence[str], size: int | None, *more: Tree
+    ) -> Iterator[list[Tree]]:
+        """Yield one epoch of shuffled minibatches. Each has these columns, as (batch, ...).
+
+        After them come its rows of any `more`, which are flat already.
+        """
         assert self._cursor.full, "The rollout buffer is not full."
         order = self._rng.permutation(self._cursor.buffer_size * self._cursor.n_envs)
-        columns = self.flat(names)
+        columns = [*self.flat(names), *more]
         size = size or len(order)
         for start in range(0, len(order), size):
             yield take(columns, order[start : start + size])
@@ -127,7 +132,7 @@ class Replay(Storage):
         cursor = self._cursor
         position = cursor.pos
         row = {"observations": observations, "actions": actions}
-        row["next_observations"] = _next_observations(observations, step)
+        row["next_observations"] = next_observations_of(observations, step)
         row["rewards"] = step.rewards
         row["dones"] = step.dones
         self.add(row)
@@ -191,7 +196,7 @@ def with_rows(batch: Tree, rows: Sequence[Tree]) -> Tree:
     return changed
 
 
-def _next_observations(observations: Tree, step: Step) -> Tree:
+def next_observations_of(observations: Tree, step: Step) -> Tree:
     """Where an episode has ended, the step's own observations are those of the next."""
     finals = step.final_observations
     if step.timeouts is None:

@@ -32,6 +32,7 @@ from torch import Tensor, nn
 from ..devices.learner_setup import against_tape
 from ..jit.program import Backend
 from . import extra_modules as modules
+from . import transitions
 from .audit import audit, enforce
 from .collectors import ReplayCollector, RolloutCollector
 from .device_path import leave_device_if_needed
@@ -40,6 +41,7 @@ from .lazy import Fetched, fetch_for
 from .overrides import adds_nothing, is_overridden
 from .startup_check import fall_back_until_right
 from .torch_device import checked_device
+from .transitions import TransitionBatch
 
 Model = TypeVar("Model", bound="FastAlgorithm")
 
@@ -51,6 +53,7 @@ class FastAlgorithm(BaseAlgorithm):
 
     fast_engine_class: ClassVar[type[Engine]]
     fast_engine: Any = None
+    needs_next_observations = False  # whether the batches of an on-policy `extra_loss` have them
     if not TYPE_CHECKING:  # while the envs are on a device, their latest values may be there
         _last_obs = Fetched()
         _last_original_obs = Fetched()
@@ -82,6 +85,11 @@ class FastAlgorithm(BaseAlgorithm):
         """
         return {}
 
+    @adds_nothing
+    def extra_reward(self, batch: TransitionBatch) -> Tensor:
+        """Override this to return a bonus for each transition. Logged returns stay the env's."""
+        return torch.zeros(len(batch.actions), device=self.device)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         fetch_for(self)
         return super().__reduce_ex__(protocol)
@@ -92,7 +100,7 @@ class FastAlgorithm(BaseAlgorithm):
         engine_for(self).pack()
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        callback = super()._init_callback(callback, progress_bar)
+        callback = transitions.around(self, super()._init_callback(callback, progress_bar))
         modules.attach(self)
         if not (engine := engine_for(self)).started:
             engine.start(_usual_backend(engine))

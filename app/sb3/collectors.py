@@ -21,6 +21,7 @@ from ..learn.collect import Agent, Row, Step, collect
 from ..learn.storage import Rollout, bootstrapped
 from ..trees import Tree, tree_map
 from .buffers import replay_of, rollout_of
+from .data_readers import TENSORS
 from .device_envs import DeviceEnvs
 from .engine import Engine
 from .host_envs import HostEnvs
@@ -47,7 +48,8 @@ class _Collector:
         is_passive = (
             callback is engine.reach.passive_callback and not engine.support.why_not_own_steps
         )
-        self._shows_locals = self._envs.is_on_device or (engine.reach.anywhere and not is_passive)
+        is_read = engine.reach.reads is not None or (engine.reach.anywhere and not is_passive)
+        self._shows_locals = self._envs.is_on_device or is_read
 
     def _collect(self, agent: Agent, indices: Iterable[int]) -> bool:
         try:
@@ -107,6 +109,8 @@ class RolloutCollector(_Collector):
         self._shape = (env.num_envs, *(space.shape or ()))
         self._rollout: Rollout | None = None  # None if the buffer's own methods must be called
         self._builds = -1  # the engine's, when that was settled
+        reads = engine.reach.reads
+        self._shows_tensors = reads is None or self._envs.is_on_device or bool(reads & TENSORS)
 
     def run(self, n_steps: int) -> bool:
         """Return False if a callback stops training."""
@@ -144,9 +148,9 @@ class RolloutCollector(_Collector):
             row = self._read_inputs()
             self._follow_changes()
         inputs = row.copy()
-        if self._shows_locals:
+        self._locals["n_steps"] = index
+        if self._shows_locals and self._shows_tensors:
             self._act_in_view(observations, row)
-            self._locals["n_steps"] = index
         else:
             acted = engine.act(observations, *row.values())
             if type(acted) is not np.ndarray:
@@ -176,7 +180,7 @@ class RolloutCollector(_Collector):
         if self._rollout is None:
             self._add_to_own_buffer(row, rewards)
         else:
-            if self._shows_locals:
+            if self._shows_locals and self._shows_tensors:
                 row["values"] = envs.fetch(row["values"])
                 row["log_probs"] = envs.fetch(row["log_probs"])
             row["observations"] = envs.observations
@@ -196,7 +200,8 @@ class RolloutCollector(_Collector):
             return
         self._builds = engine.builds
         # The user's own networks get the very arrays that SB3's would, and so do their buffers.
-        self._shows_locals = self._shows_locals or not engine.is_flat
+        if not engine.is_flat:
+            self._shows_locals = self._shows_tensors = True
         self._choose_stepping(engine, shows_infos=self._shows_locals)
         if not engine.stores_in(self._buffer):
             self._rollout = None
@@ -309,7 +314,7 @@ class ReplayCollector(_Collector):
         is_plain = is_alone and engine.samples_rows_of(self._buffer)
         self._stores = self._envs.is_on_device or is_plain
         if is_plain:
-            self._choose_stepping(engine, shows_infos=False)
+            self._choose_stepping(engine, shows_infos=self._shows_locals)
 
     def run(self) -> RolloutReturn:
         """Collect for `train_freq`."""

@@ -122,6 +122,7 @@ class DeviceEnvs:
         """Call a callback with these locals and the step's. Return the step as it has left that."""
         assert isinstance(callback.locals, LazyLocals)
         self._in_callback = callback.locals
+        self.latest_step = step
         try:
             self.offer(callback, names, arrays, step)
             if not callback.on_step():

@@ -19,8 +19,9 @@ from ..jit.guards import Attribute, same_objects
 from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer, parameters_of
 from ..jit.program import Backend
 from ..jit.tape import NotRecordable
+from ..jit.transfer import as_tensor
 from ..learn.steps import GradientStep
-from ..trees import Tree
+from ..trees import Tree, tree_map
 from .buffers import MovableBuffer
 from .device_envs import DeviceEnvs
 from .extra_loss import ExtraLoss, InlineTerm, LossMethod, follow_rate, warn_of_unused
@@ -28,6 +29,7 @@ from .extra_modules import modules_of, optimizer_of
 from .guarded import GuardedEngine
 from .reach import has_own_schedule
 from .support import Parts, guard_gradients, why_not_flat
+from .transitions import NextObservations, with_next_observations
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Engine(GuardedEngine):
         self.device_envs: DeviceEnvs | None = None  # if the envs' tensors are on the model's device
         self.device_buffer: MovableBuffer  # which is then there too
         self.why_not_recorded: str | None = None  # if a script's model was not given a tape
+        self.next_observations: NextObservations | None = None  # of a rollout, if they are needed
         self._extras: Mapping[str, ExtraLoss] = {}
         self._records_extras = False
         self._may_record_extras = True  # until that has failed
@@ -89,7 +92,8 @@ class Engine(GuardedEngine):
             self.set_mode(training=True)  # as the update's guards expect it
         has_steps = not arguments or arguments[0] > 0
         is_usual = has_steps and torch.is_grad_enabled()
-        if self.check(updating=True, thoroughly=True) and is_usual and self._can_train():
+        is_ready = self.check(updating=True, thoroughly=True) and is_usual
+        if is_ready and self._can_train() and self._gives_next_observations():
             self._is_updating = True
             try:
                 self._train(*arguments)
@@ -113,10 +117,17 @@ class Engine(GuardedEngine):
     def _can_train(self) -> bool:
         return True
 
+    def _gives_next_observations(self) -> bool:
+        """Say whether its batches end in the rollout's next observations, if they are needed."""
+        return True
+
     def _train_on_sb3(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
         with contextlib.ExitStack() as stack:
+            following = self.next_observations
+            if following:
+                stack.enter_context(following.following_get())
             for extra in self._extras.values():
-                stack.enter_context(extra.added_to_sb3())
+                stack.enter_context(extra.added_to_sb3(following.added_to if following else None))
             sb3s_train(*arguments)
 
     def _find_extras(self) -> dict[str, ExtraLoss]:
@@ -183,7 +194,7 @@ class Engine(GuardedEngine):
             optimizer.keeps_graph = True
             self._optimizers.append(optimizer)
             guard_gradients(self._updating, Parts([nn.Module()], [original], self.parts().buffer))
-        parts = self._extras[name], self._samples_of, self.jit
+        parts = self._extras[name], self._for_extra_loss, self.jit
         return InlineTerm(*parts, self._records_extras, optimizer, self._may_drop_a_step)
 
     def _may_drop_a_step(self) -> bool:
@@ -256,7 +267,7 @@ class Engine(GuardedEngine):
     def _apply_with_extra(self, batch: Sequence[Tree]) -> None:
         """Apply the gradient of a batch, together with that of the model's `extra_loss`."""
         hyper = self.jit.hyperparameters.values
-        samples = self._as_samples(batch)
+        samples = self._for_extra_loss(batch)
         self.jit.show_side_effects(lambda: self._evaluate_again(batch))
         extra = self._extras["extra_loss"]
         term = extra.begin(samples)
@@ -273,9 +284,11 @@ class Engine(GuardedEngine):
         """Return the latest batch in the form that the buffer's own methods give it."""
         raise NotImplementedError
 
-    def _samples_of(self, batch: Sequence[Tree]) -> object:
-        """Do so within a program, from its inputs alone."""
-        return self._as_samples(batch)
+    def _for_extra_loss(self, batch: Sequence[Tree]) -> object:
+        if self.next_observations is None:
+            return self._as_samples(batch)
+        following = tree_map(lambda part: as_tensor(part).to(self.model.device), batch[-1])
+        return with_next_observations(self._as_samples(batch[:-1]), following)
 
     def _evaluate_again(self, batch: Sequence[Tree]) -> object:
         """Have the policy make the distribution of a batch."""

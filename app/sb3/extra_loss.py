@@ -132,10 +132,11 @@ class ExtraLoss:
         return f"{type(self._model).__name__}.{self._method.name}"
 
     @contextlib.contextmanager
-    def added_to_sb3(self) -> Iterator[None]:
+    def added_to_sb3(self, extend: Callable[[object], object] | None) -> Iterator[None]:
         """Add the term within SB3's own `train`, which has no place for one.
 
         That draws a batch, clears the gradients and backpropagates, so this comes in between.
+        `extend` adds to the batch what SB3's lacks.
         """
         model = self._model
         batches: list[object] = []
@@ -157,7 +158,7 @@ class ExtraLoss:
             return result
 
         def kept(batch: object) -> object:
-            batches[:] = [batch]
+            batches[:] = [extend(batch) if extend else batch]
             return batch
 
         on_policy = hasattr(model, "rollout_buffer")

@@ -113,11 +113,16 @@ class OnPolicyEngine(Engine):
     def _step_for(self, loss: Loss) -> GradientStep:
         return GradientStep(loss, self._optimizer_for(self.model.policy.optimizer), self._columns)
 
+    def _gives_next_observations(self) -> bool:
+        is_plain = self.records_update and self.stores_in(self.model.rollout_buffer)
+        return is_plain or self.next_observations is None
+
     def _minibatches(self, size: int | None) -> Iterator[Sequence[Tree]]:
         buffer = self.model.rollout_buffer
         self._samples = None
         if self.stores_in(buffer):
-            yield from rollout_of(buffer).minibatches(self._columns, size)
+            more = [self.next_observations.rows] if self.next_observations else []
+            yield from rollout_of(buffer).minibatches(self._columns, size, *more)
             return
         for samples in buffer.get(size):
             if self.reach.anywhere and not self.support.has_stock_buffer:

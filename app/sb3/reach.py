@@ -11,6 +11,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 
 from ..state.users_code import find_users_code, home_of, is_known, own_methods
+from .data_readers import locals_read_by
 
 _SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf")  # those that an update asks
 _STOCK_SCHEDULES = (ConstantSchedule, LinearSchedule, type(None))
@@ -35,6 +36,8 @@ class Reach:
     beyond_callbacks: bool = True  # as in an env, a buffer, a schedule or a subclass
     in_steps: bool = True  # beyond callbacks, and between the steps of an on-policy rollout
     passive_callback: sb3.BaseCallback | None = None  # `learn`'s callback, if it is passive
+    # The locals that callbacks read, if that is all that any code of the user's can do.
+    reads: frozenset[str] | None = None
 
     @classmethod
     def of(cls, model: BaseAlgorithm, callback: sb3.BaseCallback) -> "Reach":
@@ -43,6 +46,9 @@ class Reach:
         in_steps = beyond_callbacks and _steps_run_users_code(model)
         if _is_passive(callback):
             return cls(beyond_callbacks, beyond_callbacks, in_steps, callback)
+        reads = None if beyond_callbacks else _locals_read(callback)
+        if reads is not None:
+            return cls(False, False, False, reads=reads)
         return cls(True, beyond_callbacks, in_steps)
 
 
@@ -83,6 +89,17 @@ def _is_passive(callback: sb3.BaseCallback) -> bool:
         return False
     has_own_code = find_users_code([type(callback), getattr(callback, "eval_env", None)])
     return not has_own_code and all(map(_is_passive, children(callback)))
+
+
+def _locals_read(callback: sb3.BaseCallback) -> frozenset[str] | None:
+    if _is_passive(callback):
+        return frozenset()
+    if type(callback) is not sb3.CallbackList or own_methods(callback):
+        return locals_read_by(callback)
+    reads = [_locals_read(each) for each in children(callback)]
+    if None in reads or find_users_code([type(callback)]):
+        return None
+    return frozenset().union(*filter(None, reads))
 
 
 def _steps_run_users_code(model: BaseAlgorithm) -> bool:

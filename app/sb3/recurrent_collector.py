@@ -22,7 +22,7 @@ class RecurrentCollector(RolloutCollector):
     _unscales = False  # it clips even squashed actions
 
     def _collect(self, agent: Agent, indices: Iterable[int]) -> bool:
-        self._shows_locals = True  # it costs little beside an LSTM
+        self._shows_locals = self._shows_tensors = True  # it costs little beside an LSTM
         self._choose_stepping(self._engine, shows_infos=True)
         self._states = copy.deepcopy(self._model._last_lstm_states)
         return super()._collect(agent, indices)

@@ -42,6 +42,7 @@ class RecurrentPPOEngine(PPOEngine):
         recurrent_buffers.RecurrentDictRolloutBuffer,
     )
     shows_last_values = False
+    records_update = False
 
     memory: Memory
     _sampler: SequenceSampler | None = None  # during an update

@@ -37,7 +37,7 @@ class TransitionBatch(NamedTuple):
 
 
 def around(model: Any, callback: BaseCallback) -> BaseCallback:
-    """Return a model's callback, within one that follows the transitions if the model needs that."""
+    """Return a model's callback, within one that follows the transitions if it needs that."""
     is_on_policy = hasattr(model, "rollout_buffer")
     has_bonus = is_overridden(model, "extra_reward")
     if not (has_bonus or (is_on_policy and model.needs_next_observations)):
@@ -69,8 +69,8 @@ class _Follower(CallbackList):
         if not isinstance(bonus, Tensor | np.ndarray) or shape not in ((rows,), (rows, 1)):
             found = repr(bonus) if shape is None else f"the shape {tuple(shape)}"
             raise RequestError(
-                f"{type(model).__name__}.extra_reward must return a tensor with one number for each "
-                f"of the {rows} transitions, and it returned {found}."
+                f"{type(model).__name__}.extra_reward must return a tensor with one number for "
+                f"each of the {rows} transitions, and it returned {found}."
             )
         bonus = as_tensor(bonus).detach().flatten().float()
         model.logger.record_mean("rollout/extra_reward", bonus.mean().item())
@@ -78,7 +78,7 @@ class _Follower(CallbackList):
 
 
 class _AtEachStep(_Follower):
-    """Adds the bonus before a step goes into the replay buffer, so each transition is asked once."""
+    """Adds the bonus before a step goes into the replay buffer, so it is asked for only once."""
 
     def _on_step(self) -> bool:
         if not super()._on_step():
@@ -179,12 +179,12 @@ class NextObservations:
     def __init__(self, buffer: RolloutBuffer, by_step: Tree) -> None:
         flatten = _as_rows if is_on_device(buffer) else BaseBuffer.swap_and_flatten
         self.rows = tree_map(flatten, by_step)
-        self.latest: Tree = None  # of the batch that the buffer's own `get` gave last
+        self._latest: Tree = None  # of the batch that the buffer's own `get` gave last
         self._buffer: Any = buffer
 
     @contextlib.contextmanager
     def following_get(self) -> Iterator[None]:
-        """Keep `latest` up to date within the block."""
+        """Note which of them belong to each batch that the buffer gives within the block."""
         buffer = self._buffer
         get_samples = buffer._get_samples
 
@@ -193,20 +193,24 @@ class NextObservations:
             [rows] = take([self.rows], indices)
             if hasattr(buffer, "pad"):  # a recurrent policy's
                 rows = tree_map(lambda part: buffer.pad(part).flatten(0, 1), rows)
-            self.latest = tree_map(functools.partial(_copy_on, buffer.device), rows)
+            self._latest = tree_map(functools.partial(_copy_on, buffer.device), rows)
             return samples
 
         with replaced(buffer, "_get_samples", get_and_keep):
             yield
 
+    def added_to(self, samples: object) -> object:
+        """Return the latest such batch, with them."""
+        if self._latest is None:
+            raise RequestError(
+                "needs_next_observations cannot follow this buffer's batches. Have its `get` call "
+                "`_get_samples` with their indices, as SB3's does."
+            )
+        return with_next_observations(samples, self._latest)
+
 
 def with_next_observations(samples: Any, following: Tree) -> object:
     """Return a rollout buffer's samples with one more field."""
-    if following is None:
-        raise RequestError(
-            "needs_next_observations cannot follow this buffer's batches. Have its `get` call "
-            "`_get_samples` with their indices, as SB3's does."
-        )
     return _extended(type(samples))(*samples, following)
 
 
