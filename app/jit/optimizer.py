@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -74,8 +74,20 @@ def _mask_of(parameter: Tensor) -> Tensor | None:
     return next((hook.mask for hook in hooks if isinstance(hook, GradientMask)), None)
 
 
+class Term(Protocol):
+    """What is added to each loss of an optimiser. It may have parameters of its own."""
+
+    def __call__(self) -> Tensor:
+        """Compute it."""
+
+    def step(self) -> None:
+        """Step its own parameters, after the optimiser's."""
+
+
 class TorchOptimizer:
     """Steps with the model's own optimiser as SB3 does, which works for any network."""
+
+    term: Term | None = None
 
     def __init__(self, original: Optimizer, clipped: nn.Module) -> None:
         self.original = original
@@ -83,7 +95,7 @@ class TorchOptimizer:
 
     def differentiate(self, loss: Tensor, also: object = None) -> None:
         """Keep the loss for `step`: a gradient that is never applied would show in `.grad`."""
-        self._loss = loss
+        self._loss = loss if self.term is None else loss + self.term()
 
     def step(
         self, max_norm: float | None = None, extra: Tensor | None = None, edit: Edit = None
@@ -97,10 +109,14 @@ class TorchOptimizer:
         if max_norm is not None:
             torch.nn.utils.clip_grad_norm_(self._clipped.parameters(), max_norm)
         self.original.step()
+        if self.term:
+            self.term.step()
 
 
 class FlatOptimizer:
     """Takes the steps of `original` on a few flat vectors."""
+
+    term: Term | None = None
 
     def __init__(self, original: Optimizer, clipped: nn.Module, jit: Jit) -> None:
         kind = kind_of(original)
@@ -177,6 +193,8 @@ class FlatOptimizer:
         Its gradient by the parameters of `also` is added to theirs, as `backward` would.
         """
         assert not isinstance(also, TorchOptimizer)
+        if self.term:
+            loss = loss + self.term()
         self._jit.recorder.check_gradients(loss)
         leaves = [*map(self._jit.leaf, [*self._members, *(also._members if also else ())])]
         gradients = torch.autograd.grad(loss, leaves, None, self.keeps_graph, allow_unused=True)
@@ -220,6 +238,8 @@ class FlatOptimizer:
                 for run in runs:
                     (_adam if self._adam else _rmsprop)(options, step, *run)
         self._jit.on_host(self._count_step)
+        if self.term:
+            self.term.step()
 
     def expose_gradients(self) -> None:
         """Put in `.grad` what SB3's last step would have, as new tensors that a user may keep."""

@@ -95,7 +95,7 @@ class RecipeStep(GradientStep):
     clipped_apart: Sequence[Sequence[Tensor]]  # groups of parameters, each with its own norm
     log_std: Tensor | None  # if the optimiser is to step the deviation, and not its logarithm
 
-    def _step(self, hyper: ClipsGradients, extra: Tensor | None) -> None:
+    def apply(self, hyper: ClipsGradients, extra: Tensor | None = None) -> Tensor:
         def edit(gradient_of: Callable[[Tensor], Tensor | None]) -> None:
             if self.log_std is not None:
                 _to_deviation(self.log_std, gradient_of(self.log_std))
@@ -107,6 +107,7 @@ class RecipeStep(GradientStep):
         if self.log_std is not None:
             deviation = self.log_std.data
             deviation.copy_(deviation.clamp(min=_SMALLEST_STD).log())
+        return torch.empty(0, device="cpu")
 
 
 def _to_deviation(log_std: Tensor, gradient: Tensor | None) -> None:

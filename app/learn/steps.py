@@ -1,7 +1,7 @@
 """The gradient step of an algorithm that minimises one loss."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -24,42 +24,26 @@ class ClipsGradients(Protocol):
     def max_grad_norm(self) -> float: ...
 
 
-class Term(Protocol):
-    """A term that the user adds to a loss. It may have parameters of its own."""
-
-    def __call__(self, batch: Sequence[Observations]) -> Tensor:
-        """Return the term for a batch's columns."""
-
-    def step(self) -> None:
-        """Step its own parameters, once those of the loss have stepped."""
-
-
 @dataclass(frozen=True)
 class GradientStep:
     """Its methods are the programs that an engine runs."""
 
     loss: Loss
     optimizer: AnyOptimizer
-    columns: Sequence[str]  # the names of a batch's; any further ones are for `term`
-    term: Term | None = field(default=None, kw_only=True)
+    columns: Sequence[str]  # the names of a batch's
 
     def differentiate(self, hyper: ClipsGradients, *batch: Observations) -> Tensor:
         """Compute the gradient on a batch, and return the metrics."""
-        loss, metrics, log_probs = self.loss(hyper, dict(zip(self.columns, batch, strict=False)))
+        loss, metrics, log_probs = self.loss(hyper, dict(zip(self.columns, batch, strict=True)))
         if log_probs is not None:
             check_not_nan(log_probs)
-        self.optimizer.differentiate(loss if self.term is None else loss + self.term(batch))
+        self.optimizer.differentiate(loss)
         return metrics.detach()
 
     def apply(self, hyper: ClipsGradients, extra: Tensor | None = None) -> Tensor:
         """Step along that gradient, and that of any `extra` term."""
-        self._step(hyper, extra)
-        if self.term is not None:
-            self.term.step()
-        return torch.empty(0, device="cpu")
-
-    def _step(self, hyper: ClipsGradients, extra: Tensor | None) -> None:
         self.optimizer.step(hyper.max_grad_norm, extra)
+        return torch.empty(0, device="cpu")
 
     def minimise(self, hyper: ClipsGradients, *batch: Observations) -> Tensor:
         """Do both."""

@@ -1,23 +1,23 @@
 """The base class of the fast engines, each of which collects and trains for one SB3 model."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, ClassVar, SupportsFloat
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..devices.device_plan import LOSS_IN_PYTHON
 from ..jit.guards import Attribute, same_objects
 from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer, parameters_of
-from ..jit.program import Backend
+from ..jit.program import Backend, Program
 from ..jit.tape import NotRecordable
 from ..jit.transfer import as_tensor
 from ..learn.steps import GradientStep
@@ -43,6 +43,8 @@ class Engine(GuardedEngine):
 
     # The methods by which a subclass of the model may add to a loss.
     loss_methods: ClassVar[Sequence[LossMethod]] = ()
+    _has_inline_extras: ClassVar[bool] = False  # whether its programs call those even as Python
+    _batch: Sequence[Tree]  # the inputs of the program that is being run as Python
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -179,9 +181,14 @@ class Engine(GuardedEngine):
         self._may_record_extras = False
         self._report(cause, LOSS_IN_PYTHON)
 
-    def _term_of(self, name: str) -> InlineTerm | None:
-        """Return an extra loss for a program to call, if the model has that one."""
-        if name not in self._extras:
+    def _has_users_code(self) -> bool:
+        return self._records_extras or super()._has_users_code()
+
+    def _term_for(self, stepping: Optimizer) -> InlineTerm | None:
+        """Return the extra loss that a program is to add to an optimiser's, if there is one."""
+        methods = (each for each in self.loss_methods if each.name in self._extras)
+        found = [each for each in methods if attrgetter(each.optimizer)(self.model) is stepping]
+        if not found or not (self._records_extras or self._has_inline_extras):
             return None
         original = optimizer_of(self.model)
         optimizer = None
@@ -194,7 +201,7 @@ class Engine(GuardedEngine):
             optimizer.keeps_graph = True
             self._optimizers.append(optimizer)
             guard_gradients(self._updating, Parts([nn.Module()], [original], self.parts().buffer))
-        parts = self._extras[name], self._for_extra_loss, self.jit
+        parts = self._extras[found[0].name], lambda: self._for_extra_loss(self._batch), self.jit
         return InlineTerm(*parts, self._records_extras, optimizer, self._may_drop_a_step)
 
     def _may_drop_a_step(self) -> bool:
@@ -202,24 +209,37 @@ class Engine(GuardedEngine):
         return False
 
     def _optimizer_for(self, original: Optimizer) -> AnyOptimizer:
-        if not self.is_flat:
-            return TorchOptimizer(original, self.model.policy)
-        optimizer = FlatOptimizer(original, self.model.policy, self.jit)
-        optimizer.keeps_graph = self._calls_extras
-        self._optimizers.append(optimizer)
+        optimizer: AnyOptimizer
+        if self.is_flat:
+            optimizer = FlatOptimizer(original, self.model.policy, self.jit)
+            optimizer.keeps_graph = self._calls_extras
+            self._optimizers.append(optimizer)
+        else:
+            optimizer = TorchOptimizer(original, self.model.policy)
+        optimizer.term = self._term_for(original)
         return optimizer
+
+    def _update_program(
+        self, function: Callable[..., Tensor], columns: int, **options: Any
+    ) -> Program:
+        """Make a program of a function of the hyperparameters and a batch's first `columns`."""
+
+        def update(hyper: object, *batch: Tree) -> Tensor:
+            self._batch = batch
+            return function(hyper, *batch[:columns])
+
+        roots = [self.model] if self._records_extras else []
+        return self.jit.program(update, self._updating, takes_hyper=True, roots=roots, **options)
 
     def _prepare_gradient_step(self, step: GradientStep) -> None:
         """Make the programs of an algorithm that minimises one loss."""
-        program = partial(self.jit.program, guards=self._updating, takes_hyper=True)
-        options: dict[str, Any] = {}
-        if self._records_extras:
-            step = dataclasses.replace(step, term=self._term_of("extra_loss"))
-            options = {"roots": [self.model], "is_optional": True}
+        program = partial(self._update_program, columns=len(step.columns))
         self._gradient_step = step
-        self._differentiate = program(step.differentiate, must_repeat=self._calls_extras, **options)
+        self._differentiate = program(
+            step.differentiate, must_repeat=self._calls_extras, is_optional=self._records_extras
+        )
         self._apply = program(step.apply, runs_networks=False)
-        self._minimise = program(step.minimise, **options)
+        self._minimise = program(step.minimise, is_optional=self._records_extras)
 
     def _begin_training(self) -> None:
         if not self.is_flat:

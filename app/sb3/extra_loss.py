@@ -21,7 +21,6 @@ from ..jit.leaves import leaves_of
 from ..jit.optimizer import FlatOptimizer, parameters_of
 from ..jit.program import Jit
 from ..state.users_code import home_of, is_known
-from ..trees import Tree
 from .audit import optimizers_of
 from .extra_modules import optimizer_of
 from .overrides import is_overridden, replaced
@@ -196,14 +195,14 @@ class InlineTerm:
     """An extra loss as a `Term` within an update's program."""
 
     extra: ExtraLoss
-    as_samples: Callable[[Sequence[Tree]], object]
+    read_batch: Callable[[], object]
     jit: Jit
     is_recorded: bool
     optimizer: FlatOptimizer | None  # of the extra modules, if it is
     may_be_dropped: Callable[[], bool]  # whether it is computed for steps that SB3 would not take
 
-    def __call__(self, batch: Sequence[Tree]) -> Tensor:
-        samples = self.as_samples(batch)
+    def __call__(self) -> Tensor:
+        samples = self.read_batch()
         if not self.is_recorded:
             return self.extra.begin(samples)
         recorder = self.jit.recorder

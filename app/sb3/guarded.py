@@ -229,8 +229,10 @@ class GuardedEngine:
 
     def _has_unproven_code(self) -> bool:
         """Say whether code of the user's runs in the networks as Python, and so may do anything."""
-        has_code = bool(self.support.users_code or self.jit.has_met_users_code)
-        return has_code and not (self.jit.backend.records and self.records_update)
+        return self._has_users_code() and not (self.jit.backend.records and self.records_update)
+
+    def _has_users_code(self) -> bool:
+        return bool(self.support.users_code or self.jit.has_met_users_code)
 
     def _on_refusal(self, cause: str, program: Program) -> None:
         self.fall_back(Backend(), cause)
@@ -292,7 +294,7 @@ class GuardedEngine:
         for guards in (self._acting, self._updating):
             replaced = "the policy, a part of it, an optimiser or the buffer was replaced"
             guards.require(same_objects(self._read_parts), replaced)
-            if self.is_flat and self.support.users_code:
+            if self.is_flat and self._has_users_code():
                 guards.require(lambda: self.jit.backend.records, "your code is no longer recorded")
         if self.is_flat or self.jit.backend.name == "compile":
             guard_networks(self._updating, parts)

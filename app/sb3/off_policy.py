@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..jit.tape import check_not_nan
 from ..jit.transfer import as_tensor, to_host
-from ..learn.critics import Target
+from ..learn.critics import Batch, Target
 from ..trees import Array, Tree, tree_leaves, tree_map
 from .buffers import is_on_device, replay_of
 from .device_envs import DeviceEnvs
@@ -173,10 +173,17 @@ class OffPolicyEngine(Engine):
             self._samples = samples
             gamma = model.gamma if samples.discounts is None else samples.discounts
             transition = samples.observations, samples.actions, samples.rewards
-            yield [*transition, samples.next_observations, (1 - samples.dones) * gamma]
+            batch = [*transition, samples.next_observations, (1 - samples.dones) * gamma]
+            if self._records_extras:
+                batch += [each for each in (samples.dones, samples.discounts) if each is not None]
+            yield batch
 
     def _as_samples(self, batch: Sequence[Tree]) -> object:
-        return self._samples
+        if not self._records_extras:
+            return self._samples
+        observations, actions, rewards, next_observations, _, dones, *discounts = batch
+        fields = observations, actions, next_observations, dones, rewards, *discounts
+        return type(self._samples)(*fields)
 
 
 class ActorCriticsEngine(OffPolicyEngine):
@@ -187,19 +194,21 @@ class ActorCriticsEngine(OffPolicyEngine):
         LossMethod("extra_actor_loss", "actor.optimizer", "actor_loss"),
     )
 
+    _has_inline_extras = True  # for the update in which their recording is refused
+
     def _can_train(self) -> bool:
-        """Extra losses come between the steps of one update, so SB3's own `train` makes it."""
-        return not self._extras
+        """Extra losses come between an update's steps, so as Python they need SB3's `train`."""
+        return not self._calls_extras
 
     def _why_not_flat(self) -> str | None:
-        if self._extras:
+        if self._extras and not self.jit.backend.records:
             return f"the update calls your {next(iter(self._extras))}"
-        return super()._why_not_flat()
+        return super()._why_not_flat() or (self._why_extras_in_python() if self._extras else None)
 
     def _prepare_updates(self, run: Callable[..., Tensor]) -> None:
         """Make a program for each value of the two flags that `run` takes first."""
         self._updates = {
-            flags: self.jit.program(partial(run, *flags), self._updating, takes_hyper=True)
+            flags: self._update_program(partial(run, *flags), len(Batch._fields))
             for flags in itertools.product((False, True), repeat=2)
         }
 
