@@ -17,6 +17,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import berth
 from benchmarks import own_code
+from benchmarks.exploration import manuals_rnd
 from berth.terminal import columns
 
 _PPO = {"n_steps": 128, "batch_size": 64}
@@ -58,12 +59,6 @@ def _recurrent(units: int) -> Method:
     return Method("RecurrentPPO", settings, "MlpLstmPolicy", steps=512)
 
 
-def _rnd() -> Any:
-    from benchmarks.exploration import manuals_rnd
-
-    return manuals_rnd()
-
-
 METHODS = {
     "stock": Method("PPO"),
     "linear": _with(own_code.Linear),
@@ -71,7 +66,7 @@ METHODS = {
     "residual": _with(own_code.Residual),
     "attention": _with(own_code.Attention),
     "extra_loss": Method("PPO", subclass=lambda: own_code.Consistent),
-    "rnd": Method("PPO", subclass=_rnd),
+    "rnd": Method("PPO", subclass=manuals_rnd),
     "maskable": Method("MaskablePPO"),
     "lstm-64": _recurrent(64),
     "lstm-256": _recurrent(256),

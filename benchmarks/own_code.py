@@ -8,7 +8,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
-import berth
+from berth.sb3.ppo import PPO
 
 
 class Linear(BaseFeaturesExtractor):
@@ -50,7 +50,7 @@ class Policy(ActorCriticPolicy):
         return super()._get_action_dist_from_latent(0.5 * latent_pi)
 
 
-class Consistent(berth.PPO):  # type: ignore[misc]
+class Consistent(PPO):  # type: ignore[misc]
     def extra_loss(self, batch: Any) -> Any:
         values = self.policy.predict_values(batch.observations).flatten()
         return 0.1 * (values - batch.old_values).square().mean()

@@ -126,9 +126,9 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     if on_gpu is None or policy is None:
         return EngineChoice(True, why)
     batch = getattr(config.algo, "batch_size", config.algo.rollout_steps * config.vecenv.n_envs)
-    mlp = policy == "mlp" and not config.policy.features_extractor_class
+    has_cnn = policy == "cnn" and not config.policy.features_extractor_class
     why_not_flat = _why_not_flat(config)
-    reason = against_tape(on_gpu, why_not_flat, mlp, batch * _widest_layer(config))
+    reason = against_tape(on_gpu, why_not_flat, has_cnn, batch * _widest_layer(config))
     asked = config.engine.backend
     if asked == "tape" and reason:
         raise RequestError(f"engine.backend=tape cannot be used: {reason}. Leave it at auto.")
@@ -142,7 +142,7 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
         return EngineChoice(True, why, asked, f"as asked{note}", graphs)
     if reason:
         return EngineChoice(True, why, "eager", f"auto: {reason}{note}", graphs)
-    reason = "auto: small stock networks on the CPU replay a recording"
+    reason = "auto: small networks on the CPU replay a recording"
     return EngineChoice(True, why, "tape", reason + note)
 
 
@@ -165,8 +165,9 @@ def _why_not_flat(config: Config) -> str | None:
     policy = config.policy
     extractor = _short(policy.features_extractor_class or "NatureCNN", "nn")
     activation = _short(policy.activation_fn or "ReLU", "nn")
-    if policy.class_ or extractor not in _EXTRACTORS or activation not in ACTIVATIONS.split():
-        return "your own modules may not do the same thing on every call"
+    is_stock = extractor in _EXTRACTORS and activation in ACTIVATIONS.split()
+    if config.algo.recurrent and (policy.class_ or not is_stock):
+        return "your own modules run as Python, as a recurrent update does"
     optimizer = _short(policy.optimizer_class or config.algo.default_optimizer, "optim")
     if optimizer not in _OPTIMIZERS:
         return f"the optimiser is {optimizer}"

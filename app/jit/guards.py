@@ -291,7 +291,7 @@ class _Entries:
         return all(map(is_, map(getitem, self._holders, self._keys), self._kept))  # type: ignore[arg-type]
 
     def first_replaced(self) -> str | None:
-        now = map(getitem, self._holders, self._keys)  # type: ignore[arg-type]
+        now: Iterable[object] = map(getitem, self._holders, self._keys)  # type: ignore[arg-type]
         rows = zip(now, self._kept, self._labels, strict=True)
         return next((f"{label} was changed" for new, old, label in rows if new is not old), None)
 

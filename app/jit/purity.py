@@ -32,7 +32,7 @@ CONSTANTS = (
     type(vars(functools._CacheInfo)["hits"]),  # a field of a named tuple
 )
 # The classes written in C whose objects show all their state.
-_OPEN = (
+_OPEN: tuple[type, ...] = (
     *(object, dict, list, tuple, set, frozenset, OrderedDict, defaultdict, types.SimpleNamespace),
     *(property, classmethod, staticmethod, functools.partial, types.MethodType),
     *(types.FunctionType, types.ModuleType, np.ndarray, torch._C.TensorBase),
@@ -104,7 +104,8 @@ def is_pure_value(value: object) -> bool:
     home = home_of(value)
     if callable(value) and home.startswith(("numpy", "typing")):
         return not home.startswith("numpy.random")
-    return native_base(type(value)) in _OPEN
+    kind: type = type(value)
+    return native_base(kind) in _OPEN
 
 
 def _is_pure_class(kind: type) -> bool:

@@ -95,8 +95,10 @@ class _Held:
     def restore(self) -> None:
         if self.change() is None:
             return
-        if isinstance(self.holder, np.ndarray | list):
-            self.holder[... if isinstance(self.holder, np.ndarray) else slice(None)] = self.copy
+        if isinstance(self.holder, np.ndarray):
+            self.holder[...] = self.copy
+        elif isinstance(self.holder, list):
+            self.holder[:] = self.copy
         elif isinstance(self.owner, type):
             for key in self._changed_keys():
                 if key in self.copy:
@@ -246,7 +248,7 @@ class Reads:
         if isinstance(held.owner, type) and not is_known(home_of(held.owner)):
             # Python calls methods such as `__getitem__` without their names.
             return [key for key, value in held.copy.items() if key in self.names or callable(value)]
-        return self.names & held.copy.keys()
+        return self.names.intersection(held.copy)
 
     def _inside(self, thing: Any, label: str, is_read: bool) -> list[tuple[object, str, bool]]:
         """Copy one thing, and list those that it leads to."""

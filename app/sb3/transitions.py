@@ -211,12 +211,13 @@ class NextObservations:
 
 def with_next_observations(samples: Any, following: Tree) -> object:
     """Return a rollout buffer's samples with one more field."""
-    return _extended(type(samples))(*samples, following)
+    kind: type = type(samples)
+    return _extended(kind)(*samples, following)
 
 
 @functools.cache
 def _extended(kind: Any) -> Callable[..., object]:
-    return namedtuple(kind.__name__, [*kind._fields, "next_observations"])  # type: ignore[misc]
+    return namedtuple(kind.__name__, [*kind._fields, "next_observations"])
 
 
 def _stacked_like(column: Tree, *steps: Tree) -> Tree:
