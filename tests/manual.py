@@ -15,5 +15,5 @@ def commands(page, folder):
         elif name := re.match(r"# (\S+\.\w+)\n", body):
             (folder / name[1]).parent.mkdir(parents=True, exist_ok=True)
             (folder / name[1]).write_text(body)
-    assert lines
+    assert lines or any(folder.glob("*.py"))
     return [shlex.split(line, comments=True) for line in lines]

@@ -65,6 +65,7 @@ class Program:
     roots: Sequence[object] = ()  # other than the networks, whose methods of the user's it calls
     is_optional: bool = False  # whether to raise `NotRecordable`, and not fall back
     runs_networks: bool = True  # if not, it may go on as Python whatever they are
+    shares_inputs: bool = False  # whether the user's Python gets the caller's very arrays
     name: str = ""  # the same in every build and process
     calls: dict[tuple[object, ...], Call] = field(default_factory=dict)
 
@@ -250,8 +251,8 @@ class Jit:
         on_cpu = self.device.type == "cpu"
         # Convolutions on the CPU are a third faster so, but a user's module may not expect it.
         copy = _channels_last_copy if self.knows_networks else tensor_copy
-        if not (self.knows_networks or program.takes_hyper):
-            copy = as_tensor  # as in SB3, acting may change the observations that are then stored
+        if program.shares_inputs and not self.knows_networks:
+            copy = as_tensor
 
         def call(inputs: Sequence[Tree]) -> Tensor:
             # Copies that a user's module may keep. They are in torch's own memory, since a

@@ -22,7 +22,6 @@ from ..jit.program import Backend, Jit, Program
 from ..jit.vectors import are_only_views, pack
 from .modes import TrainingModes
 from .reach import Reach
-from .threads import fitting_threads
 from .support import (
     Parts,
     StandIns,
@@ -32,6 +31,7 @@ from .support import (
     guard_networks,
     guard_update,
 )
+from .threads import fitting_threads
 
 log = logging.getLogger(__name__)
 

@@ -92,8 +92,10 @@ class OnPolicyEngine(Engine):
         self._find_stock_buffer()
         self._columns = (*COLUMNS, *self.policy_inputs)
         acting = partial(_checked, self._compiled(partial(act, policy, self.policy_inputs)))
-        self.act = jit.program(acting, self._acting, input_attributes=noise_of(policy))
-        self.value = jit.program(partial(_values_of, policy), self._acting)
+        # As in SB3, the user's code may change the observations that are then stored.
+        program = partial(jit.program, guards=self._acting, shares_inputs=True)
+        self.act = program(acting, input_attributes=noise_of(policy))
+        self.value = program(partial(_values_of, policy))
         loss = self._compiled(partial(type(self).loss, policy))
         self._prepare_gradient_step(self._step_for(loss))
 

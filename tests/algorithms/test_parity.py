@@ -40,7 +40,8 @@ def test_it_matches_sb3(case):
     for name in {engine.backend, "eager"}:
         fast = trained(case, Backend(name), watched=name == "eager")
         assert_alike(fast, stock)
-        assert (fast.fast_engine.changes, fast.fast_engine.is_flat) == ([], "my_nets" not in case)
+        is_flat = name == "tape" or "my_nets" not in case
+        assert (fast.fast_engine.changes, fast.fast_engine.is_flat) == ([], is_flat)
 
 
 @pytest.mark.parametrize("case", ["ppo discrete", "td3 box64 algo.learning_rate=1e-4"])
@@ -129,7 +130,6 @@ def test_the_tape_is_checked_on_a_version_that_the_tests_have_not_seen(monkeypat
     [
         ("ppo box policy.optimizer_class=SGD", "the optimiser is SGD"),
         ("ppo box policy.optimizer_kwargs.amsgrad=true", "has amsgrad"),
-        ("ppo box env.kwargs.observe=vector policy.features_extractor_class=my_nets.Double", "own"),
     ],
 )
 def test_the_plan_foresees_what_cannot_be_recorded(case, why):

@@ -193,6 +193,9 @@ class Penalties:
         if hasattr(self.policy, "optimizer") and self.policy.optimizer:
             self.policy.optimizer.add_param_group({"params": self.head.parameters()})
 
+    def extra_modules(self):
+        return {"head": self.head}
+
     def penalty(self, network, batch):
         self.calls += 1
         size = sum(p.square().sum() for p in network.parameters()) * torch.rand(()) / self.calls

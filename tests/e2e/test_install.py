@@ -95,7 +95,8 @@ def test_a_project_with_an_app_of_its_own_can_use_berth(berth, programs, theirs)
 
 
 def test_the_python_pages_examples_run_from_the_wheel_beside_an_app_py(berth, tmp_path, programs):
-    [command] = commands("python.md", berth.cwd)
+    command, *_ = commands("your-own-method.md", berth.cwd)
+    commands("python.md", berth.cwd)
     (berth.cwd / "app.py").write_text("raise SystemExit('this is not Berth')")
     berth.on_node(compute=True)
     # The simulated cards, without the checkout that holds them.
@@ -116,7 +117,6 @@ def test_the_python_pages_examples_run_from_the_wheel_beside_an_app_py(berth, tm
         == "4\n"
     )
     assert (run("python", "placed.py"), set(berth.node.contexts())) == ("cuda:0\n", {card(3)})
-    run("python", "smooth.py")
-    assert "tape" in run(*command)
+    assert "recorded your code (SmoothPPO.extra_loss)" in run(*command)
     assert run("python", "runs.py").count("finished") >= 3
     assert list(programs.parent.glob("lib/*/site-packages/berth/py.typed"))

@@ -214,7 +214,7 @@ def _make_leaky(layers):
     layers[first + 1] = nn.LeakyReLU(0.3)
 
 
-@change("eager")
+@change("adopted")
 def scale_a_layers_output(c):
     c.layers[0].register_forward_hook(lambda module, inputs, output: output * 0.9)
 
@@ -240,12 +240,12 @@ def add_dropout(c):
     next(m for m in c.network.modules() if isinstance(m, nn.Sequential)).append(nn.Dropout(0.2))
 
 
-@change("eager")
+@change("adopted")
 def hook_the_policy(c):
     c.model.policy.register_forward_pre_hook(lambda module, inputs: (inputs[0] * 0.5, *inputs[1:]))
 
 
-@change("eager")
+@change("adopted")
 def act_deterministically(c):
     policy, kind = c.model.policy, type(c.model.policy)
     if hasattr(c.model, "rollout_buffer"):
@@ -412,7 +412,7 @@ def patch(owner, name, replace):
     mock.patch.object(owner, name, replace(getattr(owner, name))).start()
 
 
-@change("eager")
+@change("adopted")
 def patch_a_layers_function(c):
     patch(nn.functional, "linear", lambda stock: lambda *given: 0.95 * stock(*given))
 
@@ -440,7 +440,7 @@ def patch_the_vec_env(c):
     patch(c.model.env, "step_wait", negating)
 
 
-@change("eager")
+@change("adopted")
 def override_a_private_method_of_the_network(c):
     plain = c.network.extract_features
     c.network.extract_features = lambda *given: 0.5 * plain(*given)

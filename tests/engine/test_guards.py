@@ -76,17 +76,25 @@ def test_a_second_learn_goes_on_from_what_was_done_in_between(case):
 
 
 @pytest.mark.parametrize(
-    "extractor", ["Double", "SpareHead", "Renormed", "InPlace", "Alternating", "Fading"]
+    ("extractor", "cause"),
+    [
+        ("Double", "not a contiguous float32"),
+        ("SpareHead", None),
+        ("Renormed", "replaces a tensor's memory"),
+        ("InPlace", "changes its input in place"),
+        ("Alternating", "writes to Alternating.calls"),
+        ("Fading", "writes to Fading.gain"),
+    ],
 )
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
-def test_a_users_network(algo, extractor):
+def test_a_users_network(algo, extractor, cause):
     case = (
         f"{algo} box64 env.kwargs.observe=vector policy.optimizer_kwargs.weight_decay=0.1 "
         f"policy.features_extractor_class=my_nets.{extractor}"
     )
     fast = compare(case, [], TAPE)
-    assert fast.fast_engine.backend == Backend()
-    assert f"{extractor} may not do the same thing" in fast.fast_engine.changes[0].cause
+    assert fast.fast_engine.backend == (Backend() if cause else TAPE)
+    assert [cause in change.cause for change in fast.fast_engine.changes] == [True] * bool(cause)
 
 
 def test_an_input_of_another_dtype_gets_a_recording_of_its_own():

@@ -209,7 +209,9 @@ def test_a_policy_may_override_any_method(algo, name):
         model = made(library, algo, policy=type("Mine", (stock,), {name: method})).learn(64)
         return model, model.policy.calls
 
-    assert assert_ends_alike(script)[0].fast_engine.backend == program.Backend()
+    is_in_networks = name not in ("obs_to_tensor", "set_training_mode")
+    backend = assert_ends_alike(script)[0].fast_engine.backend
+    assert backend.name == ("eager" if is_in_networks else "tape")
 
 
 @pytest.mark.parametrize("algo", ALL)

@@ -131,8 +131,8 @@ def test_an_index_beyond_its_row_fails(rows, beyond):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x * x.sum().item(), "read into Python"),
-        (lambda x: x * int(x.argmax()), "read into Python"),
+        (lambda x: x * x.sum().item(), "value into Python"),
+        (lambda x: x * int(x.argmax()), "value into Python"),
         (lambda x: x[x > 0], "depends on values"),
         (lambda x: x.nonzero(), "depends on values"),
     ],
