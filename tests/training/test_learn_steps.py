@@ -41,6 +41,7 @@ class Events(BaseCallback):
         "dqn discrete",
         "td3 box algo.gradient_steps=-1",
         "sac box algo.gradient_steps=0",
+        *("tqc box", "qrdqn discrete", "crossq box"),
     ],
 )
 def test_its_steps_add_up_to_sb3s_learn(case, stop_at):
