@@ -6,18 +6,15 @@ model as they can, since a user's subclass shares its namespace.
 
 import functools
 import io
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.type_aliases import (
     GymEnv,
     MaybeCallback,
@@ -29,11 +26,11 @@ from stable_baselines3.common.type_aliases import (
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 
-from ..devices.learner_setup import against_tape
 from ..jit.program import Backend
 from . import extra_modules as modules
 from . import transitions
 from .audit import audit, enforce
+from .backends import why_not_on_tape
 from .collectors import ReplayCollector, RolloutCollector
 from .device_path import leave_device_if_needed
 from .engine import Engine
@@ -44,8 +41,6 @@ from .torch_device import checked_device
 from .transitions import TransitionBatch
 
 Model = TypeVar("Model", bound="FastAlgorithm")
-
-_CONVOLVED = 4  # numbers that a convolution makes of each of an image's, roughly
 
 
 class FastAlgorithm(BaseAlgorithm):
@@ -103,7 +98,7 @@ class FastAlgorithm(BaseAlgorithm):
         callback = transitions.around(self, super()._init_callback(callback, progress_bar))
         modules.attach(self)
         if not (engine := engine_for(self)).started:
-            engine.start(_usual_backend(engine))
+            engine.start(Backend("eager" if why_not_on_tape(engine) else "tape"))
             fall_back_until_right(engine)
         engine.expect(callback)
         return callback
@@ -264,30 +259,3 @@ def synchronise(model: BaseAlgorithm) -> None:
     """Bring the host's side of a model up to date, if it collects on a device."""
     if isinstance(model, FastAlgorithm):
         engine_for(model).synchronise()
-
-
-def _usual_backend(engine: Engine) -> Backend:
-    """Choose as the planner does for `engine.backend=auto`, but from the model itself."""
-    if engine.why_always_eager:
-        return Backend()
-    model = engine.model
-    try:
-        why_not_flat = engine.inspect().why_not_flat
-    except AttributeError:  # the engine will say what the policy lacks
-        return Backend()
-    batch = getattr(model, "batch_size", None) or model.n_steps * model.n_envs
-    layers = [each for each in model.policy.modules() if isinstance(each, nn.Linear)]
-    widest = max((layer.out_features for layer in layers), default=0)
-    has_cnn = any(type(each) is NatureCNN for each in model.policy.modules())
-    largest = batch * max(widest, observed_size(model.observation_space))
-    reason = against_tape(model.device.type != "cpu", why_not_flat, has_cnn, largest)
-    engine.why_not_recorded = reason
-    return Backend("eager" if reason else "tape")
-
-
-def observed_size(space: spaces.Space[Any]) -> int:
-    """Estimate how many numbers a network's first layer makes of one observation."""
-    if isinstance(space, spaces.Dict):
-        return sum(map(observed_size, space.values()))
-    size = math.prod(space.shape or ())
-    return _CONVOLVED * size if len(space.shape or ()) == 3 else size

@@ -17,6 +17,7 @@ from .buffers import MovableBuffer
 from .device_envs import DeviceEnvs
 from .device_normalizer import MovableVecNormalize
 from .engine import Engine
+from .overrides import is_overridden
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,10 @@ def _why_on_host(engine: Engine) -> str | None:
         return f"{type(noise).__name__} is drawn on the host"
     if hasattr(model, "train_freq") and model.train_freq.unit != TrainFrequencyUnit.STEP:
         return "algo.train_freq counts episodes"
+    if model.needs_next_observations and not engine.records_update:
+        return "a recurrent policy's next observations are gathered on the host"
+    if hasattr(model, "replay_buffer") and is_overridden(model, "extra_reward"):
+        return "your extra_reward is added to each step on the host"
     if engine.support.why_not_own_steps:
         return f"{engine.support.why_not_own_steps}, and that works on the host"
     return None if engine.support.has_stock_predict else "your policy predicts on the host"

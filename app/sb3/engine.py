@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..devices.device_plan import LOSS_IN_PYTHON
+from ..devices.device_plan import ADOPTED, LOSS_IN_PYTHON
 from ..jit.guards import Attribute, same_objects
 from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer, parameters_of
 from ..jit.program import Backend, Program
@@ -22,6 +22,7 @@ from ..jit.tape import NotRecordable
 from ..jit.transfer import as_tensor
 from ..learn.steps import GradientStep
 from ..trees import Tree, tree_map
+from .backends import why_not_on_tape
 from .buffers import MovableBuffer
 from .device_envs import DeviceEnvs
 from .extra_loss import ExtraLoss, InlineTerm, LossMethod, follow_rate, warn_of_unused
@@ -51,7 +52,6 @@ class Engine(GuardedEngine):
         self.calls_loss_methods = True
         self.device_envs: DeviceEnvs | None = None  # if the envs' tensors are on the model's device
         self.device_buffer: MovableBuffer  # which is then there too
-        self.why_not_recorded: str | None = None  # if a script's model was not given a tape
         self.next_observations: NextObservations | None = None  # of a rollout, if they are needed
         self._extras: Mapping[str, ExtraLoss] = {}
         self._records_extras = False
@@ -67,11 +67,9 @@ class Engine(GuardedEngine):
         self._extras = self._find_extras()
         super().start(backend)
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"records_extras": self._may_record_extras}
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._may_record_extras = state["records_extras"]
+        if cause := state["causes"].get(LOSS_IN_PYTHON):
+            self._leave_extras_to_python(cause)
         super().load_state_dict(state)
 
     def expect(self, callback: BaseCallback) -> None:
@@ -150,10 +148,13 @@ class Engine(GuardedEngine):
         names = ", ".join(dict.fromkeys(recorded))
         if self.jit.backend.records and names:
             tell(f"Berth has recorded your code ({names}), and replays it.")
-        elif self.backend and self.why_not_recorded:
+        elif self.backend and all(change.outcome == ADOPTED for change in self.changes):
             name = self.support.users_code or next(iter(self._extras), None)
-            if name:
-                tell(f"Your {name} runs as Python, since {self.why_not_recorded}.")
+            if name and not self.jit.backend.records:
+                reason = why_not_on_tape(self) or f"the back end is {self.backend}"
+                tell(f"Your {name} runs as Python, since {reason}.")
+            elif self._calls_extras:
+                tell(f"Your {name} runs as Python, as this algorithm's update does.")
 
     def _further_networks(self) -> Iterable[nn.Module]:
         return modules_of(self.model).values() if self._records_extras else ()
@@ -201,7 +202,9 @@ class Engine(GuardedEngine):
             optimizer.keeps_graph = True
             self._optimizers.append(optimizer)
             guard_gradients(self._updating, Parts([nn.Module()], [original], self.parts().buffer))
-        parts = self._extras[found[0].name], lambda: self._for_extra_loss(self._batch), self.jit
+        extra = self._extras[found[0].name]
+        self.jit.state.append(extra.values)
+        parts = extra, lambda: self._for_extra_loss(self._batch), self.jit
         return InlineTerm(*parts, self._records_extras, optimizer, self._may_drop_a_step)
 
     def _may_drop_a_step(self) -> bool:

@@ -118,17 +118,19 @@ class GuardedEngine:
         return {
             "backend": self.backend and asdict(self.backend),
             "is_flat": self.is_flat,
+            "causes": {change.outcome: change.cause for change in self.changes},
             "replays": recorder.replays,
             "changes": copy.deepcopy(vars(recorder.changes)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Fall back as far as it had when it was saved."""
+        """Fall back as far as an engine that started alike had, when it was saved."""
         self.jit.recorder.replays = state["replays"]
         vars(self.jit.recorder.changes).update(copy.deepcopy(state["changes"]))
         backend = state["backend"] and Backend(**state["backend"])
-        if self.backend and not (backend and (backend.records or backend.name == "compile")):
-            self.fall_back(backend, "the run goes on as it had before this checkpoint")
+        cause = state["causes"].get(backend.name if backend else "sb3")
+        if self.backend and cause:
+            self.fall_back(backend, cause)
         self.is_flat = self.is_flat and state["is_flat"]
         self.rebuild()
 

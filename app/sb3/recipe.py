@@ -12,11 +12,14 @@ import torch
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 
 from ..config.algorithms import Adaptive, WithRecipe
+from ..errors import RequestError
 from ..learn import ppo
-from ..learn.actor_critic import standardised
+from ..learn.actor_critic import COLUMNS, standardised
 from ..learn.steps import GradientStep, Loss
 from ..learn.storage import take
 from ..trees import Tree, tree_map
+from .buffers import as_rollout_samples, rollout_of
+from .lazy import stock_class_of
 from .ppo import PPOEngine
 
 _DESIRED_KL = 0.01
@@ -31,6 +34,12 @@ class RecipeEngine(PPOEngine):
 
     def __init__(self, model: Any, settings: WithRecipe) -> None:
         super().__init__(model)
+        is_plain = stock_class_of(model.rollout_buffer) in PPOEngine.buffer_classes
+        if model.needs_next_observations and not is_plain:
+            raise RequestError(
+                "With rsl_rl's recipe, needs_next_observations is only for SB3's own rollout "
+                "buffer, and so not for a recurrent policy. Use the batch's observations."
+            )
         is_gaussian = type(model.policy.action_dist) is DiagGaussianDistribution
         self._settings = settings
         self._adapts_rate = isinstance(settings.learning_rate, Adaptive)
@@ -92,22 +101,33 @@ class RecipeEngine(PPOEngine):
             order = torch.randperm(len(columns[1]), device=self.model.device)
             columns = take(columns, order)
         constants = [self._old_log_std] if self._has_exact_kl else []
-        return ([*batch, *constants] for batch in _slices(columns, self.model.batch_size))
+        end = len(columns) - bool(self.next_observations)  # which stay last
+        batches = _slices(columns, self.model.batch_size)
+        return ([*batch[:end], *constants, *batch[end:]] for batch in batches)
 
     @torch.no_grad()
     def _whole_rollout(self) -> list[Tree]:
         """Shuffle the rollout, and add the distribution that each of its actions came from."""
         policy = self.model.policy
-        [samples] = self.model.rollout_buffer.get(None)
+        samples, *following = self._shuffled()
         if self._over_rollout:
             samples = samples._replace(advantages=standardised(samples.advantages))
         if not self._has_exact_kl:
-            return list(samples)
+            return [*samples, *following]
         pieces = _slices([samples.observations], self.model.batch_size)
         with self.jit.skipping_validation():
             means = [policy._predict(observations, deterministic=True) for [observations] in pieces]
         self._old_log_std = policy.log_std.clone()
-        return [*samples, torch.cat(means)]
+        return [*samples, torch.cat(means), *following]
+
+    def _shuffled(self) -> list[Any]:
+        """Return the rollout's samples, and their next observations if those are needed."""
+        buffer = self.model.rollout_buffer
+        if self.next_observations is None:
+            return list(buffer.get(None))
+        [batch] = rollout_of(buffer).minibatches(COLUMNS, None, self.next_observations.rows)
+        *columns, following = self._as_tensors(batch)
+        return [as_rollout_samples(columns), following]
 
     def _end_training(self, **metrics: SupportsFloat) -> None:
         self._whole = []

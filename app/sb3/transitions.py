@@ -20,7 +20,7 @@ from torch import Tensor
 from ..errors import RequestError
 from ..jit.transfer import as_tensor, to_host
 from ..learn.storage import NumpyRng, Rollout, next_observations_of, take
-from ..trees import Tree, tree_map
+from ..trees import Tree, tree_leaves, tree_map
 from .buffers import is_on_device, rollout_of
 from .host_envs import STEP_LOCALS, as_step
 from .overrides import is_overridden, replaced
@@ -73,7 +73,7 @@ class _Follower(CallbackList):
                 f"each of the {rows} transitions, and it returned {found}."
             )
         bonus = as_tensor(bonus).detach().flatten().float()
-        model.logger.record_mean("rollout/extra_reward", bonus.mean().item())
+        model.logger.record("rollout/extra_reward", bonus.mean().item())
         return bonus
 
 
@@ -181,6 +181,12 @@ class NextObservations:
         self.rows = tree_map(flatten, by_step)
         self._latest: Tree = None  # of the batch that the buffer's own `get` gave last
         self._buffer: Any = buffer
+
+    def copy_rows(self, to: tuple[Tree, Tree], source: tuple[Tree, Tree]) -> None:
+        """Copy some over others, on the host. Each is given as its steps and its envs."""
+        first, second = (envs * self._buffer.buffer_size + steps for steps, envs in (to, source))
+        for part in tree_leaves(self.rows):
+            part[first] = part[second]
 
     @contextlib.contextmanager
     def following_get(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from ..models.normalizers import Normalizer
 from ..runs.sb3_file import WARM_START_NORMALIZER, is_policy_alone, stored_interface
 from ..state.users_code import SB3
 from .build import algorithm_class
+from .extra_modules import load_modules, modules_of
 from .loading import completed, read_policy_alone
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class WarmStart:
     policy_kwargs: dict[str, Any]
     weights: Any
     variables: dict[str, torch.Tensor]
+    path: Path
 
     @classmethod
     def read(cls, path: Path, config: Config) -> "WarmStart":
@@ -63,7 +65,7 @@ class WarmStart:
         statistics = path.with_name(WARM_START_NORMALIZER)
         interface = completed(interface, statistics if statistics.exists() else None, config)
         interface = replace(interface, normalizer=_to_go_on_with(interface.normalizer, config))
-        return cls(str(config.init_from), interface, kind, named, weights, variables or {})
+        return cls(str(config.init_from), interface, kind, named, weights, variables or {}, path)
 
     def adopted(self, config: Config) -> Config:
         """Return `config` with the model's network architecture, but its own `_TRAINING_KEYS`."""
@@ -91,7 +93,7 @@ class WarmStart:
         return replace(config, policy=PolicyConfig(**keys))
 
     def load_into(self, model: BaseAlgorithm) -> None:
-        """Copy the weights and SAC's temperature into `model`."""
+        """Copy the weights, any extra modules' and SAC's temperature into `model`."""
         try:
             model.policy.load_state_dict(self.weights)
         except RuntimeError as error:
@@ -102,6 +104,8 @@ class WarmStart:
             ) from None
         if hasattr(model, "weights") and hasattr(model, "n_delta"):  # ARS trains a vector
             model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
+        if modules_of(model):
+            load_modules(model, self.path, with_optimizer=False)
         entropy = getattr(model, "log_ent_coef", None)
         if entropy is not None and "log_ent_coef" in self.variables:
             entropy.data.copy_(self.variables["log_ent_coef"])

@@ -25,6 +25,7 @@ from ..runs.checkpoints import State
 from ..runs.sb3_file import WARM_START_COPY
 from ..sb3.algorithm import engine_of
 from ..sb3.audit import audit, enforce
+from ..sb3.backends import why_not_on_tape
 from ..sb3.build import build_callbacks, build_model, set_up_torch
 from ..sb3.compatibility import choose_policy
 from ..sb3.custom import described
@@ -37,7 +38,7 @@ from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb
 from .checkpointer import Checkpointer, Stateful
 from .context import RunContext
-from .exactness import BuildThreads
+from .exactness import BuildThreads, EngineState
 from .health import check_buffer_fits, check_built_buffers_fit
 from .logger import tracking
 from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, RemoteEvaluator
@@ -87,6 +88,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         build_threads = BuildThreads(setup, run.checkpoint)
         torch.set_num_threads(build_threads.count)
         model = build_model(config, envs, policy, device, backend)
+        setup = _within_tapes_size(setup, model, config)
         setup = _with_threads(setup, model, plan.allocation.cores)
         sources = [run.pool.observe, *([evaluator.observe] if evaluator else [])]
         placement = PlacementMonitor(plan, setup, run.inventory.gpus, sources, folder)
@@ -115,7 +117,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         evaluation = PeriodicEvaluation(
             config.eval, folder, tracker, evaluator, interface, has_budget
         )
-        others: list[Stateful] = [evaluation, metrics, build_threads]
+        others: list[Stateful] = [evaluation, metrics, build_threads, EngineState(run, model)]
         checkpointer = Checkpointer(run, setup, model, interface, callbacks, others)
         parts = tracker, evaluation, checkpointer, placement, Simulation(config, model, run.pool)
         yield Trainer(run, model, callbacks, *parts)
@@ -153,6 +155,21 @@ def _set_up_learner(config: Config, run: RunContext, policy: str) -> tuple[Learn
         log.warning("%s", error)
     setup = settle(config, run.plan, policy, gpu_computes=False)
     return setup, set_up_torch(run.plan.learner, setup)
+
+
+def _within_tapes_size(setup: LearnerSetup, model: BaseAlgorithm, config: Config) -> LearnerSetup:
+    """Only the model can tell how large its observations and the user's layers are."""
+    engine = engine_of(model)
+    is_chosen = setup.engine.backend == "tape" and config.engine.backend == "auto"
+    if not (is_chosen and engine and engine.backend == Backend("tape")):
+        return setup
+    reason = why_not_on_tape(engine)
+    if reason is None:
+        return setup
+    engine.start(Backend())
+    log.info("The back end is eager after all, since %s.", reason)
+    choice = replace(setup.engine, backend="eager", backend_why=f"auto: {reason}")
+    return replace(setup, engine=choice)
 
 
 def _with_threads(setup: LearnerSetup, model: BaseAlgorithm, cores: int) -> LearnerSetup:

@@ -72,6 +72,23 @@ class BuildThreads:
         """The model has been made by now."""
 
 
+class EngineState:
+    """How far the engine has fallen back. A resume of the same code goes on from there."""
+
+    def __init__(self, run: RunContext, model: BaseAlgorithm) -> None:
+        self._engine = engine_of(model)
+        self._is_same_code = not run.code.changed
+        self._start = str(self._engine and self._engine.backend)
+
+    def state_dict(self) -> State:
+        return {"engine": self._engine and self._engine.state_dict() | {"start": self._start}}
+
+    def load_state_dict(self, state: State) -> None:
+        saved = state.get("engine")  # an older checkpoint does not say
+        if self._engine and saved and saved["start"] == self._start and self._is_same_code:
+            self._engine.load_state_dict(saved)
+
+
 class Exactness:
     """Compares a restored run with its checkpoint, and says whether the resume is exact."""
 

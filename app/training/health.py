@@ -1,5 +1,6 @@
 """Refuse a buffer that cannot fit in memory, and stop training that has diverged."""
 
+import itertools
 import math
 import re
 
@@ -14,6 +15,7 @@ from ..config.schema import Config
 from ..devices.allocation import Allocation
 from ..devices.gpu import GIB
 from ..errors import BerthError, RequestError
+from ..sb3.extra_modules import modules_of
 from .model_state import arrays_of
 
 _LOSSES = (
@@ -75,8 +77,9 @@ def check_losses(model: BaseAlgorithm) -> None:
 
 
 def check_weights(model: BaseAlgorithm) -> None:
-    """Raise if any weight of the policy is NaN or infinite."""
-    for name, tensor in model.policy.named_parameters():
+    """Raise if any weight of the policy, or of an extra module, is NaN or infinite."""
+    extra = (module.named_parameters(name) for name, module in modules_of(model).items())
+    for name, tensor in itertools.chain(model.policy.named_parameters(), *extra):
         if not tensor.isfinite().all():
             raise _diverged(f"{name} is no longer finite", model)
 

@@ -17,6 +17,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from ..envs.batched import RESET_STEP
 from ..envs.wrappers import MASKS
 from ..errors import RequestError
+from ..sb3.algorithm import engine_of
 from ..sb3.lazy import stock_class_of
 
 _ROLLOUT = ("observations", "actions", "values", "log_probs", "advantages", "returns")
@@ -60,6 +61,8 @@ class ReplaceResetSteps(BaseCallback):
             column = getattr(buffer, name)
             for array in column.values() if isinstance(column, dict) else [column]:
                 array[rows] = array[real]
+        if following := getattr(engine_of(self.model), "next_observations", None):
+            following.copy_rows(rows, real)
         if replay:  # as if cut short there, so that an n-step return does not run on from it
             buffer.timeouts[rows] = np.maximum(buffer.timeouts[rows], 1 - buffer.dones[rows])
             buffer.dones[rows] = 1

@@ -19,6 +19,8 @@ import berth
 from berth.jit.program import Backend
 from tests.algorithms.parity import assert_alike, close, train
 from tests.engine.test_own_code import SMALL, TAPE, made
+from tests.simulators.learning import Learner
+from tests.simulators.test_recipe import WHOLE
 
 slow = pytest.mark.slow
 METHODS = {"PPO": "extra_loss", "A2C": "extra_loss", "DQN": "extra_loss"}
@@ -266,3 +268,19 @@ def test_each_row_has_the_observation_that_followed_it(name):
     envs = make_vec_env(Counting, 3)
     Checking(policy, envs, n_steps=8, batch_size=6, n_epochs=1, device="cpu").learn(48)
     assert steps == [1] * 48
+
+
+@pytest.mark.parametrize("recipe", ["", WHOLE], ids=["plain", "recipe"])
+@slow
+def test_on_a_device_the_transitions_are_the_hosts(recipe):
+    case = f"ppo Gymnasium algo.class=my_algos.Curious env.normalize=true {recipe}"
+    case = case.replace("algo.random_episode_ages=true", "")
+    on_host = Learner(case, TAPE, on_host=True).collect()
+    learner = Learner(case, TAPE)
+    on_device = learner.collect()
+    for name in ("rewards", "advantages", "returns"):
+        close(getattr(on_device.rollout_buffer, name), getattr(on_host.rollout_buffer, name), name)
+    before = on_device.guess.weight.clone()
+    learner.steps.update()
+    assert (learner.data.value, learner.engine.changes) == ("tensors", [])
+    assert not torch.equal(on_device.guess.weight, before)

@@ -20,6 +20,9 @@ from tests.algorithms.parity import (
 )
 from tests.api.test_algorithms import penalised
 from tests.engine.changes import compare, random_trial
+from tests.engine.own_layers import PURE
+from tests.engine.test_auxiliary import assert_heads_alike, on, predicting
+from tests.engine.test_own_code import compared
 
 CARD = "cuda:0"
 EAGER, GRAPHS = Backend("eager"), Backend("eager", cuda_graphs=True)
@@ -37,7 +40,7 @@ def test_it_matches_sb3_with_and_without_graphs(case):
         fast = trained(case, backend, CARD, watched=backend == EAGER)
         assert_alike(fast, stock)
         # The last makes a tensor on the host, which no graph can hold.
-        parts = ("my_nets", "crossq", "full_std=false")
+        parts = ("crossq", "full_std=false")
         stays_eager = any(part in case for part in parts)
         assert fast.fast_engine.backend == (EAGER if stays_eager else backend)
 
@@ -56,6 +59,30 @@ def test_graphs_follow_annealed_numbers(case):
 def test_a_users_python_state_is_not_frozen_by_graphs():
     case = "ppo box env.kwargs.observe=vector policy.features_extractor_class=my_nets.Fading"
     assert compare(case, [], GRAPHS, CARD).fast_engine.backend == EAGER
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["Residual", "Dropped", "BatchNormed", "Embedded"],
+        ["Attending", "Convolved", "RunningMean", "Reversed", "Configured"],
+        ["CountsInTraining"],
+        ["ReadsInSecret"],
+    ],
+    ids="-".join,
+)
+def test_a_users_network_is_captured_if_it_is_pure(names):
+    engine = compared("PPO", names, [13], GRAPHS, device=CARD)
+    assert engine.backend == (GRAPHS if names[0] in PURE else EAGER), engine.changes
+
+
+@pytest.mark.parametrize("algo", ["PPO", "DQN", "SAC"])
+def test_extra_modules_are_placed_and_their_loss_is_captured(algo):
+    kind = predicting(algo)
+    reference = train(on(None, kind, algo, device=CARD))
+    fast = train(on(GRAPHS, kind, algo, device=CARD))
+    assert_heads_alike(fast, reference)
+    assert (fast.head.weight.is_cuda, fast.fast_engine.changes) == (True, [])
 
 
 def test_a_capture_that_fails_leaves_the_run_on_eager(monkeypatch):

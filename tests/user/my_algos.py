@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -40,3 +41,29 @@ class TwoPhases(PPO):
     def learn(self, total_timesteps, *arguments, **named):
         Path("learned").write_text(str(total_timesteps))
         return super().learn(total_timesteps, *arguments, **named)
+
+
+class Curious(PPO):
+    """It learns to guess the next observation, and is rewarded where it cannot."""
+
+    needs_next_observations = True
+
+    def extra_modules(self):
+        size = self.observation_space.shape[0]
+        return {"guess": torch.nn.Linear(size, size)}
+
+    def surprise(self, batch):
+        return (self.guess(batch.observations) - batch.next_observations).square().mean(1)
+
+    def extra_reward(self, batch):
+        return self.surprise(batch)
+
+    def extra_loss(self, batch):
+        return self.surprise(batch).mean()
+
+
+class Fading(Curious):
+    """The weight of its loss changes at every update, so Berth gives up recording that."""
+
+    def extra_loss(self, batch):
+        return self._current_progress_remaining * self.surprise(batch).mean()

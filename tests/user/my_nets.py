@@ -134,3 +134,14 @@ class ByLength(FlattenExtractor):
 class OneSize(FlattenExtractor):
     def forward(self, observations):
         return observations.view(int(observations.shape[0]), -1)
+
+
+class Tiring(Tidy):
+    """It acts as a function of its tensors, and counts only in training."""
+
+    calls = 0
+
+    def forward(self, observations):
+        if self.training:
+            self.calls += 1
+        return super().forward(observations) * (1 + self.calls % 2)
