@@ -3,17 +3,16 @@
 The quicker ways are for one that runs in one direction, and has no projection and no dropout.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import heapq
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..jit.replay import numpy_on_one_thread
 from ..trees import Array
 
 States = tuple[Tensor, Tensor]  # the hidden and the cell states, each (layers, sequences, units)
+_SHUT = -1e9  # a gate's input at which it is exactly 0
 RNN_KINDS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
 
 
@@ -80,89 +79,50 @@ def one_step(
     return features, (torch.stack(hiddens), torch.stack(cells))
 
 
-def skipping_padding(lstm: nn.LSTM, features: Tensor, states: States, lengths: Array) -> Tensor:
-    """Return the outputs for padded `features` (sequences * longest, inputs) on the CPU.
+def skipping_padding(
+    lstm: nn.LSTM, features: Tensor, states: States, lengths: Array, are_fresh: Array
+) -> Tensor:
+    """Return the outputs for padded `features` (sequences * longest, inputs), zero in the padding.
 
-    No work is spent on the padding, whose outputs are zero. The `states` get no gradient.
+    Padding is about half of a minibatch. So those sequences that `are_fresh`, with states of zero,
+    are put behind others in fewer lanes. Before each comes a step with one more input, which shuts
+    the input and forget gates, and so leaves both states at zero and passes no gradient back.
     """
-    by_length = np.argsort(-lengths, kind="stable")
+    longest = int(lengths.max())
+    lanes, offsets = _lay_out(lengths, are_fresh)
+    count = int(lanes.max()) + 1
+    sequences, steps = np.nonzero(np.arange(longest) < lengths[:, None])
+    rows = torch.from_numpy(sequences * longest + steps)
+    places = torch.from_numpy((offsets[sequences] + steps) * count + lanes[sequences])
+    follows = offsets > 0
+    clears = np.zeros((longest, count, 1), np.float32)
+    clears[offsets[follows] - 1, lanes[follows]] = 1
+    leaders = torch.from_numpy(np.flatnonzero(~follows)[np.argsort(lanes[~follows])])
+    shutting = features.new_zeros(4 * lstm.hidden_size, 1)
+    shutting[: 2 * lstm.hidden_size] = _SHUT
+
+    laid = features.new_zeros(longest * count, lstm.input_size)
+    laid = laid.index_copy(0, places, features.index_select(0, rows)).view(longest, count, -1)
+    for layer, (of_inputs, *others) in enumerate(lstm.all_weights):
+        inputs = torch.cat([laid, torch.from_numpy(clears)], 2)
+        first = [state[layer : layer + 1].index_select(1, leaders) for state in states]
+        weights = [torch.cat([of_inputs, shutting], 1), *others]
+        laid, *_ = torch.lstm(inputs, first, weights, lstm.bias, 1, 0.0, True, False, False)
+    outputs = laid.flatten(0, 1).index_select(0, places)
+    return outputs.new_zeros(len(features), lstm.hidden_size).index_copy(0, rows, outputs)
+
+
+def _lay_out(lengths: Array, are_fresh: Array) -> tuple[Array, Array]:
+    """Return each sequence's lane, and its first step there. No lane exceeds the longest one."""
     longest = lengths.max()
-    steps, ranks = np.nonzero(np.arange(longest)[:, None] < lengths[by_length])
-    rows = torch.from_numpy(by_length[ranks] * longest + steps)
-    counts = np.bincount(steps).tolist()
-    packed = features.index_select(0, rows)
-    for layer, (of_input, of_hidden, *biases) in enumerate(lstm.all_weights):
-        gates = nn.functional.linear(packed, of_input, biases[0] + biases[1] if biases else None)
-        first = [state[layer].numpy()[by_length] for state in states]
-        packed = _Recurrence.apply(gates, of_hidden, *first, counts)  # type: ignore[no-untyped-call]
-    return packed.new_zeros(len(features), lstm.hidden_size).index_copy(0, rows, packed)
-
-
-class _Recurrence(torch.autograd.Function):
-    """One layer, on rows that are ordered by step. `counts` says how many sequences reach each.
-
-    The sequences are ordered from the longest down, so a step's are the first of the step before.
-    It loops in NumPy, whose calls cost a fifth of torch's.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, hidden: Array, cell: Array, counts: Sequence[int]
-    ) -> Tensor:
-        units = hidden.shape[1]
-        # A sigmoid is tanh(x / 2) / 2 + 1 / 2, so one tanh serves all four gates.
-        scale = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), units)
-        shift = 1 - scale
-        gates = inputs.detach().numpy() * scale
-        matrix = weight.detach().T.clone(memory_format=torch.contiguous_format).numpy()
-        matrix *= scale
-        enter, keep, new, show = np.split(gates, 4, axis=1)
-        hiddens, squashed, earlier_hiddens, earlier_cells = np.empty((4, *keep.shape), np.float32)
-        start = 0
-        with numpy_on_one_thread(), np.errstate(all="ignore"):
-            for count in counts:
-                now = slice(start, start + count)
-                start += count
-                earlier_hiddens[now] = hidden = hidden[:count]
-                earlier_cells[now] = cell = cell[:count]
-                active = gates[now]
-                active += hidden.dot(matrix)
-                np.tanh(active, active)
-                active *= scale
-                active += shift
-                cell = keep[now] * cell + enter[now] * new[now]
-                hidden = np.multiply(show[now], np.tanh(cell, squashed[now]), hiddens[now])
-        ctx.save_for_backward(weight)
-        ctx.kept = gates, squashed, earlier_hiddens, earlier_cells, counts
-        return torch.from_numpy(hiddens)
-
-    @staticmethod
-    def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
-        gates, squashed, earlier_hiddens, earlier_cells, counts = ctx.kept
-        matrix = ctx.saved_tensors[0].detach().numpy()
-        enter, keep, new, show = np.split(gates, 4, axis=1)
-        by_outputs = by_output.numpy()
-        by_hidden, by_cell = np.zeros((2, counts[0], keep.shape[1]), np.float32)
-        end = len(gates)
-        with numpy_on_one_thread(), np.errstate(all="ignore"):
-            through_hidden = show * (1 - squashed**2)
-            # Each gate's effect on the cell, or for the last on the output. The loop scales them.
-            of_enter = new * enter * (1 - enter)
-            of_keep = earlier_cells * keep * (1 - keep)
-            of_new = enter * (1 - new**2)
-            of_show = squashed * show * (1 - show)
-            effects = np.stack([of_enter, of_keep, of_new, of_show], axis=1)
-            by_gates = effects.reshape(gates.shape)
-            for count in reversed(counts):
-                now = slice(end - count, end)
-                end -= count
-                hidden = by_hidden[:count]
-                cell = by_cell[:count]
-                hidden += by_outputs[now]
-                cell += hidden * through_hidden[now]
-                effects[now, :3] *= cell[:, None]
-                effects[now, 3] *= hidden
-                cell *= keep[now]
-                by_gates[now].dot(matrix, hidden)
-        by_inputs = torch.from_numpy(by_gates)
-        return by_inputs, by_inputs.T @ torch.from_numpy(earlier_hiddens), None, None, None
+    lanes = np.zeros_like(lengths)
+    offsets = np.zeros_like(lengths)
+    filled: list[tuple[int, int]] = []  # a heap of the lanes' lengths and numbers
+    for index in np.lexsort((-lengths, are_fresh)):
+        lane = len(filled)
+        if filled and are_fresh[index] and filled[0][0] + lengths[index] < longest:
+            length, lane = heapq.heappop(filled)
+            offsets[index] = length + 1
+        lanes[index] = lane
+        heapq.heappush(filled, (offsets[index] + lengths[index], lane))
+    return lanes, offsets

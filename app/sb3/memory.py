@@ -29,7 +29,7 @@ _BY_ROW = (
     *(getattr(nn, name) for name in ACTIVATIONS.split()),
 )
 # From this many units, products matter more than calls, and skipping the padding pays.
-_WIDE = 160
+_WIDE = 128
 
 
 class Batch(NamedTuple):
@@ -118,9 +118,10 @@ class Memory:
         states = kept * states[0], kept * states[1]
         if is_one_step:
             return one_step(lstm, features, states)
-        if batch and batch.lengths is not None:
+        if batch and batch.lengths is not None and count > 1:
             features = features.reshape(-1, lstm.input_size)
-            return skipping_padding(lstm, features, states, batch.lengths), None
+            are_fresh = kept.flatten().numpy() == 0
+            return skipping_padding(lstm, features, states, batch.lengths, are_fresh), None
         outputs, states = lstm(features.reshape(count, -1, lstm.input_size).transpose(0, 1), states)
         return outputs.transpose(0, 1).flatten(0, 1), states
 

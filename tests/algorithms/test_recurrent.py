@@ -75,15 +75,16 @@ def test_it_matches_sb3_contrib(case):
 def test_the_shortcuts_give_torchs_outputs_and_gradients(seed):
     draw = np.random.default_rng(seed)
     torch.manual_seed(seed)
-    layers, count = draw.integers(1, 4, 2).tolist()
-    lengths = draw.integers(1, 9, count)
+    layers, count = int(draw.integers(1, 4)), 1 + 2 * seed
+    lengths, are_fresh = draw.geometric(0.2, count), draw.random(count) < 0.7
     lstm = nn.LSTM(3, 5, layers, bias=bool(seed % 2))
     features = (3 * torch.randn(count, lengths.max(), 3)).requires_grad_()
-    states = tuple(torch.randn(2, layers, count, 5))
+    states = tuple(torch.randn(2, layers, count, 5) * torch.from_numpy(~are_fresh)[:, None])
     is_real = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
     expected = lstm(features.transpose(0, 1), states)[0].transpose(0, 1) * is_real[..., None]
-    found = shortcuts.skipping_padding(lstm, features.flatten(0, 1), states, lengths)
+    found = shortcuts.skipping_padding(lstm, features.flatten(0, 1), states, lengths, are_fresh)
     torch.testing.assert_close(found, expected.flatten(0, 1))
+    assert seed < 3 or shortcuts._lay_out(lengths, are_fresh)[1].any()
     weights = torch.randn_like(found)
     leaves = [features, *lstm.parameters()]
     gradients = [
