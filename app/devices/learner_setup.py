@@ -166,7 +166,8 @@ def _why_not_flat(config: Config) -> str | None:
     extractor = _short(policy.features_extractor_class or "NatureCNN", "nn")
     activation = _short(policy.activation_fn or "ReLU", "nn")
     is_stock = extractor in _EXTRACTORS and activation in ACTIVATIONS.split()
-    if config.algo.recurrent and (policy.class_ or not is_stock):
+    is_own_class = policy.class_ and not str(policy.class_).startswith("berth.")
+    if config.algo.recurrent and (is_own_class or not is_stock):
         return "your own modules run as Python, as a recurrent update does"
     optimizer = _short(policy.optimizer_class or config.algo.default_optimizer, "optim")
     if optimizer not in _OPTIMIZERS:

@@ -42,16 +42,14 @@ def replayer(operations: Sequence[Operation]) -> Instruction:
     pools = [] if small else [pool for pool in _numpys_pools() if pool.get_num_threads() > 1]
 
     def replay_on_one_thread() -> None:
-        with numpy_on_one_thread(pools):
+        with _on_one_thread(pools):
             replay()
 
     return replay_on_one_thread if pools else replay
 
 
 @contextlib.contextmanager
-def numpy_on_one_thread(pools: Sequence[LibController] | None = None) -> Iterator[None]:
-    """Hold NumPy's BLAS, or these `pools` of it, to one thread within the block."""
-    pools = pools or _numpys_pools()
+def _on_one_thread(pools: Sequence[LibController]) -> Iterator[None]:
     counts = [pool.get_num_threads() for pool in pools]
     try:
         for pool in pools:

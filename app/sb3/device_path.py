@@ -80,8 +80,6 @@ def _why_on_host(engine: Engine) -> str | None:
         return f"{type(noise).__name__} is drawn on the host"
     if hasattr(model, "train_freq") and model.train_freq.unit != TrainFrequencyUnit.STEP:
         return "algo.train_freq counts episodes"
-    if model.needs_next_observations and not engine.records_update:
-        return "a recurrent policy's next observations are gathered on the host"
     if hasattr(model, "replay_buffer") and is_overridden(model, "extra_reward"):
         return "your extra_reward is added to each step on the host"
     if engine.support.why_not_own_steps:

@@ -116,8 +116,7 @@ class OnPolicyEngine(Engine):
         return GradientStep(loss, self._optimizer_for(self.model.policy.optimizer), self._columns)
 
     def _gives_next_observations(self) -> bool:
-        is_plain = self.records_update and self.stores_in(self.model.rollout_buffer)
-        return is_plain or self.next_observations is None
+        return self.stores_in(self.model.rollout_buffer) or self.next_observations is None
 
     def _minibatches(self, size: int | None) -> Iterator[Sequence[Tree]]:
         buffer = self.model.rollout_buffer

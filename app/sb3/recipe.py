@@ -34,11 +34,11 @@ class RecipeEngine(PPOEngine):
 
     def __init__(self, model: Any, settings: WithRecipe) -> None:
         super().__init__(model)
-        is_plain = stock_class_of(model.rollout_buffer) in PPOEngine.buffer_classes
+        is_plain = stock_class_of(model.rollout_buffer) in self.buffer_classes
         if model.needs_next_observations and not is_plain:
             raise RequestError(
                 "With rsl_rl's recipe, needs_next_observations is only for SB3's own rollout "
-                "buffer, and so not for a recurrent policy. Use the batch's observations."
+                "buffers. Use the batch's observations."
             )
         is_gaussian = type(model.policy.action_dist) is DiagGaussianDistribution
         self._settings = settings

@@ -1,6 +1,7 @@
 """Draw sb3-contrib's padded minibatches from a recurrent buffer's columns, wherever those are."""
 
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ class Drawn(NamedTuple):
     samples: Any  # as the buffer's `get` gives them
     rows: Tensor  # those that are not padding
     lengths: Array | None  # of its sequences; None if the buffer's own `get` has made them
+    next_observations: Tree = None  # if they are needed
 
 
 def as_states(parts: Any) -> samples.RNNStates:
@@ -51,11 +53,15 @@ def as_states(parts: Any) -> samples.RNNStates:
 class SequenceSampler:
     """Reads one full rollout. A sample's number counts through one env's steps after another's."""
 
-    def __init__(self, buffer: Any) -> None:
+    def __init__(self, buffer: Any, next_observations: Tree = None) -> None:
+        """Any `next_observations` have a row for each sample, in the order that `flat` gives."""
         assert buffer.full, "Rollout buffer must be full before sampling from it"
         self._buffer = buffer
         self._is_on_device = is_on_device(buffer)
-        self._inputs = ["episode_starts", *([MASKS] if hasattr(buffer, "mask_dims") else [])]
+        self._names = [*COLUMNS, "episode_starts"]
+        if hasattr(buffer, "mask_dims"):
+            self._names.append(MASKS)
+        self._more = {} if next_observations is None else {"next_observations": next_observations}
         # On a device, reading them is the one wait of an update.
         self._starts_on_device: Array | None = None
 
@@ -77,13 +83,15 @@ class SequenceSampler:
         """On the host it leaves them flattened, as `get` does."""
         buffer = self._buffer
         rollout = rollout_of(buffer)
-        names = [*COLUMNS, *self._inputs, *STATE_COLUMNS]
+        names = [*self._names, *STATE_COLUMNS]
         if self._is_on_device:
-            return {name: rollout.columns[name] for name in names}
+            by_step = methodcaller("unflatten", 0, (buffer.buffer_size, buffer.n_envs))
+            more: dict[str, Tree] = tree_map(by_step, self._more)
+            return {name: rollout.columns[name] for name in names} | more
         for name in () if buffer.generator_ready else STATE_COLUMNS:
             rollout.columns[name] = rollout.columns[name].swapaxes(1, 2)
         columns = dict(zip(names, rollout.flat(names), strict=True))
-        return columns | {"episode_starts": columns["episode_starts"].ravel()}
+        return columns | {"episode_starts": columns["episode_starts"].ravel(), **self._more}
 
     def _episode_starts(self, columns: dict[str, Tree]) -> Array:
         starts: Array = columns["episode_starts"]
@@ -105,7 +113,7 @@ class SequenceSampler:
             fields.append(batch[MASKS])
         elif isinstance(batch["observations"], dict):
             kind = samples.RecurrentDictRolloutBufferSamples
-        return Drawn(kind(*fields), rows, sequences.lengths)
+        return Drawn(kind(*fields), rows, sequences.lengths, batch.get("next_observations"))
 
     def _gather_on_host(
         self, columns: dict[str, Tree], numbers: Array, sequences: Sequences
@@ -117,7 +125,7 @@ class SequenceSampler:
             padded[sequences.rows] = column[numbers]
             return padded
 
-        batch = {name: tree_map(pad, columns[name]) for name in (*COLUMNS, *self._inputs)}
+        batch = {name: tree_map(pad, columns[name]) for name in (*self._names, *self._more)}
         for name in STATE_COLUMNS:
             batch[name] = columns[name][numbers[sequences.firsts]].swapaxes(0, 1)
         return tree_map(self._upload, (batch, sequences.rows))  # type: ignore[no-any-return]
@@ -134,7 +142,7 @@ class SequenceSampler:
             padded = column.new_zeros(sequences.padded_size, *column.shape[2:])
             return padded.index_copy(0, rows, column[at_steps, in_envs])
 
-        batch = {name: tree_map(pad, columns[name]) for name in (*COLUMNS, *self._inputs)}
+        batch = {name: tree_map(pad, columns[name]) for name in (*self._names, *self._more)}
         for name in STATE_COLUMNS:
             batch[name] = columns[name][first_steps, :, first_envs].transpose(0, 1).contiguous()
         return batch, rows

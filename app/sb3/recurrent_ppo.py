@@ -1,5 +1,6 @@
 """sb3-contrib's PPO with an LSTM."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -29,6 +30,7 @@ from .ppo import PPOEngine
 from .recurrent_buffers import Drawn, SequenceSampler, as_states
 from .recurrent_collector import RecurrentCollector
 from .support import Parts
+from .transitions import with_next_observations
 
 _BUFFERS = (buffers.RecurrentRolloutBuffer, buffers.RecurrentDictRolloutBuffer)
 
@@ -107,18 +109,34 @@ class RecurrentPPOEngine(PPOEngine):
     def _as_batch(self, drawn: Drawn) -> list[Tree]:
         """Return its columns, for the gradient step that comes next."""
         self._samples = drawn.samples
+        if drawn.next_observations is not None:
+            self._samples = with_next_observations(drawn.samples, drawn.next_observations)
         return [*drawn.samples, drawn.rows, drawn.lengths]
 
     def _draw(self, size: int | None, *, rotated: bool = True) -> Iterator[Drawn]:
         buffer = self.model.rollout_buffer
+        following = self.next_observations
         if self.stores_in(buffer):
-            self._sampler = self._sampler or SequenceSampler(buffer)
+            self._sampler = self._sampler or SequenceSampler(buffer, following and following.rows)
             yield from self._sampler.epoch(size, rotated=rotated)
             return
-        for samples in buffer.get(size):
+        batches = iter(buffer.get(size))
+        while True:
+            with following.following_get() if following else contextlib.nullcontext():
+                samples = next(batches, None)
+            if samples is None:
+                return
             if self.backend and self.reach.anywhere and not self.support.has_stock_buffer:
                 self._after_users_code()
-            yield Drawn(samples, (samples.mask > 1e-8).nonzero().flatten(), None)
+            whole: Any = following and following.added_to(samples)
+            rows = (samples.mask > 1e-8).nonzero().flatten()
+            yield Drawn(samples, rows, None, whole and whole.next_observations)
+
+    def _gives_next_observations(self) -> bool:
+        return True
+
+    def _for_extra_loss(self, batch: Sequence[Tree]) -> object:
+        return self._samples
 
     def _loss_with_memory(self, loss: Loss, hyper: object, batch: Minibatch) -> Tree:
         with self._standing_in(batch):

@@ -2,12 +2,14 @@
 
 import io
 
+import my_simulators
 import numpy as np
 import pytest
 import sb3_contrib
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
+import berth
 from berth.config.rsl_rl import USUAL, preset_from
 from berth.errors import RequestError
 from berth.hydra_adapter import task_presets
@@ -165,3 +167,24 @@ def test_an_export_carries_the_memory(tmp_path, overrides):
     ones = tree_map(lambda part: np.ones((3, *part.shape)), getattr(space, "spaces", space))
     _, expected = policy.predict(ones, tuple(states.swapaxes(1, 2)))
     close(np.array(found), np.array(expected).swapaxes(1, 2), "the next states")
+
+
+class Foreseeing(berth.MaskableRecurrentPPO):
+    needs_next_observations = True
+
+    def extra_loss(self, batch):
+        is_real = batch.mask > 0
+        ages = (
+            batch.observations["critic"][is_real, 2],
+            batch.next_observations["critic"][is_real, 2],
+        )
+        torch.testing.assert_close(ages[0] + 1 / my_simulators.LIMIT, ages[1])
+        return batch.action_masks[is_real].sum(1).mean()
+
+
+@pytest.mark.parametrize(("engine", "on_host"), [("fast", False), ("fast", True), ("sb3", True)])
+def test_an_extra_loss_gets_each_rows_masks_and_next_observation(engine, on_host):
+    case = f"maskable_ppo Gridded {LSTM} engine={engine} algo.class={__name__}.Foreseeing"
+    learner = Learner(case, on_host=on_host)
+    assert learner.learn(2).logger.name_to_value["train/extra_loss"] == 2
+    assert (bool(learner.engine.device_envs), learner.engine.changes) == (not on_host, [])
