@@ -31,7 +31,7 @@ from .seeds import seed_globals
 from .spaces import Space, parts
 from .state import wrappers_of_member
 from .vector import NumpyVector, on_host
-from .wrappers import MASKS, OwnRewards, mask_size
+from .wrappers import MASKS, OwnRewards, first_allowed, mask_size
 
 if TYPE_CHECKING:
     import torch
@@ -66,10 +66,12 @@ class BatchedEnvs(BatchGroup):
         if spec.env.adapt_spaces:
             self.vector = AdaptBatch(self.vector)
         self._own_rewards = self._beneath_normalisers()
-        self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
-        if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(self.vector):
-            self._mode = AutoresetMode.DISABLED
         self.simulator: Simulator | None = getattr(inner.env, "simulator", None)
+        self._mode = AutoresetMode(self.vector.metadata["autoreset_mode"])
+        if self._mode == AutoresetMode.NEXT_STEP and _honours_reset_mask(
+            self.vector, self._any_actions
+        ):
+            self._mode = AutoresetMode.DISABLED
         self._evaluates = spec.purpose is not Purpose.TRAINING
         self._as_made = None
         within = [self.simulator, *self.simulator.layers] if self.simulator else []
@@ -197,6 +199,13 @@ class BatchedEnvs(BatchGroup):
         if self._as_made:
             super().restore(self._as_made)
 
+    def _any_actions(self) -> Tree:
+        """Return an action for each env that it allows."""
+        space = self.vector.single_action_space
+        if not (self.gives_masks and mask_size(space) and self.mask_source):
+            return self.vector.action_space.sample()
+        return first_allowed(space, on_host(self.action_masks()))
+
     def _beneath_normalisers(self) -> list[OwnRewards]:
         """Count rewards beneath each env's own `NormalizeReward`, or else beneath the batch's."""
         bare, *wrappers = reversed(layers_of(self._inner.env))
@@ -302,7 +311,7 @@ class _Attributes:
         setattr(self._shared, name, value)
 
 
-def _honours_reset_mask(vector: Vector) -> bool:
+def _honours_reset_mask(vector: Vector, actions: Callable[[], Tree]) -> bool:
     """Find out by trial whether it can reset single envs. Many ignore the mask and reset all."""
 
     def last_env(observations: Tree) -> bytes:
@@ -314,7 +323,7 @@ def _honours_reset_mask(vector: Vector) -> bool:
         return False  # this space is refused next, with a better message than a trial would give
     vector.action_space.seed(0)
     vector.reset(seed=0)
-    moved = last_env(vector.step(vector.action_space.sample())[0])
+    moved = last_env(vector.step(actions())[0])
     try:
         mask = np.arange(vector.num_envs) == 0
         spared = last_env(vector.reset(options={"reset_mask": mask})[0]) == moved

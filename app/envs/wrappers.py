@@ -162,6 +162,16 @@ def mask_size(space: Space) -> int | None:
     return 2 * math.prod(space.shape) if isinstance(space, spaces.MultiBinary) else None
 
 
+def first_allowed(space: Any, masks: Array) -> Array:
+    """Return the first action that each row of `masks` allows."""
+    counts = [2] * math.prod(space.shape)
+    if not isinstance(space, spaces.MultiBinary):
+        counts = np.ravel(space.nvec if space.shape else space.n).tolist()
+    parts = np.split(masks, np.cumsum(counts)[:-1], axis=1)
+    choices = np.stack([part.argmax(1) for part in parts], 1).reshape(-1, *space.shape)
+    return np.asarray(choices + getattr(space, "start", 0), space.dtype)
+
+
 class OwnRewards:
     """Takes the place of the `step` beneath a `NormalizeReward`, and adds up the rewards.
 

@@ -15,6 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from torch.distributions import Distribution
 
 from ..config.schema import Config
 from ..envs.arrays import copy_of
@@ -159,11 +160,15 @@ def _session(exported: ExportedPolicy, example: dict[str, Array]) -> tuple[Any, 
     return session, graph
 
 
-def _without_branches(exported: ExportedPolicy) -> contextlib.AbstractContextManager[None]:
-    """A recurrent policy's own code branches on whether an episode starts."""
-    if exported.is_recurrent:
-        return Memory(exported.policy).standing_in()
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def _without_branches(exported: ExportedPolicy) -> Iterator[None]:
+    """Distributions branch to check their values, and a recurrent policy on an episode's start."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+        Distribution.set_default_validate_args(False)
+        if exported.is_recurrent:
+            stack.enter_context(Memory(exported.policy).standing_in())
+        yield
 
 
 def _takes_batch(session: Any, inputs: dict[str, Array]) -> bool:
@@ -177,7 +182,6 @@ def _takes_batch(session: Any, inputs: dict[str, Array]) -> bool:
 
 
 def _trace(exported: ExportedPolicy, example: dict[str, Array]) -> bytes:
-    torch.distributions.Distribution.set_default_validate_args(False)  # they branch on values
     action = "next_action" if "action" in example else "action"  # an observation may have that key
     actions = ["_".join(map(str, (action, *path))) for path, _ in parts(exported.action_space)]
     batch = torch.export.Dim("batch")

@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import pickle
+import runpy
 import subprocess
 import sys
 
@@ -24,6 +25,7 @@ from berth.runs.sb3_file import algorithm_of
 from tests.algorithms.parity import MASKED, built, close, start_up_check, trained
 from tests.algorithms.test_recurrent import assert_remembers_alike
 from tests.making import config, played, saved_run
+from tests.manual import commands
 
 TAPE = Backend("tape")
 KINDS = ["discrete", "multi_discrete", "multi_binary"]
@@ -200,6 +202,12 @@ def test_a_users_policy_is_masked_or_refused():
 def test_an_env_without_masks_is_refused(env, message):
     with pytest.raises(RequestError, match=message):
         berth.MaskableRecurrentPPO("MlpLstmPolicy", env, **SMALL).learn(16)
+
+
+@pytest.mark.slow
+def test_the_manuals_script_runs(tmp_path):
+    commands("memory.md", tmp_path)
+    assert runpy.run_path(tmp_path / "remembering.py")["state"][0].any()
 
 
 @pytest.mark.slow

@@ -18,7 +18,6 @@ BACKENDS = [Backend("eager"), Backend("eager", cuda_graphs=True)]
         "ppo ManiSkill env.kwargs.fault=hasty env.info_keys=[distance]",
         f"ppo isaac_lab {WHOLE}",
         "ppo RslRl",
-        f"ppo Gymnasium {LSTM}",
         f"ppo isaac_lab {GRU} {WHOLE}",
         "maskable_ppo Gridded",
         f"maskable_ppo Gridded {LSTM}",

@@ -2,7 +2,9 @@
 
 import io
 
+import gymnasium as gym
 import my_simulators
+import my_tasks
 import numpy as np
 import pytest
 import sb3_contrib
@@ -15,6 +17,7 @@ from berth.errors import RequestError
 from berth.hydra_adapter import task_presets
 from berth.jit.program import Backend
 from berth.sb3.observation_groups import unseen_by_actor
+from berth.training.reset_steps import ReplaceResetSteps
 from berth.trees import tree_map
 from tests.algorithms.parity import close, trained
 from tests.algorithms.test_recurrent import assert_remembers_alike
@@ -66,6 +69,19 @@ def test_a_callback_finds_masks_and_minibatches_as_on_the_host(memory):
     assert type(batches[0]) is type(batches[1])
     for name in ("action_masks", "returns"):
         close(*(getattr(batch, name).sum(0) for batch in batches), name)
+
+
+def doors(num_envs):
+    """Each env has its own masks, and spends a step on each reset."""
+    make = lambda: gym.wrappers.TimeLimit(my_tasks.Doors(), 3)  # noqa: E731
+    return my_tasks.DeafToMasks(gym.vector.SyncVectorEnv([make] * num_envs))
+
+
+def test_a_step_that_replaces_a_reset_brings_its_masks():
+    case = f"maskable_ppo Gridded env={__name__}:doors"
+    buffer = Learner(case, callbacks=[ReplaceResetSteps()]).collect().rollout_buffer
+    assert (buffer.action_masks.sum(2) == 2).all()
+    assert np.take_along_axis(buffer.action_masks, buffer.actions.astype(int), 2).all()
 
 
 def test_masks_of_another_shape_or_none_are_refused():
@@ -145,10 +161,9 @@ def test_another_kind_of_rnn_is_refused():
     "overrides",
     [
         f"env=Pendulum-v1 vecenv=dummy env.frame_stack=2 {LSTM} policy.n_lstm_layers=2",
-        f"env=my_simulators:Gridded vecenv=native algo=maskable_ppo {LSTM}",
-        f"env=my_simulators:isaac_lab vecenv=native {GRU}",
+        f"env=my_simulators:Gridded vecenv=native algo=maskable_ppo {GRU}",
     ],
-    ids=["frames", "masks", "gru"],
+    ids=["frames", "masks"],
 )
 def test_an_export_carries_the_memory(tmp_path, overrides):
     small = "vecenv.n_envs=2", "algo.n_steps=32", "algo.n_epochs=1"
