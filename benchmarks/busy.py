@@ -1,6 +1,6 @@
 """Speed with the default threads beside two busy processes a core, as a share of one thread's.
 
-The load starts as training does. With `--load 0` it shows what threads gain.
+The two take turns, so that they see the same machine. With `--load 0` it shows what threads gain.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -23,7 +24,8 @@ from berth.devices.host import usable_cores
 from berth.terminal import columns
 
 _MODULE = "benchmarks.busy"
-_SECONDS = 5.0  # on the clock, which stops at the next rollout's start
+_TURNS = 5
+_TURN_SECONDS = 0.8  # a turn ends at the next rollout's start
 _PPO = {"n_steps": 64, "batch_size": 64, "n_epochs": 4}
 _CNN = {"n_steps": 16, "batch_size": 64, "n_epochs": 4}
 _WORKLOADS = {
@@ -45,37 +47,43 @@ class Small(BaseFeaturesExtractor):
 
 
 class Clock(BaseCallback):
-    """Writes the speed of whole iterations and torch's threads to a file, and ends training."""
+    """Trains in turns with the other contender, and writes a line to its own file for each."""
 
     reads_locals = False
 
-    def __init__(self, warm_up: int, file: str) -> None:
+    def __init__(self, warm_up: int, folder: str, number: int) -> None:
         super().__init__()
         self._warm_up = warm_up
-        self._file = Path(file)
-        self._first: tuple[int, float] | None = None
-        self._is_done = False
-
-    def _on_training_start(self) -> None:
-        self._file.touch()
-        time.sleep(0.3)  # for the load to start
+        self._own = Path(folder, str(number))
+        self._other = Path(folder, str(1 - number))
+        self._go = Path(folder, "go")
+        self._number = number
+        self._turns = 0
+        self._began: tuple[int, float] | None = None
 
     def _on_rollout_start(self) -> None:
         steps = self.model.num_timesteps
-        if self._first is None:
-            if steps >= self._warm_up:
-                self._first = steps, time.perf_counter()
+        if steps < self._warm_up:
             return
-        seconds = time.perf_counter() - self._first[1]
-        if seconds > _SECONDS:
-            self._file.write_text(f"{(steps - self._first[0]) / seconds} {torch.get_num_threads()}")
-            self._is_done = True
+        if self._began is None:
+            self._own.touch()
+        else:
+            seconds = time.perf_counter() - self._began[1]
+            if seconds < _TURN_SECONDS:
+                return
+            with self._own.open("a") as file:
+                print(steps - self._began[0], seconds, torch.get_num_threads(), file=file)
+            self._turns += 1
+        others_turns = min(self._turns + self._number, _TURNS)
+        while not self._go.exists() or self._other.read_text().count("\n") < others_turns:
+            time.sleep(0.02)
+        self._began = steps, time.perf_counter()
 
     def _on_step(self) -> bool:
-        return not self._is_done
+        return self._turns < _TURNS
 
 
-def script(name: str, file: str) -> None:
+def script(name: str, folder: str, number: int) -> None:
     """Train as a script does, with torch imported before Berth has a say."""
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
@@ -92,34 +100,45 @@ def script(name: str, file: str) -> None:
     policy = {"cnn": "CnnPolicy", "lstm": "MlpLstmPolicy"}.get(name, "MlpPolicy")
     own = {"features_extractor_class": Small} if name == "extractor" else {}
     model = algorithm(policy, envs, policy_kwargs=own, seed=0, device="cpu", **workload.settings)
-    model.learn(10**9, Clock(workload.warm_up, file))
+    model.learn(10**9, Clock(workload.warm_up, folder, number))
 
 
-def measure(kind: str, name: str, variables: dict[str, str], load: int) -> tuple[float, int]:
-    """Return the steps a second, and the threads that torch had."""
+def start(kind: str, name: str, folder: Path, number: int) -> "subprocess.Popen[bytes]":
+    """Start contender 0, which has the defaults, or 1, which has one thread."""
     workload = _WORKLOADS[name]
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "speed")
-        arguments = ["-c", f"import {_MODULE} as b, sys; b.script(*sys.argv[1:])", name, str(file)]
-        if kind == "application":
-            clock = f"{_MODULE}.Clock: {{warm_up: {workload.warm_up}, file: '{file}'}}"
-            arguments = ["-m", "app", *workload.overrides(), f"callbacks=[{{{clock}}}]"]
-            arguments += ["total_timesteps=1e9", "checkpoint.every=0", "snapshot=false"]
-            arguments += ["device=cpu", "vecenv=dummy", f"hydra.run.dir={folder}/run"]
-            if name == "extractor":
-                arguments.append(f"policy.features_extractor_class={_MODULE}.Small")
-        environ = os.environ | variables
-        log = Path(folder, "log")
-        with log.open("wb") as output:
-            command = [sys.executable, *arguments]
-            child = subprocess.Popen(command, env=environ, stdout=output, stderr=output)
-        while child.poll() is None and not file.exists():
+    code = f"import {_MODULE} as b; b.script({name!r}, {str(folder)!r}, {number})"
+    arguments = ["-c", code]
+    if kind == "application":
+        settings = f"warm_up: {workload.warm_up}, folder: '{folder}', number: {number}"
+        arguments = ["-m", "app", *workload.overrides(), "total_timesteps=1e9"]
+        arguments += [f"callbacks=[{{{_MODULE}.Clock: {{{settings}}}}}]", "checkpoint.every=0"]
+        arguments += ["snapshot=false", "device=cpu", "vecenv=dummy"]
+        arguments.append(f"hydra.run.dir={folder}/run{number}")
+        if name == "extractor":
+            arguments.append(f"policy.features_extractor_class={_MODULE}.Small")
+    environ = os.environ | ({"OMP_NUM_THREADS": "1"} if number else {})
+    with (folder / "log").open("ab") as log:
+        return subprocess.Popen([sys.executable, *arguments], env=environ, stdout=log, stderr=log)
+
+
+def measure(kind: str, name: str, load: int) -> list[str]:
+    """Return the default's threads and speed, one thread's speed, and the share."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        folder = Path(scratch)
+        children = [start(kind, name, folder, number) for number in (0, 1)]
+        for child in children:
+            stack.callback(child.kill)
+        files = folder / "0", folder / "1"
+        while any(child.poll() is None for child in children):
+            if any(child.poll() for child in children):
+                sys.exit(f"The {kind} failed on {name}:\n{(folder / 'log').read_text()}")
+            if all(map(Path.exists, files)) and not (folder / "go").exists():
+                stack.enter_context(busy(load * usable_cores()))
+                (folder / "go").touch()
             time.sleep(0.05)
-        with busy(load * usable_cores()):
-            if child.wait():
-                sys.exit(f"The {kind} failed on {name}:\n{log.read_text()}")
-        speed, threads = file.read_text().split()
-    return float(speed), int(threads)
+        turns = [np.loadtxt(file) for file in files]
+    speed, alone = (each[:, 0].sum() / each[:, 1].sum() for each in turns)
+    return [f"{turns[0][0, 2]:.0f}", f"{speed:,.0f}", f"{alone:,.0f}", f"{speed / alone:.0%}"]
 
 
 @contextlib.contextmanager
@@ -144,10 +163,7 @@ def main() -> None:
     rows = [["workload", "as", "threads", "steps/s", "on one thread", "share"]]
     for name in args.workloads:
         for kind in [args.only] if args.only else ["application", "script"]:
-            speed, threads = measure(kind, name, {}, args.load)
-            alone, _ = measure(kind, name, {"OMP_NUM_THREADS": "1"}, args.load)
-            figures = f"{speed:,.0f}", f"{alone:,.0f}", f"{speed / alone:.0%}"
-            rows.append([name, kind, str(threads), *figures])
+            rows.append([name, kind, *measure(kind, name, args.load)])
     print(columns(rows))
 
 

@@ -19,7 +19,7 @@ from ..errors import RequestError
 from ..state.users_code import package_of
 
 # What a spec says of its algorithm, which holds for a class that is built on that algorithm too.
-_TRAITS = ("target", "fast_class", "actions", "default_width", "population_based")
+_TRAITS = ("target", "fast_class", "default_width", "population_based")
 
 
 def described(config: Config) -> Config:

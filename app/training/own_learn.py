@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import hashlib
 import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -103,8 +104,8 @@ class LearnLocals:
             return None
         if any(node.checksum is None for node in graph.nodes.values()):
             return None
-        items = graph.nodes[""].items  # the checksums leave out a root's own items
-        return repr([items, *graph.checksums().values()])
+        contents = [(n.attributes, n.items, n.form, n.checksum) for n in graph.nodes.values()]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
 
 
 def _is_in_for_loop(frame: FrameType, at: int) -> bool:
