@@ -250,7 +250,13 @@ def act_deterministically(c):
     policy, kind = c.model.policy, type(c.model.policy)
     if hasattr(c.model, "rollout_buffer"):
         c.model.ent_coef = 0.1  # or the deviation's gradient would be only rounding errors
-    policy.forward = lambda *given, **inputs: kind.forward(policy, *given, True, **inputs)
+
+    def forward(*given, **inputs):
+        actions, *rest = kind.forward(policy, *given, True, **inputs)
+        # At the mean itself, the mean's gradient would be only rounding errors too.
+        return actions + 0.1 if actions.is_floating_point() else actions, *rest
+
+    policy.forward = forward
     policy._predict = lambda x, **given: kind._predict(policy, x, **given | {"deterministic": True})
 
 
