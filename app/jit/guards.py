@@ -56,6 +56,7 @@ class Guards:
         # For each entry: where it is, its value, and its label. Some must be the very object.
         self._values = _Entries()
         self._identities = _Entries()
+        self._numbers = _Entries()
         self._rare_values = _Entries()
         self._latest_hook = RemovableHandle.next_id
         self._sized: list[Collection[object]] = []
@@ -75,6 +76,8 @@ class Guards:
                 return change
             if not (self._values.are_equal() and self._identities.are_same()):
                 return self._values.first_change() or self._identities.first_replaced()
+            if not self._numbers.are_same() and (change := self._numbers.first_unlike()):
+                return change
             if not self._orders.are_in_order():
                 return "some modules were put in another order"
             if [*map(type, self._objects)] != self._classes:
@@ -113,7 +116,7 @@ class Guards:
         """Guard an entry of a dict or a list. Only an equal number or text may take its place."""
         if self._is_new(holder, (key, "exactly")):
             value = getitem(holder, key)  # type: ignore[call-overload]
-            entries = self._values if type(value) in (float, int, str) else self._identities
+            entries = self._numbers if type(value) in (float, int, str) else self._identities
             entries.add(holder, key, value, label)
 
     def watch_class(self, thing: object) -> None:
@@ -294,6 +297,14 @@ class _Entries:
         now: Iterable[object] = map(getitem, self._holders, self._keys)  # type: ignore[arg-type]
         rows = zip(now, self._kept, self._labels, strict=True)
         return next((f"{label} was changed" for new, old, label in rows if new is not old), None)
+
+    def first_unlike(self) -> str | None:
+        """An equal value of the same type counts as the same."""
+        now: Iterable[object] = map(getitem, self._holders, self._keys)  # type: ignore[arg-type]
+        for new, old, label in zip(now, self._kept, self._labels, strict=True):
+            if new is not old and (type(new) is not type(old) or new != old):
+                return f"{label} was changed"
+        return None
 
     def first_change(self) -> str | None:
         rows = zip(self._holders, self._keys, self._kept, self._labels, strict=True)

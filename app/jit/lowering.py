@@ -31,7 +31,7 @@ _MANY_ROWS = 100
 def lower_to_numpy(operation: Operation) -> list[Instruction] | None:
     """Return the NumPy calls that replay an operation, or None if it is for torch."""
     name = operation.name
-    if name == "_foreach_copy":
+    if name == "_foreach_copy" and not any(each.is_neg() for each in operation.inputs()):
         pairs = zip(*map(_to_numpy, operation.args), strict=True)
         return [instruction for pair in pairs for instruction in _copy(*pair)]
     out = operation.result
@@ -70,7 +70,9 @@ def _suits_numpy(operation: Operation) -> bool:
         return False
     is_thin = name in _PRODUCTS and 1 in operation.result.shape[-2:]  # too little work to share
     is_small = name in _ANY_SIZE or is_thin or all(t.numel() <= _LARGE for t in tensors)
-    return is_plain and is_small and all(tensor.numel() for tensor in tensors)
+    return (
+        is_plain and is_small and all(tensor.numel() and not tensor.is_neg() for tensor in tensors)
+    )
 
 
 def _to_numpy(value: Tree) -> Tree:

@@ -5,7 +5,7 @@ never moves either. Saving, loading and callbacks therefore see what they would 
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -123,6 +123,7 @@ class FlatOptimizer:
         assert kind is not None
         self.original = original
         self.keeps_graph = False  # for a later loss that shares a part of the first one's
+        self.may_be_idle = False  # whether a loss may be a constant, which moves nothing
         self._jit = jit
         self._kind = kind
         self._adam = isinstance(original, Adam)
@@ -197,12 +198,14 @@ class FlatOptimizer:
             loss = loss + self.term()
         self._jit.recorder.check_gradients(loss)
         leaves = [*map(self._jit.leaf, [*self._members, *(also._members if also else ())])]
-        gradients = torch.autograd.grad(loss, leaves, None, self.keeps_graph, allow_unused=True)
+        gradients: Sequence[Tensor | None] = [None] * len(leaves)
+        if loss.requires_grad or not self.may_be_idle:
+            gradients = torch.autograd.grad(loss, leaves, None, self.keeps_graph, allow_unused=True)
         own = gradients[: len(self._members)]
         others = gradients[len(self._members) :]
         if (used := [gradient is not None for gradient in own]) != self._reached:
             if self._reached:
-                self._jit.refuse_recording("which parameters get a gradient varies")
+                self._jit.refuse_recording("which parameters get a gradient varies by the batch")
                 self._gradient.zero_()
             self._reached = used
             self._arrange(used)

@@ -89,10 +89,8 @@ class Program:
         try:
             return call(flat)
         except Stale:
-            self.calls.clear()
-            if self.jit.backend.cuda_graphs:
-                self.jit.drop_recordings()
-            return self(*self._own(inputs))
+            self.jit.rebuild()
+            return self.jit.successor_of(self)(*self._own(inputs))
         except (CheckFailed, RuntimeError) as error:
             return self.jit.with_validation(partial(self._as_python, inputs), error)
 
@@ -115,11 +113,18 @@ class Program:
 class Jit:
     """Runs the functions of some networks on a back end."""
 
-    def __init__(self, device: torch.device, on_failure: Callable[[str, Program], None]) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        on_failure: Callable[[str, Program], None],
+        rebuild: Callable[[], None],
+    ) -> None:
         """`on_failure` is told why a program is not recorded, and must choose `Backend()`.
 
-        It may make all the programs anew, and the call then goes to that one's successor.
+        It may make all the programs anew, as `rebuild` does once the user's code would read other
+        values. The call then goes to that program's successor.
         """
+        self.rebuild = rebuild
         self.device = device
         self.backend = Backend()
         self.hyperparameters = Hyperparameters(device)
@@ -127,7 +132,8 @@ class Jit:
         self.state: list[Tensor] = []  # every tensor that a program may change
         self.knows_networks = True  # False if they hold code of the user's, which may do anything
         self.has_met_users_code = False  # in a dry run
-        self.transient: Sequence[object] = ()  # objects whose attributes the networks set anew
+        # Lists the objects whose attributes the networks set anew in each call.
+        self.transient: Callable[[], Sequence[object]] = tuple
         self.validates = False  # whether distributions check their arguments
         self.recorder = Recorder(self)
         self._on_failure = on_failure

@@ -26,7 +26,7 @@ CONSTANTS = (
     *(bool, bytes, complex, float, int, range, slice, str, type(None), type(...), re.Pattern),
     *(np.dtype, np.generic, np.ufunc, np.finfo, np.iinfo, types.CodeType),
     *(torch.Size, torch.device, torch.dtype, torch.layout, torch.memory_format),
-    *(torch.finfo, torch.iinfo, types.GenericAlias, types.UnionType),
+    *(torch.finfo, torch.iinfo, functools.cached_property, types.GenericAlias, types.UnionType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
     type(vars(functools._CacheInfo)["hits"]),  # a field of a named tuple

@@ -125,6 +125,7 @@ class Reads:
     def __init__(self, roots: Iterable[object], transient: Sequence[object]) -> None:
         """A call may set the attributes of the `transient` objects, which `SideEffects` repeats."""
         self.names: set[str] = set()
+        self.globals: set[str] = set()  # those of them that are no attributes: cells' too
         self.tensors: dict[int, Tensor] = {}
         self.objects: dict[int, object] = {}
         self.classes: dict[int, type] = {}  # those that the code has named
@@ -165,14 +166,20 @@ class Reads:
 
         The names that libraries' code has used lead to the objects that it may hand to the user's.
         """
-        extent = len(self.names), len(self._roots), len(self._scopes), len(of_libraries)
+        extent = (
+            len(self.names) + len(self.globals),
+            len(self._roots),
+            len(self._scopes),
+            len(of_libraries),
+        )
         if extent == self._extent:
             return
         self._extent = extent
         self._of_libraries = of_libraries
         waiting = [(root, "a default", is_read) for root, is_read in self._roots.values()]
         for namespace, label, owner in self._scopes.values():
-            waiting += self._entries(namespace, label, owner, by_libraries=False)
+            copy = self._copy_of(namespace, label, owner)
+            waiting += [(copy[name], name, True) for name in sorted(self.globals & copy.keys())]
         seen: dict[tuple[int, bool], object] = {}
         while waiting:
             thing, label, is_read = waiting.pop()
@@ -245,6 +252,8 @@ class Reads:
     def _read_keys(self, held: _Held) -> Iterable[Any]:
         if held.owner is None:
             return held.copy if held.is_read and isinstance(held.copy, dict) else ()
+        if isinstance(held.owner, types.SimpleNamespace):  # whose `==` reads them all
+            return list(held.copy)
         if isinstance(held.owner, type) and not is_known(home_of(held.owner)):
             # Python calls methods such as `__getitem__` without their names.
             return [key for key, value in held.copy.items() if key in self.names or callable(value)]
@@ -330,18 +339,21 @@ class Reads:
         found: list[tuple[object, str, bool]] = []
         for name in _OF_MODULES:
             parts = vars(module)[name]
-            self._entries(parts, label, module)
-            found += [(part, label, False) for part in self._held[id(parts)].copy.values()]
+            found += [(part, label, False) for part in self._copy_of(parts, label, module).values()]
         return found + [(vars(module)[name], f"the hooks of {label}", False) for name in _HOOKS]
+
+    def _copy_of(self, namespace: Any, label: str, owner: object) -> dict[str, object]:
+        if id(namespace) not in self._held:
+            entries = self._transient.get(id(namespace), namespace)
+            self._held[id(namespace)] = _Held(namespace, dict(entries), label, owner)
+        copy: dict[str, object] = self._held[id(namespace)].copy
+        return copy
 
     def _entries(
         self, namespace: Any, label: str, owner: object, *, by_libraries: bool = True
     ) -> list[tuple[object, str, bool]]:
         """Copy a namespace, and list the values in it that are named."""
-        if id(namespace) not in self._held:
-            copy = self._transient.get(id(namespace), namespace)
-            self._held[id(namespace)] = _Held(namespace, dict(copy), label, owner)
-        copy = self._held[id(namespace)].copy
+        copy = self._copy_of(namespace, label, owner)
         named = self.names & copy.keys()
         found = [(copy[name], f"{label}.{name}", True) for name in sorted(named)]
         others = self._of_libraries & copy.keys() if by_libraries else ()

@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from ..errors import BerthError
 from ..trees import Tree
 from . import tape
+from .changes import TOO_OFTEN, Changes
 from .cuda_graph import GraphFamily, fresh_leaves
 from .guards import Attribute, Guards
 from .leaves import leaves_of
@@ -37,11 +38,7 @@ _FREE_RECORDINGS = 40
 _REPLAYS_PER_RECORDING = 100
 # A recording takes as long as some hundreds of replays, so this is under 1% of the time.
 REPLAYS_BETWEEN_AUDITS = 200_000
-# The user's code takes longer to record.
-_FREE_CHANGES = 3
-_REPLAYS_PER_CHANGE = 5000
 
-_TOO_OFTEN = "the model changes too often for a recording to pay"
 _MUST_REPEAT = "the networks draw or count, and your loss may call them"
 
 
@@ -67,30 +64,6 @@ class Stale(Exception):
     """A value that the user's code has read is no longer the recorded one."""
 
 
-class ValueChanges:
-    """Counts how often the numbers that the user's code reads have changed.
-
-    That decides when to give up recording it. A checkpoint holds the counts, so a resumed run gives
-    up at the same step.
-    """
-
-    def __init__(self) -> None:
-        self.checksums: dict[str, int] = {}  # by the program's name
-        self.counts: dict[str, int] = {}
-
-    def note(self, name: str, checksum: int, replays: int) -> None:
-        """Take the numbers of a new recording. It raises if they change too often."""
-        if self.checksums.setdefault(name, checksum) == checksum:
-            return
-        self.checksums[name] = checksum
-        self.counts[name] = self.counts.get(name, 0) + 1
-        if self.counts[name] > _FREE_CHANGES + replays // _REPLAYS_PER_CHANGE:
-            raise NotRecordable(
-                "a number that your code reads changes too often for a recording to pay. Keep it "
-                "in a tensor, and change that in place"
-            )
-
-
 class Recorder:
     """Makes the recordings of one `Jit`."""
 
@@ -101,7 +74,7 @@ class Recorder:
         self.is_tracing = False
         self.effects: list[Effect] | None = None  # collected during a dry run or a recording
         self.leaves: Mapping[int, Tensor] = {}  # during a capture, by the ids of the parameters
-        self.changes = ValueChanges()
+        self.changes = Changes()
         self.users_functions: dict[CodeType, str] = {}  # those recorded, each with its place
         self._jit = jit
         self._watch: Watch | None = None  # during a dry run of the user's code
@@ -119,9 +92,10 @@ class Recorder:
         self.recordings += program.runs_networks
         affordable = _FREE_RECORDINGS + self.replays // _REPLAYS_PER_RECORDING
         if program.runs_networks and self.recordings > affordable:
-            raise NotRecordable(_TOO_OFTEN)
+            raise NotRecordable(f"the model {TOO_OFTEN}")
         found = self._examine(program, call, inputs)
         places = found.places
+        name = _name_of(program, inputs)
         effects: list[Effect] = []
 
         def once() -> tuple[Tensor, SideEffects]:
@@ -148,7 +122,8 @@ class Recorder:
             return result
 
         def replay_if_valid(inputs: Sequence[Tree]) -> Tree:
-            if found.guards and found.guards.broken(thoroughly=True):
+            if found.guards and (change := found.guards.broken(thoroughly=True)):
+                self.changes.noticed[name] = change
                 raise Stale
             return replay_on(inputs)
 
@@ -216,11 +191,10 @@ class Recorder:
         jit = self._jit
         found = Findings()
         _, watch = self._watched_run(program, call, inputs, found)
-        found.validates = jit.device.type == "cpu" and makes_distributions(watch, jit.transient)
+        found.validates = jit.device.type == "cpu" and makes_distributions(watch, jit.transient())
         trace, watch = self._watched_run(program, call, inputs, found)
         check_places(watch, found.places)
-        name = f"{program.name} {[tuple(each.shape) for each in inputs]}"
-        self.changes.note(name, watch.reads.checksum(), self.replays)
+        self.changes.note(_name_of(program, inputs), watch.reads.checksum(), self.replays)
         unguarded = [*found.places, *program.input_attributes]
         program.guards.follow([*jit.networks, *read_by_libraries(watch)], trace, unguarded)
         watch.reads.guard_objects(program.guards)
@@ -240,7 +214,7 @@ class Recorder:
             _clear(found.places)
             rng_state = get_rng_state(jit.device)
             with tracing(is_watched=True) as trace:
-                watch = self._watch = Watch([*jit.networks, *program.roots], jit.transient, trace)
+                watch = self._watch = Watch([*jit.networks, *program.roots], jit.transient(), trace)
                 with watch.watching():
                     operations, _ = tape.record(call)
             found.places = attributes.changed()
@@ -309,7 +283,7 @@ class Recorder:
         """
         state = [*self._jit.state, *found.written]
         before = [(tensor.data, tensor.detach().clone()) for tensor in state]
-        attributes = Attributes(self._jit.networks)
+        attributes = Attributes([*self._jit.networks, *self._jit.transient()])
         rng_state = get_rng_state(self._jit.device)
         self.effects = effects
         tape.state.checks = False
@@ -341,3 +315,7 @@ def _clear(places: Sequence[Attribute]) -> None:
     """Delete attributes that a call will set, so that reading what an earlier one left fails."""
     for owner, name in places:
         vars(owner).pop(name, None)
+
+
+def _name_of(program: "Program", inputs: Sequence[Tensor]) -> str:
+    return f"{program.name} {[tuple(each.shape) for each in inputs]}"

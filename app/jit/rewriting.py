@@ -56,6 +56,8 @@ def _without_copies(operations: Sequence[Operation], results: set[int]) -> list[
             untouched = all(address(t) != address(to) for op in since for t in op.tensors())
             whole = source.nbytes == source.untyped_storage().nbytes() and source.is_contiguous()
             alike = (to.shape, to.dtype) == (source.shape, source.dtype) and to.is_contiguous()
+            made = (t for t in tensors_in(since and since[0].result) if address(t) == own)
+            whole = whole and all(each.dtype == to.dtype for each in made) and not source.is_neg()
             if since and untouched and whole and alike and uses[own] == 1 and own not in results:
                 homes[own] = to
             else:
@@ -119,7 +121,10 @@ def _made_by(operations: Sequence[Operation]) -> dict[int, int]:
 
 def _view(like: Tensor, storage: torch.UntypedStorage, offset: int | torch.SymInt = 0) -> Tensor:
     start = offset + like.storage_offset()
-    return like.new_empty(0).set_(storage, start, like.shape, like.stride())
+    view = like.new_empty(0).set_(storage, start, like.shape, like.stride())
+    if like.is_conj():
+        view = view.conj()
+    return torch._neg_view(view) if like.is_neg() else view
 
 
 def _on(operation: Operation, moved: Callable[[Tensor], Tensor]) -> Operation:

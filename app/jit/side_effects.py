@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform
+from torch.distributions.transforms import _InverseTransform
 from torch.distributions.utils import lazy_property
 
 from .guards import Attribute
@@ -85,6 +86,8 @@ class SideEffects:
         plain: dict[str, object] = {
             key: part for key, part in vars(value).items() if isinstance(part, _PLAIN)
         }
+        if isinstance(value, Transform) and not isinstance(value, _InverseTransform):
+            plain["_inv"] = None  # a cache, which leads back to the transform
         others = [
             (key, self._builder(part, place))
             for key, part in vars(value).items()

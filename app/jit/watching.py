@@ -9,6 +9,8 @@ import contextlib
 import dis
 import functools
 import gc
+import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
@@ -26,7 +28,16 @@ from .tensor_reads import refusing_reads
 from .tracing import Trace, place_of
 
 _NAMING = ("_ATTR", "_METHOD", "_GLOBAL", "_DEREF", "_NAME", "IMPORT_FROM")
-_REFLECTION = ("__dict__", "__getattribute__", "__globals__", "__closure__", "attrgetter")
+_SCOPED = ("_GLOBAL", "_DEREF", "_NAME")
+_FIELD = re.compile(r"\{\w*\.([\w.]+)")  # attributes that `str.format` reads
+_REFLECTION = (
+    "__dict__",
+    "__getattribute__",
+    "__globals__",
+    "__closure__",
+    "attrgetter",
+    "suppress",
+)
 _MISSING = object()
 
 _WRITES = "writes to {}. Keep what changes in a buffer and change that in place, or in a callback"
@@ -34,6 +45,7 @@ _UNKNOWN = (
     "uses {}, which may not do the same on every call. Compute and draw with torch alone, and "
     "leave logging to a callback"
 )
+_CATCHES = "catches exceptions, so it may branch on a later batch's values. Use torch.where"
 _LARGE = "reads {}, which is too large to check at every step. Make it a tensor"
 
 
@@ -115,6 +127,8 @@ class Watch:
         code = frame.f_code
         if code not in self.functions:
             self.functions[code] = self._place
+            if _catches(code):
+                self._stop(_CATCHES)
             self.owners.append(frame.f_locals.get("self"))
             self._inner.update(list(nested_code(code))[1:])
             self._replace_lookups(frame.f_globals)
@@ -153,6 +167,10 @@ class Watch:
         for step in steps:
             self._check_step(step, frame)
         self.reads.names.update(step.argval for step in steps if step.opname.endswith(_NAMING))
+        self.reads.globals.update(step.argval for step in steps if step.opname.endswith(_SCOPED))
+        for text in (step.argval for step in steps if isinstance(step.argval, str)):
+            for field in _FIELD.findall(text):
+                self.reads.names.update(field.split("."))
         self._extend()
 
     def _check_step(self, step: dis.Instruction, frame: FrameType) -> None:
@@ -204,6 +222,13 @@ class Watch:
         finally:
             sys.setprofile(profile)
             sys.settrace(self._on_call)
+
+
+def _catches(code: CodeType) -> bool:
+    """Say whether a function has an `except`, and not only a `finally` or a `with`."""
+    names = [step.opname for step in dis.get_instructions(code)]
+    is_bare = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
+    return is_bare or any(name.endswith(("_EXC_MATCH", "_EG_MATCH")) for name in names)
 
 
 def _has_closure_of(function: FunctionType, frame: FrameType) -> bool:

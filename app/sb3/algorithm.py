@@ -131,9 +131,18 @@ class FastAlgorithm(BaseAlgorithm):
         device: torch.device | str = "auto",
     ) -> None:
         """Load parameters as SB3 does. `device` is read as the constructor's is."""
-        super().set_parameters(load_path_or_dict, exact_match, checked_device(device))
-        if not isinstance(load_path_or_dict, dict):
+        if isinstance(load_path_or_dict, dict):
+            sb3s = modules.without_modules(load_path_or_dict)
+            super().set_parameters(sb3s, exact_match, checked_device(device))
+            if exact_match or len(sb3s) < len(load_path_or_dict):
+                modules.restore(self, load_path_or_dict)
+        else:
+            super().set_parameters(load_path_or_dict, exact_match, checked_device(device))
             modules.load_modules(self, load_path_or_dict)
+
+    def get_parameters(self) -> dict[str, dict[str, Any]]:
+        """Return what SB3 does, and the state of any extra modules."""
+        return super().get_parameters() | modules.parameters_by_name(self)
 
 
 class DeviceChecked(BaseAlgorithm):

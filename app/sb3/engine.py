@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, ClassVar, SupportsFloat
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -166,6 +167,8 @@ class Engine(GuardedEngine):
             self._leave_extras_to_python(cause)
         self._records_extras = is_wanted and self._may_record_extras
         super()._build()
+        if self._records_extras:
+            self.jit.transient = partial(_distributions_held_by, self.model)
 
     def _why_extras_in_python(self) -> str | None:
         optimizer = optimizer_of(self.model)
@@ -174,7 +177,7 @@ class Engine(GuardedEngine):
         if not (optimizer and any(each.requires_grad for each in parameters_of(optimizer))):
             return None
         if len(self._extras) > 1:
-            return "several extra losses train the extra modules"
+            return "the model has extra modules and several extra losses, which may all train those"
         parts = Parts(list(modules_of(self.model).values()), [optimizer], self.parts().buffer)
         return why_not_flat(parts, self.model.device, self.parts().optimizers)
 
@@ -200,6 +203,7 @@ class Engine(GuardedEngine):
         if self._records_extras and original and is_trained:
             optimizer = FlatOptimizer(original, self.model.policy, self.jit)
             optimizer.keeps_graph = True
+            optimizer.may_be_idle = True
             self._optimizers.append(optimizer)
             guard_gradients(self._updating, Parts([nn.Module()], [original], self.parts().buffer))
         extra = self._extras[found[0].name]
@@ -302,6 +306,7 @@ class Engine(GuardedEngine):
         self.jit.hyperparameters.refresh(self._read_hyper())
         self._gradient_step.apply(self.jit.hyperparameters.values, term)
         extra.finish()
+        self._show()  # the next call may read the gradients
 
     def _as_samples(self, batch: Sequence[Tree]) -> object:
         """Return the latest batch in the form that the buffer's own methods give it."""
@@ -330,6 +335,16 @@ class Engine(GuardedEngine):
         losses = (value for name, value in metrics.items() if name.endswith("loss"))
         if not self.is_on_cpu and any(map(math.isnan, losses)):
             self.validate()
+
+
+def _distributions_held_by(model: object) -> list[object]:
+    """An extra loss may call another policy, such as a teacher or an earlier copy."""
+    held = (
+        vars(each).get("policy") if isinstance(each, BaseAlgorithm) else each
+        for each in vars(model).values()
+    )
+    modules = (part for each in held if isinstance(each, nn.Module) for part in each.modules())
+    return [vars(each)["action_dist"] for each in modules if "action_dist" in vars(each)]
 
 
 def noise_of(owner: nn.Module) -> list[Attribute]:

@@ -92,9 +92,10 @@ class ExtraLoss:
 
     def begin(self, batch: object) -> Tensor:
         """Return the term, ready for a `backward` that `finish` will follow."""
+        term = self(batch)
         if optimizer := optimizer_of(self._model):
             optimizer.zero_grad()
-        return self(batch)
+        return term
 
     def finish(self) -> None:
         """Step the extra modules along the gradient that they have got, and count the term."""
@@ -146,9 +147,10 @@ class ExtraLoss:
         step = optimizer.step
 
         def zero_and_add(*arguments: object, **named: object) -> None:
-            zero_grad(*arguments, **named)
             follow_rate(model, optimizer)
-            if (term := self.begin(batches[-1])).requires_grad:
+            term = self.begin(batches[-1])
+            zero_grad(*arguments, **named)
+            if term.requires_grad:
                 term.backward(retain_graph=True)  # type: ignore[no-untyped-call]
 
         def step_and_finish(*arguments: object, **named: object) -> object:
@@ -208,7 +210,7 @@ class InlineTerm:
         recorder = self.jit.recorder
         with recorder.without_effects(_WITH_EFFECTS if self.may_be_dropped() else None):
             term = self.extra(samples, checks=recorder.is_tracing)
-        if self.optimizer and term.requires_grad:
+        if self.optimizer:
             self.optimizer.differentiate(term)
         return term
 

@@ -21,7 +21,7 @@ from ..jit.optimizer import parameters_of
 from ..jit.vectors import are_only_views, pack
 from ..trees import tree_leaves
 from .audit import audit_module, enforce, optimizers_of
-from .overrides import is_overridden
+from .overrides import is_overridden, replaced
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ _MEMBER = "berth_extra_modules.pt"  # SB3 would take a .pth for a part of its ow
 _FORMAT = 1
 _MODULES = "_extra_modules"
 _OPTIMIZER = "extra_optimizer"
+_WEIGHTS = "extra_modules"
 
 
 def modules_of(model: object) -> Mapping[str, nn.Module]:
@@ -87,43 +88,58 @@ def unsaved_names(model: object) -> list[str]:
         return not parts.isdisjoint(map(id, members))
 
     holders = [name for name, value in vars(model).items() if parts and holds_one(value)]
-    return [*holders, _MODULES, _OPTIMIZER]
+    return [*holders, _MODULES, _OPTIMIZER, *(["get_parameters"] if parts else [])]
 
 
-def state_of(model: object) -> dict[str, Any]:
-    """Return the modules' weights and their optimiser's state."""
+def parameters_by_name(model: object) -> dict[str, Any]:
+    """Return the modules' weights and their optimiser's state, as `get_parameters` has them."""
+    if not modules_of(model):
+        return {}
     optimizer = optimizer_of(model)
-    return {
-        "format": _FORMAT,
-        "modules": {name: module.state_dict() for name, module in modules_of(model).items()},
-        "optimizer": optimizer and optimizer.state_dict(),
+    weights = {
+        f"{name}.{key}": tensor
+        for name, module in modules_of(model).items()
+        for key, tensor in module.state_dict().items()
     }
+    return {_WEIGHTS: weights} | ({_OPTIMIZER: optimizer.state_dict()} if optimizer else {})
 
 
-def restore(model: object, state: Mapping[str, Any], *, with_optimizer: bool = True) -> None:
-    """Load what `state_of` returned."""
-    if state["format"] > _FORMAT:
-        raise RequestError("The model was saved by a later Berth. Upgrade Berth.")
+def without_modules(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the rest of such a dict, which is what SB3 knows."""
+    return {name: part for name, part in parameters.items() if name not in (_WEIGHTS, _OPTIMIZER)}
+
+
+def restore(model: object, parameters: Mapping[str, Any]) -> None:
+    """Load what such a dict has of the model's extra modules."""
     modules = modules_of(model)
-    if state["modules"].keys() != modules.keys():
+    if not modules:
+        return
+    if _WEIGHTS not in parameters:
+        log.warning(
+            "No extra modules were saved, so these keep their weights: %s.", ", ".join(modules)
+        )
+        return
+    weights = parameters[_WEIGHTS]
+    if weights.keys() != parameters_by_name(model)[_WEIGHTS].keys():
         raise RequestError(
-            f"The saved extra modules are {', '.join(state['modules']) or 'none'}, and those of "
-            f"{type(model).__name__} are {', '.join(modules) or 'none'}. Load it with the class "
-            "that saved it, or with SB3's for the policy alone."
+            f"The saved extra modules are not {type(model).__name__}'s ({', '.join(modules)}). "
+            "Load them with the class that saved them, or use SB3's for the policy alone."
         )
     for name, module in modules.items():
-        module.load_state_dict(state["modules"][name])
+        module.load_state_dict({key: weights[f"{name}.{key}"] for key in module.state_dict()})
     optimizer = optimizer_of(model)
-    if optimizer and with_optimizer:
-        optimizer.load_state_dict(state["optimizer"])
+    if optimizer and _OPTIMIZER in parameters:
+        optimizer.load_state_dict(parameters[_OPTIMIZER])
 
 
 def save_with_modules(model: Any, path: File, save: Callable[[io.BytesIO], None]) -> None:
-    """Write the zip that `save` makes, with the modules added."""
+    """Write the zip that `save` makes, with the modules in a member that SB3 passes over."""
     content = io.BytesIO()
-    save(content)
+    sb3s = without_modules(model.get_parameters())
+    with replaced(model, "get_parameters", lambda: sb3s):
+        save(content)
     with zipfile.ZipFile(content, "a") as archive, archive.open(_MEMBER, "w") as member:
-        torch.save(state_of(model), member)
+        torch.save({"format": _FORMAT, **parameters_by_name(model)}, member)
     file = open_path(path, "w", suffix="zip")
     file.write(content.getvalue())
     if isinstance(path, str | Path):
@@ -135,17 +151,19 @@ def load_modules(model: Any, path: File, *, with_optimizer: bool = True) -> None
     attach(model)
     if not modules_of(model):
         return
+    saved: dict[str, Any] = {}
     file = open_path(path, "r", suffix="zip")
     with zipfile.ZipFile(file) as archive:
-        content = archive.read(_MEMBER) if _MEMBER in archive.namelist() else None
+        if _MEMBER in archive.namelist():
+            content = io.BytesIO(archive.read(_MEMBER))
+            saved = torch.load(content, map_location=model.device, weights_only=True)
     if isinstance(path, str | Path):
         file.close()
-    if content is None:
-        names = ", ".join(modules_of(model))
-        log.warning("The file has no extra modules, so these keep their weights: %s.", names)
-        return
-    state = torch.load(io.BytesIO(content), map_location=model.device, weights_only=True)
-    restore(model, state, with_optimizer=with_optimizer)
+    if saved.get("format", _FORMAT) > _FORMAT:
+        raise RequestError("The model was saved by a later Berth. Upgrade Berth.")
+    if not with_optimizer:
+        saved.pop(_OPTIMIZER, None)
+    restore(model, saved)
 
 
 def _checked(model: object, modules: object) -> dict[str, nn.Module]:

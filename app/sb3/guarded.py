@@ -6,6 +6,7 @@ engine records again, or falls back to slower code and says so.
 
 import contextlib
 import copy
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -57,7 +58,7 @@ class GuardedEngine:
         self.reach = Reach()
         self.changes: list[EngineChange] = []
         self.on_change: Callable[[EngineChange], None] | None = None
-        self.jit = Jit(model.device, self._on_refusal)
+        self.jit = Jit(model.device, self._on_refusal, self.rebuild)
         # There a program notices a NaN itself. On a GPU that would wait for the device.
         self.is_on_cpu = model.device.type == "cpu"
         self._is_learning = False
@@ -285,9 +286,10 @@ class GuardedEngine:
             return
         parts = self.parts()
         self.jit.reset([*parts.networks, *self._further_networks()])
-        self.jit.transient = distributions_of(parts)
+        self.jit.transient = functools.partial(distributions_of, parts)
         self.jit.knows_networks = self.is_flat and not self.support.users_code
-        self.jit.validates = not (self.backend and self.support.has_stock_distributions)
+        is_stock = self.backend and self.support.has_stock_distributions
+        self.jit.validates = not is_stock or (self.is_on_cpu and self._has_users_code())
         self._prepare()
         if self.backend:
             self._add_guards(parts)

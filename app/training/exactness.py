@@ -16,6 +16,7 @@ from ..config.suites import is_standard
 from ..devices.learner_setup import LearnerSetup
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
+from ..jit.changes import TOO_OFTEN
 from ..runs.checkpoints import State
 from ..sb3.algorithm import engine_of
 from ..sb3.buffers import is_on_device
@@ -79,14 +80,28 @@ class EngineState:
         self._engine = engine_of(model)
         self._is_same_code = not run.code.changed
         self._start = str(self._engine and self._engine.backend)
+        self._folder = run.folder
+        self._causes: list[str] | None = None  # those of the checkpoint that it was resumed from
 
     def state_dict(self) -> State:
+        self._doubt_new_fallbacks()
         return {"engine": self._engine and self._engine.state_dict() | {"start": self._start}}
 
     def load_state_dict(self, state: State) -> None:
         saved = state.get("engine")  # an older checkpoint does not say
         if self._engine and saved and saved["start"] == self._start and self._is_same_code:
             self._engine.load_state_dict(saved)
+            self._causes = list(saved["causes"].values())
+
+    def _doubt_new_fallbacks(self) -> None:
+        """A whole run, which would have seen more changes, may have given up at another step."""
+        record = self._folder.record
+        if not (self._engine and record.exact and self._causes is not None):
+            return
+        causes = (change.cause for change in self._engine.changes)
+        if any(TOO_OFTEN in cause and cause not in self._causes for cause in causes):
+            self._folder.record = replace(record, exact=None)
+            log.warning("Since the engine has stopped recording, the resume may not be exact.")
 
 
 class Exactness:

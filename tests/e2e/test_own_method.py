@@ -19,7 +19,7 @@ USUAL = (
 def extra_weights(folder):
     with zipfile.ZipFile(folder / "model.zip") as archive:
         saved = torch.load(io.BytesIO(archive.read("berth_extra_modules.pt")))
-    return saved["modules"]
+    return saved["extra_modules"]
 
 
 def test_the_manuals_rnd_resumes_exactly_and_a_new_run_starts_from_its_modules(berth):
@@ -32,7 +32,9 @@ def test_the_manuals_rnd_resumes_exactly_and_a_new_run_starts_from_its_modules(b
     assert timeless(copy) == timeless(berth.out)
     torch.testing.assert_close(extra_weights(copy), extra_weights(berth.out), rtol=0, atol=0)
     berth(*task, *USUAL, "seed=7", "init_from=run/model.zip", "hydra.run.dir=next")
-    targets = (extra_weights(folder)["target"] for folder in (berth.cwd / "next", berth.out))
+    targets = (
+        extra_weights(folder)["target.0.weight"] for folder in (berth.cwd / "next", berth.out)
+    )
     torch.testing.assert_close(*targets)
 
 
@@ -40,7 +42,7 @@ def test_the_manuals_rnd_resumes_exactly_and_a_new_run_starts_from_its_modules(b
     ("own", "cause"),
     [
         ("policy.features_extractor_class=my_nets.Tiring", "writes to Tiring.calls"),
-        ("algo.class=my_algos.Fading", "changes too often"),
+        ("algo.class=my_algos.Fading", "keeps changing (Fading._current_progress_remaining"),
     ],
 )
 def test_a_resume_falls_back_where_the_whole_run_did(berth, own, cause):

@@ -293,6 +293,28 @@ class Hooked(Layer):
         return self.linear(x)
 
 
+@pure
+class NamedLikeModules(Layer):
+    def make(self):
+        self.time, self.task = nn.Linear(WIDTH, WIDTH), 0
+        self.gains = {"task0": 1.0, "task1": 0.3}
+
+    def forward(self, x):
+        return self.time(x) * self.gains["task{0.task}".format(self)]  # noqa: UP030, UP032
+
+    def meddle(self):
+        self.task = 1
+
+
+@impure
+class Catches(Layer):
+    def forward(self, x):
+        try:
+            return torch.distributions.Normal(x, 1.5 - x.abs()).rsample()
+        except ValueError:
+            return x
+
+
 @impure
 class Counts(Layer):
     calls = 0
@@ -362,10 +384,7 @@ class CountsByAnIterator(Layer):
         self.gains = itertools.cycle([1, 2, 3])
 
     def forward(self, x):
-        try:
-            return x * next(self.gains)
-        except Exception:
-            return x
+        return x * next(self.gains)
 
 
 @impure

@@ -107,6 +107,59 @@ def test_a_loss_that_cannot_be_recorded_runs_as_python(algo, scale):
         assert fast.fast_engine.backend == TAPE
 
 
+@pytest.mark.parametrize("algo", ["PPO", "SAC"])
+@slow
+def test_a_head_rests_once_its_loss_is_switched_off(algo):
+    base = predicting(algo)
+    loss = getattr(base, METHODS[algo])
+    switched = {METHODS[algo]: lambda self, batch: loss(self, batch) if self.is_on else 0.0}
+    model = on(TAPE, type("Switched", (base,), switched | {"is_on": True}), algo)
+    before = train(model).head.weight.clone()
+    model.is_on = False
+    assert torch.equal(train(model).head.weight, before)
+    assert model.fast_engine.changes == []
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+@slow
+def test_a_loss_may_call_an_earlier_copy_of_the_policy(is_replaced):
+    class Anchored(berth.PPO):
+        earlier = None
+
+        def train(self):
+            if is_replaced or self.earlier is None:
+                self.policy.action_dist.distribution = None  # which holds a graph
+                self.earlier = copy.deepcopy(self.policy).requires_grad_(False)
+            super().train()
+
+        def extra_loss(self, batch):
+            then = self.earlier.get_distribution(batch.observations).distribution
+            return torch.distributions.kl_divergence(
+                then, self.policy.action_dist.distribution
+            ).mean()
+
+    fast, reference = (train(on(backend, Anchored, "PPO"), steps=56) for backend in (TAPE, None))
+    assert_alike(fast, reference)
+    assert fast.fast_engine.backend == TAPE
+    assert [change.outcome for change in fast.fast_engine.changes] == ["python"] * is_replaced
+
+
+def test_a_loss_that_runs_as_python_sees_the_last_steps_gradients():
+    class Watching(berth.PPO):
+        def extra_loss(self, batch):
+            gradient = self.policy.action_net.weight.grad
+            self.seen.append(0 if gradient is None else gradient.norm().item())
+            return self.policy.value_net.weight.square().sum()
+
+    models = []
+    for backend in (TAPE, None):
+        models.append(on(backend, Watching, "PPO"))
+        models[-1].seen = []
+        train(models[-1])
+    close(models[0].seen, models[1].seen, "the norms")
+    assert all(models[1].seen[1:])
+
+
 @slow
 def test_a_loss_that_draws_is_not_computed_for_a_step_that_is_dropped():
     kind = predicting("PPO", lambda model: torch.rand(()))
@@ -139,7 +192,14 @@ def test_the_modules_are_saved_beside_what_stock_sb3_loads(tmp_path):
     other.set_parameters(str(tmp_path / "model"), device="cpu")
     content = io.BytesIO()
     model.save(content)
-    for loaded in (other, kind.load(tmp_path / "model.zip"), kind.load(content, device="cpu")):
+    twin = made(kind, "PPO", [])
+    twin.set_parameters(model.get_parameters())
+    for loaded in (
+        twin,
+        other,
+        kind.load(tmp_path / "model.zip"),
+        kind.load(content, device="cpu"),
+    ):
         torch.testing.assert_close(loaded.head.state_dict(), model.head.state_dict())
         torch.testing.assert_close(loaded.fixed.state_dict(), model.fixed.state_dict())
         states = (each.extra_optimizer.state_dict()["state"] for each in (loaded, model))

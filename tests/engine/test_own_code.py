@@ -110,10 +110,24 @@ def test_a_number_that_changes_at_every_step_ends_the_recording():
     assert (engine.backend, "Keep it in a tensor" in engine.changes[-1].cause) == (Backend(), True)
 
 
-class BetaLike(DiagGaussianDistribution):
+class Laplacian(DiagGaussianDistribution):
     def proba_distribution(self, mean_actions, log_std):
         self.distribution = torch.distributions.Laplace(mean_actions, log_std + self.floor)
         return self
+
+
+class Squashed(DiagGaussianDistribution):
+    def proba_distribution(self, mean_actions, log_std):
+        gaussian = torch.distributions.Normal(mean_actions, 0.3 * log_std.exp())
+        transforms = [
+            torch.distributions.TanhTransform(),
+            torch.distributions.AffineTransform(0, 2),
+        ]
+        self.distribution = torch.distributions.TransformedDistribution(gaussian, transforms)
+        return self
+
+    def entropy(self):
+        return None
 
 
 class Smoothed(DiagGaussianDistribution):
@@ -139,7 +153,9 @@ def policy_with(distribution, floor=1.0):
     return Policy
 
 
-@pytest.mark.parametrize(("distribution", "backend"), [(BetaLike, TAPE), (Smoothed, Backend())])
+@pytest.mark.parametrize(
+    ("distribution", "backend"), [(Laplacian, TAPE), (Squashed, TAPE), (Smoothed, Backend())]
+)
 @pytest.mark.slow
 def test_a_policy_and_a_distribution_of_ones_own(distribution, backend):
     assert compared("A2C", policy=policy_with(distribution), ent_coef=0.1).backend == backend
@@ -147,11 +163,22 @@ def test_a_policy_and_a_distribution_of_ones_own(distribution, backend):
 
 @pytest.mark.slow
 def test_a_recorded_distribution_still_refuses_what_torch_does():
-    model = train(made(berth.A2C, "A2C", policy=policy_with(BetaLike)))
+    model = train(made(berth.A2C, "A2C", policy=policy_with(Laplacian)))
     model.policy.log_std.data.fill_(-2)
     with pytest.raises(ValueError, match="scale"):
         train(model)
     assert model.fast_engine.backend == TAPE
+
+
+def test_a_distribution_in_a_network_that_runs_as_python_is_validated():
+    class Stashing(Stack):
+        def forward(self, observations):
+            self.latest = super().forward(observations)
+            return torch.distributions.Normal(self.latest, 1 - 2.0 * self.training).mean
+
+    arguments = {"features_extractor_class": Stashing, "features_extractor_kwargs": {"names": []}}
+    with pytest.raises(ValueError, match="scale"):
+        berth.A2C("MlpPolicy", "CartPole-v1", policy_kwargs=arguments, device="cpu").learn(5)
 
 
 def test_a_view_that_a_network_keeps_of_its_weights_stays_one():

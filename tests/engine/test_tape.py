@@ -31,6 +31,8 @@ LAYERS = {
     "rotated": lambda x, w, b: torch.cat([x[:, 1:], x[:, :1]], 1),
     "stacked": lambda x, w, b: torch.stack([x, 2 * x]).mean(0),
     "picked": lambda x, w, b: x + x.detach().gather(1, x.detach().argmax(1, keepdim=True)),
+    "complex": lambda x, w, b: (torch.complex(x, x + 1) * torch.complex(b, b).conj()).conj().imag,
+    "far below zero": lambda x, w, b: x + (x.detach().round() - 1e9).softmax(-1),
     "masked": lambda x, w, b: torch.where(x > b, x, 0.5 * x),
 }
 
