@@ -211,7 +211,7 @@ class FlatOptimizer:
             self._arrange(used)
         if any(used):
             destinations = list(itertools.compress(self._gradients, used))
-            torch._foreach_copy_(destinations, list(itertools.compress(own, used)))
+            torch._foreach_copy_(destinations, [each for each in own if each is not None])
         for kept, gradient in zip(also._gradients if also else (), others, strict=True):
             if gradient is not None:
                 kept += gradient
