@@ -196,7 +196,7 @@ class FlatOptimizer:
         assert not isinstance(also, TorchOptimizer)
         if self.term:
             loss = loss + self.term()
-        self._jit.recorder.check_gradients(loss)
+        self._jit.examiner.check_gradients(loss)
         leaves = [*map(self._jit.leaf, [*self._members, *(also._members if also else ())])]
         gradients: Sequence[Tensor | None] = [None] * len(leaves)
         if loss.requires_grad or not self.may_be_idle:

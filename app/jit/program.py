@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..errors import BerthError, describe
 from ..trees import Tree
 from . import tape
+from .examining import Examiner
 from .guards import Attribute, Guards
 from .hyperparameters import Hyperparameters
 from .recording import Effect, Recorder, Stale, validating
@@ -135,6 +136,7 @@ class Jit:
         # Lists the objects whose attributes the networks set anew in each call.
         self.transient: Callable[[], Sequence[object]] = tuple
         self.validates = False  # whether distributions check their arguments
+        self.examiner = Examiner(self)
         self.recorder = Recorder(self)
         self._on_failure = on_failure
         self._programs: dict[str, Program] = {}
@@ -176,7 +178,7 @@ class Jit:
         compiled = torch.compile(function, dynamic=False, options={"fallback_random": True})
 
         def either(*arguments: Tree) -> object:
-            wanted = not self.recorder.is_tracing and self.backend.name == "compile"
+            wanted = not self.examiner.is_tracing and self.backend.name == "compile"
             return (compiled if wanted else function)(*arguments)
 
         return either  # type: ignore[return-value]

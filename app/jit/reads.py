@@ -71,12 +71,16 @@ class _Held:
     copy: Any
     label: str
     owner: object = None  # of a namespace, of which only the named entries are read
+    # The keys that the code may have written, where that is known. Other threads may write others.
+    names: set[str] | None = None
     is_read: bool = True  # by the user's code, and not only on a library's way to something
 
     def change(self) -> str | None:
         """Name what differs from the copy."""
         now = self.holder
-        if isinstance(now, np.ndarray):
+        if self.names is not None:
+            is_same = False
+        elif isinstance(now, np.ndarray):
             is_same = now.tobytes() == self.copy.tobytes()
         elif isinstance(now, set):
             is_same = now == self.copy
@@ -99,24 +103,27 @@ class _Held:
             self.holder[...] = self.copy
         elif isinstance(self.holder, list):
             self.holder[:] = self.copy
-        elif isinstance(self.owner, type):
-            for key in self._changed_keys():
-                if key in self.copy:
-                    setattr(self.owner, key, self.copy[key])
-                else:
-                    delattr(self.owner, key)
         elif self.owner is None:
             self.holder.clear()
             self.holder.update(self.copy)
         else:
-            for key in self.holder.keys() - self.copy.keys():
-                del self.holder[key]
-            self.holder.update(self.copy)
+            for key in self._changed_keys():
+                self._put_back(key)
+
+    def _put_back(self, key: str) -> None:
+        if isinstance(self.owner, type) and key in self.copy:
+            setattr(self.owner, key, self.copy[key])
+        elif isinstance(self.owner, type):
+            delattr(self.owner, key)
+        elif key in self.copy:
+            self.holder[key] = self.copy[key]
+        else:
+            del self.holder[key]
 
     def _changed_keys(self) -> list[str]:
-        keys = dict.fromkeys([*self.holder, *self.copy])
+        keys = self.names if self.names is not None else {*self.holder, *self.copy}
         now = self.holder.get
-        return [key for key in keys if now(key, _MISSING) is not self.copy.get(key, _MISSING)]
+        return sorted(k for k in keys if now(k, _MISSING) is not self.copy.get(k, _MISSING))
 
 
 class Reads:
@@ -345,7 +352,8 @@ class Reads:
     def _copy_of(self, namespace: Any, label: str, owner: object) -> dict[str, object]:
         if id(namespace) not in self._held:
             entries = self._transient.get(id(namespace), namespace)
-            self._held[id(namespace)] = _Held(namespace, dict(entries), label, owner)
+            names = None if isinstance(owner, nn.Module) else self.names
+            self._held[id(namespace)] = _Held(namespace, dict(entries), label, owner, names)
         copy: dict[str, object] = self._held[id(namespace)].copy
         return copy
 

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,19 +13,15 @@ from torch.distributions import Distribution
 from ..errors import BerthError
 from ..trees import Tree
 from . import tape
-from .changes import TOO_OFTEN, Changes
+from .changes import TOO_OFTEN
 from .cuda_graph import GraphFamily, fresh_leaves
-from .guards import Attribute, Guards
-from .leaves import leaves_of
+from .examining import Findings, name_of
 from .replay import replayer
 from .rewriting import rewritten
-from .rng import get_rng_state, set_rng_state, torch_has_drawn
-from .side_effects import Attributes, SideEffects
-from .tape import CheckFailed, NotRecordable, address
-from .tracing import MetUsersCode, Trace, tracing
+from .rng import get_rng_state, set_rng_state
+from .side_effects import Attributes, SideEffects, clear
+from .tape import CheckFailed, NotRecordable
 from .transfer import Call
-from .verdicts import check_effects, check_places, makes_distributions, read_by_libraries
-from .watching import Watch
 
 if TYPE_CHECKING:
     from .program import Jit, Program
@@ -39,8 +34,6 @@ _REPLAYS_PER_RECORDING = 100
 # A recording takes as long as some hundreds of replays, so this is under 1% of the time.
 REPLAYS_BETWEEN_AUDITS = 200_000
 
-_MUST_REPEAT = "the networks draw or count, and your loss may call them"
-
 
 @dataclass(frozen=True)
 class Recording:
@@ -48,16 +41,6 @@ class Recording:
 
     side_effects: SideEffects
     copy_tensors: Callable[[], list[Tensor]]  # those that they hold, as of the latest replay
-
-
-@dataclass
-class Findings:
-    """What dry runs have shown of a function."""
-
-    places: Sequence[Attribute] = ()  # the attributes that it sets
-    written: Sequence[Tensor] = ()  # what its user's code reaches, and changes in place
-    validates: bool = False  # whether that code makes distributions, which must check themselves
-    guards: Guards | None = None  # on the values that it reads, which may change between any calls
 
 
 class Stale(Exception):
@@ -71,13 +54,9 @@ class Recorder:
         self.recordings = 0
         self.replays = 0
         self.latest: Recording | None = None  # the last one replayed that sets attributes
-        self.is_tracing = False
         self.effects: list[Effect] | None = None  # collected during a dry run or a recording
         self.leaves: Mapping[int, Tensor] = {}  # during a capture, by the ids of the parameters
-        self.changes = Changes()
-        self.users_functions: dict[CodeType, str] = {}  # those recorded, each with its place
         self._jit = jit
-        self._watch: Watch | None = None  # during a dry run of the user's code
         self._graphs: GraphFamily | None = None
 
     def forget(self) -> None:
@@ -93,19 +72,19 @@ class Recorder:
         affordable = _FREE_RECORDINGS + self.replays // _REPLAYS_PER_RECORDING
         if program.runs_networks and self.recordings > affordable:
             raise NotRecordable(f"the model {TOO_OFTEN}")
-        found = self._examine(program, call, inputs)
+        found = self._jit.examiner.examine(program, call, inputs)
         places = found.places
-        name = _name_of(program, inputs)
+        name = name_of(program, inputs)
         effects: list[Effect] = []
 
         def once() -> tuple[Tensor, SideEffects]:
             if self.effects is effects:  # a capture calls it several times
                 effects.clear()
-            _clear(places)
+            clear(places)
             return call().detach(), SideEffects(places)
 
         replay: Callable[[], Tree]
-        with self._rolled_back(effects, found):
+        with self.rolled_back(effects, found):
             if self._jit.backend.name == "tape":
                 replay, recording = self._taped(once, found)
             else:
@@ -123,105 +102,13 @@ class Recorder:
 
         def replay_if_valid(inputs: Sequence[Tree]) -> Tree:
             if found.guards and (change := found.guards.broken(thoroughly=True)):
-                self.changes.noticed[name] = change
+                self._jit.examiner.changes.noticed[name] = change
                 raise Stale
             return replay_on(inputs)
 
         if found.guards and (change := found.guards.broken()):
             raise NotRecordable(f"{change} by a call of the networks")
         return replay_if_valid if found.guards else replay_on
-
-    def check_gradients(self, loss: Tensor) -> None:
-        """Refuse a loss of the user's code whose gradient a replay would not give to its owner."""
-        if not (self._watch or self.leaves):
-            return
-        known = set(map(id, self._jit.state))
-        outside = self._watch.reads.tensors.keys() - known if self._watch else self.leaves.keys()
-        if any(id(leaf) in outside for leaf in leaves_of(loss)):
-            raise NotRecordable(
-                "the loss reaches a parameter that is not registered in a module which Berth "
-                "trains. Register it, or use it under torch.no_grad()"
-            )
-
-    @contextlib.contextmanager
-    def without_effects(self, cause: str | None) -> Iterator[None]:
-        """Given a cause, refuse the block if it draws or changes a tensor that lasts."""
-        operations = tape.state.operations or []
-        first = len(operations)
-        yield
-        if cause and self._watch:
-            lasting = set(map(address, self._watch.reads.tensors.values()))
-            for operation in operations[first:]:
-                if operation.draws or not lasting.isdisjoint(map(address, operation.written())):
-                    raise NotRecordable(cause)
-
-    def _examine(
-        self, program: "Program", call: Callable[[], Tensor], inputs: Sequence[Tensor]
-    ) -> Findings:
-        """Call the function to find its guards, and to refuse it if a replay would differ."""
-        found = Findings()
-        self.is_tracing = True
-        try:
-            try:
-                trace = self._dry_run(program, call, found)
-            except MetUsersCode:
-                self._jit.has_met_users_code = True
-                return self._examine_users_code(program, call, inputs)
-        finally:
-            self.is_tracing = False
-            self._watch = None
-        program.guards.follow(self._jit.networks, trace, [*found.places, *program.input_attributes])
-        return found
-
-    def _dry_run(self, program: "Program", call: Callable[[], Tensor], found: Findings) -> Trace:
-        with self._rolled_back([], found) as attributes:
-            rng_state = get_rng_state(self._jit.device)
-            with tracing(is_watched=False) as trace:
-                call()
-            found.places = attributes.changed()
-            counts = any(True for network in self._jit.networks for _ in network.buffers())
-            if program.must_repeat and (counts or torch_has_drawn(rng_state, self._jit.device)):
-                raise NotRecordable(_MUST_REPEAT)
-        return trace
-
-    def _examine_users_code(
-        self, program: "Program", call: Callable[[], Tensor], inputs: Sequence[Tensor]
-    ) -> Findings:
-        """The first run finds the attributes that it sets. The second must do without them."""
-        jit = self._jit
-        found = Findings()
-        _, watch = self._watched_run(program, call, inputs, found)
-        found.validates = jit.device.type == "cpu" and makes_distributions(watch, jit.transient())
-        trace, watch = self._watched_run(program, call, inputs, found)
-        check_places(watch, found.places)
-        self.changes.note(_name_of(program, inputs), watch.reads.checksum(), self.replays)
-        unguarded = [*found.places, *program.input_attributes]
-        program.guards.follow([*jit.networks, *read_by_libraries(watch)], trace, unguarded)
-        watch.reads.guard_objects(program.guards)
-        found.guards = watch.reads.guard_values(unguarded)
-        self.users_functions.update(watch.functions)
-        return found
-
-    def _watched_run(
-        self,
-        program: "Program",
-        call: Callable[[], Tensor],
-        inputs: Sequence[Tensor],
-        found: Findings,
-    ) -> tuple[Trace, Watch]:
-        jit = self._jit
-        with self._rolled_back([], found) as attributes:
-            _clear(found.places)
-            rng_state = get_rng_state(jit.device)
-            with tracing(is_watched=True) as trace:
-                watch = self._watch = Watch([*jit.networks, *program.roots], jit.transient(), trace)
-                with watch.watching():
-                    operations, _ = tape.record(call)
-            found.places = attributes.changed()
-            found.written = check_effects(watch, operations, inputs, rng_state)
-            if program.must_repeat and (found.written or torch_has_drawn(rng_state, jit.device)):
-                raise NotRecordable(_MUST_REPEAT)
-        return trace, watch
 
     def _taped(
         self, once: Callable[[], tuple[Tensor, SideEffects]], found: Findings
@@ -252,7 +139,7 @@ class Recorder:
 
     def _audit(self, once: Callable[[], object], found: Findings, outline: list[str]) -> None:
         """Record the function again. The guards have missed something if it now does otherwise."""
-        with self._rolled_back([], found):
+        with self.rolled_back([], found):
             operations, _ = tape.record(once)
         if [operation.outline() for operation in operations] != outline:
             raise BerthError(
@@ -276,7 +163,7 @@ class Recorder:
         return replay, Recording(side_effects, lambda: [tensor.clone() for tensor in kept])
 
     @contextlib.contextmanager
-    def _rolled_back(self, effects: list[Effect], found: Findings) -> Iterator[Attributes]:
+    def rolled_back(self, effects: list[Effect], found: Findings) -> Iterator[Attributes]:
         """Undo what the block does to the networks, the optimisers and the RNG state.
 
         Recording runs the function, and training's results must not depend on when that happens.
@@ -309,13 +196,3 @@ def validating(allowed: bool) -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(before)
-
-
-def _clear(places: Sequence[Attribute]) -> None:
-    """Delete attributes that a call will set, so that reading what an earlier one left fails."""
-    for owner, name in places:
-        vars(owner).pop(name, None)
-
-
-def _name_of(program: "Program", inputs: Sequence[Tensor]) -> str:
-    return f"{program.name} {[tuple(each.shape) for each in inputs]}"

@@ -185,3 +185,9 @@ def tensors_set_by(call: Callable[[], object], places: Sequence[Attribute]) -> l
     with holding(places, [None] * len(places)):
         call()
         return SideEffects(places).tensors
+
+
+def clear(places: Sequence[Attribute]) -> None:
+    """Delete attributes that a call will set, so that reading what an earlier one left fails."""
+    for owner, name in places:
+        vars(owner).pop(name, None)

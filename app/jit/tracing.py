@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ _GUARDED = ("berth", "gymnasium", "sb3_contrib", "stable_baselines3", "torch")
 # It does the same whatever the model, or is the recording's own machinery.
 _PLUMBING = ("torch._", "torch.utils.", "torch.overrides", "torch.autograd", "berth.jit.")
 _COMPILERS = ("torch._dynamo.eval_frame", "torch.jit._script")
+_RUNNING = "berth.jit.program"  # whose frames lie beneath all that a recording runs
 _READS = ("__array__", "data_ptr", "item", "numpy", "tolist")
 
 
@@ -95,13 +97,23 @@ def gc_disabled() -> Iterator[None]:
 def _is_guarded(frame: FrameType, is_watched: bool) -> bool:
     home = home_of_globals(frame.f_globals)
     if not is_known(home):
-        # A finaliser is of something that was dropped meanwhile.
-        if is_watched or frame.f_code.co_name == "__del__":
+        if is_watched or is_interruption(frame):
             return False
         raise MetUsersCode
     if home in _COMPILERS and frame.f_code.co_name in ("__call__", "compile_wrapper"):
         raise NotRecordable("a module is compiled")
     return package_of(home) in _GUARDED and not home.startswith(_PLUMBING)
+
+
+def is_interruption(frame: FrameType | None) -> bool:
+    """Say whether a frame runs for a finaliser or a signal's handler, and so not for its caller."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    while frame and frame.f_globals.get("__name__") != _RUNNING:
+        if frame.f_code in codes or frame.f_code.co_name == "__del__":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _reads_a_tensor(called: object) -> bool:

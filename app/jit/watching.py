@@ -25,7 +25,7 @@ from .purity import is_pure_call, is_pure_value
 from .reads import Reads, TooLarge, Unusable
 from .tape import NotRecordable
 from .tensor_reads import refusing_reads
-from .tracing import Trace, place_of
+from .tracing import Trace, is_interruption, place_of
 
 _NAMING = ("_ATTR", "_METHOD", "_GLOBAL", "_DEREF", "_NAME", "IMPORT_FROM")
 _SCOPED = ("_GLOBAL", "_DEREF", "_NAME")
@@ -101,13 +101,14 @@ class Watch:
         code = frame.f_code
         home = home_of_globals(frame.f_globals)
         if is_known(home):
-            if self._frames and frame.f_back is self._frames[-1] and not is_pure_call(frame):
+            is_direct = self._frames and frame.f_back is self._frames[-1]
+            if is_direct and not is_pure_call(frame) and not is_interruption(frame):
                 self._place = place_of(self._frames[-1])
                 self._stop(_UNKNOWN.format(f"{home}.{code.co_name}"))
             if self._frames and package_of(home) not in ("berth", "torch"):
                 self._follow_method(frame)
             return None
-        if code.co_name == "__del__":  # of something that was dropped meanwhile
+        if is_interruption(frame):
             return None
         self._frames.append(frame)
         self._place = place_of(frame)

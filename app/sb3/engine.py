@@ -1,39 +1,40 @@
 """The base class of the fast engines, each of which collects and trains for one SB3 model."""
 
 import contextlib
-import logging
 import math
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar, SupportsFloat
 
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..devices.device_plan import ADOPTED, LOSS_IN_PYTHON
+from ..devices.device_plan import LOSS_IN_PYTHON
 from ..jit.guards import Attribute, same_objects
-from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer, parameters_of
+from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer
 from ..jit.program import Backend, Program
 from ..jit.tape import NotRecordable
 from ..jit.transfer import as_tensor
 from ..learn.steps import GradientStep
 from ..trees import Tree, tree_map
-from .backends import why_not_on_tape
+from .backends import say_how_code_runs
 from .buffers import MovableBuffer
 from .device_envs import DeviceEnvs
-from .extra_loss import ExtraLoss, InlineTerm, LossMethod, follow_rate, warn_of_unused
+from .extra_loss import ExtraLoss, LossMethod, follow_rate, warn_of_unused
 from .extra_modules import modules_of, optimizer_of
 from .guarded import GuardedEngine
+from .inline_loss import (
+    InlineTerm,
+    distributions_held_by,
+    training_optimizer,
+    why_modules_in_python,
+)
 from .reach import has_own_schedule
-from .support import Parts, guard_gradients, why_not_flat
+from .support import Parts, guard_gradients
 from .transitions import NextObservations, with_next_observations
-
-log = logging.getLogger(__name__)
 
 
 class Engine(GuardedEngine):
@@ -105,7 +106,8 @@ class Engine(GuardedEngine):
         for extra in self._extras.values():
             extra.log()
         if not self._has_said_how:
-            self._say_how()
+            self._has_said_how = True
+            say_how_code_runs(self, list(self._extras))
 
     def _read_hyper(self) -> object:
         """Return the declared hyperparameters, as the model has them now."""
@@ -142,21 +144,6 @@ class Engine(GuardedEngine):
             extras[method.name] = extra
         return extras
 
-    def _say_how(self) -> None:
-        """After the first update, say how the user's code runs, unless a fallback has."""
-        self._has_said_how = True
-        recorded = (place.partition(" ")[0] for place in self.jit.recorder.users_functions.values())
-        names = ", ".join(dict.fromkeys(recorded))
-        if self.jit.backend.records and names:
-            tell(f"Berth has recorded your code ({names}), and replays it.")
-        elif self.backend and all(change.outcome == ADOPTED for change in self.changes):
-            name = self.support.users_code or next(iter(self._extras), None)
-            if name and not self.jit.backend.records:
-                reason = why_not_on_tape(self) or f"the back end is {self.backend}"
-                tell(f"Your {name} runs as Python, since {reason}.")
-            elif self._calls_extras:
-                tell(f"Your {name} runs as Python, as this algorithm's update does.")
-
     def _further_networks(self) -> Iterable[nn.Module]:
         return modules_of(self.model).values() if self._records_extras else ()
 
@@ -168,18 +155,12 @@ class Engine(GuardedEngine):
         self._records_extras = is_wanted and self._may_record_extras
         super()._build()
         if self._records_extras:
-            self.jit.transient = partial(_distributions_held_by, self.model)
+            self.jit.transient = partial(distributions_held_by, self.model)
 
     def _why_extras_in_python(self) -> str | None:
-        optimizer = optimizer_of(self.model)
         if not self.support.has_stock_buffer:
             return "the batches of your extra loss come from a buffer of your own"
-        if not (optimizer and any(each.requires_grad for each in parameters_of(optimizer))):
-            return None
-        if len(self._extras) > 1:
-            return "the model has extra modules and several extra losses, which may all train those"
-        parts = Parts(list(modules_of(self.model).values()), [optimizer], self.parts().buffer)
-        return why_not_flat(parts, self.model.device, self.parts().optimizers)
+        return why_modules_in_python(self.model, self.parts(), len(self._extras))
 
     def _leave_extras_to_python(self, cause: str) -> None:
         self._may_record_extras = False
@@ -194,13 +175,12 @@ class Engine(GuardedEngine):
         found = [each for each in methods if attrgetter(each.optimizer)(self.model) is stepping]
         if not found or not (self._records_extras or self._has_inline_extras):
             return None
-        original = optimizer_of(self.model)
+        original = training_optimizer(self.model)
         optimizer = None
-        is_trained = original and any(each.requires_grad for each in parameters_of(original))
         if self._records_extras:
             trainer = same_objects(lambda: [optimizer_of(self.model)])
             self._updating.require(trainer, "the optimiser of the extra modules was replaced")
-        if self._records_extras and original and is_trained:
+        if self._records_extras and original:
             optimizer = FlatOptimizer(original, self.model.policy, self.jit)
             optimizer.keeps_graph = True
             optimizer.may_be_idle = True
@@ -337,26 +317,8 @@ class Engine(GuardedEngine):
             self.validate()
 
 
-def _distributions_held_by(model: object) -> list[object]:
-    """An extra loss may call another policy, such as a teacher or an earlier copy."""
-    held = (
-        vars(each).get("policy") if isinstance(each, BaseAlgorithm) else each
-        for each in vars(model).values()
-    )
-    modules = (part for each in held if isinstance(each, nn.Module) for part in each.modules())
-    return [vars(each)["action_dist"] for each in modules if "action_dist" in vars(each)]
-
-
 def noise_of(owner: nn.Module) -> list[Attribute]:
     """List where gSDE keeps its matrices, which are drawn anew every few steps."""
     distribution = vars(owner).get("action_dist")
     names = ("exploration_mat", "exploration_matrices")
     return [(distribution, name) for name in names if hasattr(distribution, name)]
-
-
-def tell(message: str) -> None:
-    """Log a message that is no warning. A script that has not set up logging sees it too."""
-    if log.hasHandlers():
-        log.info("%s", message)
-    else:
-        print(message, file=sys.stderr)

@@ -18,8 +18,7 @@ from torch.optim import Optimizer
 
 from ..errors import RequestError
 from ..jit.leaves import leaves_of
-from ..jit.optimizer import FlatOptimizer, parameters_of
-from ..jit.program import Jit
+from ..jit.optimizer import parameters_of
 from ..state.users_code import home_of, is_known
 from .audit import optimizers_of
 from .extra_modules import optimizer_of
@@ -27,9 +26,6 @@ from .overrides import is_overridden, replaced
 
 log = logging.getLogger(__name__)
 
-_WITH_EFFECTS = (
-    "your extra loss draws or counts, and target_kl may drop the step that it has done so for"
-)
 _NAMES = ("extra_loss", "extra_actor_loss", "extra_critic_loss", "extra_ent_coef_loss")
 
 
@@ -190,38 +186,6 @@ class ExtraLoss:
         metric = f"train/{self._method.metric}"
         if metric in logger.name_to_value:
             logger.name_to_value[metric] += last if self._method.logs_last else mean
-
-
-@dataclass(frozen=True)
-class InlineTerm:
-    """An extra loss as a `Term` within an update's program."""
-
-    extra: ExtraLoss
-    read_batch: Callable[[], object]
-    jit: Jit
-    is_recorded: bool
-    optimizer: FlatOptimizer | None  # of the extra modules, if it is
-    may_be_dropped: Callable[[], bool]  # whether it is computed for steps that SB3 would not take
-
-    def __call__(self) -> Tensor:
-        samples = self.read_batch()
-        if not self.is_recorded:
-            return self.extra.begin(samples)
-        recorder = self.jit.recorder
-        with recorder.without_effects(_WITH_EFFECTS if self.may_be_dropped() else None):
-            term = self.extra(samples, checks=recorder.is_tracing)
-        if self.optimizer:
-            self.optimizer.differentiate(term)
-        return term
-
-    def step(self) -> None:
-        if not self.is_recorded:
-            self.extra.finish()
-            return
-        if self.optimizer:
-            self.optimizer.step()
-        self.extra.add_to_sum()
-        self.jit.on_host(self.extra.count_one)
 
 
 def follow_rate(model: object, leader: Optimizer) -> None:

@@ -115,19 +115,18 @@ class GuardedEngine:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what decides how it computes from here on, and so the last bits of its results."""
-        recorder = self.jit.recorder
         return {
             "backend": self.backend and asdict(self.backend),
             "is_flat": self.is_flat,
             "causes": {change.outcome: change.cause for change in self.changes},
-            "replays": recorder.replays,
-            "changes": copy.deepcopy(vars(recorder.changes)),
+            "replays": self.jit.recorder.replays,
+            "changes": copy.deepcopy(vars(self.jit.examiner.changes)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Fall back as far as an engine that started alike had, when it was saved."""
         self.jit.recorder.replays = state["replays"]
-        vars(self.jit.recorder.changes).update(copy.deepcopy(state["changes"]))
+        vars(self.jit.examiner.changes).update(copy.deepcopy(state["changes"]))
         backend = state["backend"] and Backend(**state["backend"])
         cause = state["causes"].get(backend.name if backend else "sb3")
         if self.backend and cause:

@@ -66,7 +66,7 @@ def test_a_head_is_trained_alike_on_every_back_end(algo):
         fast = train(on(backend, kind, algo))
         assert_heads_alike(fast, reference)
         assert fast.fast_engine.changes == []
-        recorded = fast.fast_engine.jit.recorder.users_functions
+        recorded = fast.fast_engine.jit.examiner.users_functions
         assert any(code.co_name == "loss" for code in recorded) == (backend == TAPE)
 
 

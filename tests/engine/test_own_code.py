@@ -1,8 +1,12 @@
 """Networks of one's own give SB3's weights: recorded if they are pure, and else as Python."""
 
+import functools
 import inspect
+import logging
 import random
 import re
+import signal
+import sys
 
 import pytest
 import stable_baselines3 as sb3
@@ -15,7 +19,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 import berth
 from berth.jit.program import Backend
-from tests.algorithms.parity import assert_alike, train
+from berth.jit.watching import Watch
+from tests.algorithms.parity import as_if_of, assert_alike, train
 from tests.engine import own_layers
 from tests.engine.own_layers import IMPURE, PURE, Layer, Stack
 
@@ -179,6 +184,46 @@ def test_a_distribution_in_a_network_that_runs_as_python_is_validated():
     arguments = {"features_extractor_class": Stashing, "features_extractor_kwargs": {"names": []}}
     with pytest.raises(ValueError, match="scale"):
         berth.A2C("MlpPolicy", "CartPole-v1", policy_kwargs=arguments, device="cpu").learn(5)
+
+
+RECEIVED = 0
+
+
+def test_a_signal_in_a_dry_run_reaches_its_handler_and_is_no_part_of_the_code(monkeypatch):
+    def handler(number, frame):
+        global RECEIVED
+        RECEIVED += 1
+
+    sent = []
+    extend = Watch._extend
+
+    send = functools.partial(sys.call_tracing, signal.raise_signal, (signal.SIGUSR2,))
+
+    def interrupted(watch):
+        extend(watch)
+        sent.append(1)
+        send()
+
+    monkeypatch.setattr(Watch, "_extend", as_if_of(Watch, interrupted))
+    earlier = signal.signal(signal.SIGUSR2, handler)
+    try:
+        model = train(made(berth.A2C, "A2C", policy=policy_with(Laplacian)))
+    finally:
+        signal.signal(signal.SIGUSR2, earlier)
+    assert (model.fast_engine.changes, RECEIVED) == ([], len(sent))
+    assert sent
+
+
+def test_a_script_is_told_once_how_its_code_runs(caplog):
+    with caplog.at_level(logging.INFO, "berth"):
+        train(train(made(berth.A2C, "A2C", [])))
+        eager = made(berth.A2C, "A2C", [])
+        eager.fast_engine.start(Backend())
+        train(eager)
+    assert caplog.messages == [
+        "Berth has recorded your code (Stack.forward), and replays it.",
+        "Your Stack runs as Python, since the back end is eager.",
+    ]
 
 
 def test_a_view_that_a_network_keeps_of_its_weights_stays_one():
