@@ -57,6 +57,7 @@ class TrainedPolicy:
         """Forget the earlier observations, as at the start of an episode."""
         self._wrapped: VecEnv | None = None
         self._memory: Any = None
+        self._was_given_state = False
 
     def predict(
         self,
@@ -79,7 +80,10 @@ class TrainedPolicy:
             observation = {key: observation[key] for key in interface.keys}
         if interface.frames > 1 or (interface.normalizer and interface.normalizer.observations):
             observation = self._prepared(tree_map(np.asarray, observation), starts)
-        state = self._memory if state is None else state
+        is_given = state is not None
+        if not (is_given or self._was_given_state):  # a caller who keeps it means None as a start
+            state = self._memory
+        self._was_given_state = is_given
         actions, self._memory = self.policy.predict(
             observation, state, starts, deterministic, **more
         )

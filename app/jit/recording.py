@@ -20,7 +20,8 @@ from .replay import replayer
 from .rewriting import rewritten
 from .rng import get_rng_state, set_rng_state
 from .side_effects import Attributes, SideEffects, clear
-from .tape import CheckFailed, NotRecordable
+from .tape import CheckFailed, NotRecordable, Unrepeatable
+from .tracing import culprit_of
 from .transfer import Call
 
 if TYPE_CHECKING:
@@ -113,7 +114,12 @@ class Recorder:
     def _taped(
         self, once: Callable[[], tuple[Tensor, SideEffects]], found: Findings
     ) -> tuple[Callable[[], Tree], Recording]:
-        operations, (result, side_effects) = tape.record(once)
+        try:
+            operations, (result, side_effects) = tape.record(once)
+        except Unrepeatable as refusal:  # in a library, so that its remedy is not for the user
+            raise NotRecordable(
+                f"{culprit_of(refusal)} {str(refusal).partition('. ')[0]}"
+            ) from None
         outline = [operation.outline() for operation in operations]
         kept = [tensor.detach() for tensor in side_effects.tensors]
         side_effects.tensors.clear()  # they hold autograd's graph

@@ -38,6 +38,10 @@ class NotRecordable(Exception):
     """A recording of the function could not be trusted. The message says why."""
 
 
+class Unrepeatable(NotRecordable):
+    """That is because of one operation. The message is to follow the name of what called that."""
+
+
 class CheckFailed(Exception):
     """A value is one that torch may refuse. The function must run as Python, with its checks."""
 
@@ -181,7 +185,7 @@ class _Recorder(TorchDispatchMode):
         if self._awaits_one_hot and op is not _aten.max.default:
             self._awaits_one_hot = False
             if op is not _aten.zeros.default or not args[0][-1]:
-                raise NotRecordable(_SHAPE_FROM_VALUES)
+                raise Unrepeatable(_SHAPE_FROM_VALUES)
         _check_repeatable(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
@@ -202,7 +206,7 @@ class _Recorder(TorchDispatchMode):
         if self._verdict is not None and address(tensor) == address(self._verdict):
             return True  # a replay will tell
         if address(tensor) not in map(address, self._bounds):
-            raise NotRecordable(READS_A_VALUE)
+            raise Unrepeatable(READS_A_VALUE)
         # The `scatter` that follows refuses the same values. Told that the largest is -1, a
         # `one_hot` that takes its width from the data shows that by a width of 0.
         self._awaits_one_hot = True
@@ -213,9 +217,9 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **kwargs)
         made = tensors_in(result)
         if not (made or result is None or op.overloadpacket.__name__ in _ABOUT_SHAPES):
-            raise NotRecordable(READS_A_VALUE)
+            raise Unrepeatable(READS_A_VALUE)
         if any(each.is_nested or each.layout != torch.strided for each in made):
-            raise NotRecordable("makes a nested or a sparse tensor. Keep to plain ones")
+            raise Unrepeatable("makes a nested or a sparse tensor. Keep to plain ones")
         # A view shares its source's memory, so a replay has nothing to do for it.
         sources = set(map(address, tensors_in(args)))
         if op._schema.is_mutable or result is None or not sources.issuperset(map(address, made)):
@@ -233,13 +237,13 @@ class _Recorder(TorchDispatchMode):
 
 def _check_repeatable(op: Operator, args: tuple[object, ...], kwargs: dict[str, Tree]) -> None:
     if op.namespace != "aten":
-        raise NotRecordable(f"calls {op}, which is not one of torch's own operators")
+        raise Unrepeatable(f"calls {op}, which is not one of torch's own operators")
     if torch.Tag.data_dependent_output in op.tags:
-        raise NotRecordable(READS_A_VALUE)
+        raise Unrepeatable(READS_A_VALUE)
     if _has_shape_from_data(op, args):
-        raise NotRecordable(_SHAPE_FROM_VALUES)
+        raise Unrepeatable(_SHAPE_FROM_VALUES)
     if kwargs.get("generator") is not None:
-        raise NotRecordable("draws from a generator of its own. Use torch's global one")
+        raise Unrepeatable("draws from a generator of its own. Use torch's global one")
 
 
 def _is_in_one_hot() -> bool:

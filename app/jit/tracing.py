@@ -4,6 +4,7 @@ import contextlib
 import gc
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
@@ -18,6 +19,7 @@ _GUARDED = ("berth", "gymnasium", "sb3_contrib", "stable_baselines3", "torch")
 _PLUMBING = ("torch._", "torch.utils.", "torch.overrides", "torch.autograd", "berth.jit.")
 _COMPILERS = ("torch._dynamo.eval_frame", "torch.jit._script")
 _RUNNING = "berth.jit.program"  # whose frames lie beneath all that a recording runs
+_BENEATH = ("berth.jit.", "torch.")
 _READS = ("__array__", "data_ptr", "item", "numpy", "tolist")
 
 
@@ -126,3 +128,11 @@ def place_of(frame: FrameType) -> str:
     code = frame.f_code
     name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     return f"{name} ({code.co_filename}, line {frame.f_lineno})"
+
+
+def culprit_of(error: BaseException) -> str:
+    """Name the last function outside torch and the recorder that an error has passed through."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    homes = [str(frame.f_globals.get("__name__")) for frame in frames]
+    outside = [f for f, home in zip(frames, homes, strict=True) if not home.startswith(_BENEATH)]
+    return place_of((outside or frames)[-1])

@@ -173,10 +173,21 @@ class Bulk:
 
 @dataclass(frozen=True)
 class StoredArray:
-    """A large array in a checkpoint file, which stays there until `read_into` is called."""
+    """A large array in a checkpoint file, which stays there until it is read."""
 
     path: Path
     name: str
+
+    def shape(self) -> tuple[int, ...]:
+        """Read its shape alone."""
+        with zipfile.ZipFile(self.path) as archive, archive.open(self.name) as file:
+            npy.read_magic(file)
+            return tuple(npy.read_array_header_1_0(file)[0])
+
+    def read(self) -> NDArray[Any]:
+        """Read it into new memory."""
+        with zipfile.ZipFile(self.path) as archive, archive.open(self.name) as file:
+            return npy.read_array(file, allow_pickle=False)
 
     def read_into(self, target: NDArray[Any]) -> None:
         """Fill the first rows of `target`."""

@@ -266,7 +266,11 @@ class RolloutCollector(_Collector):
             batch = np.array([final])
         else:  # SB3 knows the other forms that it may have
             batch = tree_map(to_host, self._model.policy.obs_to_tensor(final)[0])
-        return to_host(self._values(batch, ended))[0, 0]
+        values = self._values(batch, ended)
+        if self._shows_locals and self._shows_tensors:
+            self._locals["terminal_obs"] = self._envs.as_tensors(batch)
+            self._locals["terminal_value"] = values[0]
+        return to_host(values)[0, 0]
 
     def _add_to_own_buffer(self, row: Row, rewards: Tree) -> None:
         envs = self._envs

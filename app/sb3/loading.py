@@ -122,6 +122,11 @@ def load_file(path: Path, config: Config, device: str) -> SavedModel:
         else:
             saved = load_model(algorithm_class(config), path.read_bytes(), device)
     except Exception as error:
+        if config.algo.recurrent and "lstm" in str(error) and is_policy_alone(path):
+            raise RequestError(
+                f"{path} is a policy alone, in which sb3-contrib does not save the sizes of an "
+                "LSTM, and they are not the default ones. Give a file of `model.save`."
+            ) from None
         raise RequestError(
             f"{path} cannot be loaded as algo={config.algo.name} ({describe(error)}). Name its "
             "algorithm with algo=, and run this where the modules that it uses can be imported."

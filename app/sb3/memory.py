@@ -109,6 +109,8 @@ class Memory:
         count = states[0].shape[1]
         is_one_step = features.shape == (count, lstm.input_size) and starts.shape == (count,)
         is_batch = batch is not None and batch.has(starts)
+        if is_batch and starts.is_cpu:  # an edit of their `.data` shows only so
+            is_batch = not starts.numpy().reshape(count, -1)[:, 1:].any()
         # While torch exports a policy, it has proxies for the modules, which share their dicts.
         is_known = any(vars(lstm) is vars(layer) for layer in self._layers())
         if not (is_known and (is_one_step or is_batch)):

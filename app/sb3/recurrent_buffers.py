@@ -104,6 +104,7 @@ class SequenceSampler:
     def _draw(self, columns: dict[str, Tree], numbers: Array, sequences: Sequences) -> Drawn:
         gather = self._gather_on_device if self._is_on_device else self._gather_on_host
         batch, rows = gather(columns, numbers, sequences)
+        self._buffer.seq_start_indices = sequences.firsts
         mask = torch.zeros_like(batch["returns"]).index_fill_(0, rows, 1)
         states = as_states([batch[name] for name in STATE_COLUMNS])
         fields = [*map(batch.get, COLUMNS), states, batch["episode_starts"], mask]

@@ -43,7 +43,10 @@ class RecurrentCollector(RolloutCollector):
         layers, envs, units = parts[0].shape
         width = len(parts) * layers * units
         memory = as_tensor(acted[:, -width:]).reshape(envs, len(parts), layers, units)
-        self._keep(as_states([part.transpose(0, 1).contiguous() for part in memory.unbind(1)]))
+        states = [part.transpose(0, 1).contiguous() for part in memory.unbind(1)]
+        if self._model.policy.lstm_critic is None:  # then the critic's are the actor's very own
+            states[2:] = states[:2]
+        self._keep(as_states(states))
         return acted[:, :-width]
 
     def _act_in_python(self, observations: Tree, inputs: Row) -> Sequence[Tensor]:
@@ -70,6 +73,7 @@ class RecurrentCollector(RolloutCollector):
             starts = self._as_floats(self._envs.episode_starts)
         else:
             starts = hidden.new_zeros(hidden.shape[1])
+            self._locals["terminal_lstm_state"] = hidden, cell
         if engine.is_flat:
             return as_tensor(engine.value(observations, starts, hidden, cell))
         return engine.value_in_python(self._envs.as_tensors(observations), starts, hidden, cell)  # type: ignore[no-any-return]

@@ -210,7 +210,8 @@ def nothing_saved() -> Saved:
 def differing(saved: Saved, now: Saved) -> list[str]:
     """Name what is not as it was in a checkpoint, from a `save` that was made after `restore`."""
     before, after = saved["checksums"], now["checksums"]
-    return [label for label in before | after if before and before.get(label) != after.get(label)]
+    labels = before | after if before else ()
+    return [label for label in labels if before.get(label, 0) != after.get(label, 0)]
 
 
 def state_dicts(view: View) -> tuple[Saved, list[str]]:

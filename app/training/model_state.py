@@ -12,6 +12,7 @@ from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
+from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..jit.rng import get_rng_state, set_rng_state
@@ -19,7 +20,7 @@ from ..runs.checkpoints import Bulk, State
 from ..sb3.algorithm import engine_of
 from ..sb3.buffers import is_on_device
 from ..sb3.saving import plain_episodes, plain_metrics
-from ..state.users_code import package_of
+from ..state.users_code import home_of, is_known, package_of
 from .logger import exclusions
 
 _COUNTERS = (
@@ -72,16 +73,33 @@ class Networks(_Part):
 
     def state_dict(self) -> State:
         tensors = {"parameters": self._model.get_parameters(), "variables": self._variables()}
-        return _as_arrays(tensors)
+        gradients = {name: each.grad for name, each in self._accumulating().items()}
+        return _as_arrays(tensors | {"gradients": gradients})
 
     def load_state_dict(self, state: State) -> None:
         tensors = tree_map_only(np.ndarray, torch.tensor, [state["parameters"], state["variables"]])
         self._model.set_parameters(tensors[0])
         for name, variable in self._variables().items():
             variable.data.copy_(tensors[1][name])
+        saved = state.get("gradients", {})  # an older checkpoint has none
+        for name, parameter in self._accumulating().items():
+            if saved.get(name) is not None:
+                parameter.grad = torch.tensor(saved[name], device=parameter.device)
         if engine := engine_of(self._model):
             engine.pack()
             engine.rebuild()
+
+    def _accumulating(self) -> dict[str, torch.Tensor]:
+        """Name the parameters whose gradients may outlive an update: those of a user's class."""
+        if is_known(home_of(self._model)):
+            return {}
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, value in sorted(vars(self._model).items()):
+            if isinstance(value, nn.Module):
+                found |= {id(each): (path, each) for path, each in value.named_parameters(name)}
+            elif isinstance(value, torch.Tensor) and value.is_leaf:
+                found[id(value)] = name, value
+        return dict(found.values())
 
     def _variables(self) -> dict[str, torch.Tensor]:
         model = self._model
@@ -131,6 +149,7 @@ class Logs(_Part):
             "episodes": list(plain_episodes(self._model)),
             "unlogged": plain_metrics(self._model.logger.name_to_value),
             "excluded": exclusions(self._model.logger),
+            "counts": plain_metrics(self._model.logger.name_to_count),  # of `record_mean`
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -142,6 +161,7 @@ class Logs(_Part):
         for name, value in state["unlogged"].items():
             exclude = tuple(state["excluded"].get(name, ()))
             model.logger.record(name, int(value) if name == "train/n_updates" else value, exclude)
+        model.logger.name_to_count.update(state.get("counts", {}))
 
 
 class ReplayBuffer(_Part):
@@ -165,14 +185,31 @@ class ReplayBuffer(_Part):
             if (buffer.pos, buffer.full) == (replay["pos"], replay["full"]):
                 return  # it has been read already, or is empty
             buffer.pos, buffer.full = replay["pos"], replay["full"]
-            for name, array in arrays_of(buffer):
-                replay["arrays"][name].read_into(array)
+            present = dict(arrays_of(buffer, with_any_dict=True))  # as older checkpoints have
+            for name, stored in replay["arrays"].items():
+                attribute, _, key = name.partition("/")
+                has_its_shape = name in present and present[name].shape == stored.shape()
+                if attribute in _COLUMNS or has_its_shape:
+                    stored.read_into(present[name])
+                elif not key:  # the user's, which has grown or was made in training
+                    setattr(buffer, attribute, stored.read())
+                else:
+                    getattr(buffer, attribute)[key] = stored.read()
 
 
-def arrays_of(buffer: object) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield a buffer's arrays, each under its attribute and any key."""
+def arrays_of(buffer: object, *, with_any_dict: bool = False) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield a buffer's arrays, each under its attribute and any key.
+
+    A dict counts only if its arrays have a row for each step. Any other may gain keys.
+    """
+    size = getattr(buffer, "buffer_size", None)
     for name, value in vars(buffer).items():
-        for key, array in value.items() if isinstance(value, dict) else [("", value)]:
+        parts = value.items() if isinstance(value, dict) else [("", value)]
+        shapes = (getattr(array, "shape", ())[:1] for _, array in parts)
+        has_rows = all(shape == (size,) for shape in shapes)
+        if isinstance(value, dict) and not (has_rows or with_any_dict):
+            continue
+        for key, array in parts:
             if isinstance(array, np.ndarray) and array.ndim and not array.dtype.hasobject:
                 yield f"{name}/{key}", array
 

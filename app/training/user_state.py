@@ -9,15 +9,17 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.save_util import recursive_getattr
+from torch.distributions import Distribution
 from torch.optim import Optimizer
 
 from ..envs.state import not_state
 from ..runs.checkpoints import State
 from ..sb3.algorithm import engine_of
 from ..sb3.reach import children
+from ..state.code import names_in
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours
-from ..state.users_code import is_library
+from ..state.users_code import is_library, methods_of
 from ..state.wrappers import layers_of
 from .model_state import MODEL_ATTRIBUTES, arrays_of, contrib_tensors, holders, sb3_buffer
 
@@ -40,6 +42,7 @@ _ROLLOUT_COLUMNS = (
     *(f"{part}_states_{net}" for part in ("hidden", "cell") for net in ("pi", "vf")),
     *("seq_start_indices", "pad", "pad_and_flatten"),
 )
+_ON_DEVICE = ("device_columns", "device_envs")
 _BUFFER_SETTINGS = (
     *("gamma", "gae_lambda", "n_steps", "handle_timeout_termination"),
     *("her_ratio", "goal_selection_strategy"),
@@ -102,6 +105,12 @@ class UsersObjects:
             skipped.setdefault(id(holder), set()).update(names)
         for module in model.policy.modules():
             skipped[id(module)] = {"action_dist", "observation_space", "action_space"}
+        distributions = filter(None, (vars(m).get("action_dist") for m in model.policy.modules()))
+        for number, distribution in enumerate(distributions):
+            roots[f"distribution {number}"] = distribution
+            skipped[id(distribution)] = _names_of_libraries(type(distribution)).union(
+                name for name, value in vars(distribution).items() if _is_latest(value)
+            )
         for name in model._get_torch_save_params()[0]:
             if isinstance(part := recursive_getattr(model, name), Optimizer):
                 skipped[id(part)] = {"state"}
@@ -114,10 +123,25 @@ class UsersObjects:
 
 def _not_state_of(buffer: object, name: str) -> set[str]:
     if is_library(type(buffer).__module__):
-        return vars(buffer).keys() - set(_BUFFER_SETTINGS)
+        stock = _names_of_libraries(type(buffer)).union(_OF_BUFFERS, _ROLLOUT_COLUMNS, _ON_DEVICE)
+        arrays = arrays_of(buffer) if name == "replay_buffer" else ()
+        return stock.union(path.partition("/")[0] for path, _ in arrays) - set(_BUFFER_SETTINGS)
     if name == "rollout_buffer":
         return {*_OF_BUFFERS, *_ROLLOUT_COLUMNS}
     return {*_OF_BUFFERS, *(path.partition("/")[0] for path, _ in arrays_of(buffer))}
+
+
+def _names_of_libraries(kind: type) -> set[str]:
+    """Name the attributes that a class's bases from libraries use."""
+    bases = (base for base in kind.__mro__ if is_library(base.__module__))
+    methods = (method for base in bases for method in methods_of(base))
+    return {name for method in methods for name in names_in(method.__code__).attributes}
+
+
+def _is_latest(value: object) -> bool:
+    """Say whether an attribute holds torch's distributions, which each call makes anew."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(part, Distribution) for part in parts)
 
 
 def _walk(callbacks: Sequence[BaseCallback]) -> Iterator[BaseCallback]:

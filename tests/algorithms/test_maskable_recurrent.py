@@ -174,6 +174,10 @@ def test_sb3_contrib_loads_its_file_without_berth(tmp_path):
     assert len(played(tmp_path, "eval.episodes=2")) == 2
     action, state = berth.Run(tmp_path).policy().predict([0.5], action_masks=np.arange(5) == 3)
     assert (action, state[0].shape) == (3, (1, 1, 4))
+    policy = berth.Run(tmp_path).policy()
+    later = policy.predict([0.5], state)[1]
+    np.testing.assert_array_equal(policy.predict([0.5], None)[1], state)
+    assert not np.array_equal(later, state)
 
 
 class Shifted(RecurrentActorCriticPolicy):

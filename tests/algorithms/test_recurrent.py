@@ -183,7 +183,29 @@ def test_a_callback_finds_the_memory_in_its_locals():
     for mine, other in zip(ours.seen, theirs.seen, strict=True):
         assert (mine.shape, mine.dtype) == (other.shape, other.dtype)
         close(mine, other, "a local")
-    assert theirs.names - ours.names <= {"terminal_obs", "terminal_value", "terminal_lstm_state"}
+    assert "terminal_lstm_state" in theirs.names <= ours.names
+
+
+class Forgetting(BaseCallback):
+    def _on_step(self):
+        self.locals["lstm_states"].vf[1].mul_(0.1)
+        return True
+
+
+@pytest.mark.slow
+def test_a_shared_memory_is_one_in_the_locals_too():
+    case = f"ppo_lstm discrete {NO_CRITIC} policy.shared_lstm=true"
+    fast, stock = (trained(case, each, callback=Forgetting()) for each in (TAPE, None))
+    assert_remembers_alike(fast, stock)
+
+
+@pytest.mark.slow
+def test_where_a_library_stands_in_the_way_its_function_is_named():
+    more = {"n_lstm_layers": 2, "lstm_hidden_size": 4, "lstm_kwargs": {"dropout": 0.1}}
+    model = berth.RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=8, policy_kwargs=more)
+    [change] = model.learn(8).fast_engine.changes
+    assert "_process_sequence (" in change.cause
+    assert change.cause.endswith("reads a tensor's value into Python")
 
 
 class Cautious(berth.RecurrentPPO):

@@ -53,3 +53,19 @@ def test_a_resume_falls_back_where_the_whole_run_did(berth, own, cause):
         copy = cut_short(berth.out, berth.cwd / f"copy-{checkpoints}", checkpoints)
         assert "Resuming exactly" in berth("resume", copy).stdout
         assert weights(copy) == weights(berth.out)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        "algo.class=my_algos.Patient",
+        "algo=dqn algo.replay_buffer_class=my_algos.Growing algo.n_steps=1 algo.learning_starts=20",
+    ],
+)
+def test_what_is_kept_on_sb3s_own_objects_is_resumed(berth, own):
+    usual = [each for each in USUAL if "n_epochs" not in each]
+    berth(*usual, *own.split(), "hydra.run.dir=run")
+    copy = cut_short(berth.out, berth.cwd / "copy", 2)
+    assert "Resuming exactly" in berth("resume", copy).stdout
+    assert weights(copy) == weights(berth.out)
+    assert timeless(copy) == timeless(berth.out)

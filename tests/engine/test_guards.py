@@ -137,7 +137,7 @@ def test_a_callback_finds_sb3s_locals_and_its_last_distribution():
     trained("ppo discrete", TAPE, callback=ours)
     trained("ppo discrete", None, callback=theirs)
     close(torch.stack(ours.seen), torch.stack(theirs.seen), "probabilities")
-    assert theirs.names - ours.names <= {"terminal_obs", "terminal_value"}
+    assert "terminal_value" in theirs.names <= ours.names
 
 
 def test_a_copy_of_a_model_trains_its_own_weights():
