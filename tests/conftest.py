@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import settings
+from torch.distributions import Distribution
 
 from tests import making, simgpu
 from tests.running import Berth
@@ -50,3 +51,10 @@ def closed_pools():
     yield
     while making.OPEN_POOLS:
         making.OPEN_POOLS.pop().close()
+
+
+@pytest.fixture(autouse=True)
+def validating_distributions():
+    """torch's compiler turns their checks off for the whole process."""
+    yield
+    Distribution.set_default_validate_args(True)

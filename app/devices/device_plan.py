@@ -174,7 +174,7 @@ class Plan:
             if change.outcome == "sb3":
                 choices["engine"] = choice
                 del choices["backend"]
-            elif change.outcome != ADOPTED:
+            elif change.outcome not in (ADOPTED, LOSS_IN_PYTHON):
                 choices["backend"] = choice
         return choices
 

@@ -24,7 +24,7 @@ class Hyperparameters:
 
     def __init__(self, device: torch.device, values: object = None) -> None:
         self._array = np.zeros(_MOST_INPUTS, np.float32)
-        self._transfer = None if device.type == "cpu" else Transfer([self._array], device)
+        self._transfer = Transfer([self._array], device) if device.type == "cuda" else None
         self._vector = (
             self._transfer.tensors[0] if self._transfer else torch.from_numpy(self._array)
         )

@@ -99,16 +99,21 @@ class MaskableRecurrentPPO(RecurrentPPO):
                 f"Actions in {self.action_space} cannot be masked. Use RecurrentPPO, or give the "
                 "env a Discrete, a MultiDiscrete or a flat MultiBinary."
             )
-        super()._setup_model()
-        # `policy_class` stays as it was given, so that the saved file names nothing of Berth's.
-        self.policy.__class__ = with_masks(type(self.policy))
+        given = self.policy_class
+        self.policy_class = with_masks(given)
+        try:
+            super()._setup_model()
+        finally:
+            self.policy_class = given  # so that the saved file names nothing of Berth's
         self.uses_action_masks = True  # by which that file is told from RecurrentPPO's
         self._predicted_states: tuple[Array, ...] | None = None
+        kind: Any = MaskableRecurrentRolloutBuffer
         if isinstance(self.observation_space, spaces.Dict):
-            self.rollout_buffer.__class__ = MaskableRecurrentDictRolloutBuffer
-        else:
-            self.rollout_buffer.__class__ = MaskableRecurrentRolloutBuffer
-        self.rollout_buffer.reset()
+            kind = MaskableRecurrentDictRolloutBuffer
+        plain: Any = self.rollout_buffer
+        shapes = self.observation_space, self.action_space, plain.hidden_state_shape
+        rest = self.device, self.gae_lambda, self.gamma, self.n_envs
+        self.rollout_buffer = kind(self.n_steps, *shapes, *rest)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_predicted_states"]

@@ -34,4 +34,6 @@ def test_an_algorithms_keys_and_defaults_are_those_of_its_class(algo):
     theirs = {name: parameter.default for name, parameter in signature.parameters.items()}
     ours = yaml.safe_load((CONF / f"algo/{algo}.yaml").read_text())
     ours = {k: v for k, v in ours.items() if k not in ("defaults", "name", *field_names(Recipe))}
+    if "Box" not in ALGOS[algo].actions:  # gSDE is for continuous actions
+        theirs = {k: v for k, v in theirs.items() if "sde" not in k}
     assert ours == {k: v for k, v in theirs.items() if k not in NOT_OURS and k[0] != "_"}

@@ -35,13 +35,17 @@ def test_a_change_under_the_engine_is_said_once_and_recorded(berth):
         "        if self.n_calls in (3, 5):\n"
         "            policy.load_from_vector(policy.parameters_to_vector())\n"
         "        if self.n_calls == 20:\n"
-        "            policy.value_net.register_forward_hook(lambda *_: None)\n"
+        "            policy.value_net.register_forward_hook(lambda *_: print(end=''))\n"
         "        return True\n"
     )
     said = berth.train("callbacks=[meddling.Meddle]")
-    assert (said.stdout.count("has adopted"), said.stderr.count("falls back")) == (1, 1)
+    assert (said.stdout.count("memory was replaced"), said.stderr.count("falls back")) == (1, 1)
     changes = berth.read("plan.json")["engine_changes"]
-    assert [(c["timesteps"], c["outcome"]) for c in changes] == [(6, "adopted"), (40, "eager")]
+    assert [(c["timesteps"], c["outcome"]) for c in changes] == [
+        (6, "adopted"),
+        (40, "adopted"),
+        (40, "eager"),
+    ]
     assert choices(berth)["backend"] == "eager"
 
 
