@@ -112,8 +112,7 @@ class Examiner:
         self.changes.note(name_of(program, inputs), watch.reads.checksum(), jit.recorder.replays)
         unguarded = [*found.places, *program.input_attributes]
         program.guards.follow([*jit.networks, *_read_by_libraries(watch)], trace, unguarded)
-        watch.reads.guard_objects(program.guards)
-        found.guards = watch.reads.guard_values(unguarded)
+        found.guards = watch.reads.guard(program.guards, unguarded)
         self.users_functions.update(watch.functions)
         return found
 

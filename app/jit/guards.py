@@ -95,6 +95,14 @@ class Guards:
             return self._values.first_change() or "a part of the model was replaced"
         return None
 
+    def broken_value(self) -> str | None:
+        """Do as `broken` does, and sooner, for guards that have only exact values to check."""
+        try:
+            is_same = self._identities.are_same() and self._numbers.are_same()
+        except LookupError:
+            is_same = False
+        return None if is_same and not (self._conditions or self._sized) else self.broken()
+
     def require(self, holds: Callable[[], bool], change: str) -> None:
         """Add a condition. `change` says what has happened if it fails."""
         self._conditions.append((holds, change))

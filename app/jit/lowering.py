@@ -66,9 +66,9 @@ def _suits_numpy(operation: Operation) -> bool:
     else:
         is_plain = all(tensor.dtype == torch.float32 for tensor in operation.inputs())
         is_plain = is_plain and kinds <= {torch.float32, torch.bool}
-    if name in _PRODUCTS and operation.writes:
+    if name in PRODUCTS and operation.writes:
         return False
-    is_thin = name in _PRODUCTS and 1 in operation.result.shape[-2:]  # too little work to share
+    is_thin = name in PRODUCTS and 1 in operation.result.shape[-2:]  # too little work to share
     is_small = name in _ANY_SIZE or is_thin or all(t.numel() <= _LARGE for t in tensors)
     return (
         is_plain and is_small and all(tensor.numel() and not tensor.is_neg() for tensor in tensors)
@@ -424,7 +424,8 @@ _RULES: dict[str, Rule] = {
     "_to_copy": _copy,
     "copy": lambda out, _, source: _copy(out, source),
 }
-_PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
+PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
+SUMS = ("sum", "mean", "logsumexp", "_softmax", "_softmax_backward_data")  # by a vector of ones
 _ANY_TYPE = ("argmax", "clone", "_to_copy", "copy", "gather", "scatter_add")
 _OF_BOOLEANS = ("cat", "logical_and", "mul", "stack", "where")
 _INDICES = {torch.int64, torch.bool}

@@ -26,6 +26,7 @@ _OF_MODULES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # Python adds the first three by itself, and `Watch` the others.
 _NOT_STATE = ("__annotations__", "__slotnames__", "__warningregistry__", "getattr", "hasattr")
+_CODE = (type, types.BuiltinFunctionType, types.FunctionType, types.ModuleType)
 _LARGEST = 10_000  # entries of an array or a container, which is compared at every step
 _MISSING = object()
 
@@ -222,28 +223,29 @@ class Reads:
         """Say whether one was frozen, thawed, reshaped or made part of a graph."""
         return any((t.requires_grad, t.shape) != (was, v.shape) for t, v, was in self._before)
 
-    def guard_values(self, unguarded: Sequence[Attribute]) -> Guards:
-        """Return guards on all that the code has read."""
-        guards = Guards()
-        guards.ignore(unguarded)
+    def guard(self, structure: Guards, unguarded: Sequence[Attribute]) -> Guards:
+        """Return guards on the values that the code has read, which training itself may change.
+
+        `structure` gains the rest: which attributes there are, modules' parts, and all code.
+        """
+        values = Guards()
+        structure.ignore(unguarded)
         skipped = {(id(vars(owner)), name) for owner, name in unguarded}
         for held in self._held.values():
             if held.owner is not None:
-                guards.watch_size(held.holder, held.label, self.names)
+                structure.watch_size(held.holder, held.label, self.names)
             elif held.is_read:
-                _guard_whole(guards, held)
+                _guard_whole(values, held)
             for key in self._read_keys(held):
-                if (id(held.holder), key) not in skipped and key in held.holder.keys():  # noqa: SIM118
+                if (id(held.holder), key) not in skipped and key in held.holder:
+                    guards = structure if _is_structure(held, key) else values
                     guards.watch_exactly(held.holder, key, f"{held.label}.{key}")
         for function in self._ran.values():
-            guards.watch_code(function)
-        return guards
-
-    def guard_objects(self, guards: Guards) -> None:
-        """Guard what training itself never changes: the objects' classes, and the tensors."""
+            structure.watch_code(function)
         for thing in self.objects.values():
-            guards.watch_class(thing)
-        guards.watch_tensors(self.tensors.values())
+            structure.watch_class(thing)
+        structure.watch_tensors(self.tensors.values())
+        return values
 
     def checksum(self) -> int:
         """Sum up the plain values that the code has read, in a way that any process repeats."""
@@ -366,6 +368,11 @@ class Reads:
         found = [(copy[name], f"{label}.{name}", True) for name in sorted(named)]
         others = self._of_libraries & copy.keys() if by_libraries else ()
         return found + [(copy[name], f"{label}.{name}", False) for name in others]
+
+
+def _is_structure(held: _Held, key: object) -> bool:
+    is_part = isinstance(held.owner, nn.Module) and held.holder is not vars(held.owner)
+    return is_part or isinstance(held.copy[key], _CODE)
 
 
 def _has_attributes(thing: object) -> bool:

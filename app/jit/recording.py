@@ -102,12 +102,12 @@ class Recorder:
             return result
 
         def replay_if_valid(inputs: Sequence[Tree]) -> Tree:
-            if found.guards and (change := found.guards.broken(thoroughly=True)):
+            if found.guards and (change := found.guards.broken_value()):
                 self._jit.examiner.changes.noticed[name] = change
                 raise Stale
             return replay_on(inputs)
 
-        if found.guards and (change := found.guards.broken()):
+        if found.guards and (change := found.guards.broken_value()):
             raise NotRecordable(f"{change} by a call of the networks")
         return replay_if_valid if found.guards else replay_on
 

@@ -12,11 +12,13 @@ from threadpoolctl import LibController, ThreadpoolController
 from torch import Tensor
 
 from ..trees import Array
-from .lowering import Instruction, lower_to_numpy
+from .lowering import PRODUCTS, SUMS, Instruction, lower_to_numpy
 from .tape import CHECK, CheckFailed, Operation, address, tensors_in
 
-# Up to this many numbers in each operand, OpenBLAS uses one thread whatever its pool.
-_UNTHREADED = 4096
+# Up to these sizes OpenBLAS uses one thread, whatever its pool: multiply-adds of two matrices, and
+# the numbers of a matrix that it multiplies by a vector.
+_UNTHREADED_PRODUCT = 64**3
+_UNTHREADED_MATRIX = 9000
 # torch's Python functions cost a third of its operators. These take the same arguments.
 _BINDINGS: dict[str, Callable[..., object]] = {
     **{name: getattr(torch, name) for name in ("_fused_adam_", "_fused_adamw_")},
@@ -38,7 +40,7 @@ def replayer(operations: Sequence[Operation]) -> Instruction:
         for instruction in instructions:
             instruction()
 
-    small = all(t.numel() <= _UNTHREADED for operation in operations for t in operation.tensors())
+    small = not any(map(_may_use_blas_threads, operations))
     pools = [] if small else [pool for pool in _numpys_pools() if pool.get_num_threads() > 1]
 
     def replay_on_one_thread() -> None:
@@ -58,6 +60,15 @@ def _on_one_thread(pools: Sequence[LibController]) -> Iterator[None]:
     finally:
         for pool, count in zip(pools, counts, strict=True):
             pool.set_num_threads(count)
+
+
+def _may_use_blas_threads(operation: Operation) -> bool:
+    largest = max((tensor.numel() for tensor in operation.inputs()), default=0)
+    if operation.name in PRODUCTS:
+        work = operation.result.numel() * operation.args[-1].shape[-2]
+        is_by_vector = 1 in operation.result.shape[-2:]
+        return bool(work > _UNTHREADED_PRODUCT or (is_by_vector and largest > _UNTHREADED_MATRIX))
+    return operation.name in SUMS and largest > _UNTHREADED_MATRIX
 
 
 @cache

@@ -167,8 +167,12 @@ class RolloutCollector(_Collector):
 
     def review(self, row: Row, step: Step) -> Step | None:
         reviewed = self._call_back(step)
-        if reviewed is not None and (self._shows_locals or self._engine.reach.in_steps):
-            row.update({name: self._actions[name] for name in row.keys() & self._actions.keys()})
+        if reviewed is None or not (self._shows_locals or self._engine.reach.in_steps):
+            return reviewed
+        row.update({name: self._actions[name] for name in row.keys() & self._actions.keys()})
+        # Where inputs are read, a check follows that, and only a value could come before it.
+        is_last = self._buffer.pos + 1 == self._buffer.buffer_size
+        if self._shows_locals or not self._read_inputs or step.timeouts is not None or is_last:
             self._follow_changes()
         return reviewed
 

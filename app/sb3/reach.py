@@ -17,6 +17,10 @@ _SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf")  # those that an upd
 _STOCK_SCHEDULES = (ConstantSchedule, LinearSchedule, type(None))
 _UPDATE_RATE = BaseAlgorithm._update_learning_rate
 _NOT_IN_STEPS = {"__init__", "_setup_model", "_excluded_save_params", "learn", "train"}
+_OF_POLICY_IN_STEPS = (
+    *("__getattr__", "__getattribute__", "device", "is_vectorized_observation", "obs_to_tensor"),
+    *("squash_output", "unscale_action"),
+)
 _PASSIVE = (
     sb3.CallbackList,
     sb3.CheckpointCallback,
@@ -112,4 +116,20 @@ def _steps_run_users_code(model: BaseAlgorithm) -> bool:
         has_properties = any(isinstance(each, property) for each in vars(base).values())
         if not is_known(home_of(base)) and (methods or has_properties):
             return True
-    return find_users_code([model.env, model.rollout_buffer, model.policy]) is not None
+    if _acts_beyond_programs(model):
+        return True
+    return find_users_code([model.env, model.rollout_buffer]) is not None
+
+
+def _acts_beyond_programs(model: OnPolicyAlgorithm) -> bool:
+    """Say whether a step may call code of the user's in the policy, other than its networks'.
+
+    That of the networks is recorded, and so changes nothing, or else each step is followed anyway.
+    """
+    policy = model.policy
+    if model.use_sde:
+        return find_users_code([policy]) is not None
+    bases = [base for base in type(policy).__mro__ if is_known(home_of(base))]
+    own = [policy, *(base for base in type(policy).__mro__ if base not in bases)]
+    is_overridden = any(name in vars(each) for each in own for name in _OF_POLICY_IN_STEPS)
+    return is_overridden or find_users_code(bases) is not None
