@@ -12,7 +12,7 @@ from benchmarks.train import Bench, Contender
 from benchmarks.workloads import WORKLOADS
 from berth.terminal import columns
 
-_SCRIPTS = ("SB3", "import", "import, a callback", "SB3, extra_loss", "extra_loss", "own train")
+_SCRIPTS = ("SB3", "import", "own train")
 
 
 def script_speed(kind: str, name: str) -> float:
@@ -23,27 +23,19 @@ def script_speed(kind: str, name: str) -> float:
 
     from berth.sb3.ppo import PPO
 
-    class Consistent(PPO):  # type: ignore[misc]
-        def extra_loss(self, batch: Any) -> Any:
-            values = self.policy.predict_values(batch.observations).flatten()
-            return 0.1 * (values - batch.old_values).square().mean()
-
     class OwnTrain(PPO):  # type: ignore[misc]
         train = sb3.PPO.train
 
     workload = WORKLOADS[name]
     classes = {"SB3": sb3.PPO, "own train": OwnTrain}
-    algorithm: Any = Consistent if "extra_loss" in kind else classes.get(kind, PPO)
+    algorithm: Any = classes.get(kind, PPO)
     envs = make_vec_env(workload.env, workload.n_envs)
     model: Any = algorithm("MlpPolicy", envs, seed=0, device="cpu", **workload.settings)
-    if kind.startswith("SB3"):
+    if kind == "SB3":
         torch.set_num_threads(1)  # its best
-    if kind == "SB3, extra_loss":
-        model.fast_engine.start(None)  # SB3's own collection and update, with the term added
-    callback = (lambda *_: True) if "callback" in kind else None
-    model.learn(workload.warm_up, callback)
+    model.learn(workload.warm_up)
     first, began = model.num_timesteps, time.perf_counter()
-    model.learn(workload.timed, callback, reset_num_timesteps=False)
+    model.learn(workload.timed, reset_num_timesteps=False)
     return float(model.num_timesteps - first) / (time.perf_counter() - began)
 
 
