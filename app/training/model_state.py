@@ -205,8 +205,7 @@ def arrays_of(buffer: object, *, with_any_dict: bool = False) -> Iterator[tuple[
     size = getattr(buffer, "buffer_size", None)
     for name, value in vars(buffer).items():
         parts = value.items() if isinstance(value, dict) else [("", value)]
-        shapes = (getattr(array, "shape", ())[:1] for _, array in parts)
-        has_rows = all(shape == (size,) for shape in shapes)
+        has_rows = all(isinstance(a, np.ndarray) and a.shape[:1] == (size,) for _, a in parts)
         if isinstance(value, dict) and not (has_rows or with_any_dict):
             continue
         for key, array in parts:

@@ -117,7 +117,7 @@ def test_a_head_rests_once_its_loss_is_switched_off(algo):
     before = train(model).head.weight.clone()
     model.is_on = False
     assert torch.equal(train(model).head.weight, before)
-    assert model.fast_engine.changes == []
+    assert [change.outcome for change in model.fast_engine.changes] == ["adopted"]
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])
