@@ -46,6 +46,7 @@ def test_it_matches_sb3(case):
 
 @pytest.mark.parametrize("case", ["ppo discrete", "td3 box64 algo.learning_rate=1e-4"])
 @pytest.mark.parametrize("activation", ACTIVATIONS.split())
+@pytest.mark.slow
 def test_every_activation_that_is_recorded_matches_sb3(case, activation):
     case += f" policy.activation_fn={activation}"
     fast = trained(case, Backend("tape"))

@@ -169,6 +169,7 @@ def test_a_loss_that_draws_is_not_computed_for_a_step_that_is_dropped():
 
 
 @pytest.mark.parametrize("backend", [TAPE, Backend(), None])
+@pytest.mark.slow
 def test_a_parameter_that_nothing_trains_is_an_error(backend):
     class Forgetful(berth.A2C):
         def extra_loss(self, batch):
@@ -268,6 +269,7 @@ def with_bonus(algo):
     ],
 )
 @pytest.mark.parametrize("backend", [TAPE, None])
+@pytest.mark.slow
 def test_a_bonus_trains_as_the_envs_reward_would_and_is_no_part_of_the_returns(
     algo, settings, backend
 ):

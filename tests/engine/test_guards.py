@@ -39,7 +39,7 @@ def test_a_change_is_adopted_or_fallen_back_from(case, name):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 100))]
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 100))]
 )
 def test_random_changes_at_random_moments(seed):
     case, plan = random_trial(seed)
@@ -87,6 +87,7 @@ def test_a_second_learn_goes_on_from_what_was_done_in_between(case):
     ],
 )
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.slow
 def test_a_users_network(algo, extractor, cause):
     case = (
         f"{algo} box64 env.kwargs.observe=vector policy.optimizer_kwargs.weight_decay=0.1 "

@@ -220,6 +220,7 @@ def test_a_policy_may_override_any_method(algo, name):
     [nn.Dropout, nn.PReLU, nn.RReLU, functools.partial(nn.LayerNorm, 8)],
     ids=["Dropout", "PReLU", "RReLU", "LayerNorm"],
 )
+@pytest.mark.slow
 def test_torchs_own_layers_are_recorded(algo, layer):
     def script(library):
         # Its observations are small. Where SAC's tanh saturates, rounding decides the gradient.

@@ -126,6 +126,7 @@ def assert_same_everywhere(folder, model, onnx=False, **arm):
 @example(([STATEFUL[0], "my_wrappers.Peak", "my_wrappers.Lagged"], "true", 2, "ppo"))
 @example(([f"my_wrappers.{name}" for name in ("Windowed", "Change", "Ramp")], "false", 1, "ppo"))
 @example((["my_wrappers.Projected", "my_wrappers.EachEpisode"], "false", 1, "sac"))
+@pytest.mark.slow
 def test_any_stack_acts_the_same_in_python(tmp_path_factory, stack):
     folder = tmp_path_factory.mktemp("run")
     assert_same_everywhere(folder, train(folder, *stack))
