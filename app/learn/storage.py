@@ -83,7 +83,7 @@ class Storage:
 
     def flat(self, names: Sequence[str]) -> list[Tree]:
         """Return these columns with a row for each sample: (steps * envs, ...)."""
-        return [tree_map(_merge_steps_and_envs, self.columns[name]) for name in names]
+        return [tree_map(merge_steps_and_envs, self.columns[name]) for name in names]
 
 
 class Rollout(Storage):
@@ -218,5 +218,6 @@ def _shifted(column: Tree, last: Tree) -> Tree:
     return shifted
 
 
-def _merge_steps_and_envs(column: Tree) -> Tree:
+def merge_steps_and_envs(column: Tree) -> Tree:
+    """View a column of (steps, envs, ...) with a row for each sample."""
     return column.reshape(-1, *column.shape[2:])

@@ -12,7 +12,7 @@ from ..jit.optimizer import FlatOptimizer, parameters_of
 from ..jit.program import Jit
 from .extra_loss import ExtraLoss
 from .extra_modules import modules_of, optimizer_of
-from .support import Parts, why_not_flat
+from .support import Parts, distributions_in, why_not_flat
 
 _WITH_EFFECTS = (
     "your extra loss draws or counts, and target_kl may drop the step that it has done so for"
@@ -77,4 +77,4 @@ def distributions_held_by(model: object) -> list[object]:
         for each in vars(model).values()
     )
     modules = (part for each in held if isinstance(each, nn.Module) for part in each.modules())
-    return [vars(each)["action_dist"] for each in modules if "action_dist" in vars(each)]
+    return distributions_in(modules)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ..devices.learner_setup import ACTIVATIONS
 from ..jit.guards import Guards, same_value
@@ -18,11 +17,10 @@ from ..jit.patches import Name, first_patch, names_behind
 from ..learn.lstm import Rnn, States, one_step, skipping_padding
 from ..state.users_code import find_users_code, own_methods
 from ..trees import Array
+from .support import GLOBAL_MODULE_HOOKS, has_hooks
 
 _METHOD = "_process_sequence"
 _LAYERS = ("lstm_actor", "lstm_critic")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
 # Modules in which no row of a batch has an effect on another.
 _BY_ROW = (
     *(MlpExtractor, nn.Sequential, nn.Linear),
@@ -130,7 +128,7 @@ class Memory:
 
 def _is_plain(layer: nn.Module) -> bool:
     """Say whether one call over a sequence does what a call for each step would."""
-    if any(_GLOBAL_HOOKS) or any(map(vars(layer).get, _HOOKS)):
+    if any(GLOBAL_MODULE_HOOKS) or has_hooks(layer):
         return False
     if type(layer) is Rnn:
         return all(map(_is_plain, layer.children()))

@@ -32,7 +32,7 @@ from .lazy import stock_class_of
 
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", *_BACKWARD_HOOKS)
-_GLOBAL_MODULE_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
+GLOBAL_MODULE_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
 _GLOBAL_STEP_HOOKS = [
     torch_optimizer._global_optimizer_pre_hooks,
     torch_optimizer._global_optimizer_post_hooks,
@@ -100,7 +100,7 @@ class Support:
         patch = first_patch(of_model)
         why_not_engine = patch and f"SB3 calls {patch.replace(' is ', ', which is ')}"
         stock: set[type] = set()
-        hooked = next(filter(_has_hooks, _modules(parts)), None)
+        hooked = next(filter(has_hooks, _modules(parts)), None)
         is_from_sb3 = package_of(stock_class_of(parts.buffer).__module__) in (*SB3, "berth")
         makers: list[object] = [each for each in _modules(parts) if hasattr(each, "action_dist")]
         makers += distributions_of(parts)
@@ -206,14 +206,14 @@ def _users_code(parts: Parts, stock: set[type]) -> Iterator[str]:
     for part in (*_modules(parts), *distributions_of(parts)):
         if name := _own_code(part, stock):
             yield name
-        if isinstance(part, nn.Module) and _has_hooks(part):
+        if isinstance(part, nn.Module) and has_hooks(part):
             yield f"hook on a {type(part).__name__}"
 
 
 def _network_reasons(
     parts: Parts, device: torch.device, optimizers: Sequence[Optimizer]
 ) -> Iterator[str]:
-    if any(_GLOBAL_MODULE_HOOKS):
+    if any(GLOBAL_MODULE_HOOKS):
         yield "every module has a hook"
     for part in _modules(parts):
         if any(getattr(part, name) for name in _BACKWARD_HOOKS):
@@ -292,7 +292,12 @@ def _modules(parts: Parts) -> Iterable[nn.Module]:
 
 def distributions_of(parts: Parts) -> list[Distribution]:
     """List the objects in which the networks keep their latest distributions."""
-    return [vars(each)["action_dist"] for each in _modules(parts) if "action_dist" in vars(each)]
+    return distributions_in(_modules(parts))
+
+
+def distributions_in(modules: Iterable[nn.Module]) -> list[Any]:
+    """Do so for some modules."""
+    return [vars(each)["action_dist"] for each in modules if "action_dist" in vars(each)]
 
 
 def _is_plain(tensor: Tensor, device: torch.device) -> bool:
@@ -302,7 +307,8 @@ def _is_plain(tensor: Tensor, device: torch.device) -> bool:
     return fits and tensor.is_contiguous()
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
+    """Say whether a module has a hook of its own, on its calls or its gradients."""
     return any(getattr(module, name) for name in _HOOKS)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..errors import RequestError
 from ..jit.transfer import as_tensor, to_host
-from ..learn.storage import NumpyRng, Rollout, next_observations_of, take
+from ..learn.storage import NumpyRng, Rollout, merge_steps_and_envs, next_observations_of, take
 from ..trees import Tree, tree_leaves, tree_map
 from .buffers import is_on_device, rollout_of
 from .host_envs import STEP_LOCALS, as_step
@@ -163,7 +163,7 @@ class _OverRollouts(_Follower):
         if not is_overridden(self.model, "extra_reward"):
             return None
         transitions = columns["observations"], as_tensor(columns["actions"]).float(), following
-        bonus: Tree = self._bonus(*tree_map(_as_rows, transitions))
+        bonus: Tree = self._bonus(*tree_map(merge_steps_and_envs, transitions))
         bonus = bonus.to(self.model.device) if is_on_device(buffer) else to_host(bonus)
         bonus = bonus.reshape(columns["rewards"].shape)
         columns["rewards"] += bonus
@@ -177,7 +177,7 @@ class NextObservations:
     """Those of one rollout, in the order in which its buffer numbers the samples."""
 
     def __init__(self, buffer: RolloutBuffer, by_step: Tree) -> None:
-        flatten = _as_rows if is_on_device(buffer) else BaseBuffer.swap_and_flatten
+        flatten = merge_steps_and_envs if is_on_device(buffer) else BaseBuffer.swap_and_flatten
         self.rows = tree_map(flatten, by_step)
         self._latest: Tree = None  # of the batch that the buffer's own `get` gave last
         self._buffer: Any = buffer
@@ -236,10 +236,6 @@ def _in_shapes(observations: Tree, shapes: Any) -> Tree:
     if isinstance(shapes, dict):
         return {key: _in_shapes(observations[key], shape) for key, shape in shapes.items()}
     return observations.reshape(-1, *shapes)
-
-
-def _as_rows(column: Tree) -> Tree:
-    return column.reshape(-1, *column.shape[2:])
 
 
 def _copy_on(device: torch.device, value: Tree) -> Tensor:

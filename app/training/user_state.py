@@ -16,6 +16,7 @@ from ..envs.state import not_state
 from ..runs.checkpoints import State
 from ..sb3.algorithm import engine_of
 from ..sb3.reach import children
+from ..sb3.support import distributions_in
 from ..state.code import names_in
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours
@@ -105,7 +106,7 @@ class UsersObjects:
             skipped.setdefault(id(holder), set()).update(names)
         for module in model.policy.modules():
             skipped[id(module)] = {"action_dist", "observation_space", "action_space"}
-        distributions = filter(None, (vars(m).get("action_dist") for m in model.policy.modules()))
+        distributions = filter(None, distributions_in(model.policy.modules()))
         for number, distribution in enumerate(distributions):
             roots[f"distribution {number}"] = distribution
             skipped[id(distribution)] = _names_of_libraries(type(distribution)).union(
