@@ -31,11 +31,12 @@ from . import extra_modules as modules
 from . import transitions
 from .audit import audit, enforce
 from .backends import why_not_on_tape
-from .collectors import ReplayCollector, RolloutCollector
+from .collectors import RolloutCollector
 from .device_path import leave_device_if_needed
 from .engine import Engine
 from .lazy import Fetched, fetch_for
 from .overrides import adds_nothing, is_overridden
+from .replay_collector import ReplayCollector
 from .startup_check import fall_back_until_right
 from .torch_device import checked_device
 from .transitions import TransitionBatch
