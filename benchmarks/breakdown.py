@@ -50,28 +50,27 @@ def sample_run() -> None:
         (folder / "samples.json").write_text(json.dumps([(t, part_of(c)) for t, c in samples]))
 
 
-def microseconds_a_step(name: str) -> list[float]:
+def shares_of_time(name: str) -> list[float]:
     workload = WORKLOADS[name]
+    warm_up = workload.steps.warm_up
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", f"from {__spec__.name} import sample_run; sample_run()"]
         command += [folder, *workload.overrides(), "device=cpu", f"hydra.run.dir={folder}/run"]
-        command += [f"total_timesteps={max(workload.minute // 2, 2 * workload.warm_up)}"]
+        command += [f"total_timesteps={warm_up + workload.steps.fast}"]
         subprocess.run(command, check=True, capture_output=True)
         _, marks = json.loads(Path(folder, "marks.json").read_text())
         samples = json.loads(Path(folder, "samples.json").read_text())
-    timed = [(int(steps), at) for steps, at in marks.items() if int(steps) >= workload.warm_up]
-    (first, began), (last, ended) = timed[0], timed[-1]
-    counts = collections.Counter(part for at, part in samples if began <= at <= ended)
-    total = 1e6 * (ended - began) / (last - first)
-    return [*(total * counts[part] / counts.total() for part in PARTS), total]
+    timed = [at for steps, at in marks.items() if int(steps) >= warm_up]
+    counts = collections.Counter(part for at, part in samples if timed[0] <= at <= timed[-1])
+    return [counts[part] / counts.total() for part in PARTS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    rows = [["microseconds a step", *PARTS, "in all"]]
+    rows = [["share of the time", *PARTS]]
     for name in parser.parse_args().workloads:
-        rows.append([name, *(f"{part:,.0f}" for part in microseconds_a_step(name))])
+        rows.append([name, *(f"{share:.0%}" for share in shares_of_time(name))])
     print(columns(rows))
 
 

@@ -19,7 +19,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Timesteps, Workload
 from berth.devices.host import usable_cores
 from berth.terminal import columns
 
@@ -29,11 +29,11 @@ _TURN_SECONDS = 0.8  # a turn ends at the next rollout's start
 _PPO = {"n_steps": 64, "batch_size": 64, "n_epochs": 4}
 _CNN = {"n_steps": 16, "batch_size": 64, "n_epochs": 4}
 _WORKLOADS = {
-    "mlp": Workload("ppo", "CartPole-v1", 4, 512, 0, 0, _PPO),
-    "extractor": Workload("ppo", "CartPole-v1", 4, 512, 0, 0, _PPO),
-    "sac": Workload("sac", "Pendulum-v1", 1, 110, 0, 0),
-    "cnn": Workload("ppo", "ALE/Pong-v5", 4, 64, 0, 0, _CNN),
-    "lstm": Workload("ppo_lstm", "CartPole-v1", 4, 256, 0, 0, _PPO),
+    "mlp": Workload("ppo", "CartPole-v1", 4, Timesteps(512), _PPO),
+    "extractor": Workload("ppo", "CartPole-v1", 4, Timesteps(512), _PPO),
+    "sac": Workload("sac", "Pendulum-v1", 1, Timesteps(110)),
+    "cnn": Workload("ppo", "ALE/Pong-v5", 4, Timesteps(64), _CNN),
+    "lstm": Workload("ppo_lstm", "CartPole-v1", 4, Timesteps(256), _PPO),
 }
 
 
@@ -100,7 +100,7 @@ def script(name: str, folder: str, number: int) -> None:
     policy = {"cnn": "CnnPolicy", "lstm": "MlpLstmPolicy"}.get(name, "MlpPolicy")
     own = {"features_extractor_class": Small} if name == "extractor" else {}
     model = algorithm(policy, envs, policy_kwargs=own, seed=0, device="cpu", **workload.settings)
-    model.learn(10**9, Clock(workload.warm_up, folder, number))
+    model.learn(10**9, Clock(workload.steps.warm_up, folder, number))
 
 
 def start(kind: str, name: str, folder: Path, number: int) -> "subprocess.Popen[bytes]":
@@ -109,7 +109,7 @@ def start(kind: str, name: str, folder: Path, number: int) -> "subprocess.Popen[
     code = f"import {_MODULE} as b; b.script({name!r}, {str(folder)!r}, {number})"
     arguments = ["-c", code]
     if kind == "application":
-        settings = f"warm_up: {workload.warm_up}, folder: '{folder}', number: {number}"
+        settings = f"warm_up: {workload.steps.warm_up}, folder: '{folder}', number: {number}"
         arguments = ["-m", "app", *workload.overrides(), "total_timesteps=1e9"]
         arguments += [f"callbacks=[{{{_MODULE}.Clock: {{{settings}}}}}]", "checkpoint.every=0"]
         arguments += ["snapshot=false", "device=cpu", "vecenv=dummy"]

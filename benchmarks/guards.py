@@ -2,14 +2,13 @@
 
 import argparse
 import time
-from types import SimpleNamespace
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from benchmarks.configs import config_for, plan_for
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Timesteps, Workload
 from berth.envs.pool import start_pool
 from berth.envs.vecenv import vec_env_over
 from berth.jit.program import Backend
@@ -17,7 +16,7 @@ from berth.sb3.algorithm import engine_of
 from berth.sb3.build import build_model, set_up_torch
 from berth.terminal import columns
 
-_A2C = Workload("a2c", "CartPole-v1", 1, 200, 6000, 0, {"ent_coef": 0.01})
+_A2C = Workload("a2c", "CartPole-v1", 1, Timesteps(200, 6000), {"ent_coef": 0.01})
 
 
 class Quiet(BaseCallback):
@@ -38,41 +37,40 @@ class Anneal(BaseCallback):
         return True
 
 
-def measure(workload: Workload, backend: Backend | None, callback: BaseCallback) -> list[float]:
+def measure(workload: Workload, callback: BaseCallback) -> list[float]:
     """Steps a second, and the guards' share of the time."""
     config = config_for(*workload.overrides(), "device=cpu", "vecenv=dummy")
     plan = plan_for(config)
     set_up_torch(plan.learner, plan.expected)
     with start_pool(config, config.vecenv.n_envs) as pool:
-        model: Any = build_model(config, vec_env_over(pool, config), "mlp", "cpu", backend)
+        model: Any = build_model(config, vec_env_over(pool, config), "mlp", "cpu", Backend("tape"))
         model.set_logger(Logger(None, []))
-        model.learn(workload.warm_up, callback)
-        engine = engine_of(model) or SimpleNamespace(check=None)
+        model.learn(workload.steps.warm_up, callback)
+        engine: Any = engine_of(model)
         check, spent = engine.check, 0.0
 
         def timed(**how: bool) -> Any:
             nonlocal spent
             began = time.perf_counter()
-            result = check and check(**how)
+            result = check(**how)
             spent += time.perf_counter() - began
             return result
 
         engine.check, first, began = timed, model.num_timesteps, time.perf_counter()
-        model.learn(workload.timed, callback, reset_num_timesteps=False)
+        model.learn(workload.steps.slow, callback, reset_num_timesteps=False)
         seconds = time.perf_counter() - began
     return [(model.num_timesteps - first) / seconds, spent / seconds]
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    rows = [["", "steps/s", "guards", "annealed by a callback", "guards", "SB3, annealed"]]
+    rows = [["", "guards", "with a callback that anneals", "its share of the speed without"]]
     for name, workload in {"a2c": _A2C, **WORKLOADS}.items():
         if not workload.atari:
-            rows.append([name])
-            for callback in (Quiet(), Anneal()):
-                speed, share = measure(workload, Backend("tape"), callback)
-                rows[-1] += [f"{speed:,.0f}", f"{share:.1%}"]
-            rows[-1].append(f"{measure(workload, None, Anneal())[0]:,.0f}" if name == "a2c" else "")
+            speed, share = measure(workload, Quiet())
+            annealed_speed, annealed_share = measure(workload, Anneal())
+            kept = annealed_speed / speed
+            rows.append([name, f"{share:.1%}", f"{annealed_share:.1%}", f"{kept:.0%}"])
     print(columns(rows))
 
 

@@ -1,18 +1,20 @@
-"""A stock script with only its import changed, beside the application and stock SB3."""
+"""A stock script with only its import changed, beside the application."""
 
 import argparse
+import statistics
 import subprocess
 import sys
 import time
 from typing import Any
 
-import numpy as np
-
 from benchmarks.train import Bench, Contender
 from benchmarks.workloads import WORKLOADS
 from berth.terminal import columns
 
-_SCRIPTS = ("SB3", "import", "own train")
+_RATIOS = {
+    "the changed import, over the application": ("import", "application"),
+    "SB3's train() in a subclass, over stock SB3": ("own train", "SB3"),
+}
 
 
 def script_speed(kind: str, name: str) -> float:
@@ -33,15 +35,16 @@ def script_speed(kind: str, name: str) -> float:
     model: Any = algorithm("MlpPolicy", envs, seed=0, device="cpu", **workload.settings)
     if kind == "SB3":
         torch.set_num_threads(1)  # its best
-    model.learn(workload.warm_up)
+    model.learn(workload.steps.warm_up)
     first, began = model.num_timesteps, time.perf_counter()
-    model.learn(workload.timed, reset_num_timesteps=False)
+    timed = workload.steps.fast if kind == "import" else workload.steps.slow
+    model.learn(timed, reset_num_timesteps=False)
     return float(model.num_timesteps - first) / (time.perf_counter() - began)
 
 
 def measure(kind: str, name: str) -> float:
     if kind == "application":
-        return Bench("cpu", []).short(Contender("berth"), name).speed
+        return Bench(name).speed(Contender("berth"))
     code = f"import {__spec__.name} as b, sys; print(b.script_speed(*sys.argv[1:]))"
     return float(subprocess.check_output([sys.executable, "-c", code, kind, name]))
 
@@ -50,14 +53,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["ppo-single", "ppo-tuned"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=_SCRIPTS, default=_SCRIPTS)
     args = parser.parse_args()
-    kinds = ("application", *args.only)
-    rows = [["steps/s (of the application's)", *kinds]]
-    for name in args.workloads:
-        rounds = np.array([[measure(kind, name) for kind in kinds] for _ in range(args.rounds)])
-        speeds, shares = np.median(rounds, axis=0), np.median(rounds / rounds[:, :1], axis=0)
-        rows.append([name, *map("{:,.0f} ({:.0%})".format, speeds, shares)])
+    rows = [["speed", *args.workloads]]
+    for title, (kind, reference) in _RATIOS.items():
+        rows.append([title])
+        for name in args.workloads:
+            ratios = [measure(kind, name) / measure(reference, name) for _ in range(args.rounds)]
+            rows[-1].append(f"{statistics.median(ratios):.2f}x")
     print(columns(rows))
 
 

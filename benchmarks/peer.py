@@ -38,19 +38,31 @@ def atari(name: str) -> gym.Env[Any, Any]:
     return gym.wrappers.AtariPreprocessing(gym.make(name, frameskip=1), grayscale_newaxis=True)
 
 
+def rescaled(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+    return gym.wrappers.RescaleAction(env, -1, 1)
+
+
+def relu_of(library: str) -> object:
+    return importlib.import_module("flax.linen").relu if library == "sbx" else torch.nn.ReLU
+
+
 def main() -> None:
     library, name, timesteps, threads, vecenv, device, folder = sys.argv[1:]
     workload = WORKLOADS[name]
     torch.set_num_threads(int(threads))
+    policy: dict[str, Any] = {"net_arch": workload.net_arch} if workload.net_arch else {}
+    if workload.for_rltools:
+        policy["activation_fn"] = relu_of(library)
     envs = make_vec_env(
         (lambda: atari(workload.env)) if workload.atari else workload.env,
         workload.n_envs,
+        wrapper_class=rescaled if workload.for_rltools else None,
         vec_env_cls=SubprocVecEnv if vecenv == "subproc" else DummyVecEnv,
     )
     model = getattr(importlib.import_module(library), workload.algo.upper())(
         "CnnPolicy" if workload.atari else "MlpPolicy",
         VecFrameStack(envs, 4) if workload.atari else envs,
-        policy_kwargs={"net_arch": workload.net_arch} if workload.net_arch else None,
+        policy_kwargs=policy or None,
         seed=0,
         device=device,
         **workload.settings,
