@@ -1,6 +1,7 @@
 """Train the workloads side by side: Berth, stock SB3 at its best, SBX and RLtools."""
 
 import argparse
+import compileall
 import functools
 import importlib.util
 import json
@@ -13,6 +14,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import berth
 from benchmarks.workloads import WORKLOADS
 from berth.devices.host import usable_cores
 from berth.terminal import columns
@@ -158,6 +160,8 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no workload {unknown.pop()}: choose from {', '.join(WORKLOADS)}")
+    # pip has done this for the peers, and a checkout may be set not to do it for itself.
+    compileall.compile_dir(Path(berth.__file__).parent, quiet=1)
     steady = [_STEADY]
     whole = [_WHOLE]
     for name in args.workloads:
