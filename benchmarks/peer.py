@@ -39,7 +39,7 @@ def atari(name: str) -> gym.Env[Any, Any]:
 
 
 def rescaled(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-    return gym.wrappers.RescaleAction(env, -1, 1)
+    return gym.wrappers.RescaleAction(env, -1, 1)  # type: ignore[arg-type]
 
 
 def relu_of(library: str) -> object:

@@ -30,7 +30,7 @@ class Envs:
 
     def __call__(self) -> Any:
         env: Any = gym.make(self._name, disable_env_checker=True)  # as in Berth
-        env = gym.wrappers.RescaleAction(env, -1, 1)
+        env = gym.wrappers.RescaleAction(env, -1, 1)  # type: ignore[arg-type]
         env.reset(seed=len(self._made))
         step = env.step
 
