@@ -17,7 +17,7 @@ from ..learn.steps import GradientStep, Loss
 from ..trees import Array, Tree
 from .algorithm import DeviceChecked, FastOffPolicy
 from .extra_loss import LossMethod
-from .off_policy import OffPolicyEngine, stand_ins_with
+from .off_policy import OffPolicyEngine, mean_of, stand_ins_with
 from .overrides import adds_nothing
 from .support import Parts
 
@@ -64,7 +64,7 @@ class DQNEngine(OffPolicyEngine):
         self._begin_training()
         losses = [self._learn_from(batch) for batch in self._batches(gradient_steps, batch_size)]
         self.model._n_updates += gradient_steps
-        self._end_training(loss=rows_to_host(losses).mean())
+        self._end_training(loss=mean_of(rows_to_host(losses)))
 
 
 class FastQLearning(FastOffPolicy):

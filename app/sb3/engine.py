@@ -85,11 +85,8 @@ class Engine(GuardedEngine):
 
     def update(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
         """Make one update: the engine's own if it can, or else SB3's with any extra losses."""
-        extras = self._find_extras()
-        if extras != self._extras:
-            self._extras = extras
-            if self.backend:
-                self.rebuild()
+        if self._is_check_due():
+            self._follow_extras()
         if self.is_flat:
             self.set_mode(training=True)  # as the update's guards expect it
         has_steps = not arguments or arguments[0] > 0
@@ -132,6 +129,13 @@ class Engine(GuardedEngine):
             for extra in self._extras.values():
                 stack.enter_context(extra.added_to_sb3(following.added_to if following else None))
             sb3s_train(*arguments)
+
+    def _follow_extras(self) -> None:
+        extras = self._find_extras()
+        if extras != self._extras:
+            self._extras = extras
+            if self.backend:
+                self.rebuild()
 
     def _find_extras(self) -> dict[str, ExtraLoss]:
         methods = self.loss_methods if self.calls_loss_methods else ()
@@ -239,7 +243,7 @@ class Engine(GuardedEngine):
         self.jit.hyperparameters.refresh(self._read_hyper())
 
     def _ask_schedules(self) -> None:
-        optimizers = list(self.parts().optimizers)
+        optimizers = list(self._parts.optimizers)
         self.model._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
 
     def _after_users_code(self) -> None:

@@ -49,6 +49,7 @@ class GuardedEngine:
     records_update: ClassVar[bool] = True  # or else only its acting
     support: Support  # as of the latest inspection, which there has been if it has a back end
     act: Program
+    _parts: Parts  # as of the latest build
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -176,7 +177,7 @@ class GuardedEngine:
         """Bring the engine up to date with the model. Return False if SB3's own code must run."""
         if self.backend is None:
             return False
-        if not self.reach.anywhere and self._unchecked < _MOST_UNCHECKED:
+        if not self._is_check_due():
             self._unchecked += 1
             return True
         self._unchecked = 0
@@ -211,6 +212,10 @@ class GuardedEngine:
         policy = self.model.policy
         with torch.no_grad():
             policy._predict(policy.obs_to_tensor(self.model._last_obs)[0], deterministic=True)
+
+    def _is_check_due(self) -> bool:
+        """Say whether the model may have changed, or the safety net's turn has come."""
+        return self.reach.anywhere or self.backend is None or self._unchecked >= _MOST_UNCHECKED
 
     def _read_parts(self) -> Sequence[object]:
         """List the objects in `parts`. It must be quick, since it runs before each action."""
@@ -284,6 +289,7 @@ class GuardedEngine:
         if self.backend is None and not self._is_updating:  # an update that has begun goes on
             return
         parts = self.parts()
+        self._parts = parts
         self.jit.reset([*parts.networks, *self._further_networks()])
         self.jit.transient = functools.partial(distributions_of, parts)
         self.jit.knows_networks = self.is_flat and not self.support.users_code

@@ -10,14 +10,16 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
-from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.noise import ActionNoise, NormalActionNoise
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from ..jit.tape import check_not_nan
 from ..jit.transfer import as_tensor, to_host
 from ..learn.critics import Batch, Target
+from ..learn.storage import Replay
 from ..trees import Array, Tree, tree_leaves, tree_map
+from .action_bounds import ActionBounds
 from .buffers import is_on_device, replay_of
 from .device_envs import DeviceEnvs
 from .engine import Engine, noise_of
@@ -46,17 +48,14 @@ class OffPolicyEngine(Engine):
     _read_at = 0
     _read_metrics: _ReadMetrics | None = None  # those of the latest update on a device
     _noise: tuple[Array, Tensor] | None = None  # (envs, 2, actions), on the host and the device
+    _bounds: ActionBounds | None = None
 
     def samples_rows_of(self, buffer: ReplayBuffer) -> bool:
         """Say whether a buffer on the host only stores transitions as they are, and takes rows."""
-        if (
-            buffer is not self._stock_buffer
-            or self.model._vec_normalize_env
-            or is_on_device(buffer)
-        ):
+        if buffer is not self._stock_buffer or self.model._vec_normalize_env:
             return False
         is_plain = stock_class_of(buffer) in (ReplayBuffer, DictReplayBuffer)
-        return is_plain and not buffer.optimize_memory_usage
+        return is_plain and not (buffer.optimize_memory_usage or is_on_device(buffer))
 
     def is_still_stock(self) -> bool:
         """After a callback, say whether the methods that sample and store a step are SB3's own."""
@@ -70,9 +69,30 @@ class OffPolicyEngine(Engine):
     def act_to_collect(self) -> Array | None:
         """Return the actions for the model's latest observations, or None if SB3's code must."""
         observations = self.model._last_obs
-        if self.reach.anywhere and not are_plain(observations, self.model):
-            return None
-        return self._actions_for(observations) if self._acts_fast() else None
+        return self._actions_for(observations) if self._can_act_on(observations) else None
+
+    def can_explore(self, observations: Tree, noise: ActionNoise | None) -> bool:
+        """Say whether `explore` may stand in for the model's `_sample_action`, after the warm-up.
+
+        If so, the guards hold until the envs step.
+        """
+        if self.support.why_not_own_steps or not self.support.has_stock_predict:
+            return False
+        if noise is not None and self.reach.anywhere:  # the noise may change what follows it
+            return False
+        return self._can_act_on(observations) and not self.support.why_not_own_steps
+
+    def explore(self, observations: Tree, noise: ActionNoise | None) -> tuple[Array, Array]:
+        """Do as SB3's `_sample_action` does: return the actions, and those that are stored."""
+        actions = self._actions_for(observations)
+        if not isinstance(self.model.action_space, spaces.Box):
+            return actions, actions
+        assert self._bounds is not None
+        scaled = self._bounds.scale(actions)
+        if noise is None:
+            return self._bounds.unscale(scaled), scaled
+        scaled = (scaled + noise()).clip(-1, 1)
+        return self.model.policy.unscale_action(scaled), scaled  # the noise may have any shape
 
     def explore_on_device(self, envs: DeviceEnvs, learning_starts: int) -> tuple[Tensor, Tensor]:
         """Do as SB3's `_sample_action` does: return the actions, and those between -1 and 1."""
@@ -130,6 +150,11 @@ class OffPolicyEngine(Engine):
         acting = partial(_checked, self.jit.compiled(partial(_explore, policy)))
         self.act = self.jit.program(acting, self._acting, input_attributes=noise_of(actor))
 
+    def _can_act_on(self, observations: Tree) -> bool:
+        if self.reach.anywhere and not are_plain(observations, self.model):
+            return False
+        return self._acts_fast()
+
     def _acts_fast(self) -> bool:
         if self.reach.anywhere and (self.is_flat or self.device_envs):
             self.set_mode(training=False)  # as `predict` does, whatever a callback has left
@@ -150,17 +175,22 @@ class OffPolicyEngine(Engine):
         if not self.is_on_cpu and np.isnan(actions).any():
             self.validate()
         actions = actions.reshape(-1, *model.action_space.shape)
-        if model.policy.squash_output:
-            unscaled: Array = model.policy.unscale_action(actions)
-            return unscaled
+        policy = model.policy
+        if self._bounds is None or not self._bounds.fit(policy.action_space, actions):
+            self._bounds = ActionBounds(policy.action_space, actions)
+        if policy.squash_output:
+            return self._bounds.unscale(actions)
         return np.clip(actions, model.action_space.low, model.action_space.high)
 
     def _batches(self, count: int, size: int) -> Iterator[Sequence[Tree]]:
-        """Yield `count` batches, each with the columns of a `Batch`."""
+        """Return `count` batches, each with the columns of a `Batch`, drawn as they are needed."""
         model = self.model
         if self.is_flat and not self._extras and self.samples_rows_of(model.replay_buffer):
-            yield from _gathered(model.replay_buffer, count, size, model.gamma)
-            return
+            return _gathered(replay_of(model.replay_buffer), count, size, model.gamma)
+        return self._sampled(count, size)
+
+    def _sampled(self, count: int, size: int) -> Iterator[Sequence[Tree]]:
+        model = self.model
         for _ in range(count):
             buffer = model.replay_buffer
             is_stock = buffer is self._stock_buffer
@@ -245,23 +275,29 @@ class ActorCriticsEngine(OffPolicyEngine):
             self._end_training(**read_metrics())
 
 
-def _gathered(buffer: ReplayBuffer, count: int, size: int, gamma: float) -> Iterator[list[Tree]]:
+def mean_of(rows: Array) -> Tree:
+    """Average the metrics of an update's steps. Most updates have one, and `mean` is slow."""
+    return rows[0] if len(rows) == 1 else rows.mean(0)
+
+
+def _gathered(replay: Replay, count: int, size: int, gamma: float) -> Iterator[Sequence[Tree]]:
     """Take several batches at a time, since a gradient step leaves the CPU's caches cold."""
-    replay = replay_of(buffer)
-    row_bytes = sum(part[0, 0].nbytes for part in tree_leaves(buffer.observations))
+    if count == 1:
+        yield _batch_at(replay, replay.draw(size), gamma)
+        return
+    row_bytes = sum(part[0, 0].nbytes for part in tree_leaves(replay.columns["observations"]))
     at_once = max(1, _GATHERED // (size * row_bytes))
     for done in range(0, count, at_once):
         indices = [replay.draw(size) for _ in range(min(at_once, count - done))]
-        sample = replay.sample(np.concatenate(indices))
-        columns = (
-            *(sample[name] for name in ("observations", "actions", "rewards", "next_observations")),
-            (1 - sample["dones"]) * np.float32(gamma),
-        )
-        if len(indices) == 1:
-            yield list(columns)
-            continue
+        columns = _batch_at(replay, np.concatenate(indices), gamma)
         parts = [slice(start, start + size) for start in range(0, len(indices) * size, size)]
         yield from [tree_map(itemgetter(part), columns) for part in parts]
+
+
+def _batch_at(replay: Replay, indices: Array, gamma: float) -> Sequence[Tree]:
+    sample = replay.sample(indices)
+    transition = sample["observations"], sample["actions"], sample["rewards"]
+    return *transition, sample["next_observations"], (1 - sample["dones"]) * np.float32(gamma)
 
 
 def _sampled_on_host(buffer: ReplayBuffer, size: int, normalizer: Any) -> Any:

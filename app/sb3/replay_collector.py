@@ -14,6 +14,7 @@ from ..trees import Tree
 from .buffers import replay_of
 from .collectors import Collector
 from .device_envs import DeviceEnvs
+from .host_envs import HostEnvs
 
 if TYPE_CHECKING:
     from .off_policy import OffPolicyEngine
@@ -35,8 +36,6 @@ class ReplayCollector(Collector):
         is_alone = not engine.reach.anywhere and not engine.support.why_not_own_steps
         is_plain = is_alone and engine.samples_rows_of(self._buffer)
         self._stores = self._envs.is_on_device or is_plain
-        if is_plain:
-            self._choose_stepping(engine, shows_infos=self._shows_locals)
 
     def run(self) -> RolloutReturn:
         """Collect for `train_freq`."""
@@ -63,11 +62,13 @@ class ReplayCollector(Collector):
         learning_starts = self._locals["learning_starts"]
         if model.use_sde:
             self._reset_noise(model.actor, index)
-        if isinstance(envs, DeviceEnvs) and self._stores:
+        if isinstance(envs, HostEnvs):
+            actions, scaled = self._act_on_host(envs, observations, learning_starts)
+        elif self._stores:
             actions, scaled = self._engine.explore_on_device(envs, learning_starts)
         else:
             sampled = model._sample_action(learning_starts, self._noise, self._env.num_envs)
-            actions, scaled = envs.upload(sampled) if isinstance(envs, DeviceEnvs) else sampled
+            actions, scaled = envs.upload(sampled)
         self._actions = {"actions": actions, "buffer_actions": scaled}
         return self._actions, actions
 
@@ -99,6 +100,24 @@ class ReplayCollector(Collector):
         model._on_step()
         if not envs.is_on_device:  # there they are counted when they are read
             self._end_episodes(step)
+
+    def _act_on_host(
+        self, envs: HostEnvs, observations: Tree, learning_starts: int
+    ) -> tuple[Tree, Tree]:
+        """Return the actions and those to store, and choose how the envs are to take them."""
+        model = self._model
+        engine = self._engine
+        is_warm = model.num_timesteps >= learning_starts
+        explores = is_warm and engine.can_explore(observations, self._noise)
+        if explores:
+            sampled = engine.explore(observations, self._noise)
+        else:
+            sampled = model._sample_action(learning_starts, self._noise, self._env.num_envs)
+        if explores or self._stores:
+            self._choose_stepping(engine, shows_infos=self._shows_locals or not self._stores)
+        else:  # no guard has said that the envs' `step` is still SB3's
+            envs.is_quick = False
+        return sampled
 
     def _indices(self) -> Iterator[int]:
         goes_on = off_policy_algorithm.should_collect_more_steps  # type: ignore[attr-defined]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, SupportsFloat
 
 import stable_baselines3 as sb3
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -13,7 +13,7 @@ from ..jit.transfer import rows_to_host
 from ..learn import sac
 from .algorithm import DeviceChecked, FastActorCritics
 from .extra_loss import LossMethod
-from .off_policy import ActorCriticsEngine, stand_ins_with
+from .off_policy import ActorCriticsEngine, mean_of, stand_ins_with
 from .overrides import adds_nothing
 from .support import Parts
 
@@ -108,7 +108,12 @@ class SACEngine(SoftEngine):
             metrics.append(self._updates[moves_target, is_seen](*batch))
         self.model._n_updates += gradient_steps
         names = self._metric_names()
-        self._end_update(lambda: dict(zip(names, rows_to_host(metrics).mean(0), strict=False)))
+
+        def read_metrics() -> dict[str, SupportsFloat]:
+            means = mean_of(rows_to_host(metrics))
+            return {name: means[index] for index, name in enumerate(names)}
+
+        self._end_update(read_metrics)
 
 
 class FastSoft(FastActorCritics):

@@ -9,7 +9,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from ..jit.transfer import rows_to_host
 from ..learn import td3
 from .algorithm import DeviceChecked, FastActorCritics
-from .off_policy import ActorCriticsEngine, stand_ins_with
+from .off_policy import ActorCriticsEngine, mean_of, stand_ins_with
 from .support import Parts
 
 _NUMBERS = ("tau", "target_policy_noise", "target_noise_clip")
@@ -56,9 +56,11 @@ class TD3Engine(ActorCriticsEngine):
         metrics, with_actor = self._train_with_delayed_actor(*arguments)
 
         def read_metrics() -> dict[str, SupportsFloat]:
-            critic_losses, actor_losses = rows_to_host(metrics).T
-            of_actor = {"actor_loss": actor_losses[with_actor].mean()} if any(with_actor) else {}
-            return {"critic_loss": critic_losses.mean(), **of_actor}
+            rows = rows_to_host(metrics)
+            means = {"critic_loss": mean_of(rows[:, 0])}
+            if any(with_actor):
+                means["actor_loss"] = mean_of(rows[with_actor, 1])
+            return means
 
         self._end_update(read_metrics)
 

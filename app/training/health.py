@@ -19,14 +19,15 @@ from ..sb3.extra_modules import modules_of
 from .model_state import arrays_of
 
 _LOSSES = (
-    "loss",
-    "policy_loss",
-    "value_loss",
-    "actor_loss",
-    "critic_loss",
-    "ent_coef_loss",
-    "extra_loss",
+    "train/loss",
+    "train/policy_loss",
+    "train/value_loss",
+    "train/actor_loss",
+    "train/critic_loss",
+    "train/ent_coef_loss",
+    "train/extra_loss",
 )
+_FLOATS = (np.floating, float)
 
 
 def check_buffer_fits(config: Config, envs: VecEnv, allocation: Allocation) -> None:
@@ -71,9 +72,9 @@ def check_losses(model: BaseAlgorithm) -> None:
     """Raise if a loss that the last update logged is NaN or infinite."""
     logged = model.logger.name_to_value
     for name in _LOSSES:
-        value = logged.get(f"train/{name}")
-        if isinstance(value, float | np.floating) and not math.isfinite(value):
-            raise _diverged(f"train/{name} became {value}", model)
+        value = logged.get(name)
+        if value is not None and isinstance(value, _FLOATS) and not math.isfinite(value):
+            raise _diverged(f"{name} became {value}", model)
 
 
 def check_weights(model: BaseAlgorithm) -> None:

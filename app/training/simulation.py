@@ -60,9 +60,11 @@ class Simulation:
 
     def log_metrics(self) -> None:
         """Record what the simulator has logged: after a rollout, or off-policy every so often."""
+        if not self._simulates:
+            return
         model = self._model
         due = model.num_timesteps - self._logged_at >= READ_EVERY * model.n_envs
-        if self._simulates and (due or isinstance(model, OnPolicyAlgorithm)):
+        if due or isinstance(model, OnPolicyAlgorithm):
             self._logged_at = model.num_timesteps
             for name, value in model.env.env_method("take_logs", indices=0)[0].items():
                 model.logger.record(name if "/" in name else f"env/{name}", value)

@@ -106,12 +106,13 @@ class Trainer:
     def _between_updates(self) -> None:
         """The last update is complete here, and the next rollout has not begun."""
         self._check_update()
-        with self._own_turn():
-            self._updating = False
-            self.checkpointer.on_update()
-        with contextlib.suppress(_CutShort):  # a resume will make this evaluation
+        self._note_update()
+        try:  # noqa: SIM105 (a context manager is slow, and this may run at every step)
             self.evaluation.evaluate_if_due(self.model, self._check_evaluation)
-        with self._own_turn():
+        except _CutShort:
+            pass  # a resume will make this evaluation
+        with self._turn:
+            self._stop_if_saved()
             if self.run.stop.number is not None or self.checkpointer.due():
                 self.checkpointer.save()
                 self._stop_if_asked()
@@ -189,13 +190,16 @@ class Trainer:
         self.run.folder.note_code()
         self.run.stop.protect(self.run.config.checkpoint.grace, self._save_for_stop)
 
-    @contextlib.contextmanager
-    def _own_turn(self) -> Iterator[None]:
-        """Keep a stop's thread from saving within the block. If it has saved, stop."""
+    def _note_update(self) -> None:
         with self._turn:
-            if self._stopping:
-                self.run.stop.check()
-            yield
+            self._stop_if_saved()
+            self._updating = False
+            self.checkpointer.on_update()
+
+    def _stop_if_saved(self) -> None:
+        """Stop if a stop's thread has saved. Call it on taking the turn."""
+        if self._stopping:
+            self.run.stop.check()
 
     def _save_for_stop(self) -> bool:
         """Save the last finished update, for a stop that cannot wait for the next."""
@@ -220,7 +224,8 @@ class Trainer:
             self._verify_placement_if_due()  # since a rollout may take hours
 
     def _after_rollout(self) -> None:
-        with self._own_turn():
+        with self._turn:
+            self._stop_if_saved()
             self._collecting, self._updating = False, True
         self.checkpointer.on_rollout_end()
         self.simulation.log_metrics()
@@ -269,14 +274,13 @@ class Trainer:
         if self.model.logger.name_to_value or not has_dump_logs(self.model):
             dump_logs(self.model)  # the last update's metrics
         self.tracker.progress(self.model.num_timesteps)
-        with self._own_turn():
-            self._updating = False
-            self.checkpointer.on_update()
+        self._note_update()
         evaluated = False
         with contextlib.suppress(_CutShort):
             self.evaluation.finish(self.model, self._check_evaluation)
             evaluated = True
-        with self._own_turn():
+        with self._turn:
+            self._stop_if_saved()
             self.checkpointer.save(last=True, mid_step=self._collecting)
             self._stopping = True
         if not evaluated:
