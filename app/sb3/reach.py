@@ -3,6 +3,7 @@
 The engine shows it what SB3 would, and checks for its changes, only there.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stable_baselines3.common import callbacks as sb3
@@ -12,6 +13,7 @@ from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 
 from ..state.users_code import find_users_code, home_of, is_known, own_methods
 from .data_readers import locals_read_by
+from .sealed import are_sealed, envs_in
 
 _SCHEDULES = ("lr_schedule", "clip_range", "clip_range_vf")  # those that an update asks
 _STOCK_SCHEDULES = (ConstantSchedule, LinearSchedule, type(None))
@@ -46,11 +48,26 @@ class Reach:
     @classmethod
     def of(cls, model: BaseAlgorithm, callback: sb3.BaseCallback) -> "Reach":
         """Inspect a model that is about to learn under a callback."""
-        beyond_callbacks = find_users_code([type(model), *vars(model).values()]) is not None
+        parts = [*envs_in(model.env), *_evaluation_envs(callback), *_schedules(model)]
+        sealed = [each for each in parts if find_users_code([each]) is not None]
+        if sealed:
+            # Only if all else is harmless, or that might give them the model later.
+            reach = cls._apart_from(sealed, model, callback)
+            if not reach.anywhere and are_sealed(sealed):
+                return reach
+        return cls._apart_from([], model, callback)
+
+    @classmethod
+    def _apart_from(
+        cls, sealed: Sequence[object], model: BaseAlgorithm, callback: sb3.BaseCallback
+    ) -> "Reach":
+        """Inspect it as if these objects held no code."""
+        held = [type(model), *vars(model).values()]
+        beyond_callbacks = find_users_code(held, sealed) is not None
         in_steps = beyond_callbacks and _steps_run_users_code(model)
-        if _is_passive(callback):
+        if _is_passive(callback, sealed):
             return cls(beyond_callbacks, beyond_callbacks, in_steps, callback)
-        reads = None if beyond_callbacks else _locals_read(callback)
+        reads = None if beyond_callbacks else _locals_read(callback, sealed)
         if reads is not None:
             return cls(False, False, False, reads=reads)
         return cls(True, beyond_callbacks, in_steps)
@@ -76,14 +93,22 @@ def has_own_schedule(model: BaseAlgorithm) -> bool:
     """Say whether an update's schedules may be the user's. It is quick: each update asks."""
     if type(model)._update_learning_rate is not _UPDATE_RATE:
         return True
-    for name in _SCHEDULES:
-        schedule = getattr(model, name, None)
-        if type(getattr(schedule, "value_schedule", schedule)) not in _STOCK_SCHEDULES:
-            return True
-    return False
+    return any(type(schedule) not in _STOCK_SCHEDULES for schedule in _schedules(model))
 
 
-def _is_passive(callback: sb3.BaseCallback) -> bool:
+def _schedules(model: BaseAlgorithm) -> list[object]:
+    """List them as they were given: SB3 wraps each."""
+    wrapped = [getattr(model, name, None) for name in _SCHEDULES]
+    return [getattr(each, "value_schedule", each) for each in wrapped]
+
+
+def _evaluation_envs(callback: sb3.BaseCallback) -> list[object]:
+    of_children = [env for each in children(callback) for env in _evaluation_envs(each)]
+    own = envs_in(callback.eval_env) if type(callback) is sb3.EvalCallback else []
+    return [*own, *of_children]
+
+
+def _is_passive(callback: sb3.BaseCallback, sealed: Sequence[object]) -> bool:
     """Say whether a callback is known not to read a step's locals, nor to change the model."""
     if not getattr(callback, "reads_locals", True):
         return True
@@ -91,16 +116,16 @@ def _is_passive(callback: sb3.BaseCallback) -> bool:
         return callback.callback is None  # what SB3 makes of no callback at all
     if type(callback) not in _PASSIVE or own_methods(callback):
         return False
-    has_own_code = find_users_code([type(callback), getattr(callback, "eval_env", None)])
-    return not has_own_code and all(map(_is_passive, children(callback)))
+    has_own_code = find_users_code([type(callback), getattr(callback, "eval_env", None)], sealed)
+    return not has_own_code and all(_is_passive(each, sealed) for each in children(callback))
 
 
-def _locals_read(callback: sb3.BaseCallback) -> frozenset[str] | None:
-    if _is_passive(callback):
+def _locals_read(callback: sb3.BaseCallback, sealed: Sequence[object]) -> frozenset[str] | None:
+    if _is_passive(callback, sealed):
         return frozenset()
     if type(callback) is not sb3.CallbackList or own_methods(callback):
         return locals_read_by(callback)
-    reads = [_locals_read(each) for each in children(callback)]
+    reads = [_locals_read(each, sealed) for each in children(callback)]
     if None in reads or find_users_code([type(callback)]):
         return None
     return frozenset().union(*filter(None, reads))

@@ -124,14 +124,14 @@ def is_known(module: str) -> bool:
     return is_library(module) or package_of(module) in _ENGINES or module.startswith(_BINDINGS)
 
 
-def find_users_code(roots: Iterable[object]) -> object | None:
+def find_users_code(roots: Iterable[object], skipping: Iterable[object] = ()) -> object | None:
     """Return a function or a class of the user's that these objects can reach, or None.
 
     That includes a function that has been patched into one of their classes.
-    Berth's own objects are not looked into.
+    Berth's own objects are not looked into, nor those that it is `skipping`.
     """
     waiting = list(roots)
-    seen = {}  # by id; it keeps them alive, so that no id is used again
+    seen = {id(each): each for each in skipping}  # it keeps them alive, so no id is used again
     while waiting:
         thing = waiting.pop()
         if isinstance(thing, _HOLD_NO_CODE) or id(thing) in seen:
