@@ -91,7 +91,7 @@ def _lay_out(observations: Space, actions: Space, make: Callable[..., Tree]) -> 
 def copy_of(arrays: Tree, rows: int | EllipsisType = ...) -> Tree:
     """Copy `rows` (by default all) of an array, or of each array in nested dicts and tuples."""
     if isinstance(arrays, np.ndarray):
-        return arrays[rows].copy()
+        return arrays.copy() if rows is ... else arrays[rows].copy()
     return tree_map(lambda part: part[rows].copy(), arrays)
 
 

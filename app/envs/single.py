@@ -27,6 +27,7 @@ from .state import wrappers_in
 
 T = TypeVar("T")
 _LARGEST = float(np.finfo(np.float32).max)
+_NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 
 class SingleEnvs:
@@ -71,7 +72,14 @@ class SingleEnvs:
 
     def attach(self, arrays: StepArrays) -> None:
         self._arrays, self._probes = arrays, arrays.finite_probes(self._rows)
-        self._current_env = memoryview(arrays.current_env[self._rows])  # faster than an array
+        # One number is written faster into these than into arrays.
+        self._current_env = memoryview(arrays.current_env[self._rows])
+        self._rewards: Tree = memoryview(arrays.rewards)
+        self._dones = memoryview(arrays.dones)
+        # An observation of this shape and dtype needs no checks. None does, if they have parts.
+        is_flat = type(arrays.observations) is np.ndarray
+        self._shape = arrays.observations.shape[1:] if is_flat else None
+        self._dtype = arrays.observations.dtype if is_flat else None
 
     def reset(self, arguments: Mapping[int, ResetArguments]) -> dict[int, Info]:
         infos = {}
@@ -90,13 +98,10 @@ class SingleEnvs:
         return infos
 
     def step(self, actions: Tree) -> StepInfos:
-        arrays = self._arrays
         current_env = self._current_env
-        observations = arrays.observations
-        rewards = arrays.rewards
-        dones = arrays.dones
-        flat = type(observations) is np.ndarray
-        form = (observations.shape[1:], observations.dtype) if flat else None
+        observations = self._arrays.observations
+        rewards = self._rewards
+        dones = self._dones
         originals = actions.copy()  # an env may change its action in place
         infos: list[Info] = []
         reset_infos = {}
@@ -118,9 +123,9 @@ class SingleEnvs:
                 obs, reward, terminated, truncated, info = stepped
                 # A copy, because an env may hand out the same dict again.
                 info = {**info, "TimeLimit.truncated": bool(truncated and not terminated)}
-                try:
-                    rewards[index] = reward if -_LARGEST <= reward <= _LARGEST else _checked(reward)  # type: ignore[operator]
-                except (TypeError, ValueError):
+                if type(reward) in _NUMBERS and -_LARGEST <= float(reward) <= _LARGEST:
+                    rewards[index] = reward
+                else:
                     rewards[index] = _checked(reward)
                 if terminated or truncated:
                     dones[index] = True
@@ -129,7 +134,11 @@ class SingleEnvs:
                     dones[index] = False
                     if "episode" in info:
                         clean_episode_key(info)
-                if type(obs) is np.ndarray and (obs.shape, obs.dtype) == form:
+                if (
+                    type(obs) is np.ndarray
+                    and obs.shape == self._shape
+                    and obs.dtype is self._dtype
+                ):
                     observations[index] = obs
                 else:
                     write_row(observations, index, obs)

@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -58,13 +57,13 @@ def summarise(episodes: list[Episode], gives_success: bool = False) -> dict[str,
     return metrics | mean_metrics("eval", [episode.metrics for episode in episodes])
 
 
-def mean_metrics(section: str, episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
+def mean_metrics(section: str, episodes: Collection[Mapping[str, float]]) -> dict[str, float]:
     """Average each `env.info_keys` metric over the episodes that have it, under `section/`."""
-    found = defaultdict(list)
-    for name, value in itertools.chain.from_iterable(each.items() for each in episodes):
+    means = {}
+    for name in dict.fromkeys(itertools.chain.from_iterable(episodes)):
         if name.startswith(INFO):
-            found[f"{section}/{name}"].append(value)
-    return {name: fmean(values) for name, values in found.items()}
+            means[f"{section}/{name}"] = fmean(each[name] for each in episodes if name in each)
+    return means
 
 
 def share_episodes(episodes: int, n_envs: int, seed: int) -> list[list[int]]:

@@ -1,7 +1,6 @@
 """A model's `VecEnv` as `Envs`. The model's own attributes hold the latest observations."""
 
 from copy import deepcopy
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,6 @@ STEP_LOCALS = ("new_obs", "rewards", "dones", "infos")  # SB3's names for what a
 
 _IMMUTABLE = {bool, float, int, str, np.bool_, np.float32, np.float64, np.int64}
 _new_step = tuple.__new__  # in a third of the time that the class takes
-_has_episode = methodcaller("__contains__", "episode")
 
 
 def as_step(observations: Tree, rewards: Array, dones: Array, infos: list[Info]) -> Step:
@@ -96,7 +94,7 @@ class HostEnvs:
     def call_passive(self, callback: BaseCallback, step: Step) -> Step | None:
         """Call a callback that reads no locals. Return None if it ends training."""
         # First, since an evaluation may step these very envs, and write over the infos.
-        has_episodes = step.timeouts is not None or any(map(_has_episode, step.info))
+        has_episodes = step.timeouts is not None or _tell_of_episode(step.info)
         if not callback.on_step():
             return None
         if has_episodes:
@@ -142,7 +140,7 @@ class HostEnvs:
         if unscales and policy.squash_output:
             bounded = policy.unscale_action(actions)
         else:
-            bounded = np.minimum(np.maximum(actions, space.low), space.high)
+            bounded = actions.clip(space.low, space.high)
         return bounded
 
 
@@ -158,6 +156,13 @@ def are_plain(observations: Tree, model: Any) -> bool:
     if isinstance(space, spaces.Dict) and isinstance(observations, dict):
         return all(is_plain(observations.get(key), part) for key, part in space.items())
     return is_plain(observations, space)
+
+
+def _tell_of_episode(infos: list[Info]) -> bool:
+    for info in infos:  # noqa: SIM110 (`any` takes four times as long)
+        if "episode" in info:
+            return True
+    return False
 
 
 def _step_quickly(vec_env: Any, actions: Array, copies_infos: bool) -> VecEnvStepReturn:

@@ -48,6 +48,7 @@ from .context import RunContext
 
 log = logging.getLogger(__name__)
 
+_ARRAYS = (np.generic, np.ndarray, torch.Tensor)
 # The x axis, and what W&B keeps for itself.
 _RESERVED = ("", "timesteps", "_step", "_runtime", "_timestamp", "_wandb")
 # SB3 keeps these out of TensorBoard, but people chart against them in W&B.
@@ -215,8 +216,10 @@ def as_text(value: object) -> str:
 
 def as_number(value: Any) -> float | None:
     """Return a logged value as a number, or None if it is not one."""
-    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
+    if isinstance(value, _ARRAYS) and value.ndim == 0:
         value = value.item()
+    if type(value) is float:  # asking the abstract classes takes five times as long
+        return value
     if isinstance(value, numbers.Integral) and abs(int(value)) < 2**63:
         return int(value)
     return float(value) if isinstance(value, numbers.Real) else None
@@ -249,7 +252,9 @@ def as_media(value: Any) -> Media:
 
 def formats_in(exclude: Any) -> list[str]:
     """List the formats in SB3's `exclude`, a tuple that may have the user's list inside it."""
-    groups = (each if isinstance(each, list | set) else [each] for each in exclude or ())
+    if not exclude or exclude == ("",):  # which is how SB3 keeps None
+        return []
+    groups = (each if isinstance(each, list | set) else [each] for each in exclude)
     return [as_text(name) for group in groups for name in group if name]
 
 
