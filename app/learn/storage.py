@@ -1,6 +1,7 @@
 """Experience in named columns, which are NumPy arrays on the host and tensors on a device."""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from operator import itemgetter
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..trees import Tree, tree_map
 from .collect import Row, Step
 
 _TRANSITION = ("observations", "actions", "next_observations", "dones", "rewards", "timeouts")
+_of_only_env = itemgetter((slice(None), 0))  # three times as quick as a `reshape`
 
 
 class Cursor(Protocol):
@@ -83,7 +85,8 @@ class Storage:
 
     def flat(self, names: Sequence[str]) -> list[Tree]:
         """Return these columns with a row for each sample: (steps * envs, ...)."""
-        return [tree_map(merge_steps_and_envs, self.columns[name]) for name in names]
+        merge = _of_only_env if self._cursor.n_envs == 1 else merge_steps_and_envs
+        return [tree_map(merge, self.columns[name]) for name in names]
 
 
 class Rollout(Storage):
@@ -150,10 +153,15 @@ class Replay(Storage):
 
     def sample(self, indices: Tree) -> Row:
         """Return those transitions. Rewards and dones are (batch, 1); a time limit is no done."""
-        sample = dict(zip(_TRANSITION, take(self.flat(_TRANSITION), indices), strict=True))
-        sample["dones"] = (sample["dones"] * (1 - sample.pop("timeouts")))[:, None]
-        sample["rewards"] = sample["rewards"][:, None]
-        return sample
+        taken = take(self.flat(_TRANSITION), indices)
+        observations, actions, next_observations, dones, rewards, timeouts = taken
+        return {
+            "observations": observations,
+            "actions": actions,
+            "next_observations": next_observations,
+            "dones": (dones * (1 - timeouts))[:, None],
+            "rewards": rewards[:, None],
+        }
 
 
 def bootstrapped(
