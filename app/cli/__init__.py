@@ -18,6 +18,7 @@ from ..errors import (
     suggest,
     without_secrets,
 )
+from ..process.importing import keeping_objects
 from ..process.output import start_detached
 from ..process.signals import exit_despite_threads, handling, stop_now
 
@@ -35,7 +36,9 @@ def main() -> int:
 
     def command() -> None:
         name, arguments = _split(sys.argv[1:])
-        importlib.import_module(f".{name}", __name__).main(arguments)
+        with keeping_objects():
+            module = importlib.import_module(f".{name}", __name__)
+        module.main(arguments)
 
     given = [argument for argument in sys.argv[1:] if argument != _DETACH]
     trains = given[:1] == ["resume"] or set(given[:1]).isdisjoint(COMMANDS)

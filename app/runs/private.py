@@ -16,8 +16,9 @@ def write_copy(source: Path, content: bytes, target: Path) -> None:
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content)
         partial.replace(target)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
 
 
 def make_folder_like(source: Path, target: Path) -> None:
@@ -34,22 +35,23 @@ def _group_of_new_files(folder: Path) -> int:
 
 def _mode_for(source: Path, group: int, most: int) -> int:
     """Give the group and the others `most`, if they can read `source` and get to it."""
-    real = source.resolve()
-    readers = _allowed(real, group, stat.S_IROTH)
-    for folder in real.parents:
-        readers &= _entered(folder, group)
+    real = os.path.realpath(source)
+    readers = _allowed(real, group, stat.S_IROTH) & _reached(os.path.dirname(real), group)
     return most & (0o700 | readers)
 
 
 @functools.cache
-def _entered(folder: Path, group: int) -> int:
-    return _allowed(folder, group, stat.S_IXOTH)
+def _reached(folder: str, group: int) -> int:
+    """Return the permission bits of those who may enter a folder and all that are above it."""
+    entered = _allowed(folder, group, stat.S_IXOTH)
+    parent = os.path.dirname(folder)
+    return entered if parent == folder else entered & _reached(parent, group)
 
 
-def _allowed(path: Path, group: int, right: int) -> int:
+def _allowed(path: str, group: int, right: int) -> int:
     """Return the permission bits of those who have a right: 0o070 for `group`, 0o007 for others."""
     try:
-        status = path.stat()
+        status = os.stat(path)
     except OSError:
         return 0
     with contextlib.suppress(OSError, AttributeError):

@@ -38,6 +38,7 @@ from .lazy import Fetched, fetch_for
 from .overrides import adds_nothing, is_overridden
 from .replay_collector import ReplayCollector
 from .startup_check import fall_back_until_right
+from .torch_compiler import compiler_left_unloaded
 from .torch_device import checked_device
 from .transitions import TransitionBatch
 
@@ -91,7 +92,8 @@ class FastAlgorithm(BaseAlgorithm):
         return super().__reduce_ex__(protocol)
 
     def _setup_model(self) -> None:
-        super()._setup_model()  # type: ignore[safe-super]
+        with compiler_left_unloaded():
+            super()._setup_model()  # type: ignore[safe-super]
         enforce(audit(self))
         engine_for(self).pack()
 
@@ -134,7 +136,8 @@ class FastAlgorithm(BaseAlgorithm):
         """Load parameters as SB3 does. `device` is read as the constructor's is."""
         if isinstance(load_path_or_dict, dict):
             sb3s = modules.without_modules(load_path_or_dict)
-            super().set_parameters(sb3s, exact_match, checked_device(device))
+            with compiler_left_unloaded():
+                super().set_parameters(sb3s, exact_match, checked_device(device))
             if exact_match or len(sb3s) < len(load_path_or_dict):
                 modules.restore(self, load_path_or_dict)
         else:
@@ -143,7 +146,8 @@ class FastAlgorithm(BaseAlgorithm):
 
     def get_parameters(self) -> dict[str, dict[str, Any]]:
         """Return what SB3 does, and the state of any extra modules."""
-        return super().get_parameters() | modules.parameters_by_name(self)
+        with compiler_left_unloaded():
+            return super().get_parameters() | modules.parameters_by_name(self)
 
 
 class DeviceChecked(BaseAlgorithm):

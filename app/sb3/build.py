@@ -40,6 +40,7 @@ from .lazy import as_movable
 from .observation_groups import restrict_observations
 from .ppo import PPO
 from .recipe import RecipeEngine
+from .torch_compiler import compiler_left_unloaded
 
 log = logging.getLogger(__name__)
 
@@ -257,7 +258,7 @@ def set_up_torch(process: ProcessPlan, setup: LearnerSetup) -> str:
 
     It raises if torch cannot compute on the GPU, where SB3 would fall to the CPU in silence.
     """
-    _leave_the_compiler_unloaded()
+    compiler_left_unloaded()  # for good, since the process is Berth's own
     torch.set_num_threads(process.threads or setup.threads or 1)
     if "OPENBLAS_NUM_THREADS" not in inherited_environ():
         # NumPy's pool and torch's would stall each other, so torch's alone gets the threads.
@@ -273,10 +274,3 @@ def set_up_torch(process: ProcessPlan, setup: LearnerSetup) -> str:
                 f"this torch fits the driver and the card, or set device.{process.role.value}=cpu."
             ) from None
     return device
-
-
-def _leave_the_compiler_unloaded() -> None:
-    """Making or saving an optimiser would import it, in seconds, only to tell it to keep out."""
-    for name in ("add_param_group", "state_dict", "load_state_dict"):
-        method = getattr(torch.optim.Optimizer, name)
-        setattr(torch.optim.Optimizer, name, getattr(method, "__wrapped__", method))

@@ -40,6 +40,9 @@ _RUNS_OWN = (
 )
 _MADE_BY_TORCH = "_remote_module_non_scriptable.py"  # torch 2.8 puts it on `sys.path`
 _PYTHONS_OWN = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib")}
+_UNDER_PYTHON = tuple(
+    f"{Path(path)}{os.sep}" for path in (*_PYTHONS_OWN, sysconfig.get_path("scripts"))
+)
 
 Files = dict[str, bytes]  # by the number of its root, a slash, and its path under that root
 
@@ -211,8 +214,9 @@ def _is_a_runs(file: Path) -> bool:
 
 def _is_installed(folder: Path) -> bool:
     """Whether it holds Python's own modules, or installed packages."""
-    own = (sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts"))
-    if any(map(folder.is_relative_to, own)) or not set(_INSTALLED).isdisjoint(folder.parts):
+    if f"{folder}{os.sep}".startswith(_UNDER_PYTHON) or not set(_INSTALLED).isdisjoint(
+        folder.parts
+    ):
         return True
     return not os.path.isdir(folder) or any(folder.glob("*.dist-info"))
 

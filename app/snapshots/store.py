@@ -59,7 +59,8 @@ class Snapshot:
 
     def copies_of(self, path: Path) -> list[Path]:
         """List where the copy would have a file or a folder of the user's."""
-        roots = enumerate(self.project.roots)
+        text = str(path)  # which rules most roots out ten times as fast
+        roots = [(n, root) for n, root in enumerate(self.project.roots) if text.startswith(root)]
         places = [f"{n}/{path.relative_to(root)}" for n, root in roots if path.is_relative_to(root)]
         return [folder / place for folder in (self.copy, self.added) for place in places]
 

@@ -19,6 +19,7 @@ from ..envs.own_files import OwnFiles
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
 from ..errors import BerthError, Stopped, describe
+from ..process.importing import keeping_objects
 from ..process.output import detach
 from ..process.parent import set_planned_variables
 from ..process.signals import GracePeriod
@@ -88,11 +89,9 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
 
 def import_and_train(run: RunContext) -> None:
     """Import torch, which had to wait for this process's mask, and train."""
-    gc.disable()  # torch's million objects are here to stay: sweeping them takes a second
-    from .assemble import assemble_trainer
+    with keeping_objects():
+        from .assemble import assemble_trainer
 
-    gc.freeze()
-    gc.enable()
     try:
         with assemble_trainer(run) as trainer:
             trainer.train()
