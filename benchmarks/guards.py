@@ -43,7 +43,9 @@ def measure(workload: Workload, callback: BaseCallback) -> list[float]:
     plan = plan_for(config)
     set_up_torch(plan.learner, plan.expected)
     with start_pool(config, config.vecenv.n_envs) as pool:
-        model: Any = build_model(config, vec_env_over(pool, config), "mlp", "cpu", Backend("tape"))
+        model: Any = build_model(
+            config, vec_env_over(pool, config), "mlp", "cpu", Backend("native")
+        )
         model.set_logger(Logger(None, []))
         model.learn(workload.steps.warm_up, callback)
         engine: Any = engine_of(model)

@@ -82,7 +82,7 @@ policy:
 
 engine:
   name: fast
-  backend: auto # tape (the CPU only), eager, or compile (torch.compile)
+  backend: auto # native (the CPU only), eager, or compile (torch.compile)
   cuda_graphs: false # on a GPU, for networks that are made of stock modules
 
 eval:

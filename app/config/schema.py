@@ -239,7 +239,7 @@ class EngineConfig:
     """The `engine` group: whether the fast engine or stock SB3 trains, and on which back end."""
 
     name: Annotated[str, one_of("fast", "sb3")]
-    backend: Annotated[str, one_of("auto", "tape", "eager", "compile"), Mark.OPERATIONAL]
+    backend: Annotated[str, one_of("auto", "native", "tape", "eager", "compile"), Mark.OPERATIONAL]
     cuda_graphs: Annotated[Flag, Mark.OPERATIONAL]
 
 

@@ -130,8 +130,12 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
     why_not_flat = _why_not_flat(config)
     reason = against_tape(on_gpu, why_not_flat, has_cnn, batch * _widest_layer(config))
     asked = config.engine.backend
-    if asked == "tape" and reason:
-        raise RequestError(f"engine.backend=tape cannot be used: {reason}. Leave it at auto.")
+    if asked in ("native", "tape"):  # two names for one back end
+        if reason:
+            raise RequestError(
+                f"engine.backend={asked} cannot be used: {reason}. Leave it at auto."
+            )
+        asked = "native"
     graphs, note = False, ""
     if config.engine.cuda_graphs and on_gpu:
         graphs = not why_not_flat
@@ -142,8 +146,8 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
         return EngineChoice(True, why, asked, f"as asked{note}", graphs)
     if reason:
         return EngineChoice(True, why, "eager", f"auto: {reason}{note}", graphs)
-    reason = "auto: small networks on the CPU replay a recording"
-    return EngineChoice(True, why, "tape", reason + note)
+    reason = "auto: small networks on the CPU replay a compiled recording"
+    return EngineChoice(True, why, "native", reason + note)
 
 
 def against_tape(on_gpu: bool, why_not_flat: str | None, has_cnn: bool, largest: int) -> str | None:

@@ -229,18 +229,22 @@ class FlatOptimizer:
             gradient *= mask
         if edit:
             edit(lambda parameter: self._gradient_of.get(id(parameter)))
+        if self._adam:
+            self._steps += self._increments
         if max_norm is not None:
             norm = torch.linalg.vector_norm(self._clipped)
             self._clipped *= (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        if self._adam:
-            self._steps += self._increments
         for options, step, runs in self._runs:
             if self._adam and options["fixed"]:
                 _fused_adam(options, step, runs)
             else:
                 for run in runs:
                     (_adam if self._adam else _rmsprop)(options, step, *run)
-        self._jit.on_host(self._count_step)
+        if self._jit.device.type == "cpu" and self._is_time_to_flush():
+            for _, _, runs in self._runs:
+                for _, _, *means, squares in runs:
+                    _avoid_denormals(means, squares)
+        self._jit.on_host(self._count_steps)
         if self.term:
             self.term.step()
 
@@ -327,7 +331,16 @@ class FlatOptimizer:
             for (group, _), indices in alike.items()
         ]
 
-    def _count_step(self) -> None:
+    def _is_time_to_flush(self) -> bool:
+        """In a tape it costs next to nothing, since it joins the step's own loop."""
+        if self._jit.recorder.effects is not None:
+            return True
+        return (
+            bool(self._stepping)
+            and (self._counts[self._stepping[0]] + 1) % _STEPS_BETWEEN_FLUSHES == 0
+        )
+
+    def _count_steps(self, steps: int) -> None:
         if self._state_unshared:
             self._state_unshared = False
             for index in self._stepping:
@@ -336,13 +349,9 @@ class FlatOptimizer:
         counters = self._counters
         counts = self._counts
         for index in self._stepping:
-            counters[index][0] += 1
+            counters[index][0] += steps
             counts[index] = counters[index][0]
         self.stepped_at = next(_STEPS)
-        if self._stepping and counts[self._stepping[0]] % _STEPS_BETWEEN_FLUSHES == 0:
-            for _, _, runs in self._runs if self._jit.device.type == "cpu" else ():
-                for _, _, *means, squares in runs:
-                    _avoid_denormals(means, squares)
 
 
 AnyOptimizer = FlatOptimizer | TorchOptimizer

@@ -1,4 +1,4 @@
-"""Run functions of tensors eagerly, from a tape, compiled or as CUDA graphs."""
+"""Run functions of tensors eagerly, from a tape, through torch.compile or as CUDA graphs."""
 
 import contextlib
 import itertools
@@ -8,16 +8,18 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..errors import BerthError, describe
-from ..trees import Tree
+from ..trees import Array, Tree
 from . import tape
 from .examining import Examiner
 from .guards import Attribute, Guards
 from .hyperparameters import Hyperparameters
 from .recording import Effect, Recorder, Stale, validating
+from .replay import Replay
 from .side_effects import differentiable, holding, tensors_set_by
 from .tape import CheckFailed, NotRecordable
 from .transfer import Call, as_tensor, flatten, make_slots, nest, tensor_copy
@@ -35,13 +37,13 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 class Backend:
     """How tensor functions are run. The default is plain eager torch."""
 
-    name: str = "eager"  # or "tape", "compile"
+    name: str = "eager"  # or "native", "compile"
     cuda_graphs: bool = False
 
     @property
     def records(self) -> bool:
         """Whether a function's Python runs only once, and its operations are then replayed."""
-        return self.name == "tape" or self.cuda_graphs
+        return self.name == "native" or self.cuda_graphs
 
     def __str__(self) -> str:
         return f"{self.name} with CUDA graphs" if self.cuda_graphs else self.name
@@ -94,6 +96,23 @@ class Program:
             return self.jit.successor_of(self)(*self._own(inputs))
         except (CheckFailed, RuntimeError) as error:
             return self.jit.with_validation(partial(self._as_python, inputs), error)
+
+    def on_minibatches(self, columns: Sequence[Tree], order: Tree, size: int) -> Sequence[Array]:
+        """Call it on the columns' rows in that order, `size` at a time, in one native call.
+
+        It returns the results of as many minibatches as it could do so, which may be none. The
+        rest are for ordinary calls, which also record it and answer a check that fails.
+        """
+        flat = flatten(columns)
+        is_plain = all(type(each) is np.ndarray and each.flags.c_contiguous for each in flat)
+        if self.input_attributes or not is_plain:
+            return ()
+        key = self.takes_hyper and self.jit.hyperparameters.key
+        call = self.calls.get((key, *(((size, *each.shape[1:]), each.dtype) for each in flat)))
+        try:
+            return call.on_minibatches(flat, order) if isinstance(call, Replay) else ()
+        except Stale:
+            return ()
 
     def run(self, hyper: object, inputs: Sequence[Tree]) -> Tensor:
         """Call the function itself, on tensors."""
@@ -213,7 +232,7 @@ class Jit:
     def on_host(self, effect: Effect) -> None:
         """Run `effect` with every call of the current function, replays included."""
         if self.recorder.effects is None:
-            effect()
+            effect(1)
         else:
             self.recorder.effects.append(effect)
 
@@ -285,7 +304,7 @@ class Jit:
         Any other error is raised as it is.
         """
         is_checks = isinstance(error, CheckFailed) or _BAD_PROBABILITIES in str(error)
-        if not is_checks and self.backend.name != "tape":
+        if not is_checks and self.backend.name != "native":
             raise error
         self.recorder.latest = None
         tape.state.checks = False

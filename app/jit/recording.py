@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,13 +12,12 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..errors import BerthError
-from ..trees import Tree
 from . import tape
 from .changes import TOO_OFTEN
 from .cuda_graph import GraphFamily, fresh_leaves
 from .examining import Findings, name_of
-from .replay import replayer
-from .rewriting import rewritten
+from .native.executable import Executable
+from .replay import Replay, Runner, TapeRunner
 from .rng import get_rng_state, set_rng_state
 from .side_effects import Attributes, SideEffects, clear
 from .tape import CheckFailed, NotRecordable, Unrepeatable
@@ -27,13 +27,11 @@ from .transfer import Call
 if TYPE_CHECKING:
     from .program import Jit, Program
 
-Effect = Callable[[], None]
+Effect = Callable[[int], None]  # it is told how many calls have been made
 
 # Recording pays only if replays follow, so after the free ones each needs this many replays.
 _FREE_RECORDINGS = 40
 _REPLAYS_PER_RECORDING = 100
-# A recording takes as long as some hundreds of replays, so this is under 1% of the time.
-REPLAYS_BETWEEN_AUDITS = 200_000
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Recorder:
 
     def record(
         self, program: "Program", call: Callable[[], Tensor], inputs: Sequence[Tensor], fill: Call
-    ) -> Call:
+    ) -> Replay:
         """Return a call that has `fill` put its `inputs` in place, and replays what `call` does."""
         self.recordings += program.runs_networks
         affordable = _FREE_RECORDINGS + self.replays // _REPLAYS_PER_RECORDING
@@ -84,36 +82,35 @@ class Recorder:
             clear(places)
             return call().detach(), SideEffects(places)
 
-        replay: Callable[[], Tree]
+        runner: Runner
         with self.rolled_back(effects, found):
-            if self._jit.backend.name == "tape":
-                replay, recording = self._taped(once, found)
+            if self._jit.backend.name == "native":
+                runner, recording = self._taped(once, found, inputs)
             else:
-                replay, recording = self._captured(once)
+                runner, recording = self._captured(once)
+        if found.guards and (change := found.guards.broken_value()):
+            raise NotRecordable(f"{change} by a call of the networks")
 
-        def replay_on(inputs: Sequence[Tree]) -> Tree:
-            fill(inputs)
-            result = replay()
-            self.replays += 1
-            if places:
-                self.latest = recording
-            for effect in effects:
-                effect()
-            return result
-
-        def replay_if_valid(inputs: Sequence[Tree]) -> Tree:
+        def check() -> None:
             if found.guards and (change := found.guards.broken_value()):
                 self._jit.examiner.changes.noticed[name] = change
                 raise Stale
-            return replay_on(inputs)
 
-        if found.guards and (change := found.guards.broken_value()):
-            raise NotRecordable(f"{change} by a call of the networks")
-        return replay_if_valid if found.guards else replay_on
+        def finish(calls: int) -> None:
+            self.replays += calls
+            if places:
+                self.latest = recording
+            for effect in effects:
+                effect(calls)
+
+        return Replay(fill, runner, check if found.guards else None, finish)
 
     def _taped(
-        self, once: Callable[[], tuple[Tensor, SideEffects]], found: Findings
-    ) -> tuple[Callable[[], Tree], Recording]:
+        self,
+        once: Callable[[], tuple[Tensor, SideEffects]],
+        found: Findings,
+        inputs: Sequence[Tensor],
+    ) -> tuple[TapeRunner, Recording]:
         try:
             operations, (result, side_effects) = tape.record(once)
         except Unrepeatable as refusal:  # in a library, so that its remedy is not for the user
@@ -123,25 +120,16 @@ class Recorder:
         outline = [operation.outline() for operation in operations]
         kept = [tensor.detach() for tensor in side_effects.tensors]
         side_effects.tensors.clear()  # they hold autograd's graph
-        run = replayer(rewritten(operations, [result, *kept]))
+        executable = Executable(operations, [result, *kept])
         with contextlib.suppress(CheckFailed):
-            run()  # now, while a replay that fails can still be rolled back
-        array = result.numpy()
+            executable()  # now, while a replay that fails can still be rolled back
+        runner = TapeRunner(executable, inputs, result, partial(self._audit, once, found, outline))
         arrays = [tensor.numpy() for tensor in kept]
-        replays = 0
-
-        def replay() -> Tree:
-            nonlocal replays
-            replays += 1
-            if replays % REPLAYS_BETWEEN_AUDITS == 0:
-                self._audit(once, found, outline)
-            run()
-            return array.copy()
 
         def copy_tensors() -> list[Tensor]:
             return [*map(torch.from_numpy, map(np.ndarray.copy, arrays))]
 
-        return replay, Recording(side_effects, copy_tensors)
+        return runner, Recording(side_effects, copy_tensors)
 
     def _audit(self, once: Callable[[], object], found: Findings, outline: list[str]) -> None:
         """Record the function again. The guards have missed something if it now does otherwise."""
@@ -153,9 +141,7 @@ class Recorder:
                 "That is a fault in Berth. Train again with engine.backend=eager."
             )
 
-    def _captured(
-        self, once: Callable[[], tuple[Tensor, SideEffects]]
-    ) -> tuple[Callable[[], Tree], Recording]:
+    def _captured(self, once: Callable[[], tuple[Tensor, SideEffects]]) -> tuple[Runner, Recording]:
         self._graphs = self._graphs or GraphFamily.take()
         with fresh_leaves(self._jit.networks) as self.leaves:
             run, (result, side_effects) = self._graphs.capture(once)

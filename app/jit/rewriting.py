@@ -1,6 +1,6 @@
-"""Rewrite a tape so that it does less, and in less memory. No result changes."""
+"""Rewrite a tape so that it does less. No result changes."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,20 +8,13 @@ from torch import Tensor
 
 from .tape import Operation, address, map_tensors, tensors_in
 
-_WORTH_SHARING = 2**14  # bytes
-# Operations that may write their result over their first argument.
-_IN_PLACE = (torch.ops.aten.relu.default, torch.ops.aten.threshold_backward.default)
 _READ_ONLY_SHAPES = ("full_like", "new_zeros", "ones_like", "zeros_like")
 _COPY = torch.ops.aten._foreach_copy_.default
 
 
 def rewritten(operations: Sequence[Operation], results: Sequence[Tensor]) -> list[Operation]:
     """Return operations with the same effect on `results`, and on all that outlasts a call."""
-    kept = set(map(address, results))
-    operations = _without_constants(operations)
-    lasting = {address(t) for op in operations for t in op.inputs()} - _made_by(operations).keys()
-    operations = _without_copies(operations, kept)
-    return _sharing_memory(operations, lasting | kept)
+    return _without_copies(_without_constants(operations), set(map(address, results)))
 
 
 def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
@@ -42,7 +35,7 @@ def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
 
 def _without_copies(operations: Sequence[Operation], results: set[int]) -> list[Operation]:
     """Have what is only made to be copied, as a gradient is, made where it was to go."""
-    made_at = _made_by(operations)
+    made_at = made_by(operations)
     kept = list(operations)
     uses = Counter(address(t) for operation in operations for t in operation.inputs())
     homes: dict[int, Tensor] = {}
@@ -66,51 +59,13 @@ def _without_copies(operations: Sequence[Operation], results: set[int]) -> list[
 
     def moved(tensor: Tensor) -> Tensor:
         to = homes.get(address(tensor))
-        return tensor if to is None else _view(tensor, to.untyped_storage(), to.storage_offset())
+        return tensor if to is None else view_on(tensor, to.untyped_storage(), to.storage_offset())
 
-    return [_on(operation, moved) for operation in kept]
-
-
-def _sharing_memory(operations: Sequence[Operation], lasting: set[int]) -> list[Operation]:
-    """Let large intermediate results reuse memory that is done with, unless it is `lasting`."""
-    last_use = {address(t): i for i, op in enumerate(operations) for t in op.tensors()}
-    homes: dict[int, torch.UntypedStorage] = {}  # by the address that a result was recorded at
-    free: defaultdict[int, list[torch.UntypedStorage]] = defaultdict(list)  # by size
-
-    def moved(tensor: Tensor) -> Tensor:
-        home = homes.get(address(tensor))
-        return tensor if home is None else _view(tensor, home)
-
-    shared = []
-    for index, operation in enumerate(operations):
-        inputs = set(map(address, operation.inputs()))
-        ending = sorted(
-            (a for a in inputs & homes.keys() if last_use[a] == index), key=list(homes).index
-        )
-        for made in tensors_in(operation.result):
-            own = address(made)
-            size = made.untyped_storage().nbytes()
-            intermediate = own not in inputs and own not in lasting
-            if not intermediate or size < _WORTH_SHARING or not made.is_floating_point():
-                continue
-            first = operation.args[0] if operation.op in _IN_PLACE else None
-            if first is not None and address(first) in ending and _layout(first) == _layout(made):
-                ending.remove(address(first))
-                homes[own] = homes[address(first)]
-            else:
-                homes[own] = free[size].pop() if free[size] else made.untyped_storage()
-        shared.append(_on(operation, moved))
-        for ended in ending:
-            free[homes[ended].nbytes()].append(homes[ended])
-    return shared
+    return [with_tensors(operation, moved) for operation in kept]
 
 
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
-
-
-def _made_by(operations: Sequence[Operation]) -> dict[int, int]:
-    """The index of the operation that makes each storage, by its address."""
+def made_by(operations: Sequence[Operation]) -> dict[int, int]:
+    """Return the index of the operation that makes each storage, by its address."""
     return {
         address(made): index
         for index, operation in enumerate(operations)
@@ -119,7 +74,8 @@ def _made_by(operations: Sequence[Operation]) -> dict[int, int]:
     }
 
 
-def _view(like: Tensor, storage: torch.UntypedStorage, offset: int | torch.SymInt = 0) -> Tensor:
+def view_on(like: Tensor, storage: torch.UntypedStorage, offset: int | torch.SymInt) -> Tensor:
+    """Return a tensor like this one on another storage, as if its own began at `offset`."""
     start = offset + like.storage_offset()
     view = like.new_empty(0).set_(storage, start, like.shape, like.stride())
     if like.is_conj():
@@ -127,6 +83,7 @@ def _view(like: Tensor, storage: torch.UntypedStorage, offset: int | torch.SymIn
     return torch._neg_view(view) if like.is_neg() else view
 
 
-def _on(operation: Operation, moved: Callable[[Tensor], Tensor]) -> Operation:
+def with_tensors(operation: Operation, moved: Callable[[Tensor], Tensor]) -> Operation:
+    """Return the same operation on other tensors."""
     parts = (operation.args, operation.kwargs, operation.result)
     return Operation(operation.op, *map_tensors(moved, parts))

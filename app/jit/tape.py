@@ -229,7 +229,8 @@ class _Recorder(TorchDispatchMode):
 
     def _draw_one(self, weights: Tensor) -> Tensor:
         """Draw as `torch.multinomial` does: the largest weight, each over an exponential draw."""
-        draws = self._note(_aten.exponential_.default, torch.empty_like(weights))
+        room = self._note(_aten.empty_like.default, weights)
+        draws = self._note(_aten.exponential_.default, room)
         ratios = self._note(_aten.div.Tensor, weights, draws)
         drawn: Tensor = self._note(_aten.argmax.default, ratios, -1, True)
         return drawn

@@ -1,6 +1,7 @@
 """Experience in named columns, which are NumPy arrays on the host and tensors on a device."""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Protocol
 
@@ -55,6 +56,23 @@ class TorchRng:
 
     def integers(self, limit: int, count: int) -> Tree:
         return torch.randint(limit, (count,), device=self._device)
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The minibatches that take some columns' rows in an order, `size` at a time."""
+
+    columns: Sequence[Tree]
+    order: Tree
+    size: int
+
+    def __iter__(self) -> Iterator[list[Tree]]:
+        for start in range(0, len(self.order), self.size):
+            yield take(self.columns, self.order[start : start + self.size])
+
+    def after(self, minibatches: int) -> "Epoch":
+        """Return what is left after so many."""
+        return Epoch(self.columns, self.order[minibatches * self.size :], self.size)
 
 
 class Storage:
@@ -112,19 +130,14 @@ class Rollout(Storage):
             rows[step] = later
         self.columns["returns"] = advantages + values
 
-    def minibatches(
-        self, names: Sequence[str], size: int | None, *more: Tree
-    ) -> Iterator[list[Tree]]:
-        """Yield one epoch of shuffled minibatches. Each has these columns, as (batch, ...).
+    def minibatches(self, names: Sequence[str], size: int | None, *more: Tree) -> Epoch:
+        """Return one epoch of shuffled minibatches. Each has these columns, as (batch, ...).
 
         After them come its rows of any `more`, which are flat already.
         """
         assert self._cursor.full, "The rollout buffer is not full."
         order = self._rng.permutation(self._cursor.buffer_size * self._cursor.n_envs)
-        columns = [*self.flat(names), *more]
-        size = size or len(order)
-        for start in range(0, len(order), size):
-            yield take(columns, order[start : start + size])
+        return Epoch([*self.flat(names), *more], order, size or len(order))
 
 
 class Replay(Storage):

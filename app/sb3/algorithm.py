@@ -101,7 +101,7 @@ class FastAlgorithm(BaseAlgorithm):
         callback = transitions.around(self, super()._init_callback(callback, progress_bar))
         modules.attach(self)
         if not (engine := engine_for(self)).started:
-            engine.start(Backend("eager" if why_not_on_tape(engine) else "tape"))
+            engine.start(Backend("eager" if why_not_on_tape(engine) else "native"))
             fall_back_until_right(engine)
         engine.expect(callback)
         return callback

@@ -141,7 +141,7 @@ class MovableRollouts(MovableBuffer, sb3.RolloutBuffer):
 
     def samples_on_device(self, batch_size: int | None) -> Iterator[Any]:
         """Yield what `get` does, from the columns on the device."""
-        return map(as_rollout_samples, rollout_of(self).minibatches(COLUMNS, batch_size))
+        yield from map(as_rollout_samples, rollout_of(self).minibatches(COLUMNS, batch_size))
 
 
 class _MovableReplay(MovableBuffer, sb3.ReplayBuffer):

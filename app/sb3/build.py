@@ -19,6 +19,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
+from threadpoolctl import ThreadpoolController
 
 from ..config.algorithms import Adaptive, Algo, Custom, Linear, Named, Noise, Recipe, WithRecipe
 from ..config.dotted import construct, locate
@@ -28,7 +29,6 @@ from ..devices.device_plan import ProcessPlan
 from ..devices.learner_setup import LearnerSetup
 from ..errors import RequestError
 from ..jit.program import Backend
-from ..jit.replay import blas_pools
 from ..process.parent import inherited_environ
 from ..state.users_code import home_of, is_known
 from .algorithm import FastAlgorithm, engine_of
@@ -262,8 +262,7 @@ def set_up_torch(process: ProcessPlan, setup: LearnerSetup) -> str:
     torch.set_num_threads(process.threads or setup.threads or 1)
     if "OPENBLAS_NUM_THREADS" not in inherited_environ():
         # NumPy's pool and torch's would stall each other, so torch's alone gets the threads.
-        for pool in blas_pools():
-            pool.set_num_threads(1)
+        ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)
     device = "cuda:0" if process.on_gpu(setup) else "cpu"  # its mask shows it one GPU
     if device != "cpu":
         try:

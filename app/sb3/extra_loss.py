@@ -98,16 +98,16 @@ class ExtraLoss:
         if optimizer := optimizer_of(self._model):
             optimizer.step()
         self.add_to_sum()
-        self.count_one()
+        self.count_terms(1)
 
     def add_to_sum(self) -> None:
         """Take the latest term as applied."""
         self.values[1].copy_(self.values[0])
         self.values[2].add_(self.values[0])
 
-    def count_one(self) -> None:
-        """Count it."""
-        self.count += 1
+    def count_terms(self, terms: int) -> None:
+        """Count so many that have been added."""
+        self.count += terms
 
     def _check_trained(self, leaf: Tensor) -> None:
         """A leaf that is no parameter, as for a penalty on a gradient, needs no optimiser."""

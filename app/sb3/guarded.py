@@ -269,7 +269,7 @@ class GuardedEngine:
         if self.is_flat and (cause := self._why_not_flat()):
             self.is_flat = False
             if self.backend.records:
-                name = "eager" if self.backend.name == "tape" else self.backend.name
+                name = "eager" if self.backend.name == "native" else self.backend.name
                 self.fall_back(Backend(name), cause)
         if self._has_unproven_code():
             self.is_flat = False

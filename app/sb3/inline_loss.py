@@ -48,7 +48,7 @@ class InlineTerm:
         if self.optimizer:
             self.optimizer.step()
         self.extra.add_to_sum()
-        self.jit.on_host(self.extra.count_one)
+        self.jit.on_host(self.extra.count_terms)
 
 
 def training_optimizer(model: object) -> Optimizer | None:

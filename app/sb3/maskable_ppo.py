@@ -29,7 +29,7 @@ _BUFFERS = (buffers.MaskableRolloutBuffer, buffers.MaskableDictRolloutBuffer)
 
 class _MovableMasks(MovableRollouts):
     def samples_on_device(self, batch_size: int | None) -> Iterator[Any]:
-        return map(_as_samples, rollout_of(self).minibatches((*COLUMNS, MASKS), batch_size))
+        yield from map(_as_samples, rollout_of(self).minibatches((*COLUMNS, MASKS), batch_size))
 
 
 class MaskableRolloutBuffer(_MovableMasks, buffers.MaskableRolloutBuffer):  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """What the engines of PPO and A2C share: the programs that act, and the minibatches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, SupportsFloat
 
@@ -118,13 +118,15 @@ class OnPolicyEngine(Engine):
     def _gives_next_observations(self) -> bool:
         return self.stores_in(self.model.rollout_buffer) or self.next_observations is None
 
-    def _minibatches(self, size: int | None) -> Iterator[Sequence[Tree]]:
+    def _minibatches(self, size: int | None) -> Iterable[Sequence[Tree]]:
         buffer = self.model.rollout_buffer
         self._samples = None
         if self.stores_in(buffer):
             more = [self.next_observations.rows] if self.next_observations else []
-            yield from rollout_of(buffer).minibatches(self._columns, size, *more)
-            return
+            return rollout_of(buffer).minibatches(self._columns, size, *more)
+        return self._minibatches_of(buffer, size)
+
+    def _minibatches_of(self, buffer: RolloutBuffer, size: int | None) -> Iterator[Sequence[Tree]]:
         for samples in buffer.get(size):
             if self.reach.anywhere and not self.support.has_stock_buffer:
                 self._after_users_code()

@@ -8,6 +8,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from ..jit.transfer import rows_to_host, to_host
 from ..learn import ppo
+from ..learn.storage import Epoch
 from ..trees import Tree
 from .algorithm import DeviceChecked, FastOnPolicy
 from .extra_loss import LossMethod
@@ -49,7 +50,7 @@ class PPOEngine(OnPolicyEngine):
         last_epoch = 0
         for epoch in range(self.model.n_epochs):
             last_epoch = len(metrics)
-            goes_on = all(self._learn_unless_far(batch, metrics) for batch in self._epoch(epoch))
+            goes_on = self._learn_from_epoch(self._epoch(epoch), metrics)
             self.model._n_updates += 1
             if not goes_on:
                 if self.model.verbose >= 1:
@@ -68,6 +69,15 @@ class PPOEngine(OnPolicyEngine):
 
     def _epoch(self, number: int) -> Iterable[Sequence[Tree]]:
         return self._minibatches(self.model.batch_size)
+
+    def _learn_from_epoch(self, epoch: Iterable[Sequence[Tree]], metrics: list[Tree]) -> bool:
+        """Return False if the KL has stopped it. Where no step needs Python, it is one call."""
+        reads_kl = self.model.target_kl is not None or self._reads_each_kl
+        if isinstance(epoch, Epoch) and not (reads_kl or self._calls_extras):
+            done = self._minimise.on_minibatches(epoch.columns, epoch.order, epoch.size)
+            metrics += done
+            epoch = epoch.after(len(done))
+        return all(self._learn_unless_far(batch, metrics) for batch in epoch)
 
     def _learn_unless_far(self, batch: Sequence[Tree], metrics: list[Tree]) -> bool:
         """Take one gradient step, unless the KL has passed `target_kl`."""

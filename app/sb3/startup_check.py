@@ -3,10 +3,12 @@
 import copy
 import gc
 import inspect
+import platform
 import warnings
 from typing import Any
 
 import gymnasium as gym
+import llvmlite
 import numpy as np
 import stable_baselines3
 import torch
@@ -26,7 +28,7 @@ from ..trees import Array, Tree
 from .engine import Engine
 
 # The versions on which the test suite holds the CPU's back ends to SB3.
-TESTED = {torch: "2.13.", stable_baselines3: "2.9."}
+TESTED = {llvmlite: "0.50.", torch: "2.13.", stable_baselines3: "2.9."}
 
 _STEPS = 8
 _MOST_ENVS = 16
@@ -64,12 +66,13 @@ _SHORT = {
 
 
 def needs_check(backend: Backend, device: str) -> bool:
-    """Return whether the back end depends on a driver, a compiler or an untested library version.
+    """Return whether the back end depends on a driver, or an untested compiler, library or CPU.
 
     The test suite vouches for the other cases.
     """
     tested = all(library.__version__.startswith(version) for library, version in TESTED.items())
-    return device != "cpu" or backend.name == "compile" or not tested
+    is_known_cpu = platform.machine() == "x86_64"
+    return device != "cpu" or backend.name == "compile" or not (tested and is_known_cpu)
 
 
 def fall_back_until_right(engine: Engine) -> None:

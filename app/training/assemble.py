@@ -160,8 +160,8 @@ def _set_up_learner(config: Config, run: RunContext, policy: str) -> tuple[Learn
 def _within_tapes_size(setup: LearnerSetup, model: BaseAlgorithm, config: Config) -> LearnerSetup:
     """Only the model can tell how large its observations and the user's layers are."""
     engine = engine_of(model)
-    is_chosen = setup.engine.backend == "tape" and config.engine.backend == "auto"
-    if not (is_chosen and engine and engine.backend == Backend("tape")):
+    is_chosen = setup.engine.backend == "native" and config.engine.backend == "auto"
+    if not (is_chosen and engine and engine.backend == Backend("native")):
         return setup
     reason = why_not_on_tape(engine)
     if reason is None:

@@ -20,7 +20,7 @@ from tests.algorithms.parity import assert_alike, built, settings_for, train, tr
 from tests.api.test_algorithms import OFF_POLICY, learned
 from tests.engine.changes import compare
 
-TAPE = Backend("tape")
+TAPE = Backend("native")
 USUAL_BACKENDS = {"TQC": TAPE, "QRDQN": TAPE, "CrossQ": Backend()}
 slow = pytest.mark.slow
 
@@ -194,7 +194,7 @@ def test_a_patch_of_sb3_contribs_loss_is_used(case, monkeypatch):
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-@pytest.mark.parametrize("asked", ["auto", "tape", "compile"])
+@pytest.mark.parametrize("asked", ["auto", "native", "tape", "compile"])
 def test_the_plan_says_that_crossq_is_never_recorded(asked, on_gpu):
     settings = settings_for(f"crossq box engine.backend={asked} engine.cuda_graphs=true")
     engine = choose_engine(settings, "mlp", on_gpu)

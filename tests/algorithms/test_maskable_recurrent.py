@@ -27,7 +27,7 @@ from tests.algorithms.test_recurrent import assert_remembers_alike
 from tests.making import config, played, saved_run
 from tests.manual import commands
 
-TAPE = Backend("tape")
+TAPE = Backend("native")
 KINDS = ["discrete", "multi_discrete", "multi_binary"]
 SMALL = {"n_steps": 16, "n_epochs": 2, "device": "cpu", "policy_kwargs": {"lstm_hidden_size": 8}}
 

@@ -40,7 +40,7 @@ def test_it_matches_sb3(case):
     for name in {engine.backend, "eager"}:
         fast = trained(case, Backend(name), watched=name == "eager")
         assert_alike(fast, stock)
-        is_flat = name == "tape" or "my_nets" not in case
+        is_flat = name == "native" or "my_nets" not in case
         assert (fast.fast_engine.changes, fast.fast_engine.is_flat) == ([], is_flat)
 
 
@@ -49,7 +49,7 @@ def test_it_matches_sb3(case):
 @pytest.mark.slow
 def test_every_activation_that_is_recorded_matches_sb3(case, activation):
     case += f" policy.activation_fn={activation}"
-    fast = trained(case, Backend("tape"))
+    fast = trained(case, Backend("native"))
     assert_alike(fast, trained(case, None))
     assert fast.fast_engine.changes == []
 
@@ -58,7 +58,7 @@ def test_every_activation_that_is_recorded_matches_sb3(case, activation):
 def test_many_batches_gathered_at_once_are_sb3s(n_envs, monkeypatch):
     monkeypatch.setattr("berth.sb3.off_policy._GATHERED", 1000)  # so that there are several lots
     case = f"dqn discrete algo.gradient_steps=25 algo.learning_rate=1e-4 vecenv.n_envs={n_envs}"
-    assert_alike(trained(case, Backend("tape")), trained(case, None))
+    assert_alike(trained(case, Backend("native")), trained(case, None))
 
 
 def test_a_dead_units_moments_never_stay_denormal():
@@ -86,7 +86,7 @@ def test_compiled_updates_match_sb3(case):
 @pytest.mark.parametrize("case", ["ppo box", "a2c box", "dqn discrete", "sac box", "td3 box"])
 def test_stock_sb3_carries_on_from_a_saved_model_as_it_would_from_its_own(case):
     models = []
-    for backend in (Backend("tape"), None):
+    for backend in (Backend("native"), None):
         model, archive = trained(case, backend), io.BytesIO()
         model.save(archive)
         algorithm = getattr(sb3, case.split()[0].upper())
@@ -121,9 +121,9 @@ def test_the_start_up_check_catches_a_wrong_one(monkeypatch, case, owner, name, 
 
 def test_the_tape_is_checked_on_a_version_that_the_tests_have_not_seen(monkeypatch):
     monkeypatch.setattr(torch, "__version__", f"{TESTED[torch]}0+cpu")
-    assert not needs_check(Backend("tape"), "cpu")
+    assert not needs_check(Backend("native"), "cpu")
     monkeypatch.setattr(torch, "__version__", "2.130.0")
-    assert needs_check(Backend("tape"), "cpu")
+    assert needs_check(Backend("native"), "cpu")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_the_tape_is_checked_on_a_version_that_the_tests_have_not_seen(monkeypat
 def test_the_plan_foresees_what_cannot_be_recorded(case, why):
     engine = choose_engine(settings_for(case), "mlp", False)
     assert (engine.backend, why in engine.backend_why) == ("eager", True)
-    fast = trained(case, Backend("tape"))
+    fast = trained(case, Backend("native"))
     assert fast.fast_engine.backend == Backend()
     assert_alike(fast, trained(case, None))
 

@@ -28,7 +28,7 @@ from tests.algorithms.parity import (
     trained,
 )
 
-TAPE = Backend("tape")
+TAPE = Backend("native")
 NO_CRITIC = "policy.enable_critic_lstm=false"
 WIDE = f"policy.lstm_hidden_size={memory._WIDE}"
 CASES = [

@@ -4,8 +4,6 @@ import copy
 import inspect
 import io
 import logging
-import subprocess
-import sys
 import zipfile
 
 import gymnasium as gym
@@ -17,10 +15,8 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
-from threadpoolctl import ThreadpoolController
 
 import berth
-from berth.jit import lowering
 from berth.jit.program import Backend
 from tests.algorithms.parity import assert_alike
 
@@ -64,7 +60,7 @@ def test_a_script_gets_what_sb3_would_give_it(name, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "berth"):
         ours, theirs = script(getattr(berth, name)), script(getattr(sb3, name))
     assert_alike(ours, theirs)
-    assert (ours.fast_engine.backend, caplog.messages) == (Backend("tape"), [])
+    assert (ours.fast_engine.backend, caplog.messages) == (Backend("native"), [])
     assert ours.fast_engine.jit.recorder.replays > 10
     assert len(list(tmp_path.glob(f"*/{name}_[12]"))) == 4
 
@@ -95,26 +91,6 @@ class Hiding(FlattenExtractor):
     def __init__(self, space):
         super().__init__(space)
         self.layers = [torch.nn.Linear(2, 2)]
-
-
-def test_numpys_threads_rest_during_an_update_and_are_the_scripts_again_after_it(monkeypatch):
-    code = "import numpy, threadpoolctl as t; print(t.threadpool_info()[0]['filepath'])"
-    numpys = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
-    pools = ThreadpoolController().select(filepath=numpys)
-    product, in_products, in_callbacks = lowering._product, set(), set()
-
-    def threads():
-        return {pool.get_num_threads() for pool in pools.lib_controllers}
-
-    def watched(out, a, b):
-        watcher = [lambda: in_products.update(threads())] if a.shape == (256, 64) else []
-        return [*watcher, *product(out, a, b)]
-
-    monkeypatch.setattr(lowering, "_product", watched)
-    with pools.limit(limits=2):
-        model = berth.PPO("MlpPolicy", "CartPole-v1", n_steps=256, batch_size=256, n_epochs=1)
-        model.learn(512, lambda *_: in_callbacks.update(threads()) or True)
-        assert (in_products, in_callbacks, threads()) == ({1}, {2}, {2})
 
 
 def test_a_dummy_vec_env_is_stepped_as_it_would_step_itself():
@@ -225,14 +201,14 @@ def penalised(name, backend, **more):
 @pytest.mark.parametrize(
     ("name", "more", "runs_on"),
     [
-        *((name, {}, "tape") for name in ("PPO", "A2C", "DQN")),
-        ("PPO", {"target_kl": 1e-4, "learning_rate": 3e-3}, "tape"),
+        *((name, {}, "native") for name in ("PPO", "A2C", "DQN")),
+        ("PPO", {"target_kl": 1e-4, "learning_rate": 3e-3}, "native"),
         ("PPO", {"policy_kwargs": {"optimizer_class": torch.optim.SGD}}, "eager"),
         *((name, {}, "eager") for name in ("SAC", "TD3", "DDPG")),
     ],
 )
 def test_extra_losses_count_alike_on_the_engine_and_in_sb3s_own_train(name, more, runs_on):
-    fast, slow = penalised(name, Backend("tape"), **more), penalised(name, None, **more)
+    fast, slow = penalised(name, Backend("native"), **more), penalised(name, None, **more)
     assert fast.fast_engine.backend == Backend(runs_on)
     assert fast.calls == slow.calls > 3
     assert_alike(fast, slow)

@@ -7,7 +7,7 @@ def choices(berth):
 
 def test_both_engines_log_the_same_metrics(berth):
     berth.train()
-    assert (choices(berth)["engine"], choices(berth)["backend"]) == ("fast", "tape")
+    assert (choices(berth)["engine"], choices(berth)["backend"]) == ("fast", "native")
     fast, berth.out = metrics(berth.out), berth.cwd / "stock"
     berth.train("engine=sb3")
     assert choices(berth)["engine"] == "sb3"
@@ -54,7 +54,7 @@ def test_when_torch_cannot_use_the_card_auto_trains_as_it_would_on_the_cpu(berth
     task = ("algo=sac", "env=Pendulum-v1", "total_timesteps=110", "eval.every=0")
     assert "no kernel image" in berth(*task, "hydra.run.dir=run").stderr
     [learner] = berth.read("plan.json")["processes"]
-    assert (learner["planned"]["device"], choices(berth)["backend"]) == ("cpu", "tape")
+    assert (learner["planned"]["device"], choices(berth)["backend"]) == ("cpu", "native")
     assert learner["observed"]["threads"] == learner["planned"]["threads"] == 1
 
 

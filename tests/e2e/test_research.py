@@ -31,7 +31,7 @@ def test_it_keeps_the_engine_and_resumes_to_the_same_bits(berth, overrides):
     berth.train(*EVERY_UPDATE, *overrides.split())
     plan = berth.read("plan.json")
     outcomes = [change["outcome"] for change in plan["engine_changes"]]
-    assert plan["choices"]["backend"]["value"] == "tape"
+    assert plan["choices"]["backend"]["value"] == "native"
     assert outcomes == ["python"] * ("Shrinking" in overrides)
     scores = berth.cwd / "scores/evaluations.npz"
     evaluated = scores.exists() and np.load(scores)["results"].tolist()

@@ -83,7 +83,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(berth):
         ("env=Pendulum-v1 checkpoint.replay_steps=5", "", "longer than checkpoint.replay_steps"),
         ("env=Swimmer-v5 checkpoint.replay=false", "", "checkpoint.replay is false"),
         ("", "device.threads=2", "device.threads was 1, and is now 2"),
-        ("", "engine.backend=eager", "the engine was tape, and is now eager"),
+        ("", "engine.backend=eager", "the engine was native, and is now eager"),
     ],
 )
 def test_a_resume_that_is_not_exact_says_so(berth, overrides, resume, why):

@@ -15,7 +15,7 @@ from berth.jit.program import Backend
 from tests.algorithms.parity import assert_alike, built, close, train, trained
 from tests.engine.changes import ANY, CHANGES, Meddler, compare, random_trial
 
-TAPE = Backend("tape")
+TAPE = Backend("native")
 FAMILIES = ["ppo box", "a2c discrete", "dqn discrete", "sac box", "td3 box"]
 # PPO and A2C share their engine's code, as do SAC and TD3, so changes take them in turn.
 ALIKE = (["ppo box", "dqn discrete", "td3 box"], ["a2c discrete", "dqn discrete", "sac box"])

@@ -24,7 +24,7 @@ from tests.algorithms.parity import as_if_of, assert_alike, train
 from tests.engine import own_layers
 from tests.engine.own_layers import IMPURE, PURE, Layer, Stack
 
-TAPE = Backend("tape")
+TAPE = Backend("native")
 OFF_POLICY = {"learning_starts": 16, "batch_size": 8, "train_freq": 4, "buffer_size": 64}
 SMALL = {
     "PPO": ("CartPole-v1", {"n_steps": 8, "batch_size": 8, "n_epochs": 2}),

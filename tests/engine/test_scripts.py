@@ -24,7 +24,7 @@ from torch.nn import functional
 
 import berth
 from berth.errors import BerthError
-from berth.jit import program, recording
+from berth.jit import program
 from tests.pairs import by_pairs
 
 ON_POLICY = ("PPO", "A2C")
@@ -211,7 +211,7 @@ def test_a_policy_may_override_any_method(algo, name):
 
     is_in_networks = name not in ("obs_to_tensor", "set_training_mode")
     backend = assert_ends_alike(script)[0].fast_engine.backend
-    assert backend.name == ("eager" if is_in_networks else "tape")
+    assert backend.name == ("eager" if is_in_networks else "native")
 
 
 @pytest.mark.parametrize("algo", ALL)
@@ -227,7 +227,7 @@ def test_torchs_own_layers_are_recorded(algo, layer):
         env = "MountainCarContinuous-v0" if algo == "SAC" else None
         return made(library, algo, env, policy_kwargs={"activation_fn": layer}).learn(64)
 
-    assert assert_ends_alike(script).fast_engine.backend.name == "tape"
+    assert assert_ends_alike(script).fast_engine.backend.name == "native"
 
 
 @pytest.mark.parametrize("algo", ["PPO", "DQN", "SAC", "TD3"])
@@ -238,7 +238,7 @@ def test_batch_norm_is_recorded_and_counts_each_batch_once(algo):
         settings = {"activation_fn": layer, "optimizer_kwargs": {"eps": 1e-2}}
         return made(library, algo, policy_kwargs=settings).learn(64)
 
-    assert assert_ends_alike(script).fast_engine.backend.name == "tape"
+    assert assert_ends_alike(script).fast_engine.backend.name == "native"
 
 
 @pytest.mark.parametrize(
@@ -374,7 +374,7 @@ def test_an_extra_loss_may_change_the_model(algo, change):
 
     def script(library):
         model = made(berth, algo, kind=type("Mine", (getattr(berth, algo),), locals_))
-        model.fast_engine.start(program.Backend("tape") if library is berth else None)
+        model.fast_engine.start(program.Backend("native") if library is berth else None)
         return model.learn(48)
 
     locals_ = {"extra_loss": extra_loss}
@@ -424,7 +424,7 @@ def test_code_of_the_users_sees_what_sb3_shows_wherever_it_hangs(algo, place):
         assert seen
         return model, seen, all_that_shows(model)
 
-    assert assert_ends_alike(script)[0].fast_engine.backend.name == "tape"
+    assert assert_ends_alike(script)[0].fast_engine.backend.name == "native"
 
 
 @pytest.mark.parametrize(
@@ -529,14 +529,14 @@ def test_an_extra_loss_may_penalise_a_gradient_of_the_latest_distribution():
 
     def script(library):
         model = made(berth, "PPO", kind=Penalised)
-        model.fast_engine.start(program.Backend("tape") if library is berth else None)
+        model.fast_engine.start(program.Backend("native") if library is berth else None)
         return model.learn(64)
 
-    assert assert_ends_alike(script).fast_engine.backend.name == "tape"
+    assert assert_ends_alike(script).fast_engine.backend.name == "native"
 
 
 def test_a_change_that_the_guards_miss_stops_training(monkeypatch):
-    monkeypatch.setattr(recording, "REPLAYS_BETWEEN_AUDITS", 10)
+    monkeypatch.setattr("berth.jit.replay.REPLAYS_BETWEEN_AUDITS", 10)
     model = made(berth, "A2C").learn(32)
     monkeypatch.setattr("berth.jit.guards.Guards.broken", lambda *_, **__: None)
     model.policy.mlp_extractor.policy_net[1] = nn.ReLU()
@@ -603,7 +603,7 @@ def test_maskable_ppo_is_sb3_contribs(more, use_masking):
         model = made(library, "PPO", env, kind, ent_coef=0.1, **more)
         return model.learn(64, use_masking=use_masking), model.rollout_buffer.action_masks
 
-    assert assert_ends_alike(script)[0].fast_engine.backend.name == "tape"
+    assert assert_ends_alike(script)[0].fast_engine.backend.name == "native"
 
 
 @pytest.mark.filterwarnings("ignore:std")

@@ -6,8 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth.jit.replay import replayer
-from berth.jit.rewriting import rewritten
+from berth.jit.native.executable import Executable
 from berth.jit.tape import CheckFailed, NotRecordable, record
 
 # Each takes a matrix, weights and biases, and keeps the matrix's shape.
@@ -39,7 +38,7 @@ LAYERS = {
 
 def replay_of(function):
     operations, result = record(function)
-    return replayer(rewritten(operations, [result])), result
+    return Executable(operations, [result]), result
 
 
 @settings(max_examples=150)

@@ -110,7 +110,7 @@ def train(settings):
     with start_pool(settings, 2) as pool, start_pool(settings, 2, training=False) as eval_pool:
         envs = wrap(vec_env_over(pool, settings), settings)
         policy = choose_policy(settings, envs.observation_space)
-        backend = Backend("tape") if settings.algo.name in ("ppo", "dqn", "sac") else None
+        backend = Backend("native") if settings.algo.name in ("ppo", "dqn", "sac") else None
         model = build_model(settings, envs, policy, "cpu", backend).learn(8)
         interface = Interface.asked_by(settings).with_spaces(
             model.observation_space, model.action_space

@@ -139,10 +139,10 @@ def test_a_models_graphs_outlive_other_models():
     assert train(survivor).fast_engine.backend == GRAPHS
 
 
-@pytest.mark.parametrize("backend", [EAGER, GRAPHS, Backend("tape")], ids=str)
+@pytest.mark.parametrize("backend", [EAGER, GRAPHS, Backend("native")], ids=str)
 @pytest.mark.parametrize("case", ["ppo box", "sac box", "dqn discrete"])
 def test_a_script_may_set_torchs_default_device(case, backend):
-    device = "cpu" if backend.name == "tape" else CARD
+    device = "cpu" if backend.name == "native" else CARD
     stock = trained(case, None, device)
     fast = built(case, backend, device)
     torch.set_default_device(CARD)

@@ -116,7 +116,7 @@ def test_one_lstm_cannot_keep_observations_apart():
 def test_the_recipe_gives_what_sb3_contribs_sampling_and_loop_do(more, monkeypatch):
     monkeypatch.setattr(np.random, "randint", lambda *_: 0)  # where sb3-contrib's epochs begin
     case = f"ppo box64 {WHOLE} {more or LSTM}"
-    fast = trained(case, Backend("tape"))
+    fast = trained(case, Backend("native"))
     assert_remembers_alike(fast, trained(case, None))
     assert fast.fast_engine.changes == []
     assert fast.policy.optimizer.param_groups[0]["lr"] != 1e-3

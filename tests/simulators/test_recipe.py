@@ -21,7 +21,7 @@ WHOLE = (
 )
 
 
-@pytest.mark.parametrize("backend", ["tape", "eager"])
+@pytest.mark.parametrize("backend", ["native", "eager"])
 @pytest.mark.parametrize(
     "case",
     [

@@ -119,7 +119,7 @@ def test_a_callback_finds_the_model_and_the_normaliser_up_to_date(algo, rollouts
     assert_same_state(ours, theirs)
 
 
-@pytest.mark.parametrize("backend", ["tape", "eager"])
+@pytest.mark.parametrize("backend", ["native", "eager"])
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "sac", "td3"])
 def test_it_learns_there_and_after_falling_back(algo, backend):
     learner = Learner(f"{algo} ManiSkill env.normalize=true", Backend(backend))

@@ -53,7 +53,7 @@ def policy_with(rnns):
 
 
 @pytest.mark.parametrize("rnns", [{}, {"actor": "gru", "critic": "lstm"}, {"actor": "lstm"}])
-@pytest.mark.parametrize("backend", ["tape", "eager"])
+@pytest.mark.parametrize("backend", ["native", "eager"])
 @torch.no_grad()
 def test_two_updates_agree(backend, rnns):
     sizes = f"vecenv.n_envs={ENVS} algo.n_steps={STEPS} algo.n_epochs=5 algo.batch_size=256"
