@@ -78,7 +78,7 @@ class Program:
         flat = flatten(inputs) if inputs and isinstance(inputs[0], dict) else inputs
         key = self.takes_hyper and self.jit.hyperparameters.key
         if len(flat) == 1:  # as at every step, where this is a microsecond quicker
-            signature: tuple[object, ...] = (key, flat[0].shape, flat[0].dtype)
+            signature: tuple[object, ...] = (key, (flat[0].shape, flat[0].dtype))
         else:
             signature = (key, *map(_shape_and_dtype, flat))
         call = self.calls.get(signature)

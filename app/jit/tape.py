@@ -220,6 +220,8 @@ class _Recorder(TorchDispatchMode):
             raise Unrepeatable(READS_A_VALUE)
         if any(each.is_nested or each.layout != torch.strided for each in made):
             raise Unrepeatable("makes a nested or a sparse tensor. Keep to plain ones")
+        if any(each._is_zerotensor() for each in made):
+            raise Unrepeatable("makes zeros that have no memory, as sgn's gradient does. Use sign")
         # A view shares its source's memory, so a replay has nothing to do for it.
         sources = set(map(address, tensors_in(args)))
         if op._schema.is_mutable or result is None or not sources.issuperset(map(address, made)):

@@ -6,8 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from berth.jit.guards import Guards
 from berth.jit.native.executable import Executable
-from berth.jit.tape import CheckFailed, NotRecordable, record
+from berth.jit.program import Backend, Jit
+from berth.jit.tape import CheckFailed, NotRecordable, check_not_nan, record
 
 # Each takes a matrix, weights and biases, and keeps the matrix's shape.
 LAYERS = {
@@ -136,8 +138,36 @@ def test_an_index_beyond_its_row_fails(rows, beyond):
         (lambda x: x * int(x.argmax()), "value into Python"),
         (lambda x: x[x > 0], "depends on values"),
         (lambda x: x.nonzero(), "depends on values"),
+        (lambda x: x.requires_grad_().sgn().sum().backward(), "Use sign"),
     ],
 )
 def test_what_depends_on_values_is_not_recorded(function, message):
     with pytest.raises(NotRecordable, match=message):
         record(lambda: function(torch.ones(3)))
+
+
+def test_an_epoch_in_one_call_gives_the_bits_of_its_minibatches_and_stops_at_a_check():
+    def train(rows, in_one_call):
+        total = torch.zeros(3)
+
+        def step(batch):
+            check_not_nan(batch)
+            return total.mul_(0.9).add_(batch.tanh().sum(0)) * 2
+
+        jit = Jit(torch.device("cpu"), on_failure=pytest.fail, rebuild=pytest.fail)
+        jit.backend = Backend("native")
+        jit.state.append(total)
+        program = jit.program(step, Guards())
+        program(rows[:4])
+        order = np.arange(len(rows))[::-1]
+        if in_one_call:
+            return program.on_minibatches([rows], order, 4), total
+        return [program(rows[order[at : at + 4]]) for at in (0, 4, 8)], total
+
+    rows = np.random.default_rng(0).normal(size=(14, 3)).astype(np.float32)
+    expected, total = train(rows, in_one_call=False)
+    done, after = train(rows, in_one_call=True)
+    np.testing.assert_equal((done, after.numpy()), (expected, total.numpy()))
+    rows[4] = np.nan  # in the third minibatch
+    done, total = train(rows, in_one_call=True)
+    np.testing.assert_equal((done, 2 * total.numpy()), (expected[:2], expected[1]))

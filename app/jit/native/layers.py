@@ -11,7 +11,7 @@ from .builder import Builder
 from .functions import exp, expm1, log, sqrt
 from .movement import Rule
 from .pointwise import lerp
-from .reductions import mean, softmax_terms
+from .reductions import mean
 from .values import NoRule, Value, converted, load, where
 
 _Tensors = Sequence[Tensor]
@@ -97,8 +97,12 @@ def _attention(
     scores = _scores(
         code, query, key, is_causal, query.shape[-1] ** -0.5 if scale is None else scale
     )
-    largest, terms, total = softmax_terms(code, scores, [-1])
-    code.assign(logsumexp.unsqueeze(-1), largest + log(total))
+    largest = load(code.reduced("max", load(scores), [-1]))
+    sees_nothing = largest.eq(-math.inf)  # such a query's weights are zeros
+    shift = where(sees_nothing, 0, largest)
+    terms = load(code.stored(exp(load(scores) - shift)))
+    total = where(sees_nothing, 1, code.sum(terms, [-1]))
+    code.assign(logsumexp.unsqueeze(-1), shift + log(total))
     code.product(out, code.stored(terms / total), value)
 
 

@@ -14,12 +14,8 @@ Rule = Callable[..., None]  # takes a `Builder`, the operation's result, and its
 _MOST_POSITIONS = 32
 
 
-def _copy(code: Builder, out: Tensor, source: Tensor) -> None:
-    code.assign(out, load(source))
-
-
-def _fill(code: Builder, out: Tensor, number: Tensor | float) -> None:
-    code.assign(out, converted(number, out.dtype))
+def _copy(code: Builder, out: Tensor, source: Tensor | float) -> None:
+    code.assign(out, converted(source, out.dtype))
 
 
 def _copy_each(code: Builder, _: object, outs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -42,7 +38,7 @@ def _where(code: Builder, out: Tensor, condition: Tensor, x: Tensor | float, y: 
 def _select_backward(
     code: Builder, out: Tensor, gradient: Tensor, _: object, dim: int, index: int
 ) -> None:
-    _fill(code, out, 0)
+    _copy(code, out, 0)
     _copy(code, out.select(dim, index), gradient)
 
 
@@ -56,7 +52,7 @@ def _slice_backward(
     end: int,
     step: int,
 ) -> None:
-    _fill(code, out, 0)
+    _copy(code, out, 0)
     _copy(code, out.movedim(dim, 0)[start:end:step], gradient.movedim(dim, 0))
 
 
@@ -117,21 +113,21 @@ RULES: dict[str, Rule] = {
     "cat": _cat,
     "clone": _copy,
     "copy": lambda code, out, _, source: _copy(code, out, source),
-    "fill": lambda code, out, _, number: _fill(code, out, number),
-    "full": lambda code, out, _, number: _fill(code, out, number),
-    "full_like": lambda code, out, _, number: _fill(code, out, number),
+    "fill": lambda code, out, _, number: _copy(code, out, number),
+    "full": lambda code, out, _, number: _copy(code, out, number),
+    "full_like": lambda code, out, _, number: _copy(code, out, number),
     "gather": _gather,
     "masked_fill": lambda code, out, x, mask, number: _where(code, out, mask, number, x),
-    "new_zeros": lambda code, out, x, shape: _fill(code, out, 0),
-    "ones": lambda code, out, _: _fill(code, out, 1),
-    "ones_like": lambda code, out, _: _fill(code, out, 1),
+    "new_zeros": lambda code, out, x, shape: _copy(code, out, 0),
+    "ones": lambda code, out, _: _copy(code, out, 1),
+    "ones_like": lambda code, out, _: _copy(code, out, 1),
     "scatter": _scatter,
     "scatter_add": _scatter_add,
     "select_backward": _select_backward,
     "slice_backward": _slice_backward,
     "stack": _stack,
     "where": _where,
-    "zero": lambda code, out, _: _fill(code, out, 0),
-    "zeros": lambda code, out, _: _fill(code, out, 0),
-    "zeros_like": lambda code, out, _: _fill(code, out, 0),
+    "zero": lambda code, out, _: _copy(code, out, 0),
+    "zeros": lambda code, out, _: _copy(code, out, 0),
+    "zeros_like": lambda code, out, _: _copy(code, out, 0),
 }

@@ -63,7 +63,7 @@ def _elu_backward(
     gradient: Value, alpha: float, scale: float, input_scale: float, is_result: bool, x: Value
 ) -> Value:
     grown = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
-    return where(x <= 0, gradient * input_scale * grown, gradient * scale)
+    return where(x > 0, gradient * scale, gradient * input_scale * grown)
 
 
 def _gelu(x: Value, *, approximate: str = "none") -> Value:

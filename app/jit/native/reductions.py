@@ -20,13 +20,6 @@ def mean(code: Builder, value: Value, like: Tensor, axes: Sequence[int]) -> Tens
     return code.stored(code.sum(value, axes) / math.prod(like.shape[axis] for axis in axes))
 
 
-def softmax_terms(code: Builder, x: Tensor, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """Return the largest entries, the exponential of each entry less that, and their sums."""
-    largest = load(code.reduced("max", load(x), axes))
-    terms = load(code.stored(exp(load(x) - largest)))
-    return largest, terms, code.sum(terms, axes)
-
-
 def _axes(x: Tensor, dims: Dims) -> list[int]:
     """No dims at all mean every axis."""
     if isinstance(dims, Tensor):  # it is the overload for two tensors
@@ -107,13 +100,20 @@ def _logsumexp(code: Builder, out: Tensor, x: Tensor, dims: Dims, _: bool = Fals
     code.assign(_kept(out, x, axes), log(code.sum(exp(entries - shift), axes)) + shift)
 
 
+def _softmax_terms(code: Builder, x: Tensor, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """Return the largest entries, the exponential of each entry less that, and their sums."""
+    largest = load(code.reduced("max", load(x), axes))
+    terms = load(code.stored(exp(load(x) - largest)))
+    return largest, terms, code.sum(terms, axes)
+
+
 def _softmax(code: Builder, out: Tensor, x: Tensor, dim: int, _: bool) -> None:
-    _largest, terms, total = softmax_terms(code, x, _axes(x, dim))
+    _largest, terms, total = _softmax_terms(code, x, _axes(x, dim))
     code.assign(out, terms / total)
 
 
 def _log_softmax(code: Builder, out: Tensor, x: Tensor, dim: int, _: bool) -> None:
-    largest, _terms, total = softmax_terms(code, x, _axes(x, dim))
+    largest, _terms, total = _softmax_terms(code, x, _axes(x, dim))
     code.assign(out, load(x) - largest - load(code.stored(log(total))))
 
 
