@@ -65,6 +65,7 @@ class Epoch:
     columns: Sequence[Tree]
     order: Tree
     size: int
+    rng: Rng
 
     def __iter__(self) -> Iterator[list[Tree]]:
         for start in range(0, len(self.order), self.size):
@@ -72,7 +73,14 @@ class Epoch:
 
     def after(self, minibatches: int) -> "Epoch":
         """Return what is left after so many."""
-        return Epoch(self.columns, self.order[minibatches * self.size :], self.size)
+        return Epoch(self.columns, self.order[minibatches * self.size :], self.size, self.rng)
+
+    def repeated(self, times: int) -> "Epoch":
+        """Join it to further epochs on the host, each in a new order. `size` must divide it."""
+        if times == 1:
+            return self
+        further = [self.rng.permutation(len(self.order)) for _ in range(times - 1)]
+        return Epoch(self.columns, np.concatenate([self.order, *further]), self.size, self.rng)
 
 
 class Storage:
@@ -137,7 +145,7 @@ class Rollout(Storage):
         """
         assert self._cursor.full, "The rollout buffer is not full."
         order = self._rng.permutation(self._cursor.buffer_size * self._cursor.n_envs)
-        return Epoch([*self.flat(names), *more], order, size or len(order))
+        return Epoch([*self.flat(names), *more], order, size or len(order), self._rng)
 
 
 class Replay(Storage):

@@ -14,6 +14,8 @@ from .algorithm import DeviceChecked, FastOnPolicy
 from .extra_loss import LossMethod
 from .on_policy import OnPolicyEngine
 
+_SAMPLES_AT_ONCE = 2**14  # short epochs share a call, but a signal must wait for its end
+
 
 class PPOEngine(OnPolicyEngine):
     """PPO's update."""
@@ -48,15 +50,26 @@ class PPOEngine(OnPolicyEngine):
         self._begin_training()
         metrics: list[Tree] = []
         last_epoch = 0
-        for epoch in range(self.model.n_epochs):
-            last_epoch = len(metrics)
-            goes_on = self._learn_from_epoch(self._epoch(epoch), metrics)
-            self.model._n_updates += 1
+        number = 0
+        at_once = 1
+        while number < self.model.n_epochs:
+            before = len(metrics)
+            epoch = self._epoch(number)
+            count = min(at_once, self.model.n_epochs - number)
+            if isinstance(epoch, Epoch) and not self._needs_python_between_steps():
+                rest = self._learn_in_one_call(epoch.repeated(count), metrics)
+                # Only where no Python runs between epochs may their orders be drawn ahead.
+                at_once = 1 if len(rest.order) else max(1, _SAMPLES_AT_ONCE // len(epoch.order))
+                epoch = rest
+            goes_on = all(self._learn_unless_far(batch, metrics) for batch in epoch)
+            last_epoch = len(metrics) - (len(metrics) - before) // count
+            self.model._n_updates += count
             if not goes_on:
                 if self.model.verbose >= 1:
                     kl = to_host(metrics[-1])[0]
-                    print(f"Early stopping at step {epoch} due to reaching max kl: {kl:.2f}")
+                    print(f"Early stopping at step {number} due to reaching max kl: {kl:.2f}")
                 break
+            number += count
 
         columns = dict(zip(ppo.METRICS, rows_to_host(metrics).T, strict=False))
         logged = {name: np.mean(column) for name, column in columns.items()}
@@ -70,14 +83,14 @@ class PPOEngine(OnPolicyEngine):
     def _epoch(self, number: int) -> Iterable[Sequence[Tree]]:
         return self._minibatches(self.model.batch_size)
 
-    def _learn_from_epoch(self, epoch: Iterable[Sequence[Tree]], metrics: list[Tree]) -> bool:
-        """Return False if the KL has stopped it. Where no step needs Python, it is one call."""
-        reads_kl = self.model.target_kl is not None or self._reads_each_kl
-        if isinstance(epoch, Epoch) and not (reads_kl or self._calls_extras):
-            done = self._minimise.on_minibatches(epoch.columns, epoch.order, epoch.size)
-            metrics += done
-            epoch = epoch.after(len(done))
-        return all(self._learn_unless_far(batch, metrics) for batch in epoch)
+    def _needs_python_between_steps(self) -> bool:
+        return self.model.target_kl is not None or self._reads_each_kl or self._calls_extras
+
+    def _learn_in_one_call(self, epoch: Epoch, metrics: list[Tree]) -> Epoch:
+        """Return the minibatches that are left for ordinary calls."""
+        done = self._minimise.on_minibatches(epoch.columns, epoch.order, epoch.size)
+        metrics += done
+        return epoch.after(len(done))
 
     def _learn_unless_far(self, batch: Sequence[Tree], metrics: list[Tree]) -> bool:
         """Take one gradient step, unless the KL has passed `target_kl`."""

@@ -55,6 +55,8 @@ CASES = [
     *(f"maskable_ppo {kind} {MASKED}" for kind in ("discrete", "multi_discrete", "multi_binary")),
     f"maskable_ppo discrete {MASKED} env.kwargs.observe=dict algo.ent_coef=0.1 algo.target_kl=1e-4",
     "ppo box policy.net_arch=[]",
+    "ppo discrete algo.batch_size=4 algo.n_epochs=5",  # several epochs in one call
+    "ppo box policy.net_arch=[128,256] vecenv.n_envs=8 algo.batch_size=64",  # products in strips
     "sac box64 policy.net_arch=[1] algo.batch_size=1 vecenv.n_envs=1",
     "ppo multi_discrete algo.ent_coef=0.1",
     "ppo multi_binary algo.ent_coef=0.1",

@@ -112,7 +112,7 @@ def over(function, dtypes=ANY):
 def product(function, has_batch=False, has_bias=False):
     def make(m):
         batch = [m.pick(2, 1, 3)] * has_batch
-        rows, depth, columns = (m.pick(m.size(), m.size(), m.size(), 100) for _ in range(3))
+        rows, depth, columns = (m.pick(m.size(), m.size(), m.size(), 100, 128) for _ in range(3))
         shapes = [[rows, depth], [depth, columns]]
         bias = [m.tensor(m.pick([columns], [rows, columns], [rows, 1]))] if has_bias else []
         return function, *bias, *(m.tensor([*batch, *shape]) for shape in shapes)

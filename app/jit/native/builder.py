@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .machine import LANES, vector_lanes
+from .machine import LANES, tile_width, vector_lanes
 from .steps import Loop, Product, Statement, Step, Stop, Transposition, access_to
 from .values import KINDS, NoRule, Value, load, parts_of
 
@@ -15,6 +15,9 @@ from .values import KINDS, NoRule, Value, load, parts_of
 _TRANSPOSING = 5  # a vector
 _SCATTERING = 24  # a vector's entries
 _SUMMING_LANES = 8
+# From this size the right factor is copied strip by strip, or its rows would share cache sets.
+_PACKED_ROWS = 48
+_PACKED_COLUMNS = 128
 
 
 class Builder:
@@ -100,7 +103,13 @@ class Builder:
             self._by_rows(out, left, right, bias)
 
     def _by_rows(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
-        if not _has_contiguous_rows(right):
+        rows, columns = out.shape[-2:]
+        if rows >= _PACKED_ROWS and columns >= _PACKED_COLUMNS and not columns % tile_width():
+            out = _in_strips(out)
+            left = left.unsqueeze(-3)
+            right = self._with_contiguous_rows(_in_strips(right))
+            bias = None if bias is None else _in_strips(bias)
+        elif not _has_contiguous_rows(right):
             right = self._with_contiguous_rows(right)
         accesses = map(access_to, (out, left, right))
         added = None if bias is None else access_to(bias)
@@ -129,6 +138,11 @@ def is_plain(tensor: Tensor) -> bool:
 def _shape_of(value: Value, *others: Tensor) -> tuple[int, ...]:
     tensors = [part.tensor for part in parts_of(value) if part.operator == "load"]
     return np.broadcast_shapes(*(tensor.shape for tensor in (*tensors, *others)))
+
+
+def _in_strips(matrix: Tensor) -> Tensor:
+    """View (..., rows, columns) as (..., strips, rows, a tile's columns)."""
+    return matrix.unflatten(-1, (-1, tile_width())).movedim(-2, -3)
 
 
 def _has_contiguous_rows(matrix: Tensor) -> bool:

@@ -22,7 +22,7 @@ FORMULAS: dict[str, Formula] = ARITHMETIC | COMPARISONS | LOGIC
 # Options that the result's memory has settled already.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")
 # Beyond so many multiply-adds a product is for BLAS: with one thread, and with more.
-_LARGE_PRODUCT = 2**26
+_LARGE_PRODUCT = 2**24
 _SHARED_PRODUCT = 2**21
 _SHARED_LOOP = 2**18  # points, beyond which torch's threads pay
 

@@ -32,6 +32,11 @@ def vector_registers() -> int:
     return 16 if features.get("sse2") and not features.get("avx512f") else 32
 
 
+def tile_width() -> int:
+    """Count the columns of a product that its kernel computes at once."""
+    return vector_lanes() * (4 if vector_registers() >= 32 else 2)
+
+
 def compiled(sources: Sequence[Source]) -> list[int]:
     """Return the address of each kernel's machine code."""
     with _lock:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from .assembly import Assembly, Index, Register, Registers, splat
-from .machine import vector_lanes, vector_registers
+from .machine import tile_width, vector_lanes, vector_registers
 from .steps import Access, Product, Transposition
 
 _Moves = Sequence[tuple[int, Index, int]]  # each an axis, an index, and the points in a step
@@ -20,7 +20,7 @@ def write_product(code: Assembly, product: Product) -> None:
     Each entry is summed in order from its bias, so its bits do not depend on the tiles.
     """
     *batch, rows, columns = product.shape
-    width = vector_lanes() * (4 if vector_registers() >= 32 else 2)
+    width = tile_width()
     totals = 16 if vector_registers() >= 32 else 12
 
     def strip(moves: _Moves, columns: int) -> None:
