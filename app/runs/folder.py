@@ -22,7 +22,15 @@ from .followed import Followed
 
 FORMAT = 2
 
-_PACKAGES = ("berth-rl", "stable-baselines3", "torch", "gymnasium", "numpy", "hydra-core")
+_PACKAGES = (
+    "berth-rl",
+    "stable-baselines3",
+    "torch",
+    "gymnasium",
+    "numpy",
+    "hydra-core",
+    "llvmlite",
+)
 RECORD = "run.json"
 # Space that is held back, so that run.json can still say that the disk is full.
 _RESERVE = ".reserve"

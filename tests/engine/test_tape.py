@@ -1,5 +1,7 @@
 """A rewritten tape, replayed on new inputs, must give what torch itself gives."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -171,3 +173,32 @@ def test_an_epoch_in_one_call_gives_the_bits_of_its_minibatches_and_stops_at_a_c
     rows[4] = np.nan  # in the third minibatch
     done, total = train(rows, in_one_call=True)
     np.testing.assert_equal((done, 2 * total.numpy()), (expected[:2], expected[1]))
+
+
+@pytest.mark.slow
+@settings(max_examples=40)
+@given(
+    st.lists(st.sampled_from(sorted(LAYERS)), min_size=2, max_size=5),
+    st.sampled_from([3, 40, 64]),
+    st.sampled_from([2, 9, 32]),
+)
+def test_fusing_changes_no_bit(names, rows, width):
+    """So it does not matter to a run which further results a callback has it keep."""
+    x, w, b = torch.randn(rows, width), torch.randn(width, width) / width, torch.randn(width)
+
+    def step():
+        y = x
+        leaves = [w.detach().requires_grad_(), b.detach().requires_grad_()]
+        for name in ["linear", *names]:
+            y = LAYERS[name](y, *leaves)
+        return torch.autograd.grad((y**2).mean(), leaves)[1]
+
+    def replayed():
+        replay, result = replay_of(step)
+        torch.manual_seed(0)
+        replay()
+        return result
+
+    with mock.patch("berth.jit.native.fusion._together", return_value=None):
+        unfused = replayed()
+    np.testing.assert_array_equal(replayed(), unfused)

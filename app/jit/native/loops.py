@@ -18,6 +18,7 @@ _COMBINATIONS: dict[str | None, Callable[[Value, Value], Value]] = {
     "min": minimum,
 }
 _LONG_SUM = 256  # terms in a lane, beyond which float32 would lose too many digits
+_SUM_IN_LANES = 8  # terms along the last axis, from which each lane sums a share of them
 # Rough costs, in instructions.
 _GATHERING = 16
 _COMBINING_LANES = 8
@@ -42,7 +43,7 @@ class _Writer:
         self._stored = loop.writes()
         self._reductions = [each for each in loop.statements if each.reduction]
         self._reduced = self._reductions[0].reduced_axes() if self._reductions else []
-        self._axis = min(reversed(range(len(loop.shape))), key=self._cost_along, default=None)
+        self._axis = min(reversed(self._vector_axes()), key=self._cost_along, default=None)
         self._terms = math.prod(loop.shape[axis] for axis in self._reduced)  # in each lane
         if self._axis in self._reduced:
             self._terms //= LANES
@@ -51,6 +52,17 @@ class _Writer:
         """The axes that are reduced are innermost, so that their totals stay in registers."""
         kept = [axis for axis in range(len(self._loop.shape)) if axis not in self._reduced]
         self._over(kept, _Point((), 1), (), self._reduce if self._reductions else self._compute)
+
+    def _vector_axes(self) -> Sequence[int]:
+        """A sum's order follows from its shape alone, so what it is fused with changes no bit."""
+        shape = self._loop.shape
+        axes = range(len(shape))
+        if all(statement.reduction != "sum" for statement in self._reductions):
+            return axes
+        kept = [axis for axis in axes if axis not in self._reduced]
+        if axes[-1] in self._reduced and (shape[-1] >= _SUM_IN_LANES or not kept):
+            return axes[-1:]
+        return kept
 
     def _cost_along(self, axis: int) -> int:
         shape = self._loop.shape
