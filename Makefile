@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt \
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 .PHONY: run quick test test-device test-gpu verify-gpu test-cluster test-image test-sb3 test-sim \
-	test-lowest lint
+	test-lowest test-memory lint
 
 run: $(VENV)/.core
 	$(BIN)/python -m app $(ARGS)
@@ -51,6 +51,12 @@ test-sim-%: .venv-sim/%/.installed
 # The quick tests, on the lowest version of each dependency. The simulators' are in test-sim.
 test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/python -m pytest --numprocesses auto --maxprocesses 8 -m quick $(ARGS)
+
+# The compiler's rules under valgrind, which sees each load and store of the generated code.
+test-memory: $(VENV)/.dev
+	OMP_NUM_THREADS=1 PYTHONMALLOC=malloc valgrind --quiet --error-exitcode=1 --undef-value-errors=no \
+		--partial-loads-ok=no --suppressions=tests/engine/valgrind.supp \
+		$(BIN)/python -m pytest --noconftest tests/engine/test_rules.py -k test_a_rule $(ARGS)
 
 # These two need root. See docs/architecture.md for the programs that they need.
 test-cluster: $(VENV)/.dev

@@ -309,7 +309,8 @@ class Jit:
         self.recorder.latest = None
         tape.state.checks = False
         try:
-            return call()
+            with validating(allowed=True):
+                return call()
         except Exception as real:
             raise real from None
         finally:

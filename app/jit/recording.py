@@ -1,6 +1,7 @@
 """Record a program, on a tape or as a CUDA graph, and leave no trace of having run it."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +33,8 @@ Effect = Callable[[int], None]  # it is told how many calls have been made
 # Recording pays only if replays follow, so after the free ones each needs this many replays.
 _FREE_RECORDINGS = 40
 _REPLAYS_PER_RECORDING = 100
+
+_validation = threading.RLock()  # torch has one switch for the process, so threads take turns
 
 
 @dataclass(frozen=True)
@@ -182,9 +185,10 @@ class Recorder:
 @contextlib.contextmanager
 def validating(allowed: bool) -> Iterator[None]:
     """Keep distributions from checking their arguments in the block, unless that is `allowed`."""
-    before = Distribution._validate_args
-    Distribution.set_default_validate_args(before and allowed)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(before)
+    with _validation:
+        before = Distribution._validate_args
+        Distribution.set_default_validate_args(before and allowed)
+        try:
+            yield
+        finally:
+            Distribution.set_default_validate_args(before)

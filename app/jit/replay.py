@@ -40,7 +40,9 @@ class TapeRunner:
         self._executable()
         return self._result.copy()
 
-    def on_minibatches(self, columns: Sequence[Array], order: Array) -> Sequence[Array]:
+    def on_minibatches(
+        self, columns: Sequence[Array], order: Array, count: Callable[[int], None]
+    ) -> Sequence[Array]:
         """Do as `MinibatchLoop.run` does. It does nothing if torch has a part in the tape."""
         if self._executable.calls is None or not self._result.flags.c_contiguous:
             return ()
@@ -49,7 +51,7 @@ class TapeRunner:
         if self._loop is None:
             inputs = [tensor.numpy() for tensor in self._inputs]
             self._loop = MinibatchLoop(self._executable, inputs, self._result)
-        results = list(self._loop.run(columns, order))
+        results = list(self._loop.run(columns, order, count))
         self._replays += len(results)
         return results
 
@@ -81,7 +83,4 @@ class Replay:
             return ()
         if self.check:
             self.check()
-        results = self.run.on_minibatches(columns, order)
-        if results:
-            self.finish(len(results))
-        return results
+        return self.run.on_minibatches(columns, order, self.finish)

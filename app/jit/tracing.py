@@ -108,14 +108,18 @@ def _is_guarded(frame: FrameType, is_watched: bool) -> bool:
 
 
 def is_interruption(frame: FrameType | None) -> bool:
-    """Say whether a frame runs for a finaliser or a signal's handler, and so not for its caller."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    """Say whether a frame runs for a finaliser, a first import or a signal's handler.
+
+    It is then no part of what its caller does on every call.
+    """
+    codes = set()
     while frame and frame.f_globals.get("__name__") != _RUNNING:
-        if frame.f_code in codes or frame.f_code.co_name == "__del__":
+        if frame.f_code.co_name in ("__del__", "_find_and_load"):
             return True
+        codes.add(frame.f_code)
         frame = frame.f_back
-    return False
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    return any(getattr(getattr(each, "func", each), "__code__", None) in codes for each in handlers)
 
 
 def _reads_a_tensor(called: object) -> bool:

@@ -6,7 +6,9 @@ import logging
 import random
 import re
 import signal
+import subprocess
 import sys
+import threading
 
 import pytest
 import stable_baselines3 as sb3
@@ -18,7 +20,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 import berth
+from berth.jit.native.calls import Calls
 from berth.jit.program import Backend
+from berth.jit.recording import validating
 from berth.jit.watching import Watch
 from tests.algorithms.parity import as_if_of, assert_alike, train
 from tests.engine import own_layers
@@ -236,3 +240,67 @@ def test_a_view_that_a_network_keeps_of_its_weights_stays_one():
     model = berth.A2C("MlpPolicy", "CartPole-v1", policy_kwargs=arguments, device="cpu").learn(20)
     extractor = model.policy.features_extractor
     assert torch.equal(extractor.view, extractor.first.weight[0])
+
+
+@pytest.mark.slow
+def test_what_torch_imports_at_a_layers_first_call_is_not_taken_for_the_users_code(tmp_path):
+    script = """
+import sys, berth, torch
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+class Hook:
+    asked = []
+    def find_spec(self, name, *_):
+        self.asked.append(name)
+
+class Masked(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.attend = torch.nn.MultiheadAttention(2, 1, batch_first=True)
+
+    def forward(self, x):
+        tokens = torch.stack([x, -x], -1)
+        return self.attend(tokens, tokens, tokens, key_padding_mask=x > 9)[0].flatten(1)
+
+model = berth.A2C("MlpPolicy", "CartPole-v1", policy_kwargs={"features_extractor_class": Masked})
+sys.meta_path.insert(0, Hook())
+model.learn(5)
+print(model.fast_engine.backend, "torch.fx.experimental.symbolic_shapes" in Hook.asked)
+"""
+    (tmp_path / "train.py").write_text(script)
+    printed = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
+    assert printed.split()[-2:] == ["native", "True"]
+
+
+def test_threads_that_train_at_once_leave_torchs_validation_on():
+    entered = threading.Event()
+    left = threading.Event()
+
+    def overlap():
+        with validating(allowed=False):
+            entered.set()
+            left.wait(5)
+
+    thread = threading.Thread(target=overlap)
+    with validating(allowed=False):
+        thread.start()
+        entered.wait(0.1)
+    left.set()
+    thread.join()
+    assert torch.distributions.Distribution._validate_args
+
+
+def test_a_ctrl_c_during_an_epoch_leaves_adams_count_right(monkeypatch):
+    model = made(berth.PPO, "PPO").learn(16)
+    run = Calls.run
+
+    def interrupted(calls):
+        stopped = run(calls)
+        if model.policy.training:
+            signal.raise_signal(signal.SIGINT)
+        return stopped
+
+    monkeypatch.setattr(Calls, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(16)
+    assert {int(state["step"]) for state in model.policy.optimizer.state.values()} == {4 + 2}

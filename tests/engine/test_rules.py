@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from berth.jit.native import executable, machine
+from berth.jit.native import executable, machine, products
 from berth.jit.native.executable import Executable
 from berth.jit.native.lowering import FORMULAS, RULES, lower
 from berth.jit.native.steps import InTorch
@@ -128,6 +128,7 @@ def test_it_does_on_a_cpu_with_narrower_vectors(name, lacks, monkeypatch):
     monkeypatch.setattr(machine, "_features", lambda: features)
     monkeypatch.setattr(machine, "_engine", functools.cache(machine._engine.__wrapped__))
     monkeypatch.setattr(machine, "_kernels", {})
+    monkeypatch.setattr(products, "_kernel_for", products._kernel_for.__wrapped__)
     assert_gives_torchs(name, monkeypatch)
 
 
@@ -160,3 +161,26 @@ def test_a_function_is_within_a_few_units_of_the_last_place(name, units):
     if name == "sigmoid":  # as in torch, it is 0 where exp(-x) overflows
         unit = unit.clip(1e-38)
     assert ((ours - exact).abs().numpy()[is_finite] / unit).max() <= units
+
+
+def test_layer_norm_makes_zeros_of_equal_entries_however_large():
+    rows = torch.zeros(50, 7)
+    operations, result = record(lambda: torch.nn.functional.layer_norm(rows, [7]))
+    rows += torch.logspace(0, 8, 50)[:, None]
+    Executable(operations, [result])()
+    assert not result.any()
+
+
+def test_attention_with_large_scores_has_a_gradient_as_exact_as_torchs():
+    torch.manual_seed(0)
+    *inputs, seed = (scale * torch.randn(64, 2, 6, 8) for scale in (10, 10, 1, 1))
+
+    def gradient(dtype=torch.float32):
+        leaves = [each.to(dtype).detach().requires_grad_() for each in inputs]
+        attended = torch.nn.functional.scaled_dot_product_attention(*leaves)
+        return torch.autograd.grad(attended, leaves[0], seed.to(dtype))[0]
+
+    operations, result = record(gradient)
+    Executable(operations, [result])()
+    exact = gradient(torch.float64)
+    assert (result - exact).abs().mean() < 1.5 * (gradient() - exact).abs().mean()

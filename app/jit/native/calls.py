@@ -1,7 +1,7 @@
 """Call many kernels, each with its arguments, in one call from Python."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -70,14 +70,19 @@ class Calls:
         """Go through them once. Return whether a kernel has stopped that."""
         return bool(self._runner(self._address))
 
-    def repeat(self, times: int) -> int:
-        """Go through them again and again. Return how many rounds were not stopped."""
-        self._cells[0] = times
+    def repeat(self, times: int, count: Callable[[int], None]) -> int:
+        """Go through them again and again. Return how many rounds were not stopped.
+
+        `count` is told that too, even if a Ctrl-C has come meanwhile.
+        """
+        self._cells[:2] = times, 0
         try:
             self.run()
         finally:
             self._cells[0] = 1
-        return int(self._cells[1])
+            if done := int(self._cells[1]):
+                count(done)
+        return done
 
 
 def compile_together(calls: Sequence[Call]) -> None:

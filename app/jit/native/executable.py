@@ -14,7 +14,7 @@ from .fusion import fused
 from .in_torch import Instruction, in_torch
 from .loops import write_loop
 from .lowering import lower
-from .products import write_product, write_transposition
+from .products import product_kernel, write_transposition
 from .steps import InTorch, Loop, Product, Step, Transposition
 
 
@@ -57,12 +57,13 @@ class Executable:
     def _part_for(self, step: Step) -> Call | Instruction:
         if isinstance(step, InTorch):
             return in_torch(with_tensors(step.operation, self._arena.moved))
+        if isinstance(step, Product):
+            source, accesses = product_kernel(step)
+            return Call(source, list(map(self._arena.address_of, accesses)))
         code = Assembly()
         status = None
         if isinstance(step, Loop):
             write_loop(code, step)
-        elif isinstance(step, Product):
-            write_product(code, step)
         elif isinstance(step, Transposition):
             write_transposition(code, step)
         else:

@@ -34,7 +34,8 @@ def _layer_norm(
 ) -> None:
     out, means, scales = outs
     axes = range(-len(shape), 0)
-    code.assign(means, load(mean(code, load(x), x, axes)))
+    first = load(x[(..., *[slice(1)] * len(shape))])  # so that equal entries have an exact mean
+    code.assign(means, first + load(mean(code, load(x) - first, x, axes)))
     centred = load(x) - load(means)
     code.assign(scales, 1 / sqrt(load(mean(code, centred * centred, x, axes)) + eps))
     y = centred * load(scales)
@@ -68,8 +69,10 @@ def _layer_norm_backward(
         code.assign(of_input, (inner - shift - standard * slope) * load(scales))
 
 
-def _scores(code: Builder, query: Tensor, key: Tensor, is_causal: bool, scale: float) -> Tensor:
-    """Return (batch, heads, queries, keys)."""
+def _attention_weights(
+    code: Builder, query: Tensor, key: Tensor, is_causal: bool, scale: float
+) -> tuple[Tensor, Value]:
+    """Return the weights (batch, heads, queries, keys), and each query's logsumexp."""
     if query.shape[:2] != key.shape[:2] or max(query.shape[2], key.shape[2]) > _LONGEST_SEQUENCE:
         raise NoRule
     products = _product(code, query, key.mT)
@@ -77,7 +80,13 @@ def _scores(code: Builder, query: Tensor, key: Tensor, is_causal: bool, scale: f
     if is_causal:
         is_later = code.positions(key.shape[2]) > code.positions(query.shape[2], 1)
         scores = where(is_later, -math.inf, scores)
-    return code.stored(scores)
+    scores = load(code.stored(scores))
+    largest = load(code.reduced("max", scores, [-1]))
+    sees_nothing = largest.eq(-math.inf)  # such a query's weights are zeros
+    shift = where(sees_nothing, 0, largest)
+    terms = load(code.stored(exp(scores - shift)))
+    total = where(sees_nothing, 1, code.sum(terms, [-1]))
+    return code.stored(terms / total), shift + log(total)
 
 
 def _attention(
@@ -94,16 +103,10 @@ def _attention(
     out, logsumexp = outs
     if dropout:
         raise NoRule
-    scores = _scores(
-        code, query, key, is_causal, query.shape[-1] ** -0.5 if scale is None else scale
-    )
-    largest = load(code.reduced("max", load(scores), [-1]))
-    sees_nothing = largest.eq(-math.inf)  # such a query's weights are zeros
-    shift = where(sees_nothing, 0, largest)
-    terms = load(code.stored(exp(load(scores) - shift)))
-    total = where(sees_nothing, 1, code.sum(terms, [-1]))
-    code.assign(logsumexp.unsqueeze(-1), shift + log(total))
-    code.product(out, code.stored(terms / total), value)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    weights, logarithms = _attention_weights(code, query, key, is_causal, scale)
+    code.assign(logsumexp.unsqueeze(-1), logarithms)
+    code.product(out, weights, value)
 
 
 def _attention_backward(
@@ -124,8 +127,8 @@ def _attention_backward(
     if dropout:
         raise NoRule
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = _scores(code, query, key, is_causal, scale)
-    weights = code.stored(exp(load(scores) - load(logsumexp.unsqueeze(-1))))
+    # From the rounded `logsumexp` they would not sum to 1, which large scores would magnify.
+    weights, _ = _attention_weights(code, query, key, is_causal, scale)
     code.product(of_value, weights.mT, gradient)
     of_weights = load(_product(code, gradient, value.mT))
     expected = code.sum(load(weights) * of_weights, [-1])

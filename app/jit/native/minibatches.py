@@ -1,6 +1,6 @@
 """Replay a tape on one minibatch after another, in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -28,10 +28,11 @@ class MinibatchLoop:
         for arguments in (*self._takes, self._keep):
             arguments[_COUNT] = self._calls.count_address
 
-    def run(self, columns: Sequence[Array], order: Array) -> Array:
+    def run(self, columns: Sequence[Array], order: Array, count: Callable[[int], None]) -> Array:
         """Return a result for each whole minibatch of `order`, up to one that fails a check.
 
-        The columns are contiguous, and have the inputs' dtypes and shapes of rows.
+        The columns are contiguous, and have the inputs' dtypes and shapes of rows. `count` is told
+        how many there were, even if a signal's handler raises.
         """
         order = np.ascontiguousarray(order, np.int64)
         if order.view(np.uint64).max() >= min(map(len, columns)):
@@ -42,7 +43,7 @@ class MinibatchLoop:
             arguments[_FROM] = column.ctypes.data
             arguments[_ORDER] = indices
         self._keep[_TO] = results.ctypes.data
-        return results[: self._calls.repeat(len(results))]
+        return results[: self._calls.repeat(len(results), count)]
 
 
 def _taking(batch: Array) -> Call:

@@ -1,20 +1,36 @@
 """The kernels of matrix products, each made for its shapes and strides."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 from .assembly import Assembly, Index, Register, Registers, splat
-from .machine import tile_width, vector_lanes, vector_registers
-from .steps import Access, Product, Transposition
+from .machine import Source, tile_width, vector_lanes, vector_registers
+from .steps import Access, Product, Shape, Transposition
 
 _Moves = Sequence[tuple[int, Index, int]]  # each an axis, an index, and the points in a step
 _MOST_ROWS = 8
 _FLOAT = torch.float32
 
 
-def write_product(code: Assembly, product: Product) -> None:
+def product_kernel(product: Product) -> tuple[Source, list[Access]]:
+    """Return a product's kernel, and the accesses whose addresses it takes."""
+    accesses = [product.out, *product.reads()]
+    source, order = _kernel_for(product.shape, product.depth, *(a.strides for a in accesses))
+    return source, [accesses[index] for index in order]
+
+
+@cache
+def _kernel_for(shape: Shape, depth: int, *strides: Shape) -> tuple[Source, list[int]]:
+    """Networks repeat their shapes, and writing a product's kernel takes milliseconds."""
+    out, left, right, *bias = (Access(at, 0, 0, _FLOAT, own) for at, own in enumerate(strides))
+    code = Assembly()
+    _write_product(code, Product(shape, depth, out, left, right, bias[0] if bias else None))
+    return code.source(), [access.storage for access in code.accesses]
+
+
+def _write_product(code: Assembly, product: Product) -> None:
     """Compute the result in tiles that fill the registers.
 
     Each entry is summed in order from its bias, so its bits do not depend on the tiles.
