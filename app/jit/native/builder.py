@@ -142,7 +142,7 @@ def _shape_of(value: Value, *others: Tensor) -> tuple[int, ...]:
 
 def _in_strips(matrix: Tensor) -> Tensor:
     """View (..., rows, columns) as (..., strips, rows, a tile's columns)."""
-    return matrix.unflatten(-1, (-1, tile_width())).movedim(-2, -3)
+    return torch.unflatten(matrix, -1, (-1, tile_width())).movedim(-2, -3)
 
 
 def _has_contiguous_rows(matrix: Tensor) -> bool:

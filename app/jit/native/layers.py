@@ -34,7 +34,8 @@ def _layer_norm(
 ) -> None:
     out, means, scales = outs
     axes = range(-len(shape), 0)
-    first = load(x[(..., *[slice(1)] * len(shape))])  # so that equal entries have an exact mean
+    corner = [slice(None)] * (x.ndim - len(shape)) + [slice(1)] * len(shape)
+    first = load(x[tuple(corner)])  # so that equal entries have an exact mean
     code.assign(means, first + load(mean(code, load(x) - first, x, axes)))
     centred = load(x) - load(means)
     code.assign(scales, 1 / sqrt(load(mean(code, centred * centred, x, axes)) + eps))
