@@ -3,6 +3,7 @@
 import argparse
 import collections
 import functools
+import itertools
 import json
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from benchmarks.workloads import WORKLOADS
 from berth.terminal import columns
 
 PARTS = ("env", "vec-env", "acting", "storing", "gradient steps", "batches", "logs and saves")
+_COMPILING = "compiling, s"
 _PERIOD = 0.002  # seconds
 
 
@@ -27,7 +29,9 @@ def calls_to(frame: FrameType | None) -> tuple[CodeType, ...]:
 @functools.cache
 def part_of(calls: tuple[CodeType, ...]) -> str:
     names = {f"{Path(code.co_filename).stem}.{code.co_name}" for code in calls}
-    in_program = "program.__call__" in names
+    if "executable.__init__" in names:
+        return _COMPILING
+    in_program = bool(names & {"program.__call__", "program.on_minibatches"})
     if "learn_steps.update" in names:
         return "gradient steps" if in_program else "batches"
     if "learn_steps.collect" not in names or any(name.endswith(".dump_logs") for name in names):
@@ -50,7 +54,8 @@ def sample_run() -> None:
         (folder / "samples.json").write_text(json.dumps([(t, part_of(c)) for t, c in samples]))
 
 
-def shares_of_time(name: str) -> list[float]:
+def row_for(name: str) -> list[str]:
+    """A signal waits for native code, so each sample stands for the time since the last."""
     workload = WORKLOADS[name]
     warm_up = workload.steps.warm_up
     with tempfile.TemporaryDirectory() as folder:
@@ -61,16 +66,18 @@ def shares_of_time(name: str) -> list[float]:
         _, marks = json.loads(Path(folder, "marks.json").read_text())
         samples = json.loads(Path(folder, "samples.json").read_text())
     timed = [at for steps, at in marks.items() if int(steps) >= warm_up]
-    counts = collections.Counter(part for at, part in samples if timed[0] <= at <= timed[-1])
-    return [counts[part] / counts.total() for part in PARTS]
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for (before, _), (at, part) in itertools.pairwise(samples):
+        if part == _COMPILING or timed[0] <= at <= timed[-1]:
+            seconds[part] += at - before
+    total = sum(seconds[part] for part in PARTS)
+    return [name, *(f"{seconds[part] / total:.0%}" for part in PARTS), f"{seconds[_COMPILING]:.2f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    rows = [["share of the time", *PARTS]]
-    for name in parser.parse_args().workloads:
-        rows.append([name, *(f"{share:.0%}" for share in shares_of_time(name))])
+    rows = [["share of the time", *PARTS, _COMPILING], *map(row_for, parser.parse_args().workloads)]
     print(columns(rows))
 
 

@@ -98,6 +98,7 @@ def main():
         importlib.import_module(name)
     for name in OF_BERTH:
         importlib.import_module(name)
+    sys.modules["berth.jit.native.calls"].compile_together([])  # which loads LLVM
     # Hydra's parser takes a tenth of a second to learn its grammar.
     parser = sys.modules["hydra.core.override_parser.overrides_parser"].OverridesParser.create()
     parser.parse_overrides(["a.b=1", "c=d/e", "f=1e-3", "g=[h,{i:true}]", "j='k',l", "+m=${n.o}"])

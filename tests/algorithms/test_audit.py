@@ -25,6 +25,7 @@ KINDS = {"mlp": "box", "cnn": "image", "multi_input": "dict"}
     ("algo", "observe"),
     [(a, KINDS[p]) for a in ALGOS for p in ALGOS[a].policies if p in KINDS and a != "ars"],
 )
+@pytest.mark.slow
 def test_every_stock_algorithm_and_policy_passes(algo, observe):
     act = "box64" if "Box" in ALGOS[algo].actions else "discrete"
     overrides = [

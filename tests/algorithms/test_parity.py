@@ -28,10 +28,13 @@ from tests.algorithms.parity import (
 )
 from tests.making import vec_env
 
-SLOW_CASES = [pytest.param(case, marks=pytest.mark.slow) for case in CONTRIB_CASES[3:]]
+ALL_CASES = [
+    pytest.param(case, marks=[pytest.mark.slow] if number % 10 else [])
+    for number, case in enumerate([*CASES, *CONTRIB_CASES])
+]
 
 
-@pytest.mark.parametrize("case", [*CASES, *CONTRIB_CASES[:3], *SLOW_CASES])
+@pytest.mark.parametrize("case", ALL_CASES)
 def test_it_matches_sb3(case):
     stock = trained(case, None)
     settings = settings_for(case)
@@ -84,6 +87,7 @@ def test_compiled_updates_match_sb3(case):
 
 
 @pytest.mark.parametrize("case", ["ppo box", "a2c box", "dqn discrete", "sac box", "td3 box"])
+@pytest.mark.slow
 def test_stock_sb3_carries_on_from_a_saved_model_as_it_would_from_its_own(case):
     models = []
     for backend in (Backend("native"), None):
@@ -113,6 +117,7 @@ def test_the_start_up_check_passes_a_right_update(case):
         ("td3 box", off_policy, "_explore", lambda actions: -actions, "actions"),
     ],
 )
+@pytest.mark.slow
 def test_the_start_up_check_catches_a_wrong_one(monkeypatch, case, owner, name, spoil, part):
     right = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: spoil(right(*arguments)))

@@ -130,6 +130,7 @@ def test_only_the_standard_suites_share_a_process_unasked():
     assert len(set(mixed[1:])) == count
 
 
+@pytest.mark.slow
 def test_envs_that_share_a_worker_get_their_own_arguments_and_no_class_is_redefined():
     class Event:
         scale = 1

@@ -65,7 +65,7 @@ def test_a_users_own_algorithm_policy_and_callback(berth):
     said = berth.train(
         *own, "policy.kwargs.tint=red", "callbacks=[{my_algos.Diary: {path: diary}}]"
     )
-    assert "replay a recording" in said.stdout
+    assert "replay a compiled recording" in said.stdout
     assert (berth.cwd / "diary").read_text() == "64 64"
     assert {row.get("train/volume") for row in metrics(berth.out)} == {None, 11}
     resumed = berth("resume", "run", "total_timesteps=96")

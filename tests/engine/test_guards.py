@@ -39,7 +39,7 @@ def test_a_change_is_adopted_or_fallen_back_from(case, name):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 100))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 100))]
 )
 def test_random_changes_at_random_moments(seed):
     case, plan = random_trial(seed)
@@ -47,6 +47,7 @@ def test_random_changes_at_random_moments(seed):
 
 
 @pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.slow
 def test_annealing_needs_no_new_recording(case):
     plan = [(name, "step", 0, True) for name in ("anneal", "anneal_the_optimisers_options")]
     meddler = Meddler(plan)
@@ -56,6 +57,7 @@ def test_annealing_needs_no_new_recording(case):
     assert (model.fast_engine.backend, model.fast_engine.jit.recorder.recordings) == (TAPE, before)
 
 
+@pytest.mark.slow
 def test_a_change_at_every_step_is_said_once_and_ends_the_recording(caplog):
     meddler = Meddler([("load_from_vector", "step", 0, True)])
     with caplog.at_level(logging.INFO, "berth"):
@@ -65,6 +67,7 @@ def test_a_change_at_every_step_is_said_once_and_ends_the_recording(caplog):
 
 
 @pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.slow
 def test_a_second_learn_goes_on_from_what_was_done_in_between(case):
     models = []
     for backend in (None, TAPE):

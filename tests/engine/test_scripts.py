@@ -171,6 +171,7 @@ def test_a_patch_of_sb3_or_torch_takes_effect(name, algo, step):
 
 
 @pytest.mark.parametrize("algo", ALL)
+@pytest.mark.slow
 def test_a_functions_code_may_be_replaced(algo):
     def doubled(self, input):
         return 2 * torch.nn.functional.linear(input, self.weight, self.bias)
@@ -197,6 +198,7 @@ def test_a_functions_code_may_be_replaced(algo):
         ("TD3", "set_training_mode"),
     ],
 )
+@pytest.mark.slow
 def test_a_policy_may_override_any_method(algo, name):
     stock = getattr(sb3, algo).policy_aliases["MlpPolicy"]
 
@@ -367,6 +369,7 @@ def test_a_buffer_may_change_the_model_within_an_update(algo, change):
 
 @pytest.mark.parametrize("change", [set_rate, set_numbers, freeze])
 @pytest.mark.parametrize("algo", ["PPO", "A2C", "DQN"])
+@pytest.mark.slow
 def test_an_extra_loss_may_change_the_model(algo, change):
     def extra_loss(self, batch):
         change(self)
@@ -473,6 +476,7 @@ def negate_backward(model):
 
 @pytest.mark.parametrize("change", [keep_in_eval_mode, keep_dropout_on, reorder, negate_backward])
 @pytest.mark.parametrize("algo", ["PPO", "DQN", "TD3"])
+@pytest.mark.slow
 def test_a_callback_may_change_how_the_layers_are_run(algo, change):
     def script(library):
         layers = {"net_arch": [8, 8], "activation_fn": nn.ReLU if change is reorder else nn.Dropout}

@@ -23,6 +23,7 @@ def test_it_plays_as_sb3s_wrapper_does():
     assert ends >= 3
 
 
+@pytest.mark.slow
 def test_episodes_are_whole_games_with_their_true_score():
     for vecenv in ("subproc", "envpool"):
         envs = vec_env(config("env=ALE/SpaceInvaders-v5", f"vecenv={vecenv}", "vecenv.n_envs=1"))

@@ -38,6 +38,7 @@ def episodes(*overrides, steps=60):
         "env.kwargs.mode=NextStep vecenv.restarts=1",
     ],
 )
+@pytest.mark.slow
 def test_each_way_of_resetting_gives_dummys_transitions(how):
     expected = episodes(*WALK, "vecenv=dummy")
     assert {(done, cut) for _, _, _, done, cut, *_ in expected[0]} == {(0, 0), (1, 0), (1, 1)}

@@ -38,6 +38,7 @@ def comparable(step):
 
 
 @pytest.mark.parametrize("space", [name for name in my_envs.SPACES if name != "text"])
+@pytest.mark.slow
 def test_steps_match_sb3(make, space):
     ours = make(f"env.kwargs={{observe: {space}, act: {space}}}")
     stock = DummyVecEnv([lambda: Monitor(gym.make("Shapes-v0", observe=space, act=space))] * 3)
@@ -133,6 +134,7 @@ def test_an_exception_arrives_with_its_env_and_traceback(make):
         ("env.wrappers=[my_envs.ScaleReward]", "It takes by"),
     ],
 )
+@pytest.mark.slow
 def test_bad_requests(make, override, message):
     with pytest.raises(RequestError, match=message):
         make(override)

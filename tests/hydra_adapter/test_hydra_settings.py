@@ -126,6 +126,7 @@ def test_an_interpolation_follows_a_swept_key(here, swept, key):
         ("hydra: {callbacks: {hook: {_target_: a.B}}}", "hydra.callbacks.hook._target_"),
     ],
 )
+@pytest.mark.slow
 def test_a_swept_file_cannot_set_what_is_the_whole_sweeps(here, text, key):
     Path("left.yaml").write_text("seed: 1")
     Path("right.yaml").write_text(text)

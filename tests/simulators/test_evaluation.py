@@ -69,6 +69,7 @@ def test_evaluations_simulator_is_small_whatever_count_its_function_has(count):
 
 
 @pytest.mark.parametrize("shape", ["isaac_lab", "RslRl", "ManiSkill"])
+@pytest.mark.slow
 def test_an_evaluation_does_not_depend_on_those_before(shape):
     settings = config(f"env=my_simulators:{shape}", "vecenv=native", "vecenv.n_envs=4")
     envs = EvaluationEnvs(settings, evaluation_pool(settings))

@@ -30,6 +30,7 @@ WHOLE = (
         f"ppo box64 env.kwargs.observe=dict {WHOLE} algo.target_kl=0.01",
     ],
 )
+@pytest.mark.slow
 def test_each_back_end_gives_what_sb3s_own_policy_and_optimiser_do(case, backend):
     fast, plain = trained(case, Backend(backend)), trained(case, None)
     rates = [model.policy.optimizer.param_groups[0]["lr"] for model in (fast, plain)]
@@ -52,6 +53,7 @@ def test_the_rate_follows_the_kl(desired, rate):
 
 
 @pytest.mark.parametrize("case", ["ppo", "ppo engine=sb3", "a2c", "sac", "td3 engine=sb3"])
+@pytest.mark.slow
 def test_the_actor_never_learns_from_the_critics_observations(case):
     algo, *more = case.split()
     model = Learner(" ".join([algo, "isaac_lab", *more])).learn(4)

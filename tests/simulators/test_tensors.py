@@ -62,6 +62,7 @@ def assert_same_state(ours, theirs):
 
 @pytest.mark.parametrize("more", ["", "env.normalize=true"])
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_a_rollout_is_sb3s(shape, more):
     if more and not shape.startswith(("ManiSkill", "Gymnasium")):
         # A step's own observation stands in for the last. The host normalises it one step later.
@@ -121,6 +122,7 @@ def test_a_callback_finds_the_model_and_the_normaliser_up_to_date(algo, rollouts
 
 @pytest.mark.parametrize("backend", ["native", "eager"])
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "sac", "td3"])
+@pytest.mark.slow
 def test_it_learns_there_and_after_falling_back(algo, backend):
     learner = Learner(f"{algo} ManiSkill env.normalize=true", Backend(backend))
     first = learner.model.policy.parameters_to_vector()
@@ -320,6 +322,7 @@ def shift_one_envs_noise(c):
         *(count_episodes, edit_the_last_observations, shift_one_envs_noise),
     ],
 )
+@pytest.mark.slow
 def test_a_callback_may_use_the_envs_and_the_model_as_under_sb3(algo, function):
     name, *more = algo.split()
     function = count_episodes if (name, function) == ("ppo", shift_one_envs_noise) else function

@@ -44,6 +44,7 @@ class Events(BaseCallback):
         *("tqc box", "qrdqn discrete", "crossq box"),
     ],
 )
+@pytest.mark.slow
 def test_its_steps_add_up_to_sb3s_learn(case, stop_at):
     theirs, their_events = build_from(settings_for(case)), Events(stop_at)
     theirs.learn(50, their_events)
