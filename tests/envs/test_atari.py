@@ -1,5 +1,6 @@
 import gymnasium as gym
 import numpy as np
+import pytest
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 
 from berth.envs.make import make_env
