@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib import pyplot
 
-from berth.runs.metrics import METRICS
+from berth.stored.metrics import METRICS
 from berth.terminal import columns
 
 SEEDS = 5

@@ -11,7 +11,7 @@ import tempfile
 from datetime import datetime
 from pathlib import Path
 
-from berth.runs.folder import read_record
+from berth.stored.folder import read_record
 from berth.terminal import columns
 
 SEEDS = 3

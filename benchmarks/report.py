@@ -13,8 +13,8 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from berth.runs.folder import RECORD, read_record
-from berth.runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
+from berth.stored.folder import RECORD, read_record
+from berth.stored.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
 
 RUNS, SEEDS, GPUS = 1000, 5, 8
 

@@ -18,8 +18,8 @@ import psutil
 
 from berth.devices.gpu import MIB
 from berth.devices.host import usable_cores
-from berth.runs.folder import read_record
-from berth.runs.journal import JOURNAL
+from berth.stored.folder import read_record
+from berth.stored.journal import JOURNAL
 
 HERE = Path(__file__).parent
 QUIET = subprocess.DEVNULL

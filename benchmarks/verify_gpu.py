@@ -22,7 +22,7 @@ from xml.etree import ElementTree
 from berth.devices import nvml
 from berth.devices.gpu import MASK
 from berth.devices.inventory import take_inventory
-from berth.runs.folder import now, versions
+from berth.stored.folder import now, versions
 from berth.terminal import columns
 
 ROOT = Path(__file__).parents[1]

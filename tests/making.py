@@ -16,11 +16,11 @@ from berth.evaluation.episodes import EvaluationEnvs
 from berth.evaluation.onnx_export import export
 from berth.hydra_adapter.compose import resolved
 from berth.hydra_adapter.request import CommandLine
-from berth.runs.checkpoints import Checkpoints
 from berth.sb3.build import build_model
 from berth.sb3.compatibility import choose_policy
 from berth.sb3.loading import load_file, load_saved
 from berth.sb3.saving import policy_files
+from berth.stored.checkpoints import Checkpoints
 from tests.simgpu import card
 
 OPEN_POOLS = []  # closed after each test

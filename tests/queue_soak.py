@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 
 from berth.devices.leases import FOLDER_VARIABLE, read_holders
-from berth.runs.folder import now, read_record
-from berth.runs.journal import JOURNAL, read_jobs
+from berth.stored.folder import now, read_record
+from berth.stored.journal import JOURNAL, read_jobs
 from tests import simgpu
 from tests.running import SHORT, Berth, weights
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from berth.runs.checkpoints import Checkpoints
-from berth.runs.folder import read_record
+from berth.stored.checkpoints import Checkpoints
+from berth.stored.folder import read_record
 from tests.preloading import READ_AT_START, Forked, Server
 from tests.simgpu import Node, python_path
 

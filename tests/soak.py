@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from berth.runs.checkpoints import Checkpoints
+from berth.stored.checkpoints import Checkpoints
 from tests.running import ROOT, timeless, weights
 
 STEPS_A_KILL = 300

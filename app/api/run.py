@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import RequestError
-from ..runs.checkpoints import Checkpoints
-from ..runs.folder import RECORD
-from ..runs.journal import JOURNAL, find_job
-from ..runs.metrics import METRICS
-from ..runs.run_status import status_in_sweep
+from ..stored.checkpoints import Checkpoints
+from ..stored.folder import RECORD
+from ..stored.journal import JOURNAL, find_job
+from ..stored.metrics import METRICS
+from ..stored.run_status import status_in_sweep
 
 if TYPE_CHECKING:
     from ..config.schema import Config

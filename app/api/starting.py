@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import BerthError, RequestError
 from ..process.parent import describe_exit, start_process
-from ..runs.journal import JOURNAL, read_jobs
+from ..stored.journal import JOURNAL, read_jobs
 from .run import Run
 
 _POLL_SECONDS = 0.1

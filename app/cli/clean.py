@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from ..errors import BerthError, RequestError
-from ..runs.cleaning import clean
+from ..stored.cleaning import clean
 from ..terminal import columns
 
 log = logging.getLogger(__name__)

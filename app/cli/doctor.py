@@ -12,7 +12,7 @@ from ..devices.inventory import take_inventory
 from ..doctor.checks import describe_gpus, examine
 from ..doctor.trials import try_devices
 from ..errors import BerthError
-from ..runs.folder import versions
+from ..stored.folder import versions
 from . import train
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from typing import Any
 
 from .. import terminal
 from ..reports.statistics import interval, mean
-from ..runs.evaluations import Evaluation, keep_evaluation, model_checksum
-from ..runs.folder import now
-from ..runs.journal import JOURNAL
-from ..runs.metrics import EVAL_RETURN
-from ..runs.replacing import free_name
+from ..stored.evaluations import Evaluation, keep_evaluation, model_checksum
+from ..stored.folder import now
+from ..stored.journal import JOURNAL
+from ..stored.metrics import EVAL_RETURN
+from ..stored.replacing import free_name
 from .evaluate_sweep import cut_mark, evaluate_sweep
 from .saved_policy import SavedPolicy, loaded, policy_parser, read_request
 

@@ -18,7 +18,7 @@ from ..errors import BerthError, RequestError, last_line
 from ..hydra_adapter.overrides import parse_overrides
 from ..process.parent import Child, describe_exit
 from ..reports.tables import number, percent, span
-from ..runs.journal import job_names, read_jobs
+from ..stored.journal import job_names, read_jobs
 from ..terminal import columns
 from . import main
 from .saved_policy import UNSEEN_SEED

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from ..errors import RequestError, check_extra
 from ..hydra_adapter.overrides import parse_overrides
-from ..runs.atomic import atomic_files
-from ..runs.replacing import check_replaceable
+from ..stored.atomic import atomic_files
+from ..stored.replacing import check_replaceable
 from .saved_policy import loaded, policy_parser, read_request
 
 log = logging.getLogger(__name__)

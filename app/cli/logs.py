@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import RequestError
 from ..process.output import OUTPUT
-from ..runs.run_status import check_run_or_sweep, is_under_way
+from ..stored.run_status import check_run_or_sweep, is_under_way
 from ..terminal import printable
 
 _POLL_SECONDS = 0.2

@@ -14,10 +14,10 @@ from ..reports.page import as_html
 from ..reports.report import Report, make_report
 from ..reports.scoring import SECONDS, STEPS, Scoring
 from ..reports.tables import as_csv, curves_as_csv, for_terminal
-from ..runs.atomic import atomic_files
-from ..runs.folder import read_record
-from ..runs.journal import find_job
-from ..runs.replacing import check_replaceable
+from ..stored.atomic import atomic_files
+from ..stored.folder import read_record
+from ..stored.journal import find_job
+from ..stored.replacing import check_replaceable
 
 log = logging.getLogger(__name__)
 

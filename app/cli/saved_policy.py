@@ -29,9 +29,9 @@ from ..hydra_adapter.overrides import parse_overrides, quoted
 from ..hydra_adapter.request import CommandLine, check_request, check_values
 from ..models.model_file import ModelFile, class_name
 from ..process.parent import set_as_users, set_planned_variables
-from ..runs.checkpoints import Checkpoints
-from ..runs.folder import RECORD
-from ..runs.journal import JOURNAL
+from ..stored.checkpoints import Checkpoints
+from ..stored.folder import RECORD
+from ..stored.journal import JOURNAL
 
 if TYPE_CHECKING:
     from ..sb3.loading import SavedModel

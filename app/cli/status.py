@@ -21,10 +21,10 @@ from ..devices.inventory import Inventory, take_inventory
 from ..devices.leases import lease_key
 from ..devices.waiters import read_waiters
 from ..errors import RequestError, Stopped, last_line
-from ..runs.folder import progress_cells
-from ..runs.journal import job_names
-from ..runs.metrics import CUT_NOTE
-from ..runs.run_status import find_runs_and_sweeps
+from ..stored.folder import progress_cells
+from ..stored.journal import job_names
+from ..stored.metrics import CUT_NOTE
+from ..stored.run_status import find_runs_and_sweeps
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import logging
 import shlex
 from pathlib import Path
 
-from ..runs.run_status import check_run_or_sweep, overall_status
+from ..stored.run_status import check_run_or_sweep, overall_status
 from ..sweeps.stopping import stop
 
 log = logging.getLogger(__name__)

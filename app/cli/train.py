@@ -10,9 +10,9 @@ from ..hydra_adapter.request import CommandLine, check_request, output_folder
 from ..hydra_adapter.resuming import resume_same_run, resume_same_sweep
 from ..hydra_adapter.sweeps import holds_sweep, is_search, start_grid
 from ..hydra_adapter.tasks import run_single
-from ..runs.folder import check_unused, holds_run
-from ..runs.replacing import check_replaceable
 from ..snapshots.choice import submitted_code
+from ..stored.folder import check_unused, holds_run
+from ..stored.replacing import check_replaceable
 
 OnFolder = Callable[[Path, bool], None]
 

@@ -23,7 +23,7 @@ from typing import Any
 import psutil
 
 from ..errors import RequestError
-from ..runs.lock import try_lock
+from ..stored.lock import try_lock
 from .gpu import Gpu
 
 FOLDER_VARIABLE = "BERTH_LEASE_DIR"

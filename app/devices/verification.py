@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from ..errors import BerthError
-from ..runs.folder import RunFolder
+from ..stored.folder import RunFolder
 from . import nvml
 from .cuda import ProcessReport, observe
 from .device_plan import Choice, EngineChange, Plan, ProcessPlan

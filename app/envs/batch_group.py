@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from ..errors import BerthError
-from ..runs.checkpoints import State
 from ..state.keeper import Keeper
+from ..stored.checkpoints import State
 from .arrays import BadValue, StepArrays, check_finite
 from .failures import Phase, explain_failure
 from .make import GroupSpec

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ..errors import RequestError
-from ..runs.checkpoints import State
 from ..state.wrappers import layers_of
+from ..stored.checkpoints import State
 from ..trees import Tree, tree_leaves
 from .adapt import AdaptBatch
 from .api import ResetArguments, Vector

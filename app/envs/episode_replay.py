@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..runs.checkpoints import State, is_storable
 from ..state.graph import View
 from ..state.keeper import assign, state_dicts
 from ..state.kinds import SCALARS
+from ..stored.checkpoints import State, is_storable
 from ..trees import Tree
 from .api import Env, ResetArguments
 

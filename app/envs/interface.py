@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from ..config.schema import Config, Normalize
 from ..errors import RequestError
 from ..models.normalizers import WHOLE, Normalizer
-from ..runs.checkpoints import State
-from ..runs.sb3_file import INTERFACE_FORMAT
+from ..stored.checkpoints import State
+from ..stored.sb3_file import INTERFACE_FORMAT
 from .layers import Layer
 from .moments import Statistics, moments_in
 from .spaces import Space, differs_in_bounds, differs_in_form, observation_refusal, stacking_hint

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from ..runs.checkpoints import State
 from ..state.keeper import copy_value
 from ..state.users_code import is_installed, package_of
+from ..stored.checkpoints import State
 from .layers import named_wrappers
 
 # By wrapper: `attributes` (as `copy_value` has them), `moments` (by path), the names of those that

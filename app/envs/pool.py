@@ -19,8 +19,8 @@ from ..config.suites import is_standard
 from ..devices.cuda import ProcessReport
 from ..devices.device_plan import ProcessPlan
 from ..process.parent import PATIENCE
-from ..runs.checkpoints import State
 from ..state.keeper import Neighbours
+from ..stored.checkpoints import State
 from ..trees import Tree
 from .api import Env
 from .arrays import Space, StepArrays

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..devices.cuda import ProcessReport
 from ..errors import RequestError
-from ..runs.checkpoints import State
 from ..state.keeper import Neighbours
+from ..stored.checkpoints import State
 from ..trees import Tree
 from .api import Env, ResetArguments
 from .arrays import Space, StepArrays

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from ..config.suites import is_atari, is_standard, suite_of
-from ..runs.checkpoints import State
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours, differing
 from ..state.rebuild import is_same
 from ..state.wrappers import layers_of
+from ..stored.checkpoints import State
 from ..trees import Tree, tree_map
 from .api import Env, FirstResults
 from .episode_replay import EpisodeRecorder

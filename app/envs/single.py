@@ -10,9 +10,9 @@ import numpy as np
 
 from ..config.suites import is_standard
 from ..errors import BerthError
-from ..runs.checkpoints import State
 from ..state.keeper import Neighbours
 from ..state.wrappers import effect_of
+from ..stored.checkpoints import State
 from ..trees import Tree
 from .api import Env, ResetArguments, ResetResult
 from .arrays import NotFinite, StepArrays, as_number, check_choices, check_finite, write_row

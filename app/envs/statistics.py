@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 
-from ..runs.checkpoints import State
 from ..state.keeper import copy_value, value_of
 from ..state.rebuild import is_same
 from ..state.users_code import is_library
+from ..stored.checkpoints import State
 from .api import Wrapper
 from .freezing import load_statistics
 from .layers import STEPPING, named_wrappers

@@ -15,8 +15,8 @@ from gymnasium.wrappers import TimeLimit
 from ..config.schema import EnvConfig
 from ..config.suites import suite_of
 from ..errors import RequestError
-from ..runs.checkpoints import State
 from ..state.wrappers import layers_of
+from ..stored.checkpoints import State
 from .api import Env, EnvView
 from .state import wrappers_in
 

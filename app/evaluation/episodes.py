@@ -22,8 +22,8 @@ from ..envs.vecenv import is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..envs.wrappers import MASKS
 from ..jit.rng import separate_rng
-from ..runs.metrics import EVAL_RETURN
 from ..sb3.custom import described
+from ..stored.metrics import EVAL_RETURN
 from ..trees import Array
 from .video import recording_video, render_frame
 

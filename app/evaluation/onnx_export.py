@@ -25,11 +25,11 @@ from ..envs.spaces import parts, parts_of
 from ..envs.vecenv import OUT_OF_REACH
 from ..envs.wrappers import MASKS
 from ..errors import RequestError, describe
-from ..runs.replacing import MARK
 from ..sb3.custom import described
 from ..sb3.loading import SavedModel
 from ..sb3.memory import Memory
 from ..state.users_code import is_library
+from ..stored.replacing import MARK
 from ..terminal import columns
 from ..trees import Array
 from .episodes import EvaluationEnvs

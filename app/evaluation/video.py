@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..envs.vecenv import PooledVecEnv
 from ..errors import BerthError, RequestError, describe
-from ..runs.replacing import MARK
+from ..stored.replacing import MARK
 
 _REMEDY = "Its render() must return an image under render_mode='rgb_array'."
 

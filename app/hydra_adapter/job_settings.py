@@ -19,9 +19,9 @@ from ..config.schema import RUN_FOLDER, Values, with_folder
 from ..devices.gpu import MASK
 from ..devices.inventory import Inventory
 from ..errors import RequestError, describe
-from ..runs.atomic import atomic_files
-from ..runs.folder import RECORD, read_record
 from ..snapshots.choice import Code, StoredCode
+from ..stored.atomic import atomic_files
+from ..stored.folder import RECORD, read_record
 from .compose import as_written, resolved
 
 HydraSettings = dict[str, Any]  # a part of the `hydra` node, unresolved

@@ -10,8 +10,8 @@ from omegaconf import DictConfig
 
 from ..devices.inventory import Inventory
 from ..errors import BerthError, RequestError
-from ..runs.lock import locked
 from ..snapshots.choice import submitted_code
+from ..stored.lock import locked
 from ..sweeps.executors import open_executor
 from ..sweeps.job import Job, Task
 from ..sweeps.queue import JobSource, run_sweep

@@ -14,11 +14,11 @@ from ..config.rules import checked_config
 from ..config.schema import Values, escaped, with_folder
 from ..config.variables import map_texts
 from ..errors import RequestError, check_extra
-from ..runs.checkpoints import Checkpoints
-from ..runs.folder import read_record
-from ..runs.journal import STUDY, find_job, read_jobs
-from ..runs.lock import in_use, locked
-from ..runs.run_status import is_under_way, run_status
+from ..stored.checkpoints import Checkpoints
+from ..stored.folder import read_record
+from ..stored.journal import STUDY, find_job, read_jobs
+from ..stored.lock import in_use, locked
+from ..stored.run_status import is_under_way, run_status
 from ..sweeps.executors import executor_name, open_executor
 from ..sweeps.job import Job
 from ..sweeps.queue import JobSource

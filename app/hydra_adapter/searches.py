@@ -25,10 +25,10 @@ from ..config.resume_overrides import with_resume_overrides
 from ..config.rules import checked_config
 from ..config.schema import Config
 from ..errors import RequestError
-from ..runs.checkpoints import Checkpoints
-from ..runs.folder import check_unused
-from ..runs.lock import locked
 from ..snapshots.configs import keep_configs, kept_configs
+from ..stored.checkpoints import Checkpoints
+from ..stored.folder import check_unused
+from ..stored.lock import locked
 from ..sweeps.job import Job
 from ..sweeps.search import (
     WINNER,

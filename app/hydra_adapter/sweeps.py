@@ -24,10 +24,10 @@ from ..config.rules import checked_config
 from ..config.schema import parse_snapshot
 from ..devices.inventory import Inventory
 from ..errors import RequestError, check_extra
-from ..runs.folder import check_unused
-from ..runs.journal import JOURNAL, STUDY
-from ..runs.lock import locked
 from ..snapshots.choice import Code, submitted_code
+from ..stored.folder import check_unused
+from ..stored.journal import JOURNAL, STUDY
+from ..stored.lock import locked
 from ..sweeps.executors import Executor, open_executor
 from ..sweeps.job import Job, Task
 from ..sweeps.queue import JobSource, run_sweep

@@ -24,12 +24,12 @@ from ..devices.rendering import probe_rendering
 from ..devices.verification import opened_no_context
 from ..process.output import OUTPUT, detach, kept_in
 from ..process.parent import Variables
-from ..runs.checkpoints import Checkpoints
-from ..runs.folder import check_unused, holds_run, queued, read_record
-from ..runs.lock import locked
-from ..runs.sb3_file import WARM_START_COPY
 from ..snapshots.choice import Code, submitted_version
 from ..snapshots.warm_start import copy_warm_start, give_to_job, keep_for_sweep
+from ..stored.checkpoints import Checkpoints
+from ..stored.folder import check_unused, holds_run, queued, read_record
+from ..stored.lock import locked
+from ..stored.sb3_file import WARM_START_COPY
 from ..sweeps.job import Task
 from ..tracking.wandb import check_own_ids
 from .job_settings import (

@@ -7,7 +7,7 @@ from ..config.fields import call
 from ..config.schema import Values
 from ..config.zoo import read_saved_run
 from ..errors import RequestError
-from ..runs.sb3_file import algorithm_of, stored_interface
+from ..stored.sb3_file import algorithm_of, stored_interface
 from .normalizers import NONE, find_normalizer, read_normalizer
 
 WRAPPER_KEYS = ("env.wrappers", "vecenv.wrappers")

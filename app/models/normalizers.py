@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import RequestError, describe
-from ..runs.checkpoints import State
-from ..runs.sb3_file import NORMALIZER
+from ..stored.checkpoints import State
+from ..stored.sb3_file import NORMALIZER
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..config.spelling import Settings
 from .intervals import Floats
 from .labels import differing, labels
 from .run import ReportedRun, lost_share, note_on, seeds_of, tally
 from .scoring import SUCCESS_RATES, VALUES, Scoring
-from .settings import Settings
 from .statistics import band, interquartile_mean, interval, mean
 
 POINTS = 80  # of a curve that is drawn

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..runs.metrics import CAPPED, EVAL_RETURN, METRICS
+from ..stored.metrics import CAPPED, EVAL_RETURN, METRICS
 from .intervals import Floats
 
 Row = dict[str, float]  # NaN stands for a value that was logged and was not finite

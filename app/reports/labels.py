@@ -4,7 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ..config.algorithms import CUSTOM
-from .settings import CODE, ENVS, TRAINED, Settings, as_seen, spelt_if_absent
+from ..config.spelling import Settings, as_seen, spelt_if_absent
+
+# Beside the config's keys: what else makes runs another experiment.
+CODE = "code"
+ENVS = "envs"
+TRAINED = "trained"  # the timesteps, of runs that fell short of others with the same config
 
 
 def labels(everyones: Sequence[Settings], *, name_absent: bool = True) -> list[str]:

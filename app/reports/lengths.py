@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..config.algorithms import CUSTOM
+from ..config.spelling import defining, spelt
 from .run import ReportedRun, listed
-from .settings import defining, spelt
 
 _TOTAL = "total_timesteps"
 _FAILED_EXTENSION = re.compile(r"Training on to ([\d,]+) steps failed")  # as run.json's error says

@@ -4,10 +4,10 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 
+from ..config.spelling import as_seen
 from ..terminal import printable
 from .fonts import Fonts, runs_leftward
 from .labels import noted, numbered
-from .settings import as_seen
 
 _LINES = 4
 _CUT = "..."

@@ -16,13 +16,13 @@ from omegaconf import OmegaConf
 from ..config.fields import is_under
 from ..config.presets import default_values, tuned_preset
 from ..config.schema import laid_over
+from ..config.spelling import Settings, defining, flat, spelt_if_absent
 from ..config.suites import is_task
 from ..config.zoo import read_preset
 from ..errors import RequestError
 from .groups import Group
-from .labels import labels
+from .labels import CODE, ENVS, TRAINED, labels
 from .run import ReportedRun, note_on
-from .settings import CODE, ENVS, TRAINED, Settings, defining, flat, spelt_if_absent
 
 # These say what the env is, unless they were varied on one.
 _OF_THE_ENV = ("env.id", "env.kwargs", "eval.env", "eval.kwargs")

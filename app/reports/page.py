@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from ..runs.metrics import CUT_NOTE
+from ..stored.metrics import CUT_NOTE
 from ..terminal import printable
 from . import charts
 from .aggregate import STATISTICS, Aggregate

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..runs.code_version import CodeVersion, code_history
+from ..config.spelling import Settings, defining, spelt
+from ..stored.code_version import CodeVersion, code_history
+from .labels import CODE, ENVS, TRAINED
 from .lengths import by_length, correct_totals, failed_extensions
 from .run import ReportedRun, listed
-from .settings import CODE, ENVS, TRAINED, Settings, defining, spelt
 
 _SHOWN_DIGITS = 8
 

@@ -12,15 +12,15 @@ import numpy as np
 from ..config.files import read_hydras_copy
 from ..config.presets import default_values
 from ..config.schema import laid_over
+from ..config.spelling import flat, written
 from ..errors import BerthError, RequestError, last_line, suggest
-from ..runs.checkpoints import Checkpoints
-from ..runs.evaluations import Evaluation, read_evaluations
-from ..runs.metrics import CAPPED, EVAL_RETURN, TRAIN_RETURN
-from ..runs.run_status import find_runs_and_sweeps
+from ..stored.checkpoints import Checkpoints
+from ..stored.evaluations import Evaluation, read_evaluations
+from ..stored.metrics import CAPPED, EVAL_RETURN, TRAIN_RETURN
+from ..stored.run_status import find_runs_and_sweeps
 from .history import History, Row
 from .run import ReportedRun, listed
 from .scoring import SUCCESS_RATES, Scoring
-from .settings import flat, written
 
 _RECORDED = {EVAL_RETURN: "eval_return", TRAIN_RETURN: "train_return"}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.fields import is_under
+from ..config.spelling import as_seen
 from ..errors import RequestError, suggest
 from .aggregate import STATISTICS, Aggregate, Result, observed_ranges
 from .baselines import read_baselines
@@ -18,7 +19,6 @@ from .pooling import pool
 from .reading import find_runs
 from .run import ReportedRun, listed, note_on
 from .scoring import AXES, Scoring, metric_name
-from .settings import as_seen
 
 FORMAT = 1
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..runs.metrics import CUT_NOTE
+from ..stored.metrics import CUT_NOTE
 from .intervals import Floats
 from .scoring import SECONDS
 

@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterator, Mapping
 
-from ..runs.metrics import CUT_NOTE
+from ..stored.metrics import CUT_NOTE
 from ..terminal import columns, printable
 from .aggregate import STATISTICS, Estimate
 from .groups import Group, Section

@@ -22,9 +22,9 @@ from ..envs.moments import of_normalize_observation
 from ..errors import RequestError, describe
 from ..models.model_file import ModelFile
 from ..models.normalizers import read_normalizer
-from ..runs.checkpoints import Checkpoints, State, kept_policies, kept_policy, read_archive
-from ..runs.sb3_file import MODEL, NORMALIZER, is_policy_alone, stored_interface
-from ..runs.upgrade import normalizer_moments, wrapper_moments
+from ..stored.checkpoints import Checkpoints, State, kept_policies, kept_policy, read_archive
+from ..stored.sb3_file import MODEL, NORMALIZER, is_policy_alone, stored_interface
+from ..stored.upgrade import normalizer_moments, wrapper_moments
 from .build import algorithm_class
 
 log = logging.getLogger(__name__)

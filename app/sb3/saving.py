@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from ..envs.interface import Interface
 from ..errors import without_secrets
-from ..runs.sb3_file import MODEL, NORMALIZER, add_interface
+from ..stored.sb3_file import MODEL, NORMALIZER, add_interface
 
 
 def policy_files(model: BaseAlgorithm, interface: Interface) -> dict[str, bytes]:

@@ -14,8 +14,8 @@ from ..config.schema import Config, PolicyConfig, policy_kind
 from ..envs.interface import Interface
 from ..errors import RequestError, describe
 from ..models.normalizers import Normalizer
-from ..runs.sb3_file import WARM_START_NORMALIZER, is_policy_alone, stored_interface
 from ..state.users_code import SB3
+from ..stored.sb3_file import WARM_START_NORMALIZER, is_policy_alone, stored_interface
 from .build import algorithm_class
 from .extra_modules import load_modules, modules_of
 from .loading import completed, read_policy_alone

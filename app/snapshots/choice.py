@@ -11,9 +11,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ..errors import RequestError
-from ..runs.code_version import CodeVersion, code_history, digest_of, hash_of
-from ..runs.folder import read_record
-from ..runs.journal import JOURNAL, find_job, read_jobs
+from ..stored.code_version import CodeVersion, code_history, digest_of, hash_of
+from ..stored.folder import read_record
+from ..stored.journal import JOURNAL, find_job, read_jobs
 from .imports import active_reader, read_directly, read_through
 from .reader import Reader
 from .source import Project, Source, find_project, read_source

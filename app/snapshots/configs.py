@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..runs.code_version import digest_of
-from ..runs.private import write_copy
+from ..stored.code_version import digest_of
+from ..stored.private import write_copy
 from .source import FOLDER
 
 

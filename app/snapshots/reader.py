@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BerthError, RequestError
-from ..runs.code_version import digest_of
-from ..runs.followed import Followed
+from ..stored.code_version import digest_of
+from ..stored.followed import Followed
 from .source import DATA, MODELS, USES, Project, models_in
 from .store import Snapshot
 

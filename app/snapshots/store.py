@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RequestError, describe
-from ..runs.atomic import atomic_files
-from ..runs.code_version import digest_of
-from ..runs.private import make_folder_like, write_copy
+from ..stored.atomic import atomic_files
+from ..stored.code_version import digest_of
+from ..stored.private import make_folder_like, write_copy
 from .source import FOLDER, INDEX, Files, Project, Source, code_hash
 
 FORMAT = 2

@@ -6,9 +6,9 @@ from pathlib import Path
 from ..config.schema import Config
 from ..errors import RequestError
 from ..models.model_file import ModelFile
-from ..runs.code_version import digest_of
-from ..runs.private import write_copy
-from ..runs.sb3_file import WARM_START_COPY, WARM_START_NORMALIZER
+from ..stored.code_version import digest_of
+from ..stored.private import write_copy
+from ..stored.sb3_file import WARM_START_COPY, WARM_START_NORMALIZER
 from .source import FOLDER
 
 

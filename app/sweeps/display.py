@@ -13,9 +13,9 @@ from rich.text import Text
 
 from .. import terminal
 from ..errors import last_line
-from ..runs.folder import progress_cells, read_record
-from ..runs.journal import job_names
-from ..runs.metrics import CAPPED, CUT_NOTE, last_evaluation
+from ..stored.folder import progress_cells, read_record
+from ..stored.journal import job_names
+from ..stored.metrics import CAPPED, CUT_NOTE, last_evaluation
 from .job import Job
 
 _REFRESH_SECONDS = 0.5

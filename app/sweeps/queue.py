@@ -12,9 +12,9 @@ from ..devices.inventory import DriverLost
 from ..errors import BerthError
 from ..process import output
 from ..process.signals import StopRequest, handling
-from ..runs.followed import Followed
-from ..runs.journal import append_event
-from ..runs.lock import take_job_stops
+from ..stored.followed import Followed
+from ..stored.journal import append_event
+from ..stored.lock import take_job_stops
 from .display import Display
 from .executors import Attempt, Executor
 from .job import Job, Status

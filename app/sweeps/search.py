@@ -24,12 +24,12 @@ from ..config.schema import Config, escaped
 from ..config.variables import map_texts
 from ..devices.allocation import Needs
 from ..errors import BerthError, RequestError
-from ..runs.atomic import atomic_files
-from ..runs.checkpoints import Checkpoints
-from ..runs.folder import read_record
-from ..runs.journal import STUDY
-from ..runs.metrics import CAPPED, CUT_NOTE, Evaluations, last_evaluation
-from ..runs.run_status import run_status
+from ..stored.atomic import atomic_files
+from ..stored.checkpoints import Checkpoints
+from ..stored.folder import read_record
+from ..stored.journal import STUDY
+from ..stored.metrics import CAPPED, CUT_NOTE, Evaluations, last_evaluation
+from ..stored.run_status import run_status
 from .job import Job
 from .queue import JobSource, Queue
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from ..errors import RequestError, check_extra
-from ..runs.journal import JOURNAL, append_event, find_job, read_jobs
-from ..runs.lock import Heartbeat, heartbeats, in_use, locked
+from ..stored.journal import JOURNAL, append_event, find_job, read_jobs
+from ..stored.lock import Heartbeat, heartbeats, in_use, locked
 
 log = logging.getLogger(__name__)
 

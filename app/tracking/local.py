@@ -13,9 +13,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from .. import terminal
 from ..devices.leases import show_progress
 from ..process.parent import kept_open
-from ..runs.checkpoints import State
-from ..runs.folder import RunFolder
-from ..runs.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN, cut_metrics, sync_metrics
+from ..stored.checkpoints import State
+from ..stored.folder import RunFolder
+from ..stored.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN, cut_metrics, sync_metrics
 from .tracker import Ending, Row, Tracker
 
 log = logging.getLogger(__name__)

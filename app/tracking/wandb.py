@@ -16,8 +16,8 @@ from ..config.schema import TrackerConfig
 from ..config.variables import variables_in, with_references, with_variables
 from ..devices.gpu import Gpu
 from ..errors import RequestError, Stopped
-from ..runs.code_version import digest_of
-from ..runs.folder import RunFolder
+from ..stored.code_version import digest_of
+from ..stored.folder import RunFolder
 from .tracker import Clip, Ending, Histogram, Hyperparameters, Media, Picture, Row, Tracker
 
 log = logging.getLogger(__name__)

@@ -21,8 +21,6 @@ from ..envs.vecenv import is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..errors import RequestError
 from ..jit.program import Backend
-from ..runs.checkpoints import State
-from ..runs.sb3_file import WARM_START_COPY
 from ..sb3.algorithm import engine_of
 from ..sb3.audit import audit, enforce
 from ..sb3.backends import why_not_on_tape
@@ -34,6 +32,8 @@ from ..sb3.startup_check import fall_back_until_right
 from ..sb3.threads import useful_threads
 from ..sb3.warm_start import WarmStart
 from ..snapshots.warm_start import copy_warm_start
+from ..stored.checkpoints import State
+from ..stored.sb3_file import WARM_START_COPY
 from ..tracking.local import MetricsFile
 from ..tracking.wandb import needing_wandb
 from .checkpointer import Checkpointer, Stateful

@@ -14,10 +14,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from ..devices.learner_setup import LearnerSetup
 from ..envs.interface import TrainingInterface
 from ..errors import BerthError, RequestError, describe
-from ..runs.checkpoints import Checkpoints, State, kept_policy
-from ..runs.run_status import model_timesteps
 from ..sb3.algorithm import synchronise
 from ..sb3.saving import policy_files
+from ..stored.checkpoints import Checkpoints, State, kept_policy
+from ..stored.run_status import model_timesteps
 from .context import RunContext
 from .exactness import EnvStates, Exactness
 from .health import check_weights

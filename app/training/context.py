@@ -9,9 +9,9 @@ from ..devices.inventory import Inventory
 from ..envs.own_files import OwnFiles
 from ..envs.protocols import Pool
 from ..process.signals import GracePeriod
-from ..runs.checkpoints import State
-from ..runs.folder import RunFolder
 from ..snapshots.choice import CodeInUse
+from ..stored.checkpoints import State
+from ..stored.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from ..devices.learner_setup import LearnerSetup
 from ..envs.protocols import Pool
 from ..envs.seeds import SeedFor, derive_seed
 from ..jit.changes import TOO_OFTEN
-from ..runs.checkpoints import State
 from ..sb3.algorithm import engine_of
 from ..sb3.buffers import is_on_device
 from ..state.keeper import differing, names_of
+from ..stored.checkpoints import State
 from .context import RunContext
 from .model_state import sb3_buffer
 

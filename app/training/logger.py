@@ -30,7 +30,7 @@ from ..config.schema import Config
 from ..envs.infos import INFO, SUCCESS
 from ..errors import describe
 from ..evaluation.episodes import mean_metrics
-from ..runs.metrics import TRAIN_RETURN
+from ..stored.metrics import TRAIN_RETURN
 from ..tracking.local import MetricsFile, RunProgress, console_tracker
 from ..tracking.tensorboard import TensorBoard
 from ..tracking.tracker import (

@@ -16,11 +16,11 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..jit.rng import get_rng_state, set_rng_state
-from ..runs.checkpoints import Bulk, State
 from ..sb3.algorithm import engine_of
 from ..sb3.buffers import is_on_device
 from ..sb3.saving import plain_episodes, plain_metrics
 from ..state.users_code import home_of, is_known, package_of
+from ..stored.checkpoints import Bulk, State
 from .logger import exclusions
 
 _COUNTERS = (

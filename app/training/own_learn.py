@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 
 from ..envs.protocols import Pool
 from ..errors import RequestError
-from ..runs.checkpoints import State
 from ..state.graph import Graph, View
 from ..state.users_code import Ownership, home_of_globals, is_known
+from ..stored.checkpoints import State
 
 _SAVED_WITH_MODEL = (nn.Module, Optimizer, VecEnv, Logger, Space)
 

@@ -21,14 +21,14 @@ from ..errors import BerthError, RequestError
 from ..evaluation.episodes import Episode, EvaluationEnvs, summarise
 from ..process.child import ChildError
 from ..process.parent import CLOSE_SECONDS, Child, close_all
-from ..runs.checkpoints import State
-from ..runs.folder import RunFolder
-from ..runs.metrics import EVAL_RETURN
-from ..runs.sb3_file import MODEL
 from ..sb3.algorithm import synchronise
 from ..sb3.build import algorithm_class, set_up_torch
 from ..sb3.loading import load_model
 from ..sb3.saving import policy_files
+from ..stored.checkpoints import State
+from ..stored.folder import RunFolder
+from ..stored.metrics import EVAL_RETURN
+from ..stored.sb3_file import MODEL
 from ..tracking.tracker import Tracker
 from .health import check_weights
 

@@ -23,11 +23,11 @@ from ..process.importing import keeping_objects
 from ..process.output import detach
 from ..process.parent import set_planned_variables
 from ..process.signals import GracePeriod
-from ..runs.checkpoints import Checkpoints, State
-from ..runs.folder import RunFolder
-from ..runs.lock import asked_to_stop
-from ..runs.metrics import cut_metrics
 from ..snapshots.choice import CodeInUse
+from ..stored.checkpoints import Checkpoints, State
+from ..stored.folder import RunFolder
+from ..stored.lock import asked_to_stop
+from ..stored.metrics import cut_metrics
 from .context import RunContext
 
 log = logging.getLogger(__name__)

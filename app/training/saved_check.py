@@ -8,9 +8,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from ..envs.interface import Interface
 from ..errors import RequestError, describe
 from ..jit.rng import separate_rng
-from ..runs.sb3_file import MODEL
 from ..sb3.loading import load_algorithm
 from ..sb3.saving import policy_files
+from ..stored.sb3_file import MODEL
 
 _SAMPLES = 32
 

@@ -13,7 +13,6 @@ from torch.distributions import Distribution
 from torch.optim import Optimizer
 
 from ..envs.state import not_state
-from ..runs.checkpoints import State
 from ..sb3.algorithm import engine_of
 from ..sb3.reach import children
 from ..sb3.support import distributions_in
@@ -22,6 +21,7 @@ from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours
 from ..state.users_code import is_library, methods_of
 from ..state.wrappers import layers_of
+from ..stored.checkpoints import State
 from .model_state import MODEL_ATTRIBUTES, arrays_of, contrib_tensors, holders, sb3_buffer
 
 # What a resume makes anew, in a callback, a wrapper and the model.

@@ -21,7 +21,7 @@ from stable_baselines3.common.monitor import Monitor
 import berth
 from berth.errors import RequestError
 from berth.jit.program import Backend
-from berth.runs.sb3_file import algorithm_of
+from berth.stored.sb3_file import algorithm_of
 from tests.algorithms.parity import MASKED, built, close, start_up_check, trained
 from tests.algorithms.test_recurrent import assert_remembers_alike
 from tests.making import config, played, saved_run

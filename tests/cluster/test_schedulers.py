@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from berth.runs.folder import read_record
-from berth.runs.journal import read_jobs
+from berth.stored.folder import read_record
+from berth.stored.journal import read_jobs
 from tests.running import SHORT, assert_all_end, finish, wait_until, weights
 from tests.simgpu import card
 

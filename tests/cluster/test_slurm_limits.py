@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from berth.runs.folder import read_record
-from berth.runs.journal import read_jobs
+from berth.stored.folder import read_record
+from berth.stored.journal import read_jobs
 from tests.running import SHORT, finish, read_until, wait_until
 
 SWEEP = ("-m", *SHORT, "device.learner=cpu", "hydra.sweep.dir=sweep")

@@ -8,7 +8,7 @@ from berth.config.rules import checked_config
 from berth.errors import RequestError, describe
 from berth.hydra_adapter.request import CommandLine
 from berth.hydra_adapter.storing import to_store
-from berth.runs.typed_json import from_json, to_json
+from berth.stored.typed_json import from_json, to_json
 from tests.making import config
 
 KEYS = st.booleans() | st.integers() | st.sampled_from(["1", "1e3", "!pairs", "!tuple", 0.5])

@@ -8,8 +8,8 @@ import pytest
 
 from berth import Run
 from berth.errors import RequestError
-from berth.runs.checkpoints import Checkpoints
-from berth.runs.folder import read_record
+from berth.stored.checkpoints import Checkpoints
+from berth.stored.folder import read_record
 from tests.making import config
 from tests.manual import commands
 from tests.running import cut_short, finish, metrics, timeless, wait_until, weights

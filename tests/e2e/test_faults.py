@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from berth.runs.checkpoints import Checkpoints
-from berth.runs.folder import read_record
+from berth.stored.checkpoints import Checkpoints
+from berth.stored.folder import read_record
 from tests.running import SHORT, assert_all_end, finish, wait_until, weights
 
 FAULTY = ("env=my_envs:Faulty-v0", "total_timesteps=160", "checkpoint.every=32")

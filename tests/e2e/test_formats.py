@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from berth import Run
-from berth.runs.folder import read_record
-from berth.runs.journal import read_jobs
+from berth.stored.folder import read_record
+from berth.stored.journal import read_jobs
 from berth.sweeps.search import open_study
 from tests.running import ROOT, metrics, weights
 

@@ -12,7 +12,7 @@ from berth import Run
 from berth.hydra_adapter.compose import resolved
 from berth.hydra_adapter.more_seeds import StoredJob, added_jobs
 from berth.hydra_adapter.request import CommandLine
-from berth.runs.sb3_file import algorithm_of
+from berth.stored.sb3_file import algorithm_of
 from tests.running import SHORT, assert_all_end, wait_until, weights
 
 

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from berth.runs.checkpoints import Checkpoints
-from berth.runs.folder import read_record
-from berth.runs.journal import read_jobs
+from berth.stored.checkpoints import Checkpoints
+from berth.stored.folder import read_record
+from berth.stored.journal import read_jobs
 from tests.running import SHORT, cut_short, finish, metrics, timeless, wait_until, weights
 from tests.simgpu import card
 from tests.soak import soak

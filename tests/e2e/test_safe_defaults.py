@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from berth import Run
-from berth.runs.folder import read_record
+from berth.stored.folder import read_record
 from tests.running import SHORT, cut_short, finish, metrics, read_until, wait_until, weights
 from tests.tracking.wandb_log import of_kind
 

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from berth import Run
-from berth.runs.checkpoints import Checkpoints
 from berth.sb3.observation_groups import unseen_by_actor
 from berth.state.keeper import value_of
+from berth.stored.checkpoints import Checkpoints
 from tests.manual import commands
 from tests.running import ROOT, finish, metrics, wait_until
 

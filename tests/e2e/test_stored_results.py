@@ -6,9 +6,9 @@ import signal
 
 from berth.reports.report import make_report
 from berth.reports.scoring import Scoring
-from berth.runs.checkpoints import Checkpoints
-from berth.runs.folder import read_record
-from berth.runs.run_status import model_timesteps
+from berth.stored.checkpoints import Checkpoints
+from berth.stored.folder import read_record
+from berth.stored.run_status import model_timesteps
 from tests.running import SHORT, finish, metrics, wait_until, weights
 
 

@@ -16,7 +16,7 @@ from berth.hydra_adapter.request import CommandLine
 from berth.hydra_adapter.sweeps import Sweep, grid_jobs
 from berth.reports.report import make_report
 from berth.reports.scoring import Scoring
-from berth.runs.checkpoints import Checkpoints
+from berth.stored.checkpoints import Checkpoints
 from tests.running import ROOT, SHORT
 
 SPIES = """

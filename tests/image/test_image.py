@@ -18,7 +18,7 @@ import psutil
 import pytest
 import yaml
 
-from berth.runs.folder import read_record
+from berth.stored.folder import read_record
 from tests.running import ROOT, wait_until, weights
 
 TAG, BASE, USER = "localhost/berth-test", "localhost/berth-test-base", "4321:4321"

@@ -18,9 +18,9 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from berth import BerthError, Run
 from berth.envs.wrapped import WrappedEnvs
 from berth.models.model_file import ModelFile
-from berth.runs.checkpoints import Checkpoints
 from berth.sb3.warm_start import WarmStart
 from berth.snapshots.warm_start import copy_warm_start
+from berth.stored.checkpoints import Checkpoints
 from tests.making import build_model, choose_policy, config, played, saved_run, vec_env
 from tests.running import ROOT, weights
 

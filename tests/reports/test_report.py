@@ -7,8 +7,8 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from berth.runs.journal import append_event
-from berth.runs.lock import locked
+from berth.stored.journal import append_event
+from berth.stored.lock import locked
 from tests.running import ROOT, metrics
 
 MARKUP = "<img src=x onerror=document.title='ran'>"

@@ -11,7 +11,7 @@ from berth.config.resume_overrides import overridden
 from berth.config.schema import laid_over
 from berth.reports.report import make_report
 from berth.reports.scoring import Scoring
-from berth.runs.typed_json import to_json
+from berth.stored.typed_json import to_json
 
 POLE, SWING = "CartPole-v1", "Pendulum-v1"
 

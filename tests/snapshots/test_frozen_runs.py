@@ -1,6 +1,6 @@
 import json
 
-from berth.runs.folder import read_record
+from berth.stored.folder import read_record
 from tests.running import SHORT, finish, read_until
 
 ENV = """

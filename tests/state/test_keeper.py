@@ -24,9 +24,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from berth.runs.checkpoints import read_archive, write_archive
 from berth.state.graph import View
 from berth.state.keeper import Keeper, copy_value, differing, value_of
+from berth.stored.checkpoints import read_archive, write_archive
 
 Point = namedtuple("Point", "x y")
 TALLY = {"calls": 0}

@@ -2,8 +2,8 @@
 
 import json
 
-from berth.runs.folder import read_record
-from berth.runs.journal import read_jobs
+from berth.stored.folder import read_record
+from berth.stored.journal import read_jobs
 from tests.running import SHORT, finish, wait_until
 
 # It is slow from its second rollout, and closes only once the other job has been given up.

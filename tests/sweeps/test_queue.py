@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from berth.devices.host import usable_cores
-from berth.runs.journal import read_jobs
+from berth.stored.journal import read_jobs
 from tests.running import alive, assert_all_end, finish, read_until, wait_until
 from tests.simgpu import card, mig_slice
 

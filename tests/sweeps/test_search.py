@@ -6,8 +6,8 @@ import pytest
 from optuna.distributions import FloatDistribution
 
 from berth.errors import BerthError
-from berth.runs.folder import read_record
-from berth.runs.journal import read_jobs
+from berth.stored.folder import read_record
+from berth.stored.journal import read_jobs
 from berth.sweeps.search import SearchSettings, Space, Trials, open_study
 from tests.running import SHORT, assert_all_end, wait_until, weights
 

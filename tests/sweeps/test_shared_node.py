@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from berth import Run
-from berth.runs.folder import read_record
-from berth.runs.journal import read_jobs
+from berth.stored.folder import read_record
+from berth.stored.journal import read_jobs
 from tests.running import SHORT, Berth, alive, finish, read_until, wait_until, weights
 
 GATED = (*SHORT, "env=my_tasks:Gated-v0", "device.learner=cpu", "checkpoint.every=32")
@@ -131,7 +131,7 @@ def test_stopping_one_job_and_then_a_suspended_sweep(berth):
 
 
 def test_stop_leaves_alone_a_process_that_has_a_dead_runs_pid(berth):
-    from berth.runs.lock import _machine, _pid_namespace
+    from berth.stored.lock import _machine, _pid_namespace
 
     berth.out.mkdir()
     (berth.out / "run.json").write_text('{"status": "running"}')

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from berth.devices.host import usable_cores
-from berth.runs.folder import read_record
-from berth.runs.journal import read_jobs
+from berth.stored.folder import read_record
+from berth.stored.journal import read_jobs
 from tests.running import SHORT, finish, read_until, wait_until, weights
 from tests.simgpu import card
 from tests.tracking.wandb_log import of_kind

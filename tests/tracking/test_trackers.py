@@ -4,7 +4,7 @@ import socket
 import pytest
 import wandb
 
-from berth.runs.folder import RunFolder, RunRecord
+from berth.stored.folder import RunFolder, RunRecord
 from berth.tracking.wandb import WeightsAndBiases
 from tests.making import cards, config
 from tests.running import metrics

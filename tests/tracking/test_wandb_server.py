@@ -11,7 +11,7 @@ import pytest
 import wandb
 
 from berth.errors import RequestError
-from berth.runs.folder import RunFolder, RunRecord
+from berth.stored.folder import RunFolder, RunRecord
 from berth.tracking.wandb import WeightsAndBiases, check_own_ids, check_settings, for_sweep
 from tests.making import config
 from tests.running import ROOT, SHORT, finish, metrics

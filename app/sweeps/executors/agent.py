@@ -20,8 +20,8 @@ from ...devices.planner import THREADS
 from ...errors import RequestError
 from ...process.parent import replace_inherited
 from ...process.pickling import dumps
-from ...runs.atomic import atomic_files
-from ...runs.folder import read_record, record_death
+from ...stored.atomic import atomic_files
+from ...stored.folder import read_record, record_death
 from ..job import Job
 from . import Attempt, Executor
 from .local import GRACE_SECONDS, start_process

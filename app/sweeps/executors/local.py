@@ -16,8 +16,8 @@ from ...errors import BerthError, RequestError, describe
 from ...process.child import ChildError
 from ...process.job_runner import JobRunner, Outcome
 from ...process.parent import Child, ChildLost, Variables, describe_exit
-from ...runs.folder import record_death
-from ...runs.run_status import run_status
+from ...stored.folder import record_death
+from ...stored.run_status import run_status
 from ..job import Job, Task
 from . import Attempt, Executor
 from .gpu_slots import GpuSlots, gpu_pool

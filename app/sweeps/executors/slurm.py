@@ -22,7 +22,7 @@ import submitit
 from ...devices.allocation import Needs
 from ...devices.gpu import GIB
 from ...errors import RequestError
-from ...runs.journal import JOURNAL, append_event, read_jobs
+from ...stored.journal import JOURNAL, append_event, read_jobs
 from ..job import Job
 from . import Attempt
 from .agent import (

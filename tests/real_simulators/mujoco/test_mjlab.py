@@ -9,9 +9,9 @@ import pytest
 import stable_baselines3 as sb3
 
 from berth import Run
-from berth.runs.checkpoints import Checkpoints
 from berth.simulators.tasks import make_task
 from berth.state.keeper import value_of
+from berth.stored.checkpoints import Checkpoints
 from tests.real_simulators.runs import from_the_manual, logged, stopped_and_resumed
 from tests.running import metrics, weights
 from tests.simulators import contracts

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from berth.errors import RequestError
-from berth.runs.checkpoints import Bulk, Checkpoints, read_archive, write_archive
+from berth.stored.checkpoints import Bulk, Checkpoints, read_archive, write_archive
 
 plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 numeric = st.sampled_from([np.uint8, np.int64, np.bool_]).flatmap(

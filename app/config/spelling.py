@@ -7,16 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from ..config.fields import Mark, is_under
-from ..config.schema import Config
-from ..config.variables import stays_unresolved
+from .fields import Mark, is_under
+from .schema import Config
+from .variables import stays_unresolved
 
 Settings = dict[str, str]
 
-# Beside the config's keys: what else makes runs another experiment.
-CODE = "code"
-ENVS = "envs"
-TRAINED = "trained"  # the timesteps, of runs that fell short of others with the same config
 _UNSET = "unset"  # an argument that was not given, where null is one that was
 _INCIDENTAL = Config.keys_with(Mark.INCIDENTAL)
 _NAMES = ("env.id", "eval.env", "init_from")  # Berth's keys in which "007" is not 7

@@ -9,14 +9,14 @@ import sys
 import pytest
 
 from berth.errors import RequestError
-from berth.runs import lock as heartbeat
-from berth.runs.lock import in_use, locked
+from berth.stored import lock as heartbeat
+from berth.stored.lock import in_use, locked
 from tests.running import ROOT, wait_until
 
 WRITER = """
 import errno, fcntl, pathlib, sys
-from berth.runs import lock as heartbeat
-from berth.runs.lock import locked
+from berth.stored import lock as heartbeat
+from berth.stored.lock import locked
 
 def missing(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")

@@ -5,8 +5,8 @@ import zipfile
 import pytest
 
 from berth.errors import BerthError
-from berth.runs.checkpoints import Checkpoints
-from berth.runs.run_status import run_status
+from berth.stored.checkpoints import Checkpoints
+from berth.stored.run_status import run_status
 
 
 @pytest.mark.parametrize(

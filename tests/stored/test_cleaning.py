@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from berth.runs.checkpoints import Checkpoints
-from berth.runs.cleaning import clean
-from berth.runs.lock import locked
+from berth.stored.checkpoints import Checkpoints
+from berth.stored.cleaning import clean
+from berth.stored.lock import locked
 from tests.running import ROOT
 
 
