@@ -27,6 +27,27 @@ ALGORITHMS = {
         "TQC": "tqc",
     },
 }
+# By distribution: the tests that cannot pass, and why. On another machine, some of them may.
+KNOWN_FAILURES = {
+    "stable-baselines3": {
+        "test_save_load.py::test_save_load": (
+            'It expects device="cuda" to fall to the CPU where there is no GPU. Berth raises.'
+        ),
+        "test_her.py::test_performance_her": (
+            "It asks one seed for a success rate above 0.9, and rounding decides that. Over five "
+            "seeds, stock SB3 gets 0.24 to 0.98, and Berth 0.14 to 0.96."
+        ),
+    },
+    "sb3-contrib": {
+        "test_save_load.py::test_save_load": (
+            'For QRDQN, TQC and CrossQ, it too expects device="cuda" to fall to the CPU.'
+        ),
+        "test_save_load.py::test_save_load_policy[MlpPolicy-CrossQ]": (
+            "It expects random digits to differ from batch renormalisation's step counts. Of 20 "
+            "seeds, the same 2 fail on stock sb3-contrib and on Berth."
+        ),
+    },
+}
 WHICH = "SB3_SUITE"  # the variable that tells the plugin the distribution
 
 
@@ -47,11 +68,8 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    """The manual lists the tests that cannot pass. On another machine, some of them may."""
-    row = rf"(?m)^\| {os.environ[WHICH]} \| `(test_\w+\.py::.+?)` \| (.+) \|$"
-    listed = re.findall(row, (ROOT / "docs/python.md").read_text())
     for item in items:
-        for name, reason in listed:
+        for name, reason in KNOWN_FAILURES[os.environ[WHICH]].items():
             if re.match(rf"tests/{re.escape(name)}(\[|$)", item.nodeid):
                 item.add_marker(pytest.mark.xfail(reason=reason))
 

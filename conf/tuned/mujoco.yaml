@@ -1,5 +1,5 @@
 # Figures from RL Baselines3 Zoo 2.9.2 (Antonin Raffin and contributors, MIT licence), where they
-# differ from SB3's defaults. The format is in docs/rl-zoo.md.
+# differ from SB3's defaults. The format is in docs/configuration.md.
 
 ppo:
   shared:

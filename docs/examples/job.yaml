@@ -1,4 +1,4 @@
-# A Kubernetes Job that goes on from its checkpoint after an eviction. See docs/docker.md.
+# A Kubernetes Job that goes on from its checkpoint after an eviction. See docs/clusters.md.
 apiVersion: batch/v1
 kind: Job
 metadata:

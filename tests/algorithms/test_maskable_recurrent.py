@@ -210,7 +210,7 @@ def test_an_env_without_masks_is_refused(env, message):
 
 @pytest.mark.slow
 def test_the_manuals_script_runs(tmp_path):
-    commands("memory.md", tmp_path)
+    commands("your-own-method.md", tmp_path, "Memory and masks")
     assert runpy.run_path(tmp_path / "remembering.py")["state"][0].any()
 
 

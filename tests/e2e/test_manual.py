@@ -14,10 +14,28 @@ ALONE = (
 )
 
 
-@pytest.mark.parametrize("page", ["your-own-env.md", "rl-zoo.md"])
-def test_its_commands_run(berth, page):
+def test_the_first_steps_lead_from_an_env_to_a_figure(berth):
+    train, sweep, ls, report = (words[1:] for words in commands("first-steps.md", berth.cwd))
+    short = ("total_timesteps=128", "algo.n_steps=16", "eval.every=64", "eval.episodes=1")
+    berth(*train, *short)
+    assert list(berth.cwd.glob("outputs/**/model.zip"))
+    berth(*sweep, *short)
+    listed = berth(*ls).stdout
+    assert all(f"corridor/{job}" in listed for job in range(6))
+    berth(*report)
+    figures = berth.cwd / "figures"
+    [curves] = figures.glob("curves-*.pdf")
+    assert curves.read_bytes().startswith(b"%PDF")
+    assert all("a2c" in (figures / name).read_text() for name in ("report.html", "table.tex"))
+
+
+@pytest.mark.parametrize(
+    ("page", "section"), [("your-own-env.md", None), ("configuration.md", "Coming from RL Zoo")]
+)
+def test_its_commands_run(berth, page, section):
     """Cut short, and with the swarm's tensors on the CPU; tests/gpu has it as it is."""
-    for program, *words in commands(page, berth.cwd):
+    commands("first-steps.md", berth.cwd)  # for its corridor.py
+    for program, *words in commands(page, berth.cwd, section):
         assert program == "berth"
         more = ["eval.episodes=1", "eval.max_steps=10"]
         if words[0] != "evaluate":
@@ -29,7 +47,7 @@ def test_its_commands_run(berth, page):
 
 
 def test_from_a_sweep_to_a_deployed_policy(berth):
-    sweep, report, *rest = commands("results.md", berth.cwd)
+    sweep, report, *rest = commands("models.md", berth.cwd)
     berth(*sweep[1:])
     said = berth(*report[1:]).stdout
     [winner] = re.findall(r"The best run is (outputs/lr/\d)", said)
@@ -51,7 +69,7 @@ def test_from_a_sweep_to_a_deployed_policy(berth):
 def test_a_day_on_a_shared_node(berth):
     berth.on_node(gpus=2)
     said = []
-    for _, *words in commands("shared-node.md", berth.cwd):
+    for _, *words in commands("sweeps.md", berth.cwd, "A day on a shared node"):
         said.append(berth(*words, *[*SHORT, "device.learner=cpu"] * ("--detach" in words)).stdout)
     assert "preemptible" in said[2] and "3 finished" in said[-2] and "3 finished run" in said[-1]
 

@@ -17,7 +17,7 @@ def test_the_manuals_docker_commands_leave_results_on_the_host(tmp_path):
     declared = re.findall(r"(?m)^VOLUME (.*)", (ROOT / "Dockerfile").read_text())
     volumes = [PurePosixPath(path) for line in declared for path in json.loads(line)]
     assert not [path for path in volumes if path.is_relative_to("/work")]
-    runs = [c for c in commands("docker.md", tmp_path) if c[:2] == ["docker", "run"]]
+    runs = [c for c in commands("clusters.md", tmp_path) if c[:2] == ["docker", "run"]]
     training = [words for words in runs if "doctor" not in words]
     assert training
     for words in training:

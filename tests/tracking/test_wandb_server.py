@@ -117,7 +117,7 @@ def test_the_death_of_wandbs_service_does_not_fail_the_run(berth):
 
 
 def test_the_manuals_sweep_runs_under_wandbs_agent(server, berth):
-    [server.sweep] = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/trackers.md").read_text())
+    [server.sweep] = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/runs.md").read_text())
     server.sweep = server.sweep.replace("- berth\n", f"- {sys.executable}\n  - -m\n  - app\n")
     values = dict(override.split("=") for override in SHORT)
     values |= {"algo.learning_rate": 1e-05, "policy.net_arch": [8, 8]}
