@@ -1,4 +1,4 @@
-# See docs/docker.md. The base is any Debian or Ubuntu whose python3 is 3.11 to 3.13.
+# See docs/clusters.md. The base is any Debian or Ubuntu whose python3 is 3.11 to 3.13.
 ARG BASE=debian:12-slim
 # hadolint ignore=DL3006
 FROM ${BASE}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from .errors import BerthError, check_extra
 
 if TYPE_CHECKING:
-    from .api.run import Run
+    from .api.run import Run, runs
     from .api.starting import sweep, train
     from .devices.placement import use_device
     from .envs.subproc import SubprocVecEnv
@@ -35,6 +35,7 @@ __all__ = [
     "BerthError",
     "Run",
     "SubprocVecEnv",
+    "runs",
     "sweep",
     "train",
     "use_device",
@@ -55,6 +56,7 @@ _HOMES = {
     "TQC": "sb3.tqc",
     "Run": "api.run",
     "SubprocVecEnv": "envs.subproc",
+    "runs": "api.run",
     "sweep": "api.starting",
     "train": "api.starting",
     "use_device": "devices.placement",

@@ -44,6 +44,16 @@ class Stopped(SystemExit):
         return f"Stopped by {signal.Signals(self.number).name}."
 
 
+class Paused(Stopped):
+    """A run has saved at a step at which it was to stop, to go on with other values."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def __str__(self) -> str:
+        return "Paused."
+
+
 def suggest(typed: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the closest of `known`, or "" if none is close."""
     by_lower = {name.lower(): name for name in known}

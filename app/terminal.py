@@ -26,6 +26,20 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def print_whole(text: str) -> None:
+    """Print a long text quickly, to a reader that may stop early, as `head` does."""
+    try:
+        print(printable(text), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def program_name() -> str:
+    """Return the command as it was typed."""
+    is_app = Path(sys.argv[0]).parts[-2:] == ("app", "__main__.py")
+    return "python -m app" if is_app else "berth"
+
+
 def columns(rows: Iterable[Sequence[str]]) -> str:
     """Align rows in columns that are never cut or wrapped, so that they read the same in a log."""
     table = list(rows)

@@ -1,4 +1,4 @@
-"""Time `report` over 1,000 runs, copied from one real run of the bare command.
+"""Time `ls` and `report` over 1,000 runs, copied from one real run of the bare command.
 
 Usage: python -m benchmarks.report [FOLDER to keep them in]
 """
@@ -13,8 +13,9 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from berth.metric_names import EVAL_RETURN, TRAIN_RETURN
 from berth.stored.folder import RECORD, read_record
-from berth.stored.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN
+from berth.stored.metrics import METRICS
 
 RUNS, SEEDS, GPUS = 1000, 5, 8
 
@@ -51,6 +52,9 @@ def main() -> None:
         )
         subprocess.run([*berth, f"hydra.run.dir={source}"], check=True, stdout=subprocess.DEVNULL)
         multiply(source, top)
+        start = time.perf_counter()
+        subprocess.run([*berth, "ls", str(top)], check=True, stdout=subprocess.DEVNULL)
+        print(f"ls: {time.perf_counter() - start:.2f} s")
         start = time.perf_counter()
         report = subprocess.Popen([*berth, "report", str(top)], stdout=subprocess.DEVNULL)
         _, report.returncode, usage = os.wait4(report.pid, 0)

@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from benchmarks.configs import config_for, plan_for
 from berth.config.dotted import locate
+from berth.config.registry import check_env_id
 from berth.config.schema import Config
-from berth.config.suites import check_env_id
 from berth.devices.gpu import MIB
 from berth.envs.api import Env
 from berth.envs.pool import start_pool

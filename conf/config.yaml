@@ -13,13 +13,16 @@ defaults:
   - tracker: local
   - experiment: null
 
+name: null # a label, for `berth ls` and the trackers
+tags: []
 total_timesteps: 100_000
 seed: 0
 resume: false # true: if the folder holds this run or sweep already, continue it
 snapshot: true # run from a copy of your code; to resume after an edit: original, or current
-init_from: null # an SB3 model.zip, whose networks training starts from
+init_from: null # an SB3 model.zip or a run's folder, whose networks training starts from
 vecnormalize: null # that model's VecNormalize file, or none; null: its own, or the one beside it
 callbacks: [] # dotted names, or {dotted.name: {argument: value}}
+schedule: [] # values to take on later: [{timesteps: 5e4, algo.learning_rate: 1e-4}]
 
 algo:
   class: null # your own subclass of the algorithm, by dotted name
@@ -87,6 +90,8 @@ engine:
 
 eval:
   every: auto # timesteps; auto: 25,000, or more on a simulator; 0: no evaluation at all
+  metric: eval/mean_reward # what chooses best/, and what a search or a population optimises
+  lower_is_better: false
   episodes: 10
   max_steps: auto # for one episode; auto: 27,000, or the env's own limit if that is longer
   deterministic: true

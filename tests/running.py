@@ -173,6 +173,12 @@ def weights(folder):
     return {name: tensor.numpy().tobytes() for name, tensor in state.items()}
 
 
+def contents(folder):
+    """Each file under a folder, with its bytes and the time of its last change."""
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
 def cut_short(source, target, checkpoints):
     """A copy of a run, as if it had been killed some time after its first few checkpoints."""
     shutil.copytree(source, target)

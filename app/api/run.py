@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,8 +13,9 @@ from ..errors import RequestError
 from ..stored.checkpoints import Checkpoints
 from ..stored.folder import RECORD
 from ..stored.journal import JOURNAL, find_job
+from ..stored.latest import resolve_run, usual_folder
 from ..stored.metrics import METRICS
-from ..stored.run_status import status_in_sweep
+from ..stored.run_status import model_timesteps, status_in_sweep
 
 if TYPE_CHECKING:
     from ..config.schema import Config
@@ -42,7 +43,7 @@ class Run:
     """A run, or one job of a sweep. The folder is read anew each time, so it may be running."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.path = Path(folder).expanduser().absolute()
+        self.path = resolve_run(folder).expanduser().absolute()
         if not (self.path / RECORD).exists() and find_job(self.path) is None:
             found = "is a sweep. Name one of its jobs" if (self.path / JOURNAL).exists() else None
             raise RequestError(f"{self.path} {found or 'holds no run. Check the path'}.")
@@ -59,6 +60,19 @@ class Run:
     def error(self) -> str | None:
         """Why it failed, if it did."""
         return status_in_sweep(self.path).error
+
+    @property
+    def name(self) -> str | None:
+        """What `name=` has called it."""
+        name = self._stored().get("name")
+        return None if name is None else str(name)
+
+    @property
+    def tags(self) -> list[str]:
+        """What `tags=` has marked it with."""
+        from ..config.schema import parse_tags
+
+        return list(parse_tags(self._stored().get("tags", [])))
 
     @property
     def config(self) -> Values:
@@ -109,6 +123,7 @@ class Run:
         self, model: str | int, device: str, *, makes_env: bool
     ) -> Iterator[tuple["SavedModel", "Config"]]:
         """Within the block the run's own modules are found, and no global generator is used up."""
+        from ..config.changes import values_at
         from ..config.rules import checked_config
         from ..config.schema import with_folder
         from ..hydra_adapter.job_settings import look_where_it_ran
@@ -117,7 +132,8 @@ class Run:
         from ..sb3.loading import load_saved
         from ..sb3.torch_device import checked_device
 
-        values = with_folder(self._stored(), self.path)
+        steps = int(model) if str(model).isdecimal() else model_timesteps(self.path)
+        values = with_folder(values_at(self._stored(), steps - 1), self.path)
         # Only an env needs the variables that the config refers to.
         config = checked_config(values, self.path if makes_env else None)
         path = list(sys.path)
@@ -139,3 +155,32 @@ class Run:
             if (stored := read_hydras_copy(self.path)) is None:
                 raise RequestError(f"{self.path} has lost its config.json. Restore it from a copy.")
         return stored
+
+
+class _Found(Run):
+    """A run that is known to be one. To check a queued job would read its sweep's whole journal."""
+
+    def __init__(self, folder: str) -> None:
+        self.path = Path(folder).absolute()
+
+
+def runs(
+    folder: str | os.PathLike[str] | None = None,
+    *filters: str,
+    tag: str | Sequence[str] = (),
+    status: str | Sequence[str] = (),
+    sort: str = "started",
+    **values: object,
+) -> list[Run]:
+    """List the runs under a folder as `berth ls` does: the newest first, unless `sort` says.
+
+    A filter is a text such as "algo.gamma=0.9", or a keyword such as `algo="sac"`.
+    """
+    from ..reports.listing import list_runs
+
+    top = usual_folder() if folder is None else Path(folder).expanduser()
+    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in values.items()}
+    wanted = [*filters, *(f"{key}={text}" for key, text in texts.items())]
+    tags, statuses = ([each] if isinstance(each, str) else each for each in (tag, status))
+    found = list_runs(top, wanted, tags=tags, statuses=statuses, sort=sort)
+    return [_Found(run.columns["path"]) for run in found]

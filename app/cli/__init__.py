@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 COMMANDS = (
     *("plan", "resume", "evaluate", "export", "report", "doctor"),
     *("status", "logs", "stop", "clean"),
+    *("ls", "diff", "rerun", "fork"),
 )
+_TRAINING = ("resume", "rerun", "fork")
 _DETACH = "--detach"
 
 
@@ -41,7 +43,7 @@ def main() -> int:
         module.main(arguments)
 
     given = [argument for argument in sys.argv[1:] if argument != _DETACH]
-    trains = given[:1] == ["resume"] or set(given[:1]).isdisjoint(COMMANDS)
+    trains = not given or given[0] in _TRAINING or given[0] not in COMMANDS
     if trains and given != sys.argv[1:]:
         return _detach(given)
     code = run(command, resumable=trains)
@@ -82,6 +84,8 @@ def _detach(arguments: list[str]) -> int:
 
 
 def _split(arguments: list[str]) -> tuple[str, list[str]]:
+    if arguments[:1] in (["-m"], ["--multirun"]) and arguments[1:2] in (["rerun"], ["fork"]):
+        return arguments[1], [arguments[0], *arguments[2:]]
     if not arguments or not arguments[0].isidentifier():
         return "train", arguments
     first, *rest = arguments

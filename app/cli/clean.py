@@ -2,12 +2,12 @@
 
 import argparse
 import logging
-from pathlib import Path
 
 from rich.filesize import decimal
 
 from ..errors import BerthError, RequestError
 from ..stored.cleaning import clean
+from ..stored.latest import resolve_folder
 from ..terminal import columns
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def main(arguments: list[str]) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(prog="berth clean", description=__doc__)
-    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("folder", type=resolve_folder, metavar="DIR")
     parser.add_argument("--dry-run", action="store_true", help="only say what it would free")
     args = parser.parse_args(arguments)
     if not args.folder.is_dir():

@@ -6,11 +6,12 @@ import statistics
 from typing import Any
 
 from .. import terminal
+from ..metric_names import EVAL_RETURN
 from ..reports.statistics import interval, mean
 from ..stored.evaluations import Evaluation, keep_evaluation, model_checksum
 from ..stored.folder import now
 from ..stored.journal import JOURNAL
-from ..stored.metrics import EVAL_RETURN
+from ..stored.latest import resolve_folder
 from ..stored.replacing import free_name
 from .evaluate_sweep import cut_mark, evaluate_sweep
 from .saved_policy import SavedPolicy, loaded, policy_parser, read_request
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 def main(arguments: list[str]) -> None:
     """Run the command."""
     what = "a run's folder or its best/, a sweep's folder, or an SB3 zip (with env=...)"
-    parser = policy_parser("evaluate", __doc__, what)
+    parser = policy_parser("evaluate", __doc__, what, resolve_folder)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args(arguments)
     with terminal.reserved_output(args.json) as output:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..errors import RequestError, check_extra
 from ..hydra_adapter.overrides import parse_overrides
 from ..stored.atomic import atomic_files
+from ..stored.latest import resolve_run
 from ..stored.replacing import check_replaceable
 from .saved_policy import loaded, policy_parser, read_request
 
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> None:
     """Run the command."""
-    parser = policy_parser("export", __doc__, "a run's folder, or its best/")
+    parser = policy_parser("export", __doc__, "a run's folder, or its best/", resolve_run)
     args = parser.parse_intermixed_args(arguments)
     asked = [each for each in args.overrides if "wrappers" in parse_overrides([each])]
     wrappers = str(parse_overrides(asked)["wrappers"]).lower() if asked else None

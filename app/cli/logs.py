@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..errors import RequestError
 from ..process.output import OUTPUT
+from ..stored.latest import resolve_folder
 from ..stored.run_status import check_run_or_sweep, is_under_way
 from ..terminal import printable
 
@@ -18,7 +19,7 @@ _POLL_SECONDS = 0.2
 def main(arguments: list[str]) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(prog="berth logs", description=__doc__)
-    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("folder", type=resolve_folder, metavar="DIR")
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until it ends")
     args = parser.parse_args(arguments)
     check_run_or_sweep(folder := args.folder.absolute())

@@ -49,11 +49,18 @@ def _single_run(composed: Composed, as_json: bool) -> None:
 
 def _sweep(command: CommandLine, master: Composed) -> None:
     # Not at the top: they would slow down the plan of a single run.
-    from ..hydra_adapter.sweeps import grid_jobs, is_search, planned_sweep
+    from ..hydra_adapter.sweeps import grid_jobs, planned_sweep, tuner_of
     from ..hydra_adapter.tasks import TrainingTask
 
     sweep = planned_sweep(master)
-    if is_search(master):
+    if (tuner := tuner_of(master)) == "pbt":
+        from ..hydra_adapter.populations import new_population
+
+        state, first = new_population(command, sweep)
+        count = state.settings.population
+        shown = [(["a population over", *(line.partition("=")[0] for line in state.space)], first)]
+        needs = [first.needs] * count
+    elif tuner:
         from ..hydra_adapter.searches import Search
 
         search = Search(command, sweep)

@@ -3,11 +3,12 @@
 import argparse
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..config.changes import values_at
 from ..config.fields import Mark, is_under, leaves
 from ..config.files import read_hydras_copy
 from ..config.presets import default_values
@@ -27,11 +28,13 @@ from ..errors import RequestError, suggest
 from ..hydra_adapter.job_settings import kept_variables, stored_code
 from ..hydra_adapter.overrides import parse_overrides, quoted
 from ..hydra_adapter.request import CommandLine, check_request, check_values
+from ..metric_names import EVAL_RETURN
 from ..models.model_file import ModelFile, class_name
 from ..process.parent import set_as_users, set_planned_variables
 from ..stored.checkpoints import Checkpoints
 from ..stored.folder import RECORD
 from ..stored.journal import JOURNAL
+from ..stored.run_status import model_timesteps
 
 if TYPE_CHECKING:
     from ..sb3.loading import SavedModel
@@ -59,10 +62,12 @@ class SavedPolicy:
     own_env: bool = False  # whether it is played on the env that it was trained on
 
 
-def policy_parser(command: str, description: str | None, what: str) -> argparse.ArgumentParser:
-    """Make the argument parser of a command that takes a saved policy."""
+def policy_parser(
+    command: str, description: str | None, what: str, finding: Callable[[str], Path]
+) -> argparse.ArgumentParser:
+    """Make the argument parser of a command that takes a saved policy, by `finding` it."""
     parser = argparse.ArgumentParser(prog=f"berth {command}", description=description)
-    parser.add_argument("run", type=Path, metavar="RUN", help=what)
+    parser.add_argument("run", type=finding, metavar="RUN", help=what)
     parser.add_argument("overrides", nargs="*", help=f"key=value, for: {', '.join(_KEYS)}")
     return parser
 
@@ -83,10 +88,12 @@ def read_request(path: Path, overrides: list[str]) -> SavedPolicy:
         raise RequestError(f"vecnormalize is for a model's file, and {run} has its own statistics.")
     model = str(changes.pop("model", model))
     stored: Any = _config_of(run)
+    stored = values_at(stored, (int(model) if model.isdecimal() else model_timesteps(run)) - 1)
     # Where it trained says nothing about this node.
     fresh: Values = {"device": _ANYWHERE, "tracker.name": "local", "vecenv.workers": "auto"}
     fresh |= {"eval.video": changes.pop("video", False), "callbacks": [], "vecnormalize": None}
-    fresh["eval.shared"] = False
+    fresh |= {"eval.shared": False, "schedule": [], "eval.metric": EVAL_RETURN}
+    fresh["env.info_keys"] = list(checked_config(stored).env.info_keys)  # with the metric's own
     snapshot = checked_config(
         overridden(stored, {"snapshot": changes.get("snapshot", True)})
     ).snapshot
@@ -202,7 +209,7 @@ def _find_run(path: Path) -> tuple[Path, str] | None:
     if path.is_file():
         return None
     kind = "is a sweep. Name one of its jobs" if (path / JOURNAL).exists() else "holds no run"
-    raise RequestError(f"{path} {kind}; `berth status` lists the runs under a folder.")
+    raise RequestError(f"{path} {kind}; `berth ls` lists the runs under a folder.")
 
 
 def _as_evaluation(config: Config) -> Config:

@@ -1,11 +1,13 @@
-"""`status`: the runs and sweeps under a folder, who holds each GPU, and who waits for one."""
+"""`status`: what is live or waiting under a folder, who holds each GPU, and who waits for one."""
 
 import argparse
 import contextlib
 import json
 import logging
+import os
 import textwrap
 import time
+from collections import Counter
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -21,39 +23,47 @@ from ..devices.inventory import Inventory, take_inventory
 from ..devices.leases import lease_key
 from ..devices.waiters import read_waiters
 from ..errors import RequestError, Stopped, last_line
-from ..stored.folder import progress_cells
-from ..stored.journal import job_names
+from ..stored.folder import RECORD, progress_cells
+from ..stored.journal import JOURNAL, job_names
+from ..stored.latest import resolve_folder
 from ..stored.metrics import CUT_NOTE
 from ..stored.run_status import find_runs_and_sweeps
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1.0
+_MOST_WAITING = 20
+_MOST_FAILED = 5
+_RECENT_SECONDS = 86_400
 Document = dict[str, Any]
 
 
 def main(arguments: list[str]) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(prog="berth status", description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="default: outputs")
+    parser.add_argument(
+        "folder", nargs="?", type=resolve_folder, metavar="DIR", help="default: outputs"
+    )
+    parser.add_argument("--all", action="store_true", help="also show the runs that have ended")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
     args = parser.parse_args(arguments)
     if args.folder and not args.folder.is_dir():
         raise RequestError(f"There is no folder {args.folder}. Check the path.")
     top = args.folder or Path("outputs")
+    shows_all = args.all or any((top / name).exists() for name in (RECORD, JOURNAL))
     if args.watch:
         with contextlib.suppress(Stopped, BrokenPipeError):
-            _watch(top, args.json)
+            _watch(top, args.json, shows_all)
         return
     status = _read(top, inventory := take_inventory())
     if args.json:
         print(_as_json(status, indent=2))
     else:
-        log.info("%s\n\n%s", _runs(status, top), _node(status, inventory))
+        log.info("%s\n\n%s", _runs(status, top, shows_all), _node(status, inventory))
 
 
-def _watch(top: Path, as_json: bool) -> None:
+def _watch(top: Path, as_json: bool, shows_all: bool) -> None:
     """Redraw a terminal. Anywhere else, print the status each time that it changes."""
     live = Live(console=terminal.out, auto_refresh=False)
     drawing, shown = terminal.out.is_terminal and not as_json, None
@@ -61,7 +71,9 @@ def _watch(top: Path, as_json: bool) -> None:
         while True:
             status = _read(top, inventory := take_inventory())
             # The node first, since the screen may not hold every run.
-            text = terminal.printable(f"{_node(status, inventory)}\n\n{_runs(status, top)}\n")
+            text = terminal.printable(
+                f"{_node(status, inventory)}\n\n{_runs(status, top, shows_all)}\n"
+            )
             if drawing:
                 live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
             elif shown != (shown := _as_json(status) if as_json else text):
@@ -94,16 +106,41 @@ def _waiter(waiter: Waiter, gpus: list[Gpu]) -> Document:
     return {key: getattr(waiter, key) for key in shown} | cards
 
 
-def _runs(status: Document, top: Path) -> str:
-    rows = [_run(run["folder"], run) for run in status["runs"]]
+def _runs(status: Document, top: Path, shows_all: bool) -> str:
+    everything = [*status["runs"], *(job for sweep in status["sweeps"] for job in sweep["jobs"])]
+    shown = {run["folder"] for run in (everything if shows_all else _worth_showing(everything))}
+    rows = [_run(run["folder"], run) for run in status["runs"] if run["folder"] in shown]
     for sweep in status["sweeps"]:
-        rows.append((sweep["folder"], sweep["status"], f"{len(sweep['jobs'])} job(s)", "", ""))
         names = job_names([job["overrides"] or () for job in sweep["jobs"]])
-        rows += [
-            _run(f"  {j['job']} {name}", j) for j, name in zip(sweep["jobs"], names, strict=True)
+        jobs = [
+            pair for pair in zip(sweep["jobs"], names, strict=True) if pair[0]["folder"] in shown
         ]
+        if jobs:
+            rows.append((sweep["folder"], sweep["status"], f"{len(sweep['jobs'])} job(s)", "", ""))
+            rows += [_run(f"  {job['job']} {name}", job) for job, name in jobs]
+    if not everything:
+        return f"No runs under {top}."
     header = ("run", "state", "progress", "return", "error")
-    return terminal.columns([header, *rows]) if rows else f"No runs under {top}."
+    lines = [terminal.columns([header, *rows]) if rows else f"Nothing is live under {top}."]
+    if hidden := Counter(run["status"] for run in everything if run["folder"] not in shown):
+        counts = ", ".join(f"{count:,} {state}" for state, count in hidden.most_common())
+        lines.append(f"Not shown: {counts}. `berth ls` lists them.")
+    return "\n".join(lines)
+
+
+def _worth_showing(runs: list[Document]) -> list[Document]:
+    """Choose those that are running, the next that wait, and the latest that have gone wrong."""
+    running = [run for run in runs if run["status"] == "running"]
+    waiting = [run for run in runs if run["status"] == "queued"]
+    wrong = {_ended_at(run): run for run in runs if run["status"] in ("failed", "dead")}
+    recent = [wrong[end] for end in sorted(wrong) if time.time() - end[0] < _RECENT_SECONDS]
+    return [*running, *waiting[:_MOST_WAITING], *recent[-_MOST_FAILED:]]
+
+
+def _ended_at(run: Document) -> tuple[float, str]:
+    folder = Path(run["folder"])
+    written = filter(os.path.exists, (folder / RECORD, folder, folder.parent))
+    return next(map(os.path.getmtime, written), 0.0), run["folder"]
 
 
 def _run(name: str, run: Document) -> tuple[str, str, str, str, str]:

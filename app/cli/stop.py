@@ -3,8 +3,8 @@
 import argparse
 import logging
 import shlex
-from pathlib import Path
 
+from ..stored.latest import resolve_folder
 from ..stored.run_status import check_run_or_sweep, overall_status
 from ..sweeps.stopping import stop
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def main(arguments: list[str]) -> None:
     """Run the command."""
     parser = argparse.ArgumentParser(prog="berth stop", description=__doc__)
-    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("folder", type=resolve_folder, metavar="DIR")
     folder = parser.parse_args(arguments).folder.resolve()
     check_run_or_sweep(folder)
     if not stop(folder):

@@ -4,11 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..config.files import holding_files
-from ..errors import RequestError
 from ..hydra_adapter.origins import naming_files
 from ..hydra_adapter.request import CommandLine, check_request, output_folder
 from ..hydra_adapter.resuming import resume_same_run, resume_same_sweep
-from ..hydra_adapter.sweeps import holds_sweep, is_search, start_grid
+from ..hydra_adapter.sweeps import (
+    ANOTHER_FOLDER,
+    check_new_sweep,
+    holds_sweep,
+    start_grid,
+    tuner_of,
+)
 from ..hydra_adapter.tasks import run_single
 from ..snapshots.choice import submitted_code
 from ..stored.folder import check_unused, holds_run
@@ -43,17 +48,13 @@ def _sweep(command: CommandLine, on_folder: OnFolder) -> None:
         if holds_sweep(folder) and str(master.get("resume")).lower() == "true":
             resume_same_sweep(folder.absolute(), master)
             return
-        if holds_sweep(folder):
-            raise RequestError(
-                f"{folder} holds a sweep already. Continue it with `berth resume`, "
-                "or choose another hydra.sweep.dir."
-            )
-        remedy = "Move it away, or choose another hydra.sweep.dir"
-        check_replaceable(folder / "multirun.yaml", remedy)
-        if is_search(master):
-            from ..hydra_adapter.searches import start_search  # needs an extra
-
-            check_replaceable(folder / "best.yaml", remedy)
-            start_search(command, master)
-        else:
+        check_new_sweep(folder)
+        if (tuner := tuner_of(master)) is None:
             start_grid(command, master)
+            return
+        check_replaceable(folder / "best.yaml", ANOTHER_FOLDER)
+        # These need an extra.
+        from ..hydra_adapter.populations import start_population
+        from ..hydra_adapter.searches import start_search
+
+        (start_population if tuner == "pbt" else start_search)(command, master)

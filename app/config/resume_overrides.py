@@ -25,14 +25,19 @@ def overridden(stored: Values, changes: Values) -> Values:
 
 def with_resume_overrides(stored: Values, changes: Values) -> Values:
     """Apply a resume's dotted `changes`, unless they would make it another experiment."""
+    values = with_overrides(stored, changes)
+    check_same_experiment(stored, values, changes)
+    return values
+
+
+def with_overrides(stored: Values, changes: Values) -> Values:
+    """Apply what the user has typed for a stored run."""
     moved: Values = {}
     if "device.spec" in changes:  # the roles move with it, except one that was kept off GPUs
         for role in ("learner", "envs", "eval"):
             if stored["device"][role] not in (None, "auto", "cpu"):
                 moved[f"device.{role}"] = None
-    values = overridden(stored, moved | changes)
-    check_same_experiment(stored, values, changes)
-    return values
+    return overridden(stored, moved | changes)
 
 
 def check_same_experiment(stored: Values, values: Values, keys: Iterable[str]) -> None:
@@ -41,10 +46,14 @@ def check_same_experiment(stored: Values, values: Values, keys: Iterable[str]) -
     for key in keys:
         if not is_under(key, free) and not _changes_nothing(stored, values, key):
             raise RequestError(
-                f"{key} would change the experiment, so start a new run for it. "
+                f"{key} would change the experiment, so start a new run for it, or `berth fork`. "
                 f"A resume may change: {', '.join(free).replace('vecenv.name', 'vecenv')}."
             )
-    before, after = checked_config(stored), checked_config(values)
+    check_same_envs(checked_config(stored), checked_config(values))
+
+
+def check_same_envs(before: Config, after: Config) -> None:
+    """Refuse a `vecenv` that has other envs than those of a checkpoint."""
     if after.vecenv.name != before.vecenv.name and (before.vecenv.batched or after.vecenv.batched):
         raise RequestError(
             f"vecenv={after.vecenv.name} would train on other envs than "

@@ -6,12 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import RequestError
+from ..errors import RequestError, suggest
+from ..metric_names import EVAL_INFO, EVAL_METRICS, EVAL_SUCCESS
 from .algorithms import ALGOS, Algo, Custom, OnPolicy, algorithms_for
 from .fields import keyword_of, read
 from .schema import MAX_ENVS, Config, Values, with_folder
-from .suites import is_atari, is_task, known_actions
+from .suites import is_atari, is_standard, is_task, known_actions
 from .variables import filled
+
+_TRAININGS = ("rollout/", "train/", "time/")  # the sections of what SB3 logs
 
 
 def checked_config(values: Values, folder: Path | None = None) -> Config:
@@ -21,7 +24,8 @@ def checked_config(values: Values, folder: Path | None = None) -> Config:
     """
     config = read(Config, _with_implied(filled(with_folder(values, folder)) if folder else values))
     problems = [*config.algo.problems(config.vecenv.n_envs), *_policy_problems(config)]
-    if problems := [*problems, *_sharing_problems(config), *_other_problems(config)]:
+    problems += [*_sharing_problems(config), *_metric_problems(config), *_other_problems(config)]
+    if problems:
         raise RequestError("\n".join(problems))
     return replace(config, written=values, folder=folder)
 
@@ -42,6 +46,9 @@ def _with_implied(values: Values) -> Values:
         env = env | {"atari": is_atari(str(env.get("id"))) and not own}
     if str(evaluation.get("video")).lower() == "true" and isinstance(env.get("kwargs"), dict):
         env = env | {"kwargs": {**env["kwargs"], "render_mode": "rgb_array"}}
+    wanted = str(evaluation.get("metric")).removeprefix("eval/")
+    if wanted.startswith("info/") and isinstance(listed := env.get("info_keys", []), list):
+        env = env | {"info_keys": list(dict.fromkeys([*listed, wanted.removeprefix("info/")]))}
     vecenv = values.get("vecenv")
     if is_task(str(env.get("id"))) and isinstance(vecenv, dict) and vecenv.get("name") == "auto":
         values = values | {"vecenv": vecenv | {"name": "native"}}
@@ -98,6 +105,22 @@ def _sharing_problems(config: Config) -> Iterator[str]:
     for key, value in own_envs.items():
         if value:
             yield f"{key} needs a second simulator, and eval.shared has none. Leave one out."
+
+
+def _metric_problems(config: Config) -> Iterator[str]:
+    """Refuse an `eval.metric` that nothing in this run could log."""
+    metric = config.eval.metric
+    has_own_code = config.callbacks or config.algo.class_ or config.vecenv.name == "native"
+    if metric == EVAL_SUCCESS and is_standard(config.eval_env):
+        yield f"eval.metric={metric}: {config.eval_env.id} gives no is_success. Choose another."
+    if has_own_code or metric in EVAL_METRICS or metric.startswith((EVAL_INFO, *_TRAININGS)):
+        return
+    known = [*EVAL_METRICS, *(f"{EVAL_INFO}{key}" for key in config.env.info_keys)]
+    hint = suggest(metric, known) or suggest(f"{EVAL_INFO}{metric}", known)
+    yield (
+        f"eval.metric={metric}: nothing logs that.{hint} Choose from {', '.join(EVAL_METRICS)}, "
+        f"{EVAL_INFO}KEY for a number in an episode's last info, or another key of metrics.jsonl."
+    )
 
 
 def _other_problems(config: Config) -> Iterator[str]:

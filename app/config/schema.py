@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from ..metric_names import EVAL_METRICS, EVAL_RETURN
 from .algorithms import ALGOS, Algo, parse_algo
 from .fields import (
     Calls,
@@ -24,6 +25,7 @@ from .fields import (
     arguments,
     either,
     flag,
+    leaves,
     list_of,
     marked_keys,
     number,
@@ -45,10 +47,15 @@ MAX_WIDTH = 65_536
 USUAL_MAX_STEPS = 27_000  # `eval.max_steps=auto`, unless the env declares a longer limit
 USUAL_EVAL_EVERY = 25_000  # what `eval.every=auto` stands for, at the least
 
+# Each group, and the key under it that holds its option.
+GROUPS = {"device": "spec", "env": "id"} | dict.fromkeys(
+    ("vecenv", "policy", "algo", "preset", "engine", "tracker"), "name"
+)
 # Each kind of policy, and how the name of SB3's class for it starts.
 POLICY_KINDS = {"mlp": "Mlp", "cnn": "Cnn", "multi_input": "MultiInput", "linear": "Linear"}
 
 _PLACEMENT = Mark.OPERATIONAL | Mark.EVALUATION
+_LABEL = Mark.OPERATIONAL | Mark.PERSONAL
 MaybeDevice = Annotated[str | None, optional(parse_device)]
 EnvArguments = Annotated[
     dict[str, Any], lambda v: arguments({} if v is None else v), Mark.EVALUATION
@@ -243,6 +250,14 @@ class EngineConfig:
     cuda_graphs: Annotated[Flag, Mark.OPERATIONAL]
 
 
+def _metric(value: object) -> str:
+    """Parse a key of metrics.jsonl. One of evaluation's own may lack its `eval/`."""
+    name = text(value)
+    if f"eval/{name}" in EVAL_METRICS or name.startswith("info/"):
+        return f"eval/{name}"
+    return name
+
+
 @dataclass(frozen=True)
 class EvalConfig:
     """The `eval` group: how often the policy is evaluated, and on how many episodes."""
@@ -256,6 +271,13 @@ class EvalConfig:
     video: Annotated[Flag, Mark.OPERATIONAL] = False
     env: Annotated[MaybeText, Mark.EVALUATION] = None  # in place of env.id
     kwargs: EnvArguments = field(default_factory=dict)  # laid over env.kwargs
+    metric: Annotated[str, _metric] = EVAL_RETURN  # what chooses best/, and what tuning optimises
+    lower_is_better: Flag = False
+
+    @property
+    def sign(self) -> int:
+        """What a score is multiplied by, for more to be better."""
+        return -1 if self.lower_is_better else 1
 
 
 @dataclass(frozen=True)
@@ -297,6 +319,33 @@ class TrackerConfig:
     save_model: Flag = False
 
 
+def parse_tags(value: object) -> tuple[str, ...]:
+    """Parse `tags`: a list of them, or one."""
+    return tuple(dict.fromkeys(list_of(text)(value if isinstance(value, list) else [value])))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """An entry of `schedule`: the values that a run takes on at a timestep, by dotted key."""
+
+    timesteps: int
+    changes: Values
+
+
+def parse_schedule(value: object) -> tuple[Stage, ...]:
+    """Parse `schedule`."""
+    stages: list[Stage] = []
+    for entry in list_of(arguments)(value):
+        changes = dict(leaves(entry))
+        if "timesteps" not in changes:
+            raise ValueError("entries such as {timesteps: 5e4, algo.learning_rate: 1e-4}")
+        timesteps = whole(1)(changes.pop("timesteps"))
+        if stages and timesteps <= stages[-1].timesteps:
+            raise ValueError("entries in the order of their timesteps, with one for each")
+        stages.append(Stage(timesteps, changes))
+    return tuple(stages)
+
+
 @dataclass(frozen=True)
 class Config:
     """Everything that a run is asked to do. A key with no `Mark` defines the experiment."""
@@ -313,7 +362,10 @@ class Config:
     checkpoint: Annotated[CheckpointConfig, Mark.OPERATIONAL]
     preset: Annotated[Preset, Mark.INCIDENTAL | Mark.PERSONAL]
     tracker: Annotated[TrackerConfig, Mark.OPERATIONAL | Mark.PERSONAL]
+    name: Annotated[MaybeText, _LABEL] = None
+    tags: Annotated[tuple[str, ...], parse_tags, _LABEL] = ()
     callbacks: Calls = ()
+    schedule: Annotated[tuple[Stage, ...], parse_schedule] = ()
     init_from: MaybeText = None
     vecnormalize: MaybeText = None  # that model's statistics: a path, "none", or None to find them
     resume: Annotated[Flag, Mark.OPERATIONAL | Mark.PERSONAL] = False

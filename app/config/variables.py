@@ -12,7 +12,7 @@ from ..errors import RequestError, hide
 
 _NAME = r"\$\{oc\.env:([\w.-]+)\}"
 REFERENCE = re.compile(rf"\$\{{oc\.decode:{_NAME}\}}|{_NAME}")
-_ARGUMENTS = re.compile(r"(callbacks|\w+\.(wrappers|(?!optimizer_)\w*kwargs))(\.|$)")
+_ARGUMENTS = re.compile(r"(callbacks|schedule|\w+\.(wrappers|(?!optimizer_)\w*kwargs))(\.|$)")
 _TRACKERS = re.compile(r"tracker\.(project|entity|group|tags)(\.|$)")
 
 

@@ -81,6 +81,8 @@ class BatchedEnvs(BatchGroup):
             self.simulator.evaluates = True
             self._keep(within)
             self._as_made = self.save([0])
+        elif spec.checkpointed and spec.vecenv == "native":
+            self._keep(layers_of(self.vector))
 
     def spaces(self) -> list[tuple[Space, Space]]:
         pair = self.vector.single_observation_space, self.vector.single_action_space
@@ -199,6 +201,11 @@ class BatchedEnvs(BatchGroup):
         if self._as_made:
             super().restore(self._as_made)
 
+    def keep_as_made(self) -> None:
+        """Have `forget_evaluations` put it back as it is now, after a callback has changed it."""
+        if self._as_made:
+            self._as_made = self.save([0])
+
     def _any_actions(self) -> Tree:
         """Return an action for each env that it allows."""
         space = self.vector.single_action_space
@@ -296,6 +303,7 @@ class _Attributes:
                 self._own[name] = getattr(simulator, name)
             self._own |= {"metadata": group.vector.metadata}
             self._own |= {"forget_evaluations": group.forget_evaluations}
+            self._own |= {"keep_as_made": group.keep_as_made}
             self._own |= {"render_mode": getattr(self._shared, "render_mode", None)}
 
     def wrappers_in(self) -> tuple[list[object], list[object]]:

@@ -10,7 +10,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from ..config.dotted import import_users_module
-from ..config.suites import STOCK_IDS, check_registered, unversioned
+from ..config.registry import STOCK_IDS, check_registered
+from ..config.suites import unversioned
 from ..errors import RequestError, suggest
 from ..state.users_code import is_installed
 from .api import Env

@@ -51,9 +51,10 @@ def start_pool(
     spec = GroupSpec(
         config.env if training else filmed_apart(config.eval_env),
         config.seed,
-        checkpointed=training and config.checkpoint.every != 0,
+        # A callback may change evaluation's envs too.
+        checkpointed=(training or bool(config.callbacks)) and config.checkpoint.every != 0,
         replay=config.checkpoint.replay,
-        replay_steps=config.checkpoint.replay_steps,
+        replay_steps=config.checkpoint.replay_steps if training else 0,
         reached=bool(config.callbacks or config.algo.class_ or config.vecenv.wrappers),
         in_worker=bool(workers),
         files=OwnFiles.of(config),

@@ -49,7 +49,7 @@ class Sb3VecEnvAdapter(BatchGroup):
         singles = singles if isinstance(singles, list) else ()
         if "remotes" in vars(self._layers[-1]) and self._layers[-1].has_attr(UPDATES):
             check_reachable(spec.env.id, self._layers[-1].get_attr(UPDATES))
-        if spec.purpose is Purpose.TRAINING:
+        if spec.purpose is Purpose.TRAINING or spec.checkpointed:
             self._keep([*self._layers, *(each for s in singles for each in layers_of(s))])
 
     def spaces(self) -> list[tuple[Space, Space]]:

@@ -22,8 +22,8 @@ from ..envs.vecenv import is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..envs.wrappers import MASKS
 from ..jit.rng import separate_rng
+from ..metric_names import EVAL_RETURN
 from ..sb3.custom import described
-from ..stored.metrics import EVAL_RETURN
 from ..trees import Array
 from .video import recording_video, render_frame
 
@@ -113,6 +113,26 @@ class EvaluationEnvs:
         self.envs = interface.fitted(
             self.wrapped, self._config, training=False, own_run=self._own_run
         )
+
+    def reach(self, method: str, *arguments: Any, **named: Any) -> Any:
+        """Call "get_attr", "set_attr" or "env_method" for a callback; or "save" or "restore".
+
+        What that changes in a simulator counts from then on as how it was made.
+        """
+        bare, pool = self._inner, self._inner.pool
+        if self._simulates:
+            bare.env_method("forget_evaluations", indices=0)
+        if method == "save":
+            return pool.each("save", dict.fromkeys(range(pool.n_envs)))
+        if method == "restore":
+            [saved] = arguments  # a fork may have more envs than it, or fewer
+            shared = [0] if self._config.vecenv.batched else range(pool.n_envs)
+            result = pool.each("restore", {index: saved.get(index, saved[0]) for index in shared})
+        else:
+            result = getattr(bare, method)(*arguments, **named)
+        if self._simulates:
+            bare.env_method("keep_as_made", indices=0)
+        return result
 
     def start(self, seeds: Sequence[int]) -> Any:
         """Reset an env for each seed, and return the observations of all."""

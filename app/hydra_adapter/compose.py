@@ -32,11 +32,13 @@ from hydra_plugins.berth_launcher import GpuLauncher
 from ..config.algorithms import ALGOS, CUSTOM
 from ..config.fields import leaves, parse_device, unknown_key
 from ..config.files import check_expansion
-from ..config.presets import CONF, release_net_arch
-from ..config.schema import Values, policy_kind
+from ..config.presets import CONF
+from ..config.schema import GROUPS, Values, policy_kind
 from ..errors import RequestError, suggest
+from ..terminal import program_name
 from .origins import Origins, UsersFile, naming_files, note_layer, store_origins
-from .overrides import GROUPS, normalise, quoted
+from .overrides import normalise, quoted
+from .presets import release_net_arch
 from .sources import FileConfigSource, OpenOptions
 from .task_presets import rollouts
 
@@ -59,6 +61,7 @@ def start_hydra(config_path: str | None = None, config_dir: str | None = None) -
     OmegaConf.register_new_resolver(
         "run_dir", lambda: HydraConfig.get().runtime.output_dir, replace=True
     )
+    OmegaConf.register_new_resolver("program", program_name, replace=True)
     OmegaConf.register_new_resolver("rollouts", rollouts, replace=True)
     Plugins.instance().register(OpenOptions)
     SourcesRegistry.instance().types["file"] = FileConfigSource

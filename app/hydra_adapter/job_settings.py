@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ HydraSettings = dict[str, Any]  # a part of the `hydra` node, unresolved
 CHOOSING_GPUS = (MASK, "CUDA_DEVICE_ORDER")
 # Hydra's own record will not do: a queued job has none yet, and hydra.output_subdir can drop it.
 _KEPT = ".hydra-job.yaml"
+_WHICH_CODE = re.compile(r"\+*snapshot=(original|current)", re.IGNORECASE)
 _HYDRAS_OWN = ".hydra/hydra.yaml"
 _LASTING_WHOLE = ("callbacks", "job_logging", "verbose", "output_subdir")
 _LASTING = {
@@ -83,7 +85,7 @@ def restore_settings(composed: DictConfig, folder: Path) -> None:
     if given["job"]["chdir"] is not None:
         job["chdir"] = given["job"]["chdir"]
     kept["callbacks"] = (kept.get("callbacks") or {}) | (given.get("callbacks") or {})
-    if not Path(kept["runtime"].get("cwd", "")).is_dir():
+    if not os.path.isdir(kept["runtime"].get("cwd", ".")):
         del kept["runtime"]
     with flag_override(composed.hydra, ["struct", "readonly"], [False, False]):
         composed.hydra.merge_with(kept)
@@ -163,7 +165,16 @@ def look_where_it_ran(run: Path) -> list[str]:
 
 def stored_code(folder: Path, run: Path, values: object) -> StoredCode:
     """Find the user's code for the run or sweep in `folder`. `run` is it, or one of its jobs."""
-    return StoredCode(folder, [values, kept_settings(run)], look_where_it_ran(run))
+    code = StoredCode(folder, [values, kept_settings(run)], look_where_it_ran(run))
+    code.enter()
+    return code
+
+
+def without_code_choice(overrides: list[str]) -> tuple[list[str], str | None]:
+    """Take `snapshot=original` or `snapshot=current` out of the overrides, and return its value."""
+    others = [override for override in overrides if not _WHICH_CODE.fullmatch(override)]
+    asked = [override.partition("=")[2].lower() for override in overrides if override not in others]
+    return others, asked[-1] if asked else None
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ..config.fields import leaves
+from ..config.schema import GROUPS
 from ..errors import RequestError
-from .overrides import GROUPS
 
 Origins = dict[str, str]  # for each dotted key, where it was set
 

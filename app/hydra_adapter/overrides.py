@@ -8,13 +8,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from ..config.fields import ambiguous_count, parse_device
-from ..config.schema import is_count
+from ..config.schema import GROUPS, is_count
 from ..errors import RequestError
 
-# Each group, and the key under it that holds its option.
-GROUPS = {"device": "spec", "env": "id"} | dict.fromkeys(
-    ("vecenv", "policy", "algo", "preset", "engine", "tracker"), "name"
-)
 # A plain lower-case word is not taken for one: it may be a file of the user's.
 ENV_ID = re.compile(r"(?=.*(:|[A-Z]|-v\d+$)|brax/|genesis/)[\w.:/-]+")
 
@@ -49,10 +45,24 @@ def normalise(override: str) -> str:
         key, value = key.removeprefix("+"), ",".join(paths)
     if key in GROUPS or key == "experiment":
         return f"{key}={_group_option(key, value)}"
+    if key in ("name", "tags"):
+        return f"{key}={_as_labels(value, as_list=key == 'tags')}"
     is_folder = key in ("hydra.run.dir", "hydra.sweep.dir") and not value.startswith(("'", '"'))
     if is_folder or _PLAIN_TEXT.fullmatch(value):
         value = quoted(value)
     return f"++{key}={value}" if _OPEN.fullmatch(key) else f"{key}={value}"
+
+
+def _as_labels(value: str, as_list: bool) -> str:
+    """Quote each label, or Hydra would read 1.10 as a number, and refuse `(v2)`."""
+    if value.startswith(("'", '"')) or re.search(r"""[,\[]\s*['"]|\\""", value) or value == "null":
+        return value
+    is_list = as_list and value.startswith("[") and value.endswith("]")
+    if is_list and re.search(r"[\[\]]", value[1:-1]):  # a sweep over lists
+        return value
+    parts = (value[1:-1] if is_list else value).split(",")
+    labels = ",".join(quoted(part.strip()) for part in parts if part.strip())
+    return f"[{labels}]" if is_list else labels or "null"
 
 
 def _group_option(group: str, value: str) -> str:

@@ -1,5 +1,6 @@
 """From a command line to a config, checked as far as it can be without torch or user code."""
 
+import functools
 import json
 import logging
 import os
@@ -14,14 +15,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from ..config.algorithms import Named
+from ..config.changes import check_schedule
 from ..config.dotted import check_findable
+from ..config.registry import check_env_id
 from ..config.rules import checked_config
 from ..config.schema import RUN_FOLDER, Config, Values
-from ..config.suites import check_env_id
 from ..config.variables import filled
 from ..envs.time_limits import LIMIT, check_not_cut_short
 from ..errors import RequestError, check_extra
 from ..models.model_file import WRAPPER_KEYS, ModelFile, class_name
+from ..snapshots.warm_start import model_named
+from ..stored.latest import resolve_run
 from ..tracking.wandb import check_settings
 from .compose import as_written, resolved, resolving, start_hydra
 from .job_settings import CHOOSING_GPUS, enter_folder
@@ -126,7 +130,7 @@ def check_request(composed: DictConfig, values: Callable[[], Values] | None = No
     """
     enter_folder(composed, RUN_FOLDER)
     with naming_files(composed):
-        config = check_values(values() if values else to_store(composed))
+        config = check_values(with_latest_model(values() if values else to_store(composed)))
         if config.init_from and not config.resume:  # a resume has its own copy
             _check_warm_start(config, as_written(composed.hydra.overrides.task))
         if LIMIT in config.eval.kwargs and not config.resume:
@@ -141,22 +145,42 @@ def check_request(composed: DictConfig, values: Callable[[], Values] | None = No
                 f"snapshot={config.snapshot} is for `resume`, `evaluate` and `export`. A new run "
                 "copies your code as it is now, so leave it out."
             ).about("snapshot")
-        variables = resolved(composed.hydra.job.env_set)
-        for name in CHOOSING_GPUS:
-            if name in variables and variables[name] != os.environ.get(name):
-                raise RequestError(
-                    f"hydra.job.env_set.{name} would come too late to choose a GPU. Use device=, "
-                    "or hydra.launcher.gpus in a sweep, or set it in the shell."
-                )
+        check_env_set(composed)
     return config
+
+
+def check_env_set(composed: DictConfig) -> None:
+    """Refuse a variable that would have to be set before the plan is made."""
+    variables = resolved(composed.hydra.job.env_set)
+    for name in CHOOSING_GPUS:
+        if name in variables and variables[name] != os.environ.get(name):
+            raise RequestError(
+                f"hydra.job.env_set.{name} would come too late to choose a GPU. Use device=, "
+                "or hydra.launcher.gpus in a sweep, or set it in the shell."
+            )
+
+
+def with_latest_model(values: Values) -> Values:
+    """Put a run's folder in the place of `init_from=latest`, which will soon mean another."""
+    named = values.get("init_from")
+    if not isinstance(named, str) or (found := _resolved_once(named)) == Path(named):
+        return values
+    return values | {"init_from": str(found)}
+
+
+@functools.cache
+def _resolved_once(named: str) -> Path:
+    """A sweep's later jobs must not take its earlier ones for the latest."""
+    return resolve_run(named)
 
 
 def _check_warm_start(config: Config, overrides: Sequence[str]) -> None:
     """Refuse a model that cannot be used, or whose wrappers the user may have forgotten."""
-    path = Path(str(config.init_from)).expanduser()
+    path = model_named(str(config.init_from))
     if not path.is_file():
         raise RequestError(
-            f"init_from={config.init_from}: there is no such file. Give a model.zip."
+            f"init_from={config.init_from}: there is no such file as {path}. Give a model.zip, "
+            "or the folder of a run that has saved one."
         )
     model = ModelFile.read(path)
     typed = {override.partition("=")[0].lstrip("+") for override in overrides}
@@ -185,6 +209,7 @@ def output_folder(composed: DictConfig, kind: str) -> Path:
 def check_values(values: Values, folder: Path | None = None) -> Config:
     """Turn plain values into a `Config`, and check that what it names is installed."""
     config = checked_config(values, folder)
+    check_schedule(config)
     with_variables = checked_config(filled(values)) if "${oc." in repr(values) else config
     if config.algo.contrib:
         check_extra(f"algo={config.algo.name}", "contrib", "sb3_contrib")
@@ -211,7 +236,7 @@ def check_values(values: Values, folder: Path | None = None) -> Config:
     if "tensorboard" in config.tracker.name:
         check_extra("tracker=tensorboard", "tensorboard")
     if "wandb" in config.tracker.name:
-        check_settings(with_variables.tracker)
+        check_settings(with_variables.tracker, config.tags)
     return config
 
 

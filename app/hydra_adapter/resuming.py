@@ -6,43 +6,40 @@ from pathlib import Path
 from typing import cast
 
 import yaml
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf
 
+from ..config.changes import differences
 from ..config.files import holding_files
 from ..config.resume_overrides import check_same_experiment, with_resume_overrides
 from ..config.rules import checked_config
 from ..config.schema import Values, escaped, with_folder
-from ..config.variables import map_texts
 from ..errors import RequestError, check_extra
 from ..stored.checkpoints import Checkpoints
 from ..stored.folder import read_record
-from ..stored.journal import STUDY, find_job, read_jobs
+from ..stored.journal import POPULATION, STUDY, find_job, read_jobs
 from ..stored.lock import in_use, locked
 from ..stored.run_status import is_under_way, run_status
-from ..sweeps.executors import executor_name, open_executor
-from ..sweeps.job import Job
+from ..sweeps.executors import Executor, executor_name, open_executor
 from ..sweeps.queue import JobSource
 from .compose import as_written, resolved
-from .job_settings import CodeChoice, look_where_it_ran, restore_settings, settings_of
-from .jobs import HydraJob, freeze
-from .more_seeds import SEED, StoredJob, added_jobs
+from .job_settings import CodeChoice, look_where_it_ran, without_code_choice
+from .more_seeds import SEED, added_jobs
 from .overrides import parse_overrides
 from .request import CommandLine, check_values
+from .stored_jobs import StoredJob, composed_from, stored_values
 from .sweeps import Sweep, holds_sweep
-from .tasks import TrainingTask, run_single
+from .tasks import run_single
 
 log = logging.getLogger(__name__)
 
 _FOR_LAUNCHER = re.compile(r"\+*hydra[./]launcher[.=]")
-_WHICH_CODE = re.compile(r"\+*snapshot=(original|current)", re.IGNORECASE)
 _FINDING_IT = re.compile(r"\+*hydra\.(sweep\.dir|run\.dir|mode)=")
 
 
 def resume(folder: Path, overrides: list[str]) -> None:
     """Go on with the run, the sweep or the search in a folder."""
-    others = [override for override in overrides if not _WHICH_CODE.fullmatch(override)]
-    asked = [override.partition("=")[2].lower() for override in overrides if override not in others]
-    choice = CodeChoice(asked[-1] if asked else None, typed=True)
+    others, asked = without_code_choice(overrides)
+    choice = CodeChoice(asked, typed=True)
     if holds_sweep(folder):
         _resume_sweep(folder, others, choice)
     else:
@@ -82,17 +79,10 @@ def _unattended(composed: DictConfig) -> CodeChoice:
 
 
 def _stored(folder: Path) -> Values:
-    stored = Checkpoints(folder).read_config()
-    if stored is None and (job := find_job(folder.resolve())):  # it has never started
-        if is_under_way(folder.resolve()):
-            raise RequestError(f"{folder} is in the queue of {job[0]}, which will start it.")
-        stored = job[1].get("config")
-    if stored is None:
-        raise RequestError(
-            f"{folder} holds no run or sweep that got as far as starting. "
-            "`berth status` lists those under a folder."
-        )
-    return stored
+    job = Checkpoints(folder).read_config() is None and find_job(folder.resolve())
+    if job and is_under_way(folder.resolve()):
+        raise RequestError(f"{folder} is in the queue of {job[0]}, which will start it.")
+    return stored_values(folder)
 
 
 def _resume_run(
@@ -102,9 +92,10 @@ def _resume_run(
         if _is_unfinished(folder, values):
             code = choice.code(folder, folder, values, bool(checked_config(values).snapshot))
             config = check_values(values)
-            composed = _composed(given or CommandLine().compose(), values, folder, folder)
+            composed = composed_from(given or CommandLine().compose(), values, folder, folder)
             run_single(composed, config, folder, code)
             return
+        _keep_labels(folder, values)
         further = "To go on, give more total_timesteps."
         if Checkpoints(folder).cleaned:
             further = "It has been cleaned, so only a new run with init_from can train it further."
@@ -116,6 +107,15 @@ def _resume_run(
         )
 
 
+def _keep_labels(folder: Path, values: Values) -> None:
+    """A run that has nothing left to train can still be given a name and tags."""
+    stored = Checkpoints(folder).read_config() or values
+    labels = {key: values[key] for key in ("name", "tags") if key in differences(stored, values)}
+    if labels:
+        Checkpoints(folder).write_config(stored | labels)
+        log.info("%s has its new %s.", folder, " and ".join(labels))
+
+
 def _resume_sweep(folder: Path, overrides: list[str], choice: CodeChoice) -> None:
     with locked(folder), holding_files():
         if (folder / STUDY).exists():
@@ -123,6 +123,12 @@ def _resume_sweep(folder: Path, overrides: list[str], choice: CodeChoice) -> Non
             from .searches import resume_search
 
             resume_search(folder, overrides, choice)
+        elif (folder / POPULATION).exists():
+            check_extra("A population", "search", "optuna")
+            from .populations import resume_population
+
+            others = [override for override in overrides if not _FOR_LAUNCHER.match(override)]
+            resume_population(folder, others, choice, *_reopened(folder, overrides))
         else:
             _resume_grid(folder, overrides, choice)
 
@@ -143,24 +149,36 @@ def _earlier(sweep: Path) -> DictConfig | None:
     return earlier
 
 
-def _resume_grid(folder: Path, overrides: list[str], choice: CodeChoice) -> None:
+def _reopened(folder: Path, overrides: list[str]) -> tuple[DictConfig, DictConfig, Executor]:
+    """Return a sweep's own config, one to take its jobs' Hydra keys from, and its executor."""
     for_launcher = [o.lstrip("+") for o in overrides if _FOR_LAUNCHER.match(o)]
-    seeds = list(filter(SEED.match, overrides))
-    changes = parse_overrides(
-        [o for o in overrides if o not in seeds and not _FOR_LAUNCHER.match(o)]
-    )
     before = resolved(earlier.hydra.launcher) if (earlier := _earlier(folder)) else {}
     master = CommandLine([f"hydra/launcher={executor_name(before)}", *for_launcher]).compose()
     launcher = resolved(master.hydra.launcher)
     if executor_name(launcher) == executor_name(before):
         typed = {override.partition("=")[0].rpartition(".")[2] for override in for_launcher}
         launcher |= {key: value for key, value in before.items() if key not in typed}
-    executor, entries = open_executor(launcher, resuming=True), read_jobs(folder)
+    own = earlier or master
+    own.hydra.sweep.dir = escaped(str(folder))  # wherever it is now
+    return own, master, open_executor(launcher, resuming=True)
+
+
+def _resume_grid(folder: Path, overrides: list[str], choice: CodeChoice) -> None:
+    seeds = list(filter(SEED.match, overrides))
+    changes = parse_overrides(
+        [o for o in overrides if o not in seeds and not _FOR_LAUNCHER.match(o)]
+    )
+    own, master, executor = _reopened(folder, overrides)
+    entries = read_jobs(folder)
     if any(entry.get("config") is None for entry in entries):
         raise RequestError(f"{folder} is another application's sweep, which Berth cannot resume.")
     stored = [_stored_job(folder, entry, changes) for entry in entries]
     stored += added_jobs(folder, stored, seeds[-1]) if stored and seeds else []
-    if not (left := [job for job in stored if _is_unfinished(job.folder, job.values)]):
+    left = [job for job in stored if _is_unfinished(job.folder, job.values)]
+    for job in stored if changes.keys() & {"name", "tags"} else ():
+        if job not in left:
+            _keep_labels(job.folder, job.values)
+    if not left:
         log.info("Every job of %s has finished.", folder)
         return
     copies = bool(checked_config(stored[0].values).snapshot)
@@ -169,15 +187,8 @@ def _resume_grid(folder: Path, overrides: list[str], choice: CodeChoice) -> None
     for job in left:
         look_where_it_ran(job.folder)
         unfinished.append((job, check_values(job.values)))
-    (earlier or master).hydra.sweep.dir = escaped(str(folder))  # wherever it is now
-    sweep, jobs = Sweep(earlier or master, executor, code=code), []
-    for job, config in unfinished:
-        composed = _composed(master, config.written, job.folder, job.like)
-        composed.hydra.overrides.task = job.overrides
-        settings = None if job.like == job.folder else settings_of(composed)
-        hydras = HydraJob(sweep.hydra, freeze(composed), job.number, job.folder)
-        executor.check_task(task := TrainingTask(hydras, config, executor.inventory, settings))
-        jobs.append(Job(job.number, job.overrides, job.folder, task))
+    sweep = Sweep(own, executor, code=code)
+    jobs = [job.in_sweep(sweep, master, config) for job, config in unfinished]
     # Now, or an interruption would lose the changes to the jobs that are still queued.
     for job, config in unfinished:
         if Checkpoints(job.folder).read_config() and not in_use(job.folder):
@@ -200,15 +211,3 @@ def _is_unfinished(folder: Path, values: Values) -> bool:
         return False
     status.check_resumable()
     return True
-
-
-def _composed(master: DictConfig, values: Values, folder: Path, like: Path) -> DictConfig:
-    """A stored config as Hydra's, with the Hydra settings of the job in `like`."""
-    composed = OmegaConf.masked_copy(master, ["hydra"])
-    with open_dict(composed):
-        composed.merge_with(map_texts(values, escaped))
-    restore_settings(composed, like)
-    if (folder / ".hydra").exists():
-        with read_write(composed.hydra):
-            composed.hydra.output_subdir = None  # it goes on saying how the run was started
-    return composed

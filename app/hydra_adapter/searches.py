@@ -23,7 +23,7 @@ from ..config.fields import Mark, is_under, read
 from ..config.files import held_files, hold_files
 from ..config.resume_overrides import with_resume_overrides
 from ..config.rules import checked_config
-from ..config.schema import Config
+from ..config.schema import Config, Values
 from ..errors import RequestError
 from ..snapshots.configs import keep_configs, kept_configs
 from ..stored.checkpoints import Checkpoints
@@ -31,16 +31,15 @@ from ..stored.folder import check_unused
 from ..stored.lock import locked
 from ..sweeps.job import Job
 from ..sweeps.search import (
-    WINNER,
     SearchSettings,
-    Space,
     Trials,
     configure,
-    default_space,
     open_study,
     store_request,
     stored_request,
 )
+from ..sweeps.space import Space, default_space
+from ..sweeps.winner import WINNER
 from .compose import as_written, resolved
 from .job_settings import CodeChoice
 from .overrides import normalise, parse_overrides
@@ -59,36 +58,24 @@ class Search:
 
     def __init__(self, command: CommandLine, sweep: Sweep) -> None:
         self.sweep, master, loader = sweep, sweep.master, command.hydra.config_loader
-        if as_written(master.hydra.sweep)["subdir"] != "${hydra.job.num}":
-            raise RequestError("A search numbers its folders itself. Leave hydra.sweep.subdir out.")
-        values = {k: v for k, v in resolved(master.hydra.sweeper).items() if k[0] != "_"}
-        self.settings = read(SearchSettings, values, "hydra.sweeper.")
+        self.settings = read(SearchSettings, tuner_settings(master), "hydra.sweeper.")
         self._composer = Composer(loader, self.sweep, TrainingTasks(fresh=False))
-        listed = [f"{key}={value}" for key, value in (self.settings.params or {}).items()]
-        typed = [*listed, *as_written(master.hydra.overrides.task)]
-        self.space = parse_space(typed, loader)
-        if not self.space.searched:
-            algo = self._try(self.space.fixed).config.algo.name
-            self.space = parse_space([*default_space(algo), *typed], loader)
-        if "seed" in self.space.searched:
-            raise RequestError("The seed is not searched. For several, set hydra.sweeper.seeds.")
-        if not self.space.searched:
-            raise RequestError("Every key of the default space is set. Give one a range or choice.")
-        self.corners = [self._try(*corner) for corner in self.space.corners()]
+        self.space = asked_space(master, loader, self._composer)
+        self.corners = [try_job(self._composer, *corner) for corner in self.space.corners()]
         self.needs = list(dict.fromkeys(task.needs for task in self.corners))
-        if any(task.config.eval.every == 0 for task in self.corners):
-            raise RequestError("A search scores its trials by evaluation. Set eval.every above 0.")
+        check_scores([task.config for task in self.corners])
 
     def run(self, arguments: list[str], resume_overrides: list[str]) -> None:
         """Run the trials that are left. Both lists are stored, for the next resume."""
         folder, changes = self.sweep.folder, parse_overrides(resume_overrides)
-        study = open_study(folder)
+        configs = [corner.config for corner in self.corners]
+        study = open_study(folder, lower_is_better=configs[0].eval.lower_is_better)
         keep_configs(texts := held_files(), folder)
         request = {"arguments": arguments, "amendments": resume_overrides, "files": list(texts)}
         store_request(study, request)
         for corner in self.corners:
             corner.keep_warm_start(folder)
-        configure(study, self.settings)
+        configure(study, self.settings, configs)
         if not (folder / "multirun.yaml").exists():
             self.sweep.save_config()
 
@@ -109,14 +96,49 @@ class Search:
             if (folder / WINNER).exists():
                 log.info("To train it: berth %s", shlex.quote(f"experiment={folder / WINNER}"))
 
-    def _try(self, overrides: list[str], has_fraction: bool = False) -> TrainingTask:
-        try:
-            task = self._composer.job(0, overrides).task
-        except JobRefused as refusal:
-            hint = " For whole numbers, write int(interval(low, high))." if has_fraction else ""
-            raise RequestError(f"{refusal.cause}{hint}") from None
-        assert isinstance(task, TrainingTask)
-        return task
+
+def tuner_settings(master: DictConfig) -> Values:
+    """Return the keys of `hydra.sweeper`, for a search or a population."""
+    if as_written(master.hydra.sweep)["subdir"] != "${hydra.job.num}":
+        raise RequestError("This sweeper numbers its folders itself. Leave hydra.sweep.subdir out.")
+    return {key: value for key, value in resolved(master.hydra.sweeper).items() if key[0] != "_"}
+
+
+def asked_space(master: DictConfig, loader: ConfigLoader, composer: Composer) -> Space:
+    """Return the space that the user has written, or else their algorithm's default one."""
+    listed = [f"{key}={value}" for key, value in (tuner_settings(master)["params"] or {}).items()]
+    typed = [*listed, *as_written(master.hydra.overrides.task)]
+    space = parse_space(typed, loader)
+    if not space.searched:
+        algo = try_job(composer, space.fixed).config.algo.name
+        space = parse_space([*default_space(algo), *typed], loader)
+    if "seed" in space.searched:
+        raise RequestError(
+            "The seed is not searched. For several, set hydra.sweeper.seeds in a search, or start "
+            "a population for each."
+        )
+    if not space.searched:
+        raise RequestError("Every key of the default space is set. Give one a range or choice.")
+    return space
+
+
+def try_job(composer: Composer, overrides: list[str], has_fraction: bool = False) -> TrainingTask:
+    """Compose and check one point of a space."""
+    try:
+        task = composer.job(0, overrides).task
+    except JobRefused as refusal:
+        hint = " For whole numbers, write int(interval(low, high))." if has_fraction else ""
+        raise RequestError(f"{refusal.cause}{hint}") from None
+    assert isinstance(task, TrainingTask)
+    return task
+
+
+def check_scores(configs: Sequence[Config]) -> None:
+    """Refuse runs whose scores could not be compared."""
+    if any(config.eval.every == 0 for config in configs):
+        raise RequestError("This sweeper scores its runs by evaluation. Set eval.every above 0.")
+    if len({(config.eval.metric, config.eval.lower_is_better) for config in configs}) > 1:
+        raise RequestError("Give eval.metric and eval.lower_is_better one value for all runs.")
 
 
 def start_search(command: CommandLine, master: DictConfig) -> None:
@@ -164,6 +186,7 @@ def parse_space(overrides: Sequence[str], loader: ConfigLoader | None = None) ->
     return Space(
         [str(o.input_line) for o in last if not o.is_sweep_override()],
         {o.get_key_element(): _distribution(o) for o in last if o.is_sweep_override()},
+        [str(o.input_line) for o in last if o.is_sweep_override()],
     )
 
 

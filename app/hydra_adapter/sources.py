@@ -20,11 +20,13 @@ from omegaconf.errors import OmegaConfBaseException
 from ..config.algorithms import ALGOS
 from ..config.fields import is_device, parse_device
 from ..config.files import check_expansion, reading_yaml
-from ..config.presets import CONF, hold_net_arch, note_update_ratio, tuned_preset
+from ..config.presets import CONF
+from ..config.schema import GROUPS
 from ..config.zoo import read_preset
 from ..errors import RequestError
 from .origins import UsersFile
-from .overrides import ENV_ID, GROUPS, is_path
+from .overrides import ENV_ID, is_path
+from .presets import hold_net_arch, note_update_ratio, tuned_preset
 from .task_presets import task_preset
 
 _PRESET_PATH = re.compile(rf"(tuned|rsl_rl|.+?\.(?i:ya?ml))/({'|'.join(ALGOS)})/(.+)")

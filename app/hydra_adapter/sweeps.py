@@ -21,13 +21,14 @@ from omegaconf import DictConfig, OmegaConf
 from .. import terminal
 from ..config.fields import leaves
 from ..config.rules import checked_config
-from ..config.schema import parse_snapshot
+from ..config.schema import Config, parse_snapshot
 from ..devices.inventory import Inventory
 from ..errors import RequestError, check_extra
 from ..snapshots.choice import Code, submitted_code
 from ..stored.folder import check_unused
-from ..stored.journal import JOURNAL, STUDY
+from ..stored.journal import JOURNAL, POPULATION, STUDY
 from ..stored.lock import locked
+from ..stored.replacing import check_replaceable
 from ..sweeps.executors import Executor, open_executor
 from ..sweeps.job import Job, Task
 from ..sweeps.queue import JobSource, run_sweep
@@ -43,6 +44,7 @@ from .templates import Template, Templates
 log = logging.getLogger(__name__)
 
 MAX_JOBS = 10_000
+ANOTHER_FOLDER = "Move it away, or choose another hydra.sweep.dir"
 _PROGRESS_SECONDS = 2.0
 _ONCE_A_SWEEP = re.compile(r"\$\{(now:[^${}]*|unique:)\}")  # resolvers that keep their first value
 
@@ -98,7 +100,7 @@ class Composer:
     """Composes and checks each job of a sweep, and shows how far it has got."""
 
     def __init__(self, loader: ConfigLoader, sweep: Sweep, make_task: MakeTask) -> None:
-        self.grid = _grid(loader, sweep.master)
+        self.grid = grid_of(loader, sweep.master)
         self._templates = Templates(loader, sweep.master, self.grid)
         self._sweep, self._make_task = sweep, make_task
         self._shared, self._dir = _shared(sweep.master), as_written(sweep.master.hydra.sweep)["dir"]
@@ -168,11 +170,15 @@ class TrainingTasks:
                 raise RequestError(f"{job.folder} is another job's too. Check hydra.sweep.subdir.")
             self._folders.add(job.folder)
         if "wandb" in config.tracker.name:
-            sweep = Path(composed.hydra.sweep.dir).absolute().name
-            tracker = for_sweep(config.written["tracker"], sweep)
-            config = checked_config(config.written | {"tracker": tracker})
+            config = grouped(config, Path(composed.hydra.sweep.dir).absolute())
         with naming_files(composed):
-            return TrainingTask(job, config, inventory, settings_of(composed))
+            return TrainingTask(job, config, inventory, settings_of(composed), is_new=True)
+
+
+def grouped(config: Config, sweep: Path) -> Config:
+    """Put a job into its sweep's group in W&B."""
+    tracker = for_sweep(config.written["tracker"], config.name or sweep.name)
+    return checked_config(config.written | {"tracker": tracker})
 
 
 def planned_sweep(master: DictConfig) -> Sweep:
@@ -218,15 +224,27 @@ def wants_snapshot(master: DictConfig) -> bool:
 
 
 def holds_sweep(folder: Path) -> bool:
-    """Say whether a sweep or a search has been started in a folder."""
-    return (folder / JOURNAL).exists() or (folder / STUDY).exists()
+    """Say whether a sweep, a search or a population has been started in a folder."""
+    return any((folder / name).exists() for name in (JOURNAL, STUDY, POPULATION))
 
 
-def is_search(master: DictConfig) -> bool:
-    """Say whether a sweep is a search, and refuse one whose extra is not installed."""
-    if searching := master.hydra.runtime.choices.get("hydra/sweeper") == "optuna":
-        check_extra("hydra/sweeper=optuna", "search", "optuna")
-    return bool(searching)
+def check_new_sweep(folder: Path) -> None:
+    """Refuse a folder in which a new sweep would replace anything."""
+    if holds_sweep(folder):
+        raise RequestError(
+            f"{folder} holds a sweep already. Continue it with `berth resume`, "
+            "or choose another hydra.sweep.dir."
+        )
+    check_replaceable(folder / "multirun.yaml", ANOTHER_FOLDER)
+
+
+def tuner_of(master: DictConfig) -> str | None:
+    """Return "optuna" or "pbt" for such a sweep, and refuse it if its extra is not installed."""
+    name = master.hydra.runtime.choices.get("hydra/sweeper")
+    if name not in ("optuna", "pbt"):
+        return None
+    check_extra(f"hydra/sweeper={name}", "search", "optuna")
+    return str(name)
 
 
 def _check_same_snapshot(config: DictConfig, master: DictConfig) -> None:
@@ -238,8 +256,8 @@ def _is_basic(master: DictConfig) -> bool:
     return str(master.hydra.sweeper._target_).endswith(".BasicSweeper")
 
 
-def _grid(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
-    """Each job's overrides under Hydra's basic sweeper; under any other, none."""
+def grid_of(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
+    """List each job's overrides under Hydra's basic sweeper; under any other, none."""
     if not _is_basic(master):
         return []
     listed = [f"{key}={value}" for key, value in (master.hydra.sweeper.params or {}).items()]

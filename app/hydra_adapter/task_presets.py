@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+from ..config.registry import check_env_id
 from ..config.rsl_rl import USUAL, preset_from
 from ..config.schema import Values
-from ..config.suites import check_env_id, simulator_of
+from ..config.suites import simulator_of
 from ..devices.gpu import MASK
 from ..errors import RequestError, describe
 from ..process.child import ChildError

@@ -29,6 +29,7 @@ from ..snapshots.warm_start import copy_warm_start, give_to_job, keep_for_sweep
 from ..stored.checkpoints import Checkpoints
 from ..stored.folder import check_unused, holds_run, queued, read_record
 from ..stored.lock import locked
+from ..stored.origin import ORIGIN, Gift, forget_origin
 from ..stored.sb3_file import WARM_START_COPY
 from ..sweeps.job import Task
 from ..tracking.wandb import check_own_ids
@@ -44,7 +45,9 @@ from .jobs import HydraJob, raise_if_failed, run_as_job
 from .origins import naming_files
 
 
-def run_single(composed: DictConfig, config: Config, folder: Path, code: Code) -> None:
+def run_single(
+    composed: DictConfig, config: Config, folder: Path, code: Code, gift: Gift | None = None
+) -> None:
     """Lease GPUs and train, outside any sweep. The caller locks the folder of a resume."""
     enter_folder(composed, folder)
     callbacks, name = make_callbacks(composed), composed.hydra.job.config_name
@@ -56,7 +59,10 @@ def run_single(composed: DictConfig, config: Config, folder: Path, code: Code) -
             if code.fresh:
                 held.enter_context(locked(folder))
                 check_unused(folder)  # again, now that no other run can take it
-                if config.init_from:
+                forget_origin(folder)
+                if gift:
+                    gift.give(folder)
+                if config.init_from and not _has_inherited_model(folder):
                     copy_warm_start(config, folder)
             if (folder / OUTPUT).exists():  # or `berth logs` would stop where that file does
                 held.enter_context(kept_in(folder))
@@ -113,9 +119,17 @@ class TrainingTask(_HydraTask):
         config: Config,
         inventory: Inventory,
         settings: HydraSettings | None = None,
+        *,
+        is_new: bool = False,
+        gift: Gift | None = None,
+        until: int | None = None,
     ) -> None:
-        """`settings` are Hydra's for the job, if they are still to be kept for a resume."""
+        """`settings` are Hydra's for the job, if they are still to be kept for a resume.
+
+        A job that `is_new` takes nothing from its folder. With `until` it has only a turn.
+        """
         self.job, self.config, self._settings = job, config, settings
+        self._is_new, self._gift, self.until = is_new, gift, until
         self.needs, self.grace = checked_request(config, inventory).needs, config.checkpoint.grace
         check_own_ids(config.tracker)
 
@@ -137,8 +151,15 @@ class TrainingTask(_HydraTask):
         folder = self.job.folder
         if self._settings:
             keep_settings(self._settings, folder)
+        if self._is_new:
+            forget_origin(folder)
+        if self._gift:
+            self._gift.give(folder)
+            self._gift = None  # or each job's process would be sent it
         has_its_own = holds_run(folder) and (folder / WARM_START_COPY).exists()
-        if not has_its_own and (kept := self.keep_warm_start(sweep)):
+        if has_its_own or _has_inherited_model(folder):
+            return
+        if kept := self.keep_warm_start(sweep):
             give_to_job(kept, folder)
 
     def keep_warm_start(self, sweep: Path) -> Path | None:
@@ -160,11 +181,20 @@ class TrainingTask(_HydraTask):
         inventory = with_env_set(inventory)
         with locked(self.job.folder), naming_files(cast(DictConfig, HydraConfig.instance().cfg)):
             plan = make_plan(self.config, inventory, allocation, probe_rendering)
-            return _train(self.config, inventory, plan, self.job.folder, grace)
+            return _train(self.config, inventory, plan, self.job.folder, grace, self.until)
+
+
+def _has_inherited_model(folder: Path) -> bool:
+    return (folder / ORIGIN).exists() and (folder / WARM_START_COPY).exists()
 
 
 def _train(
-    config: Config, inventory: Inventory, plan: Plan, folder: Path, grace: float | None = None
+    config: Config,
+    inventory: Inventory,
+    plan: Plan,
+    folder: Path,
+    grace: float | None = None,
+    until: int | None = None,
 ) -> float | None:
     """Inside Hydra's job, where the run's folder and variables are in force."""
     from ..training.run import run_training  # a sweep's own process has no use for it
@@ -177,4 +207,4 @@ def _train(
             config = replace(config, init_from=str(typed_in / Path(config.init_from).expanduser()))
         if grace is not None:
             config = replace(config, checkpoint=replace(config.checkpoint, grace=grace))
-        return run_training(config, inventory, plan, folder)
+        return run_training(config, inventory, plan, folder, until)

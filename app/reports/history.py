@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..stored.metrics import CAPPED, EVAL_RETURN, METRICS
+from ..metric_names import CAPPED, EVAL_RETURN
+from ..stored.metrics import METRICS
+from ..stored.origin import PARENT_METRICS
 from .intervals import Floats
 
 Row = dict[str, float]  # NaN stands for a value that was logged and was not finite
@@ -20,11 +22,12 @@ _MOST_ROWS = 300  # of each kind, spread over the run
 class History:
     """The rows of one run. They are parsed only as they are needed, since there may be millions."""
 
-    def __init__(self, folder: Path) -> None:
-        try:
-            self._lines = (folder / METRICS).read_bytes().splitlines()
-        except OSError:
-            self._lines = []
+    def __init__(self, folder: Path, *, with_ancestors: bool = False) -> None:
+        """`with_ancestors` puts first the rows that were logged before the run was forked."""
+        self._lines: list[bytes] = []
+        for name in (PARENT_METRICS, METRICS) if with_ancestors else (METRICS,):
+            with contextlib.suppress(OSError):
+                self._lines += (folder / name).read_bytes().splitlines()
         self._by_metric: dict[str, list[bytes]] = {}
 
     def names(self) -> set[str]:

@@ -9,6 +9,7 @@ from ..config.spelling import Settings, as_seen, spelt_if_absent
 # Beside the config's keys: what else makes runs another experiment.
 CODE = "code"
 ENVS = "envs"
+FORKED = "forked"  # the timesteps at which a run left its parent, and the values until then
 TRAINED = "trained"  # the timesteps, of runs that fell short of others with the same config
 
 
@@ -18,7 +19,7 @@ def labels(everyones: Sequence[Settings], *, name_absent: bool = True) -> list[s
     for settings in everyones:
         by_algo[_algorithm(settings)].append(settings)
     # Two algorithms differ in nearly every key, which their names say well enough.
-    causes = {CODE, ENVS, TRAINED}.intersection(differing(everyones))
+    causes = {CODE, ENVS, FORKED, TRAINED}.intersection(differing(everyones))
     keys = {algo: sorted({*differing(alike), *causes}) for algo, alike in by_algo.items()}
     shown = {key: _briefly(everyones, key) for each in keys.values() for key in each}
 
@@ -28,7 +29,7 @@ def labels(everyones: Sequence[Settings], *, name_absent: bool = True) -> list[s
         for key in keys[algo]:
             if key in settings:
                 words.append(f"{key}={shown[key][settings[key]]}")
-            elif name_absent and key != TRAINED:
+            elif name_absent and key not in (FORKED, TRAINED):
                 words.append(f"{key}={spelt_if_absent(key)}")
         if len(by_algo) > 1 or not words:
             words.insert(0, algo)

@@ -8,21 +8,13 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-from omegaconf import OmegaConf
 
 from ..config.fields import is_under
-from ..config.presets import default_values, tuned_preset
-from ..config.schema import laid_over
-from ..config.spelling import Settings, defining, flat, spelt_if_absent
-from ..config.suites import is_task
-from ..config.zoo import read_preset
-from ..errors import RequestError
+from ..config.spelling import Settings, spelt_if_absent
 from .groups import Group
-from .labels import CODE, ENVS, TRAINED, labels
+from .labels import CODE, ENVS, FORKED, TRAINED, labels
 from .run import ReportedRun, note_on
+from .usual import preset_values
 
 # These say what the env is, unless they were varied on one.
 _OF_THE_ENV = ("env.id", "env.kwargs", "eval.env", "eval.kwargs")
@@ -123,35 +115,21 @@ class _Matcher:
                 _, number, more = min(fitting)
                 members[env], keys = candidates[number], keys | more
         chosen = {key: first.settings.get(key, spelt_if_absent(key)) for key in keys}
-        if TRAINED not in first.settings:
-            chosen.pop(TRAINED, None)
+        for cause in {FORKED, TRAINED} - first.settings.keys():
+            chosen.pop(cause, None)
         named = {} if preset == "tuned" else {"preset": preset}
         return Method({"algo.name": self._algo, **named, **chosen}, members)
 
     def _find_chosen(self, group: Group, preset: str) -> frozenset[str]:
         """The keys whose values are not those that the preset gives the group's env."""
         ran_in = str(group.counted[0].record.get("working_dir", ""))
-        if (usual := _preset_values(preset, self._algo, group.env, ran_in)) is None:
+        if (usual := preset_values(preset, self._algo, group.env, ran_in)) is None:
             notice = (
                 f"The values of preset={preset} for {self._algo} on {group.env} cannot be looked "
                 "up, so any that were not varied on an env are taken to be its preset's."
             )
             self._notices += [] if notice in self._notices else [notice]
-            return frozenset(self._varied | (self._keys & {CODE, ENVS}))
+            return frozenset(self._varied | (self._keys & {CODE, ENVS, FORKED}))
         differing = (key for key in self._keys if group.settings.get(key) != usual.get(key))
         # An interpolation has another value for each env.
         return frozenset(k for k in differing if k in self._varied or "${" not in usual.get(k, ""))
-
-
-@functools.lru_cache(1024)
-def _preset_values(preset: str, algo: str, env: str, ran_in: str) -> Settings | None:
-    values: Any = {}
-    if preset == "tuned" and not is_task(env):
-        values = OmegaConf.to_container(tuned_preset(algo, env) or OmegaConf.create())
-    elif preset not in ("none", "None"):
-        places = (Path(folder, Path(preset).expanduser()) for folder in (ran_in, ""))
-        try:
-            values = read_preset(next(filter(Path.is_file, places)), algo, env)[0]
-        except (StopIteration, RequestError):
-            return None
-    return defining(dict(flat(laid_over(default_values(algo), values))))

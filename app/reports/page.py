@@ -21,8 +21,8 @@ from .tables import estimate, number, percent, span
 Figure = tuple[str, str, charts.Chart]  # its title, its x axis, and its lines
 
 
-def as_html(title: str, report: Report) -> str:
-    """Render the report's page."""
+def as_html(title: str, report: Report, reloads_after: int | None = None) -> str:
+    """Render the report's page, which may load itself again after some seconds."""
     engine = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -35,6 +35,7 @@ def as_html(title: str, report: Report) -> str:
     sections, aggregate = report.sections, report.aggregate
     page = engine.get_template("page.html").render(
         title=title,
+        reloads_after=reloads_after,
         report=report,
         tally=tally(run for s in sections for group in s.groups for run in group.runs),
         written=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",

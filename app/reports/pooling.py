@@ -4,10 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..config.spelling import Settings, defining, spelt
-from ..stored.code_version import CodeVersion, code_history
-from .labels import CODE, ENVS, TRAINED
+from ..stored.code_version import CodeVersion, code_history, digest_of
+from .labels import CODE, ENVS, FORKED, TRAINED
 from .lengths import by_length, correct_totals, failed_extensions
 from .run import ReportedRun, listed
 
@@ -39,7 +40,12 @@ def pool(
             "These ended at fewer timesteps than other seeds of their config, as when a callback "
             f"stops a run: {listed(shorter)}. {_merging(merge)}."
         )
-    if repeats := [run for run in runs if run.status == "duplicate"]:
+    if siblings := [run for run in runs if run.status == "duplicate" and _forks(run)]:
+        notices.append(
+            "Forks of one run are not independent seeds, so only the first with the same values "
+            f"counts, and these are left out: {listed(siblings)}."
+        )
+    if repeats := [run for run in runs if run.status == "duplicate" and not _forks(run)]:
         notices.append(
             "The same seed of the same config counts only once, so these duplicates are left out: "
             f"{listed(repeats)}."
@@ -70,6 +76,8 @@ def _by_settings(
     first_code: dict[frozenset[tuple[str, str]], str] = {}
     for run in sorted(runs, key=lambda run: not versions[run]):
         settings = defining(run.settings)
+        if forks := _forks(run):
+            settings[FORKED] = _descent(forks)
         if not merge and len(pools) > 1:
             settings[ENVS] = (
                 "EnvPool" if run.settings.get("vecenv.name") == "envpool" else "Gymnasium"
@@ -87,7 +95,7 @@ def _versions(runs: Sequence[ReportedRun]) -> dict[ReportedRun, str]:
     known = _Versions([version for history in histories.values() for version in history])
     names = {}
     for run in sorted(runs, key=lambda run: str(run.record.get("started"))):
-        trial = frozenset(defining(run.settings).items()), _seed(run)
+        trial = frozenset(defining(run.settings).items()), spelt("seed", run.settings.get("seed"))
         each = [known.name(version, trial if run.counts else None) for version in histories[run]]
         names[run] = "+".join(dict.fromkeys(filter(None, each)))
     if len({run.scored_with for run in runs} - {None}) > 1:
@@ -191,4 +199,23 @@ def _by_seed(runs: Sequence[ReportedRun]) -> list[list[ReportedRun]]:
 
 
 def _seed(run: ReportedRun) -> str:
-    return spelt("seed", run.settings.get("seed"))
+    """Forks of one run share all its training so far, so they count as that one seed."""
+    forks = _forks(run)
+    return spelt("seed", forks[0]["seed"] if forks else run.settings.get("seed"))
+
+
+def _forks(run: ReportedRun) -> list[dict[str, Any]]:
+    """List the steps of a run's descent, the first first."""
+    parent = run.record.get("parent")
+    return [*parent["earlier"], parent] if parent else []
+
+
+def _descent(forks: Sequence[Mapping[str, Any]]) -> str:
+    """Spell what a run's ancestors did, so that forks of different seeds can be pooled."""
+    steps = []
+    for fork in forks:
+        was = (f"{key}={spelt(key, value)}" for key, value in fork["was"].items() if key != "seed")
+        steps.append(f"{fork['timesteps']}({','.join(was)})".removesuffix("()"))
+    if len(steps) == 1:
+        return steps[0]
+    return f"{len(steps)}x-{digest_of(ascii(steps).encode())[:_SHOWN_DIGITS]}"

@@ -14,9 +14,9 @@ from ..config.presets import default_values
 from ..config.schema import laid_over
 from ..config.spelling import flat, written
 from ..errors import BerthError, RequestError, last_line, suggest
+from ..metric_names import CAPPED, EVAL_RETURN, TRAIN_RETURN
 from ..stored.checkpoints import Checkpoints
 from ..stored.evaluations import Evaluation, read_evaluations
-from ..stored.metrics import CAPPED, EVAL_RETURN, TRAIN_RETURN
 from ..stored.run_status import find_runs_and_sweeps
 from .history import History, Row
 from .run import ReportedRun, listed
@@ -49,6 +49,11 @@ def find_runs(folders: Sequence[Path], scoring: Scoring, notices: list[str]) -> 
             f"Left out, for want of a score in {scoring.metric}: {listed(unscored)}. "
             "A group that lacks a score ranks after those that have all of theirs."
         )
+    if not scoring.asked and (others := [run for run in runs if not _chooses_by_return(run)]):
+        notices.append(
+            f"This ranks by the highest return, and eval.metric asks for something else in "
+            f"{listed(others)}. To rank by that, give --metric, and --lower-is-better for a cost."
+        )
     if by_training := [run for run in runs if run.counts and run.metric != scoring.metric]:
         notices.append(
             f"Scored by training's return, for want of an evaluation: {listed(by_training)}."
@@ -64,6 +69,7 @@ def _read(folder: Path, name: str, entry: dict[str, Any], scoring: Scoring) -> R
     settings = dict(flat(laid_over(default_values(), config))) if config else {}
     history = History(folder)
     record = entry["record"]
+    whole = History(folder, with_ancestors=True) if record.get("parent") else history
     evaluated = record.get("eval_return") is not None or history.latest(EVAL_RETURN)
     own_return = EVAL_RETURN if evaluated else TRAIN_RETURN
     run = ReportedRun(
@@ -73,7 +79,7 @@ def _read(folder: Path, name: str, entry: dict[str, Any], scoring: Scoring) -> R
         error=last_line(entry["error"]),
         settings=settings,
         record=record,
-        curves=history.curves(scoring.drawn),
+        curves=whole.curves(scoring.drawn),
         metric=scoring.asked or own_return,
     )
     for cut in history.cut_evaluations():
@@ -108,9 +114,19 @@ def _best(run: ReportedRun, history: History, scoring: Scoring) -> Row:
     row = history.best(run.metric, scoring.sign)
     # best/ may be from an evaluation whose row a resume has dropped.
     recorded = _finite(run.record.get("best_return"))
-    if run.metric == EVAL_RETURN and not scoring.lower_is_better and recorded is not None:
+    if (
+        run.metric == EVAL_RETURN
+        and not scoring.lower_is_better
+        and recorded is not None
+        and _chooses_by_return(run)
+    ):
         return row | {EVAL_RETURN: recorded}
     return row or history.last(run.metric)
+
+
+def _chooses_by_return(run: ReportedRun) -> bool:
+    is_lower = str(run.settings.get("eval.lower_is_better")).lower() == "true"
+    return run.record.get("metric", EVAL_RETURN) == EVAL_RETURN and not is_lower
 
 
 def _last_success_rate(history: History, entry: Mapping[str, Any]) -> float | None:

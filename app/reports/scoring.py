@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..stored.metrics import EVAL_RETURN, TRAIN_RETURN
+from ..metric_names import EVAL_RETURN, TRAIN_RETURN
 
 STEPS, SECONDS, VALUES = range(3)  # the rows of a run's curve
 AXES = {STEPS: "timesteps", SECONDS: "wall time"}

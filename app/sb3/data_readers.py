@@ -34,7 +34,7 @@ HARMLESS = (
     *("_heapq", "_random", "copy", "enum", "heapq", "itertools", "random", "typing"),
     *("time", *OUTPUTS),
 )
-_OF_CALLBACKS = ("model", "locals", "globals", "parent")
+_OF_CALLBACKS = ("model", "locals", "globals", "parent", "evaluation_env")
 _GIVEN_THE_MODEL = (
     *("init_callback", "on_training_start", "update_child_locals", "update_locals"),
     *("__getattribute__", "__setattr__"),

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -14,6 +14,7 @@ from ..errors import RequestError
 from ..stored.code_version import CodeVersion, code_history, digest_of, hash_of
 from ..stored.folder import read_record
 from ..stored.journal import JOURNAL, find_job, read_jobs
+from ..stored.origin import read_origin
 from .imports import active_reader, read_directly, read_through
 from .reader import Reader
 from .source import Project, Source, find_project, read_source
@@ -78,7 +79,10 @@ class CodeInUse:
         read_through(self._reader)
         record = read_record(folder, strict=True)
         # Steps that were never saved are trained again, so their code has left no trace.
-        self._earlier = code_history(record) if record.get("saved_timesteps") else []
+        if not record.get("saved_timesteps"):
+            ancestors = read_origin(folder).code_history
+            record = {"code_history": ancestors} if ancestors else {}
+        self._earlier = code_history(record)
         self._version = submitted_version()
         self.changed: list[str] = []  # the files that are not those that the run has trained with
         if self._earlier:
@@ -120,9 +124,16 @@ class StoredCode:
         here = str(Path.cwd())
         tops = [name.partition(".")[0] for name in self._modules]
         self._is_here = any(PathFinder.find_spec(top, [here]) for top in tops)
-        there = (path for path in ran_in if Path(path).is_dir())
+        there = (path for path in ran_in if os.access(path, os.R_OK | os.X_OK))
         home = here if self._is_here else next(there, here)
         self._project = find_project(Path(home), {here, *ran_in} - {home})
+
+    def enter(self) -> None:
+        """Go where a rerun or a fork went, which is where its relative paths lead."""
+        last = self._last()
+        if last and last.project.is_entered and not self._is_here:
+            with contextlib.suppress(OSError):
+                os.chdir(last.project.path[0])
 
     def to_resume(self, snapshot: bool | str, *, typed: bool) -> Code:
         """Choose the code to go on with. Unless the resume was `typed`, nobody can be asked."""
@@ -164,7 +175,7 @@ class StoredCode:
         log.warning(
             "Your working copy is used, and it differs from what %s ran with (%s).%s",
             self._folder,
-            _listed(changed),
+            listed(changed),
             remedy,
         )
         return hash_of(files | {name: working.digests(name)[0] for name in changed})
@@ -173,7 +184,7 @@ class StoredCode:
         if changed := _changed(self._in_use(last), Reader(self._project)):
             frozen = "snapshot=original for the copy that it started with, or " if last else ""
             raise RequestError(
-                f"{_listed(changed)} has changed since {self._folder} used it. Resume with "
+                f"{listed(changed)} has changed since {self._folder} used it. Add "
                 f"{frozen}snapshot=current for your files as they are now."
             )
 
@@ -191,10 +202,14 @@ class StoredCode:
             files |= version.code_files or {}
         if last and any(version.code_files is None for version in versions):
             copied = {last.project.name_of(k): digest_of(v) for k, v in last.files().items()}
-            stems = [name.replace(".", "/") for name in self._modules]
-            if any({f"{stem}.py", f"{stem}/__init__.py"} & copied.keys() for stem in stems):
+            if self._names_any(copied):
                 files |= copied  # it does not say which of them it used
         return files
+
+    def _names_any(self, files: Collection[str]) -> bool:
+        """Say whether the config names a module among these files."""
+        stems = [name.replace(".", "/") for name in self._modules]
+        return any(f"{stem}.py" in files or f"{stem}/__init__.py" in files for stem in stems)
 
     def _last(self) -> Snapshot | None:
         return self._named(self._history[-1:], self._kept[-1:])
@@ -218,13 +233,23 @@ class StoredCode:
                 f"{snapshot.copy} is no longer the code that was copied there. Restore it, or "
                 "give snapshot=current to use your working copy."
             )
-        if self._is_here or not Path(snapshot.project.roots[0]).exists():
-            snapshot = replace(snapshot, project=_moved_here(snapshot.project))
-        sys.path[:0] = snapshot.project.path
-        read_through(Reader(snapshot.project, snapshot))
+        if self._is_here or not is_open(snapshot.project):
+            snapshot = replace(snapshot, project=moved_here(snapshot.project))
+        read_from(snapshot)
 
 
-def _moved_here(project: Project) -> Project:
+def read_from(snapshot: Snapshot) -> None:
+    """Have this process, and all that it starts, import and read from a copy."""
+    sys.path[:0] = snapshot.project.path
+    read_through(Reader(snapshot.project, snapshot))
+
+
+def is_open(project: Project) -> bool:
+    """Say whether a project is still there, and this user may look into it."""
+    return os.access(project.roots[0], os.R_OK | os.X_OK)
+
+
+def moved_here(project: Project) -> Project:
     """If the project has moved, or this is another checkout, its large data is here too."""
     old, here = Path(project.roots[0]), Path.cwd()
     if here.is_relative_to(old) or str(here) in project.path:
@@ -258,6 +283,7 @@ def _changed(files: dict[str, str], reader: Reader) -> list[str]:
     return [name for name, digests in found.items() if digests and files[name] not in digests]
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
+    """Name a few files, and count the rest."""
     more = f" and {len(names) - _NAMED_FILES:,} more" if len(names) > _NAMED_FILES else ""
     return f"{', '.join(names[:_NAMED_FILES])}{more}"

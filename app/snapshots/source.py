@@ -55,12 +55,14 @@ class Project:
     path: list[str]  # the folders within those that modules are imported from
     git_commit: str | None = None
     git_dirty: bool | None = None
+    former_roots: list[str] = field(default_factory=list)  # which a stored config may still name
+    is_entered: bool = False  # whether Berth went there for the run, from where the user stood
 
     def place_of(self, file: Path) -> str | None:
         """Return a file's key in `Files`, or None if it is not the user's source."""
         if _is_a_runs(file):
             return None
-        for number, root in enumerate(self.roots):
+        for number, root in (*enumerate(self.roots), *enumerate(self.former_roots)):
             if file.is_relative_to(root) and _holds_source(file.parent, Path(root)):
                 return f"{number}/{file.relative_to(root)}"
         return None

@@ -4,10 +4,11 @@ snapshots.json lists them, the first first. A copy is in a folder named after it
 numbered subfolder for each root. Beside it is a folder for the files that jobs have added.
 """
 
+import contextlib
 import json
 import os
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,15 @@ class Snapshot:
 
     def files(self) -> Files:
         """Read what was copied at submission."""
-        found = (p for p in self.copy.rglob("*") if p.is_file() and p.parent.name != "__pycache__")
-        return {str(path.relative_to(self.copy)): path.read_bytes() for path in found}
+        return readable_files(self.copy)
+
+    def files_by_name(self) -> dict[str, list[bytes]]:
+        """Read every copied file, by the name that a run's `code_files` would give it."""
+        found: dict[str, list[bytes]] = {}
+        for place, content in (readable_files(self.added) | self.files()).items():
+            if place.partition("/")[0].isdecimal():
+                found.setdefault(self.project.name_of(place), []).append(content)
+        return found
 
     def is_intact(self) -> bool:
         """Say whether the copy still has the hash that it is named after."""
@@ -76,11 +84,7 @@ def save_snapshot(source: Source, folder: Path, *, fresh: bool) -> Snapshot:
     """Copy the source into a locked folder. With `fresh`, it becomes the first of its snapshots."""
     copy = folder / FOLDER / code_hash(source.files)
     snapshot = Snapshot(copy, source.project, source.submitted)
-    listed = [*([] if fresh else read_snapshots(folder)), snapshot]
-    copy.parent.mkdir(exist_ok=True)
-    with atomic_files(copy.parent / INDEX) as [file]:  # first, as it marks this as not source
-        entries = [asdict(each) | {"copy": each.copy.name} for each in listed]
-        file.write(json.dumps({"format": FORMAT, "snapshots": entries}, indent=2).encode())
+    _write_index([*([] if fresh else read_snapshots(folder)), snapshot], folder)
     if not snapshot.is_intact():
         shutil.rmtree(copy, ignore_errors=True)
         copy.mkdir()
@@ -91,6 +95,43 @@ def save_snapshot(source: Source, folder: Path, *, fresh: bool) -> Snapshot:
         digests = (digest_of(os.fsencode(place)) for place in source.left_out)
         (snapshot.added / _LEFT_OUT).write_text("\n".join(digests))
     return snapshot
+
+
+def copy_snapshot(other: Snapshot, folder: Path) -> Snapshot:
+    """Give a new, locked folder all that this user may read of another folder's snapshot."""
+    files = readable_files(other.copy)
+    snapshot = replace(other, copy=folder / FOLDER / code_hash(files))
+    _write_index([snapshot], folder)
+    for source, target in ((other.copy, snapshot.copy), (other.added, snapshot.added)):
+        shutil.rmtree(target, ignore_errors=True)
+        copy_tree(source, target)
+    return snapshot
+
+
+def copy_tree(source: Path, target: Path) -> None:
+    """Copy the files under a folder that this user may read."""
+    target.mkdir(parents=True, exist_ok=True)
+    for name, content in readable_files(source).items():
+        make_folder_like((source / name).parent, (target / name).parent)
+        write_copy(source / name, content, target / name)
+
+
+def readable_files(folder: Path) -> Files:
+    """Read the files under a folder. A copy is as private as its source, so some may be closed."""
+    files = {}
+    for name, _, names in os.walk(folder):
+        for path in (Path(name, each) for each in names if Path(name).name != "__pycache__"):
+            with contextlib.suppress(PermissionError):
+                files[str(path.relative_to(folder))] = path.read_bytes()
+    return files
+
+
+def _write_index(snapshots: list[Snapshot], folder: Path) -> None:
+    """Write it before any copy, as it marks their folder as not source."""
+    (folder / FOLDER).mkdir(exist_ok=True)
+    with atomic_files(folder / FOLDER / INDEX) as [file]:
+        entries = [asdict(each) | {"copy": each.copy.name} for each in snapshots]
+        file.write(json.dumps({"format": FORMAT, "snapshots": entries}, indent=2).encode())
 
 
 def read_snapshots(folder: Path) -> list[Snapshot]:

@@ -7,15 +7,21 @@ from ..config.schema import Config
 from ..errors import RequestError
 from ..models.model_file import ModelFile
 from ..stored.code_version import digest_of
-from ..stored.private import write_copy
-from ..stored.sb3_file import WARM_START_COPY, WARM_START_NORMALIZER
+from ..stored.private import link_or_copy, write_copy
+from ..stored.sb3_file import MODEL, WARM_START_COPY, WARM_START_NORMALIZER
 from .source import FOLDER
+
+
+def model_named(init_from: str) -> Path:
+    """Return the file that `init_from` means. A folder stands for its model.zip."""
+    path = Path(init_from).expanduser()
+    return path / MODEL if path.is_dir() else path
 
 
 def copy_warm_start(config: Config, folder: Path) -> None:
     """Copy the model, and any statistics that belong to it, into a run's folder."""
     assert config.init_from is not None
-    model = Path(config.init_from).expanduser()
+    model = model_named(config.init_from)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         content = model.read_bytes()
@@ -45,7 +51,4 @@ def give_to_job(kept: Path, folder: Path) -> None:
     for name in (WARM_START_NORMALIZER, WARM_START_COPY):
         (folder / name).unlink(missing_ok=True)
         if (kept / name).exists():
-            try:
-                os.link(kept / name, folder / name)
-            except OSError:
-                write_copy(kept / name, (kept / name).read_bytes(), folder / name)
+            link_or_copy(kept / name, folder / name)

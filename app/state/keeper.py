@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import RequestError, describe
 from .graph import GLOBAL, NAMED, NEW, Graph, Node, View, anchors_of
 from .rebuild import Rebuild, is_same
+from .renewal import is_number
 from .users_code import Ownership, package_of
 
 Saved = dict[str, Any]  # plain values and arrays, as a checkpoint holds them
@@ -21,6 +22,7 @@ Saved = dict[str, Any]  # plain values and arrays, as a checkpoint holds them
 # A fresh array of up to this size is copied, since the first reset of a resume may write to it.
 _MOST_COPIED = 2**20
 _AS_MADE = {"as made": True}  # stands for a value of a dict that has not changed
+_NOTES = ("removed", "first")  # what a change says beyond a node's own fields
 _FILE_FACTS = {"getsize", "getmtime", "st_size", "st_mtime"}
 
 
@@ -110,6 +112,8 @@ class Keeper:
     def restore(self, saved: Saved) -> None:
         """Put back what `save` copied, as far as that can be done."""
         view = self._view()
+        if renewal := saved.get("renewal"):
+            saved = renewal.applied_to(saved, self._made, view)
         assign(view, saved)
         if self._failure or not saved["checksums"]:
             return
@@ -131,7 +135,8 @@ class Keeper:
             for key, thing in rebuild.objects.items()
             if (at := key if key.startswith(GLOBAL) else keys.get(id(thing))) in now.nodes
         }
-        rebuild.fill({key: _comparable(node, now, rebuild) for key, node in before.items()})
+        comparable = {key: _comparable(node, now, rebuild) for key, node in before.items()}
+        rebuild.fill(comparable, saved.get("spared", ()))
         if self._neighbours:
             self._neighbours.add(self._name, rebuild.objects)
 
@@ -187,7 +192,7 @@ class Keeper:
         made, change = self._made.get(key), saved["nodes"].get(key)
         if change is None:
             return made
-        node = Node(**{name: part for name, part in change.items() if name != "removed"})
+        node = Node(**{name: part for name, part in change.items() if name not in _NOTES})
         if made is None:
             return node
         kept = {k: v for k, v in made.attributes.items() if k not in change["removed"]}
@@ -297,9 +302,9 @@ def _change(node: Node, made: Node | None) -> Saved | None:
         values = _by_key(made)
         items = [(k, _AS_MADE if _is_in(values, k, v) else v) for k, v in node.items]
     data = None if same_data else node.data
-    return vars(_kept(replace(node, attributes=attributes, items=items, data=data))) | {
-        "removed": removed
-    }
+    first = {name: earlier[name] for name in attributes if is_number(earlier.get(name))}
+    change = vars(_kept(replace(node, attributes=attributes, items=items, data=data)))
+    return change | {"removed": removed, "first": first}
 
 
 def _by_key(node: Node) -> dict[Any, Any]:

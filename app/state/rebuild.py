@@ -70,10 +70,10 @@ class Rebuild:
         for key in self._missing:
             self.objects.pop(key, None)
 
-    def fill(self, before: Mapping[str, Node]) -> None:
-        """Fill the objects. `before` is what they hold now, so that the rest is not touched."""
+    def fill(self, before: Mapping[str, Node], spared: Container[str] = ()) -> None:
+        """Fill all objects but the `spared`. Only what differs from `before` is touched."""
         # Parts come before their holders, and objects before the sets and dicts that hash them.
-        order = list(reversed(self.objects))
+        order = [key for key in reversed(self.objects) if key not in spared]
         order.sort(key=lambda key: self._nodes[key].kind in ("set", "dict"))
         for key in order:
             try:

@@ -141,6 +141,32 @@ def unreadable(path: Path, error: BaseException) -> BerthError:
     )
 
 
+def read_checkpoint(path: Path) -> State:
+    """Load one checkpoint, and change nothing in its folder."""
+    try:
+        state = _read(path)
+        version = state["format"]
+    except BerthError:
+        raise
+    except Exception as error:
+        raise RequestError(
+            f"{path} is damaged ({describe(error)}). Restore it, or fork from another checkpoint."
+        ) from None
+    _check_format(version, path)
+    return upgrade(state)
+
+
+def checkpoint_facts(path: Path) -> State:
+    """Read those of a checkpoint's own keys that hold no array, without reading its arrays."""
+
+    def decode(node: dict[str, Any]) -> object:
+        [(kind, content)] = node.items()
+        return dict(content) if kind == "dict" else None
+
+    with zipfile.ZipFile(path) as archive:
+        return dict(json.loads(archive.read(_STATE_FILE), object_hook=decode))
+
+
 def _read(path: Path) -> State:
     """Read a checkpoint, telling an I/O error from damage.
 

@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import RequestError, Stopped, describe, explaining_storage
+from ..metric_names import EVAL_RETURN
 from .atomic import atomic_files
 from .checkpoints import Checkpoints, unreadable
 from .code_version import CodeVersion, code_history
 from .followed import Followed
+from .origin import ORIGIN, PARENT_CHECKPOINT, PARENT_METRICS, read_origin
 
 FORMAT = 2
 
@@ -39,10 +41,11 @@ _WRITTEN = (
     *(RECORD, "config.json", "plan.json", "metrics.jsonl", "wandb.json", "evaluations.json"),
     *("vecnormalize.pkl", "best/model.zip", "best/vecnormalize.pkl", "policies/[0-9]*/*"),
     *("videos/[0-9]*.mp4", "checkpoints/config.json", ".hydra/config.yaml", "init_from.zip"),
+    *(ORIGIN, PARENT_CHECKPOINT, PARENT_METRICS),
 )
 _KEPT_ON_RESUME = (
     *("id", "started", "command", "working_dir", "stays", "exact", "timesteps", "saved_timesteps"),
-    *("train_return", "eval_return", "best_return"),
+    *("train_return", "eval_return", "best_return", "eval_score", "best_score"),
 )
 
 
@@ -74,7 +77,10 @@ class RunRecord:
     error: str | None = None
     train_return: float | None = None  # the mean of recent training episodes
     eval_return: float | None = None  # the latest evaluation's mean
-    best_return: float | None = None
+    best_return: float | None = None  # that of the policy in best/
+    metric: str = EVAL_RETURN  # `eval.metric`, whose values the next two are
+    eval_score: float | None = None
+    best_score: float | None = None
     started: str = field(default_factory=now)
     ended: str | None = None
     command: list[str] = field(default_factory=lambda: ["berth", *sys.argv[1:]])
@@ -90,6 +96,10 @@ class RunRecord:
     snapshot: str | None = None
     code_files: dict[str, str] | None = None
     code_history: list[dict[str, Any]] = field(default_factory=list)  # each `CodeVersion` in turn
+    conditions: dict[str, Any] | None = None  # what the last bits of its results depend on
+    build_threads: int | None = None  # those with which its first weights were drawn
+    parent: dict[str, Any] | None = None  # the run that it is a fork of
+    rerun_of: dict[str, Any] | None = None
 
 
 def read_record(path: Path, *, strict: bool = False) -> dict[str, Any]:
@@ -111,7 +121,8 @@ def read_record(path: Path, *, strict: bool = False) -> dict[str, Any]:
 @contextlib.contextmanager
 def queued(path: Path, total_timesteps: int, code: CodeVersion) -> Iterator[None]:
     """Mark a run as waiting for its GPU during the block. A finished one is then so no longer."""
-    folder = RunFolder(path, RunRecord(total_timesteps=total_timesteps, **asdict(code)))
+    known = asdict(code) | read_origin(path).for_record()
+    folder = RunFolder(path, RunRecord(total_timesteps=total_timesteps, **known))
     record = read_record(path, strict=True) or asdict(folder.record)
     waiting = record | {"status": "queued", "total_timesteps": total_timesteps}
     if record["status"] == "finished":
@@ -168,10 +179,18 @@ def latest_returns(record: Mapping[str, Any]) -> list[float]:
     return [value for value in returns if isinstance(value, int | float)]
 
 
+def last_score(record: Mapping[str, Any]) -> float | None:
+    """Return the value of `eval.metric` at a run's latest evaluation."""
+    is_return = record.get("metric", EVAL_RETURN) == EVAL_RETURN
+    return record.get("eval_return" if is_return else "eval_score")
+
+
 def progress_cells(record: Mapping[str, Any]) -> tuple[str, str]:
     """Format a run's progress and its latest return, as two cells of a table."""
     done, total = record.get("timesteps"), record.get("total_timesteps")
     score = next((f"{score:.6g}" for score in latest_returns(record)), "")
+    if record.get("metric", EVAL_RETURN) != EVAL_RETURN and record.get("eval_score") is not None:
+        score += f" ({record['metric']} {record['eval_score']:.6g})"
     if isinstance(done, int) and isinstance(total, int) and total > 0:
         return f"{min(done / total, 1):.0%} of {total:,}", score
     return "", score
@@ -201,7 +220,8 @@ class RunFolder:
             earlier |= {"status": "finished", "total_timesteps": total}
         trained = earlier.get("timesteps") or earlier.get("saved_timesteps")
         kept = {key: earlier[key] for key in _KEPT_ON_RESUME if trained and key in earlier}
-        folder = cls(path, RunRecord(total_timesteps=total_timesteps, **kept, **_fields(code())))
+        kept |= _fields(code()) | read_origin(path).for_record()
+        folder = cls(path, RunRecord(total_timesteps=total_timesteps, **kept))
         folder._code = code
         folder._finished = earlier if earlier.get("status") == "finished" else {}
         return folder
@@ -273,7 +293,8 @@ class RunFolder:
             self._end(status="failed", error=cause)
             return
         cause = f"Training on to {self.record.total_timesteps:,} steps failed: {cause}"
-        result = ("timesteps", "total_timesteps", "train_return", "eval_return", "exact")
+        scores = ("train_return", "eval_return", "eval_score")
+        result = ("timesteps", "total_timesteps", *scores, "exact")
         kept = {key: self._finished[key] for key in result if key in self._finished}
         kept |= _fields(code_history(self._finished))
         self._end(status="finished", error=cause, **kept)

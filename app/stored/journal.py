@@ -16,6 +16,7 @@ from .upgrade import upgrade_config
 
 JOURNAL = "sweep.jsonl"
 STUDY = "study.jsonl"  # beside it, in a search
+POPULATION = "population.json"  # and in a population
 FORMAT = 2
 
 

@@ -6,12 +6,11 @@ import os
 from pathlib import Path
 from typing import TextIO
 
+from ..metric_names import EVAL_RETURN, SCORE
+
 METRICS = "metrics.jsonl"
-EVAL_RETURN = "eval/mean_reward"
-TRAIN_RETURN = "rollout/ep_rew_mean"
-CAPPED = "eval/capped_episodes"  # how many of an evaluation's episodes `eval.max_steps` cut short
 CUT_NOTE = "cut episodes"  # what a score that holds any is marked with
-_CHUNK = 2**16
+_CHUNK = 2**13
 
 
 def sync_metrics(file: TextIO) -> int:
@@ -33,7 +32,7 @@ class Evaluations:
         self._path, self._read = folder / METRICS, 0
 
     def new(self) -> list[tuple[int, float]]:
-        """Return the timesteps and return of each evaluation since the last call.
+        """Return the timesteps and score of each evaluation since the last call.
 
         After a resume has truncated the file, some are returned again.
         """
@@ -45,7 +44,7 @@ class Evaluations:
             for line in whole.splitlines():
                 with contextlib.suppress(ValueError, KeyError, TypeError):
                     row = json.loads(line) if EVAL_RETURN.encode() in line else {}
-                    found.append((int(row["timesteps"]), float(row[EVAL_RETURN])))
+                    found.append((int(row["timesteps"]), float(row.get(SCORE, row[EVAL_RETURN]))))
         return found
 
 
@@ -61,8 +60,7 @@ def last_evaluation(folder: Path) -> dict[str, float | None]:
             lines = (file.read(size) + unread).split(b"\n")
             if start:
                 unread = lines.pop(0)
-            for line in reversed(lines):
+            for line in (line for line in reversed(lines) if marker in line):
                 with contextlib.suppress(ValueError, TypeError):  # it may be half written
-                    if marker in line:
-                        return dict(json.loads(line))
+                    return dict(json.loads(line))
     return {}

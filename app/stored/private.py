@@ -4,17 +4,46 @@ import contextlib
 import functools
 import os
 import secrets
+import shutil
 import stat
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 
 def write_copy(source: Path, content: bytes, target: Path) -> None:
     """Write the contents of `source` to `target`, which is either whole or as it was."""
+    with _writing(source, target) as file:
+        file.write(content)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Do as `write_copy` does, for a file of any size."""
+    with source.open("rb") as original, _writing(source, target) as file:
+        shutil.copyfileobj(original, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give `target` the very same file, where the file system allows that.
+
+    A link is as readable as its source, so both must lie within one sweep's folder.
+    """
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        copy_file(source, target)
+
+
+@contextlib.contextmanager
+def _writing(source: Path, target: Path) -> Iterator[BinaryIO]:
     partial = target.with_name(f".{secrets.token_hex(4)}.partial")
     mode = _mode_for(source, _group_of_new_files(target.parent), 0o644)
     try:
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
+            yield file
         partial.replace(target)
     except BaseException:
         partial.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ _SIGNS = {
     "report.html": rb"/\* Okabe and Ito's colours, which colour-blind readers can tell apart",
     "table.tex": rb"\A% .*: the IQM over seeds, its 95",
     "aggregate.tex": rb"\A% Normalised by .*, with 95",
-    "best.yaml": rb"\A# Trial \d+, with a return of",
+    "best.yaml": rb"\A# (Trial|Member) \d+, with .* of ",
     "multirun.yaml": rb"hydra_plugins\.berth_launcher",
     ".pdf": rb"(?s)\A(?!.*/CreationDate).*/Creator \(Matplotlib",
 }

@@ -10,13 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RequestError
+from ..metric_names import CAPPED, EVAL_RETURN
 from .checkpoints import Checkpoints, unreadable
 from .folder import RECORD, read_record
 from .journal import JOURNAL, find_job, read_jobs
 from .lock import in_use
-from .metrics import CAPPED, last_evaluation
+from .metrics import last_evaluation
+from .origin import read_origin
 
-_SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return")
+STATUSES = (
+    *("queued", "running", "finished", "failed", "stopped"),
+    *("dead", "cancelled", "pruned", "unreadable"),
+)
+_SHOWN = ("timesteps", "total_timesteps", "train_return", "eval_return", "eval_score")
 # The status of a sweep whose launcher has gone, by the first of these that any of its jobs has.
 _OVERALL = {
     "running": "running",
@@ -64,6 +70,9 @@ class RunStatus:
                 f"{self.folder} has been cleaned: `berth clean` removed its checkpoints, so it "
                 f"cannot be resumed. {further}."
             )
+        forks = read_origin(self.folder).forks
+        if forks and not files and (saved or 0) <= forks[-1].timesteps:
+            return  # it goes on from its parent's checkpoint
         if saved and not files:
             raise RequestError(
                 f"{self.folder} has no checkpoint, and starting again would overwrite its model. "
@@ -120,7 +129,7 @@ def check_run_or_sweep(folder: Path) -> None:
     recorded = any(os.path.exists(folder / name) for name in (RECORD, JOURNAL))
     if not (recorded or in_use(folder) or find_job(folder)):
         raise RequestError(
-            f"{folder} holds no run, job or sweep. `berth status` lists those under a folder."
+            f"{folder} holds no run, job or sweep. `berth ls` lists those under a folder."
         )
 
 
@@ -164,7 +173,7 @@ def find_runs_and_sweeps(
     runs, sweeps = [], []
     for name, subfolders, files in os.walk(top):
         subfolders.sort()
-        if JOURNAL in files:
+        if JOURNAL in files and os.access(Path(name, JOURNAL), os.R_OK):
             sweeps.append(_sweep(Path(name), details))
         elif RECORD in files:
             runs.append(_run(run_status(Path(name)), details))
@@ -176,6 +185,11 @@ def find_runs_and_sweeps(
     return runs, sweeps
 
 
+def started(entry: Mapping[str, Any]) -> str:
+    """Return when a run that was found with `details` was started, or queued."""
+    return str(entry["record"].get("started") or entry.get("time") or "")
+
+
 def _as_job(folder: Path, details: bool) -> list[dict[str, Any]]:
     """List the job that a folder is. Only its sweep knows if it was pruned, or failed to start."""
     found = find_job(folder.absolute())
@@ -184,17 +198,18 @@ def _as_job(folder: Path, details: bool) -> list[dict[str, Any]]:
     sweep, job = found
     entry = _run(run_status(folder, job, in_use(sweep)), details)
     if details:
-        entry["config"] = job.get("config")
+        entry |= {key: job.get(key) for key in ("overrides", "config", "time")}
     return [entry]
 
 
 def _run(state: RunStatus, details: bool) -> dict[str, Any]:
     shown = {key: state.record.get(key) for key in _SHOWN}
+    shown["metric"] = state.record.get("metric", EVAL_RETURN)
     shown["capped_episodes"] = None
     if shown["eval_return"] is not None:
         evaluation = last_evaluation(state.folder)
         if _trained_past(state, evaluation.get("timesteps")):
-            shown["eval_return"] = None
+            shown["eval_return"] = shown["eval_score"] = None
         else:
             shown["capped_episodes"] = evaluation.get(CAPPED)
     shown |= {"record": state.record} if details else {}
@@ -213,7 +228,7 @@ def _trained_past(state: RunStatus, evaluated_at: float | None) -> bool:
 
 def _sweep(folder: Path, details: bool) -> dict[str, Any]:
     alive = in_use(folder)
-    facts = ("job", "overrides", "gpus", *(["config"] if details else []))
+    facts = ("job", "overrides", "gpus", *(["config", "time"] if details else []))
     jobs = [
         _run(run_status(folder / job.get("folder", ""), job, alive), details)
         | {k: job.get(k) for k in facts}

@@ -13,9 +13,10 @@ from rich.text import Text
 
 from .. import terminal
 from ..errors import last_line
+from ..metric_names import CAPPED
 from ..stored.folder import progress_cells, read_record
 from ..stored.journal import job_names
-from ..stored.metrics import CAPPED, CUT_NOTE, last_evaluation
+from ..stored.metrics import CUT_NOTE, last_evaluation
 from .job import Job
 
 _REFRESH_SECONDS = 0.5
@@ -48,7 +49,7 @@ class Display:
 
     def add(self, jobs: Sequence[Job]) -> None:
         """Add jobs to the table, each named by the overrides that tell it from the others."""
-        self._jobs += jobs
+        self._jobs = list({job.number: job for job in (*self._jobs, *jobs)}.values())
         for job, name in zip(jobs, job_names([job.overrides for job in jobs]), strict=True):
             job.name = job.name or name
 
@@ -112,10 +113,11 @@ class Display:
         return f"{terminal.columns([_HEADER, *map(self._row, jobs)])}\n{tally}"
 
     def _row(self, job: Job) -> tuple[str, ...]:
-        if not job.attempts:
+        if not job.attempts and not job.task.until:
             return str(job.number), job.name, "", "", "", job.status
         progress, score = progress_cells(read_record(job.folder))
-        if job.result is not None and isinstance(value := job.task.score(job.result), numbers.Real):
+        is_others = job.result is not None and job.task.config is None
+        if is_others and isinstance(value := job.task.score(job.result), numbers.Real):
             score = f"{float(value):.6g}"
         if job.result is not None and last_evaluation(job.folder).get(CAPPED):
             score += f" ({CUT_NOTE})"

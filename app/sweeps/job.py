@@ -21,6 +21,7 @@ class Task(ABC):
     needs: Needs
     config: Config | None = None  # if it is a run of Berth's, and not another application's
     grace: float | None = None  # seconds to save in after a signal; None leaves it to the executor
+    until: int | None = None  # the timestep at which its turn ends, if its run goes on after that
 
     @abstractmethod
     def prepare(

@@ -12,6 +12,7 @@ from ..devices.inventory import DriverLost
 from ..errors import BerthError
 from ..process import output
 from ..process.signals import StopRequest, handling
+from ..stored.folder import read_record
 from ..stored.followed import Followed
 from ..stored.journal import append_event
 from ..stored.lock import take_job_stops
@@ -73,6 +74,7 @@ class Queue:
         self._lines: dict[Needs, deque[Job]] = {}
         self._attempts: list[Attempt] = []
         self._jobs: dict[int, Job] = {}
+        self._held: dict[int, Job] = {}  # between two turns, until their source adds the next
         self._pruned: set[Job] = set()
         self._stopped: set[Job] = set()  # by `berth stop`
         self._stops_at, self._advice_at = 0.0, time.monotonic() + _ADVICE_SECONDS
@@ -88,13 +90,21 @@ class Queue:
         waiting = sum(map(len, self._lines.values()))
         return 0 if self.halted else self._executor.capacity - len(self._attempts) - waiting
 
-    def add(self, jobs: Sequence[Job]) -> None:
-        """Queue jobs, and write them into the journal."""
+    def holds(self, job: Job) -> bool:
+        """Say whether a job waits for its source to give it another turn."""
+        return self._held.get(job.number) is job
+
+    def add(self, jobs: Sequence[Job], *, held: bool = False) -> None:
+        """Queue jobs, and write them into the journal. Each replaces any held one of its number."""
         self.display.add(jobs)
         for job in jobs:
             job.task.accept(self._sweep)
             self._jobs[job.number] = job
-            self._lines.setdefault(job.task.needs, deque()).append(job)
+            if held:
+                self._held[job.number] = job
+            else:
+                self._held.pop(job.number, None)
+                self._lines.setdefault(job.task.needs, deque()).append(job)
             folder = os.path.relpath(job.folder, self._started_in)
             self._note(
                 job,
@@ -152,9 +162,17 @@ class Queue:
             job.status = status
             self._note(job)
             self.display.changed(job)
+        if self.holds(job):
+            self._release(job)
         for attempt in self._attempts:
             if attempt.job is job and not attempt.signalled:
                 attempt.stop()
+
+    def _release(self, job: Job) -> None:
+        """End a held job, which has saved and gets no further turn for now."""
+        del self._held[job.number]
+        job.status = "stopped"
+        self._note(job)
 
     def _advise(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -203,6 +221,9 @@ class Queue:
         again = (again or gave_way) and not self.halted and job not in self._stopped
         if job in self._pruned and job.status != "finished":
             job.status, again = "pruned", False
+        if job.status == "finished" and job.task.until and not _has_finished_run(job):
+            self._hold(job)
+            return
         if again and gave_way:
             self.display.gave_way(job)
         else:
@@ -219,6 +240,13 @@ class Queue:
         if not again and job.status == "failed" and settings.fail_fast:
             self._halt(f"job {job.number} failed, and fail_fast is on", stop_running=True)
 
+    def _hold(self, job: Job) -> None:
+        self._held[job.number] = job
+        job.status = "queued"
+        self._note(job, gpus=[], error=None)
+        if self.halted or job in self._stopped:
+            self._release(job)
+
     def _halt(self, why: str, stop_running: bool = False) -> None:
         if self.halted is None:
             self.halted = why
@@ -228,9 +256,15 @@ class Queue:
                 job = line.popleft()
                 job.status = "cancelled"
                 self._note(job)
+        for job in list(self._held.values()):
+            self._release(job)
         for attempt in self._attempts:
             if stop_running and not attempt.signalled:
                 attempt.stop()
 
     def _note(self, job: Job, **changes: object) -> None:
         append_event(self._sweep, job.number, status=job.status, **changes)
+
+
+def _has_finished_run(job: Job) -> bool:
+    return read_record(job.folder).get("status") == "finished"

@@ -5,37 +5,34 @@ import os
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import optuna
-import yaml
-from omegaconf import OmegaConf
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from ..config.algorithms import CUSTOM
-from ..config.fields import Count, CountOrZero, Mark, MaybeArguments, one_of, whole
-from ..config.presets import CONF
-from ..config.schema import Config, escaped
-from ..config.variables import map_texts
+from ..config.fields import Count, CountOrZero, MaybeArguments, one_of, whole
+from ..config.schema import Config
 from ..devices.allocation import Needs
 from ..errors import BerthError, RequestError
-from ..stored.atomic import atomic_files
+from ..metric_names import CAPPED, EVAL_RETURN
 from ..stored.checkpoints import Checkpoints
-from ..stored.folder import read_record
+from ..stored.folder import last_score, read_record
 from ..stored.journal import STUDY
-from ..stored.metrics import CAPPED, CUT_NOTE, Evaluations, last_evaluation
+from ..stored.metrics import CUT_NOTE, Evaluations, last_evaluation
 from ..stored.run_status import run_status
 from .job import Job
 from .queue import JobSource, Queue
+from .space import Space, described
+from .winner import described_score, write_winner
 
 STUDY_FORMAT = 2
 _NAME = "berth"
-WINNER = "best.yaml"
+_MOST_HALVINGS = 3  # of Hyperband, each of which keeps a third
 _LOOK_SECONDS = 0.25
 
 MakeJob = Callable[[int, list[str]], Job]  # from its number and overrides
@@ -47,56 +44,10 @@ class SearchSettings:
 
     n_trials: Annotated[int, whole(1, 10_000)]
     seeds: Annotated[int, whole(1, 100)]
-    pruner: Annotated[str, one_of("median", "none")]
+    pruner: Annotated[str, one_of("median", "hyperband", "none")]
     n_startup_trials: Count
     seed: CountOrZero
     params: MaybeArguments
-
-
-@dataclass(frozen=True)
-class Space:
-    """The keys that a search varies, and the overrides that every trial shares."""
-
-    fixed: list[str]
-    searched: dict[str, BaseDistribution]  # a choice is the text that would be typed for it
-
-    def overrides(self, chosen: Mapping[str, object]) -> list[str]:
-        """Return a trial's overrides, given its value for each searched key."""
-        return [*self.fixed, *(f"{key}={chosen[key]}" for key in self.searched)]
-
-    def corners(self) -> Iterator[tuple[list[str], bool]]:
-        """Yield overrides with each key at each choice or end, and the others at their first.
-
-        An interval also gets a fraction between its ends, which a key for whole numbers refuses.
-        The flag says that these overrides have one.
-        """
-        ends = {key: _ends(distribution) for key, distribution in self.searched.items()}
-        first = {key: values[0] for key, values in ends.items()}
-        yield self.overrides(first), False
-        for key, values in ends.items():
-            yield from ((self.overrides(first | {key: value}), False) for value in values[1:])
-            if isinstance(between := self.searched[key], FloatDistribution):
-                fraction = between.low + (between.high - between.low) / math.pi
-                yield self.overrides(first | {key: fraction}), True
-
-
-def _ends(distribution: Any) -> Sequence[object]:
-    if isinstance(distribution, CategoricalDistribution):
-        return distribution.choices
-    return distribution.low, distribution.high
-
-
-def default_space(algo: str) -> list[str]:
-    """Return the overrides that an algorithm is searched over when the user gives none."""
-    spaces = yaml.safe_load((CONF / "search.yaml").read_text())
-    for names, space in spaces.items():
-        if algo in names.split():
-            return [f"{key}={value}" for key, value in space.items()]
-    group = "algo.kwargs" if algo == CUSTOM else "algo"
-    raise RequestError(
-        f"There is no default search space for {algo}. Give one, such as "
-        f"'{group}.learning_rate=tag(log,interval(1e-5,1e-2))'."
-    )
 
 
 class _NoLock:
@@ -109,20 +60,21 @@ class _NoLock:
         pass
 
 
-def open_study(sweep: Path) -> optuna.Study:
+def open_study(sweep: Path, *, lower_is_better: bool = False) -> optuna.Study:
     """Open the study in a sweep's folder, or start one. Call it with the folder locked."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     path = sweep / STUDY
     if path.exists():  # a writer that was killed may have left half a line
         os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
     storage = JournalStorage(JournalFileBackend(str(path), _NoLock()))  # type: ignore[arg-type]
+    direction = StudyDirection.MINIMIZE if lower_is_better else StudyDirection.MAXIMIZE
     return optuna.create_study(
-        storage=storage, study_name=_NAME, direction="maximize", load_if_exists=True
+        storage=storage, study_name=_NAME, direction=direction, load_if_exists=True
     )
 
 
-def configure(study: optuna.Study, settings: SearchSettings) -> None:
-    """Give the study its sampler and its pruner."""
+def configure(study: optuna.Study, settings: SearchSettings, configs: Sequence[Config]) -> None:
+    """Give the study its sampler and its pruner. `configs` are at the corners of its space."""
     # From the number of trials, or a resumed search would draw its first ones again.
     seed = (settings.seed * 100_003 + len(study.trials)) % 2**32
     startup = settings.n_startup_trials
@@ -132,8 +84,13 @@ def configure(study: optuna.Study, settings: SearchSettings) -> None:
         study.sampler = optuna.samplers.TPESampler(
             seed=seed, n_startup_trials=startup, constant_liar=True
         )
-    median = settings.pruner == "median"
-    study.pruner = optuna.pruners.MedianPruner(startup) if median else optuna.pruners.NopPruner()
+    study.pruner = optuna.pruners.NopPruner()
+    if settings.pruner == "median":
+        study.pruner = optuna.pruners.MedianPruner(startup)
+    elif settings.pruner == "hyperband":
+        most = max(config.total_timesteps for config in configs)
+        least = max(most // 3**_MOST_HALVINGS, *(config.eval.every for config in configs))
+        study.pruner = optuna.pruners.HyperbandPruner(min(least, most), most, reduction_factor=3)
 
 
 def store_request(study: optuna.Study, request: dict[str, Any]) -> None:
@@ -185,7 +142,7 @@ class Trials(JobSource):
         self._live: list[_Trial] = []
         self._looked_at = 0.0
         self._refused = 0  # trials whose values did not go together
-        self._diverged = 0  # trials whose jobs all finished, but not all with a finite return
+        self._diverged = 0  # trials whose jobs all finished, but not all with a finite score
         count = (len(self._unfinished) + max(self._left, 0)) * settings.seeds
         self.title = f"Up to {count} job(s) over {', '.join(space.searched)},"
         self.needs = [*needs] * count
@@ -196,7 +153,7 @@ class Trials(JobSource):
             raise BerthError(f"{self._refused} trial(s) could not be started. Narrow the space.")
         if self._diverged:
             raise BerthError(
-                f"{self._diverged} trial(s) ended with a return that is NaN or infinite. Check the "
+                f"{self._diverged} trial(s) ended with a score that is NaN or infinite. Check the "
                 "env's rewards, or narrow the space."
             )
 
@@ -232,7 +189,7 @@ class Trials(JobSource):
             self._write_winner()
             best = self._study.best_trial
             chosen = "".join(f"\n  {key.lstrip('+')}={value}" for key, value in best.params.items())
-            text += f" The best is trial {best.number}, with {self._best_return()}:{chosen}"
+            text += f" The best is trial {best.number}, with {self._best_score()}:{chosen}"
         return text
 
     def _begin(self, asked: optuna.Trial, queue: Queue) -> None:
@@ -255,6 +212,7 @@ class Trials(JobSource):
         self.jobs += jobs
         for seed, job in enumerate(jobs, self._first_seed):
             job.name = f"trial {asked.number}" + (f", seed {seed}" if seeds > 1 else "")
+            job.name += f": {described(asked.params)}"
             if run_status(job.folder).status == "finished":
                 job.status = "finished"
         queue.add([job for job in jobs if job.status != "finished"])
@@ -279,12 +237,12 @@ class Trials(JobSource):
     def _complete(self, trial: _Trial, queue: Queue) -> None:
         self._is_poor(trial)  # its last evaluations are what later trials are held to
         self._live.remove(trial)
-        scores = [read_record(job.folder).get("eval_return") for job in trial.jobs]
+        scores = [last_score(read_record(job.folder)) for job in trial.jobs]
         finite = [score for score in scores if score is not None and math.isfinite(score)]
         if len(finite) < len(scores):
             self._diverged += 1
             self._study.tell(trial.asked, state=TrialState.FAIL)
-            queue.display.say(f"Trial {trial.asked.number} failed: a seed has no finite return.")
+            queue.display.say(f"Trial {trial.asked.number} failed: a seed has no finite score.")
             return
         self._study.tell(trial.asked, statistics.fmean(finite))
         self._write_winner()
@@ -295,11 +253,12 @@ class Trials(JobSource):
         for job in trial.jobs:
             queue.prune(job)
 
-    def _best_return(self) -> str:
+    def _best_score(self) -> str:
         best = self._study.best_trial
         seeds = self._settings.seeds
         folders = [self._sweep / str(best.number * seeds + n) for n in range(seeds)]
-        text = f"a return of {best.value:.6g}"
+        metric = read_record(folders[0]).get("metric", EVAL_RETURN)
+        text = described_score(metric, best.value or 0.0)
         if any(last_evaluation(folder).get(CAPPED) for folder in folders):
             text += f" ({CUT_NOTE})"
         return text
@@ -308,10 +267,4 @@ class Trials(JobSource):
         best = self._study.best_trial
         folder = self._sweep / str(best.number * self._settings.seeds)
         if values := Checkpoints(folder).read_config():
-            personal = Config.keys_with(Mark.PERSONAL)
-            kept = {key: value for key, value in values.items() if key not in personal}
-            # OmegaConf's writer quotes the text that its reader would take for a number.
-            text = OmegaConf.to_yaml({"preset": "none", **map_texts(kept, escaped)})
-            with atomic_files(self._sweep / WINNER) as [file]:
-                file.write(f"# Trial {best.number}, with {self._best_return()}.\n".encode())
-                file.write(text.encode())
+            write_winner(self._sweep, values, f"Trial {best.number}, with {self._best_score()}.")

@@ -12,10 +12,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from .. import terminal
 from ..devices.leases import show_progress
+from ..metric_names import EVAL_RETURN, TRAIN_RETURN
 from ..process.parent import kept_open
 from ..stored.checkpoints import State
 from ..stored.folder import RunFolder
-from ..stored.metrics import EVAL_RETURN, METRICS, TRAIN_RETURN, cut_metrics, sync_metrics
+from ..stored.metrics import METRICS, cut_metrics, sync_metrics
 from .tracker import Ending, Row, Tracker
 
 log = logging.getLogger(__name__)

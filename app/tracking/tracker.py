@@ -100,6 +100,10 @@ class Trackers(Tracker):
         for tracker in self._trackers:
             tracker.video(timesteps, path)
 
+    def add(self, tracker: Tracker) -> None:
+        """Send to one more tracker from now on."""
+        self._trackers = [*self._trackers, tracker]
+
     def close(self, ending: Ending) -> None:
         for tracker in reversed(self._trackers):
             tracker.close(ending)
@@ -116,6 +120,16 @@ class Trackers(Tracker):
             raise
         finally:
             self.close(ending)
+
+
+class Listener(Tracker):
+    """Passes each row to a function."""
+
+    def __init__(self, note: Callable[[Row], None]) -> None:
+        self._note = note
+
+    def log(self, row: Row) -> None:
+        self._note(row)
 
 
 class FailSafeTracker(Tracker):

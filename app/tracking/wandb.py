@@ -12,12 +12,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..config.schema import TrackerConfig
+from ..config.schema import Config, TrackerConfig
 from ..config.variables import variables_in, with_references, with_variables
 from ..devices.gpu import Gpu
 from ..errors import RequestError, Stopped
 from ..stored.code_version import digest_of
 from ..stored.folder import RunFolder
+from ..stored.journal import JOURNAL
 from .tracker import Clip, Ending, Histogram, Hyperparameters, Media, Picture, Row, Tracker
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class WeightsAndBiases(Tracker):
 
     def __init__(
         self,
-        config: TrackerConfig,
+        asked: Config,
         described: dict[str, Any],
         gpus: Sequence[Gpu],
         run: RunFolder,
@@ -51,8 +52,14 @@ class WeightsAndBiases(Tracker):
     ) -> None:
         import wandb  # takes most of a second
 
-        own = wandb.setup().settings
+        config, own = asked.tracker, wandb.setup().settings
         identity = Identity.of(config, own, run)
+        if asked.name:  # the jobs of a sweep share theirs
+            in_sweep = any((parent / JOURNAL).exists() for parent in run.path.parents)
+            identity = replace(
+                identity, name=f"{asked.name}/{run.path.name}" if in_sweep else asked.name
+            )
+        tags = tuple(dict.fromkeys([*(config.tags or own.run_tags or ()), *asked.tags]))
         mode = config.mode or own.mode
         # Under its agent, W&B takes these three from the agent, and warns if it is given them.
         named: dict[str, Any] = {
@@ -70,7 +77,7 @@ class WeightsAndBiases(Tracker):
                 **named,
                 group=identity.group,
                 name=identity.name,
-                tags=config.tags or None,
+                tags=tags or None,
                 resume="allow",  # offline too, or `wandb sync` would not join the pieces
                 config=described,
                 allow_val_change=True,
@@ -279,7 +286,7 @@ def _stored_identity(run: RunFolder) -> Identity | None:
     return None
 
 
-def check_settings(config: TrackerConfig) -> None:
+def check_settings(config: TrackerConfig, tags: tuple[str, ...]) -> None:
     """Refuse now what W&B would refuse once the run has started."""
     import wandb  # takes most of a second
 
@@ -287,6 +294,8 @@ def check_settings(config: TrackerConfig) -> None:
         wandb.Settings(project=config.project)
     with _explaining_refusal("tracker.tags", "Give each tag 1 to 64 characters."):
         wandb.Settings(run_tags=config.tags)
+    with _explaining_refusal("tags", "Give each tag 1 to 64 characters."):
+        wandb.Settings(run_tags=tags)
     for name, value in os.environ.items():
         if name.startswith("WANDB_"):
             with _explaining_refusal(name, "Change the variable, or unset it."):

@@ -21,6 +21,7 @@ from ..envs.vecenv import is_simulator, settled, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..errors import RequestError
 from ..jit.program import Backend
+from ..metric_names import EVAL_METRICS
 from ..sb3.algorithm import engine_of
 from ..sb3.audit import audit, enforce
 from ..sb3.backends import why_not_on_tape
@@ -35,6 +36,7 @@ from ..snapshots.warm_start import copy_warm_start
 from ..stored.checkpoints import State
 from ..stored.sb3_file import WARM_START_COPY
 from ..tracking.local import MetricsFile
+from ..tracking.tracker import Listener
 from ..tracking.wandb import needing_wandb
 from .checkpointer import Checkpointer, Stateful
 from .context import RunContext
@@ -45,6 +47,7 @@ from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, 
 from .reset_steps import ReplaceResetSteps
 from .simulation import SharedEvaluator, Simulation, suggesting_sharing
 from .trainer import Trainer
+from .user_state import all_callbacks
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +88,7 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
 
         engine = setup.engine
         backend = Backend(engine.backend, engine.graphs) if engine.backend else None
-        build_threads = BuildThreads(setup, run.checkpoint)
+        build_threads = BuildThreads(setup, run)
         torch.set_num_threads(build_threads.count)
         model = build_model(config, envs, policy, device, backend)
         setup = _within_tapes_size(setup, model, config)
@@ -117,8 +120,14 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         evaluation = PeriodicEvaluation(
             config.eval, folder, tracker, evaluator, interface, has_budget
         )
+        if config.eval.metric not in EVAL_METRICS:
+            tracker.add(Listener(evaluation.note))
+        for callback in all_callbacks(callbacks):
+            vars(callback).setdefault("evaluation_env", evaluation.envs)
         others: list[Stateful] = [evaluation, metrics, build_threads, EngineState(run, model)]
-        checkpointer = Checkpointer(run, setup, model, interface, callbacks, others)
+        checkpointer = Checkpointer(
+            run, setup, model, interface, callbacks, evaluation.envs, others
+        )
         parts = tracker, evaluation, checkpointer, placement, Simulation(config, model, run.pool)
         yield Trainer(run, model, callbacks, *parts)
 

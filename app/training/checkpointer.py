@@ -65,11 +65,14 @@ class Checkpointer:
         model: BaseAlgorithm,
         interface: TrainingInterface,
         callbacks: Sequence[BaseCallback],
+        evaluation_envs: Stateful,
         others: Sequence[Stateful],
     ) -> None:
         """`others` are the periodic evaluation and the metrics file."""
         self._config, self._folder, self._model = run.config, run.folder, model
+        self._stored_config = run.stored
         self._interface = interface
+        self._evaluation_envs = evaluation_envs
         self._rng = RngState(model)
         self._envs = EnvStates(run.pool)
         self._users = UsersObjects(model, callbacks, run.pool.neighbours())
@@ -171,7 +174,8 @@ class Checkpointer:
         state = None
         if self._config.checkpoint.every != 0:
             self._users.claim()
-            state = _state_of([self._envs, *self._others]) | self._exactness.state_dict()
+            state = _state_of([self._envs, self._evaluation_envs, *self._others])
+            state |= self._exactness.state_dict()
             state |= self.learn_locals.state_dict()
             users, *others = self._model_parts
             state["model"] = users.state_dict() | copy.deepcopy(_state_of(others))
@@ -188,7 +192,7 @@ class Checkpointer:
             state = written.state | {"model": written.state["model"] | self._replay.state_dict()}
             checkpoints = Checkpoints(self._folder.path)
             if checkpoints.read_config() is None:  # the folder has gone to another file system
-                checkpoints.write_config(self._config.written)
+                checkpoints.write_config(self._stored_config)
             checkpoints.save(steps, state, settings.keep)
         if steps >= self._model_steps:
             self._folder.write_files(written.files)
@@ -213,6 +217,7 @@ class Checkpointer:
             part.load_state_dict(state)
         yield
         self._users.keeper.started()
+        self._evaluation_envs.load_state_dict(state)
         if late or self._config.callbacks:
             self._users.claim()
             self._restore_envs(state, replays=late)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..config.schema import Config
+from ..config.schema import Config, Values
 from ..devices.device_plan import Plan
 from ..devices.inventory import Inventory
 from ..envs.own_files import OwnFiles
@@ -12,6 +12,7 @@ from ..process.signals import GracePeriod
 from ..snapshots.choice import CodeInUse
 from ..stored.checkpoints import State
 from ..stored.folder import RunFolder
+from .stages import Start
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,14 @@ class RunContext:
     stop: GracePeriod
     pool: Pool
     eval_pool: Callable[[], Pool]  # starts it, unless it has been started
-    checkpoint: State | None  # the one to resume from
+    start: Start
+    pause_at: int | None  # the timestep from which it saves, and raises `Paused`
+    stored: Values  # the config as the folder has it, with its whole schedule
+
+    @property
+    def checkpoint(self) -> State | None:
+        """The one to go on from."""
+        return self.start.checkpoint
 
     def earlier_files(self) -> OwnFiles:
         """Return the files that the user's code may have written before this resume, if any."""

@@ -23,6 +23,8 @@ from ..state.keeper import differing, names_of
 from ..stored.checkpoints import State
 from .context import RunContext
 from .model_state import sb3_buffer
+from .repeating import differing_conditions, warn_of_differences
+from .stages import Start
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +63,11 @@ class BuildThreads:
     A checkpoint leaves out the networks that training never changes, so a resume makes them alike.
     """
 
-    def __init__(self, setup: LearnerSetup, checkpoint: State | None) -> None:
+    def __init__(self, setup: LearnerSetup, run: RunContext) -> None:
         self.count: int = setup.threads or 1
-        if checkpoint:
-            self.count = checkpoint.get("build_threads", self.count)
+        if earlier := run.checkpoint or run.folder.record.rerun_of:
+            self.count = earlier.get("build_threads") or self.count
+        run.folder.record = replace(run.folder.record, build_threads=self.count)
 
     def state_dict(self) -> State:
         return {"build_threads": self.count}
@@ -119,9 +122,14 @@ class Exactness:
         }
         self._named: set[str] = set()
         self._changed_files = run.code.changed
+        self._start = run.start
+        run.folder.record = replace(run.folder.record, conditions=self._conditions)
+        if run.start.is_fork or not run.checkpoint:
+            warn_of_differences(run.folder)
 
     def state_dict(self) -> State:
-        return {"conditions": self._conditions}
+        where = {"started_at": self._start.timesteps, "folder": str(self._folder.path)}
+        return {"conditions": self._conditions, **where}
 
     def name_gaps(self, state: State) -> None:
         """Warn, once for each, of what a checkpoint that is being written cannot hold."""
@@ -144,29 +152,34 @@ class Exactness:
 
         It starts fresh episodes if there is a `reason` against going on with the saved ones.
         """
+        start = self._start
         lost, unsure = self._differences(saved, now, reason)
         in_learn = _differing_in_learn(saved, now)
         unsure += in_learn
-        doubts = list(self._doubts(saved, now, reason))
+        is_asked_for = reason == start.reason_for_new_episodes
+        doubts = list(self._doubts(saved, now, None if is_asked_for else reason))
         if lost:
             doubts.append(f"no checkpoint holds {names_of(lost)}, which had changed in training")
         steps, record = self._model.num_timesteps, self._folder.record
         if reason:
             seed = derive_seed(self._config.seed, SeedFor.RESUME, steps)
+            if "seed" in start.changes:
+                self._model.set_random_seed(seed)
             start_fresh_episodes(self._model, seed)
+        if start.is_fork or start.changes:
+            log.info("%s", _going_on(start))
+        else:
+            exactly = "" if doubts or unsure else " exactly"
+            log.info("Resuming%s from %s steps.", exactly, f"{steps:,}")
         if doubts:
             self._folder.record = replace(record, exact=False)
-            log.info("Resuming from %s steps.", f"{steps:,}")
             log.warning("This resume is not exact: %s.", "; ".join(doubts))
         elif unsure:
             self._folder.record = replace(record, exact=record.exact and None)
-            log.info("Resuming from %s steps.", f"{steps:,}")
             log.warning(
                 "Berth cannot tell whether this resume is exact: %s may differ from then.",
                 names_of(unsure),
             )
-        else:
-            log.info("Resuming exactly from %s steps.", f"{steps:,}")
         if in_learn:
             log.info("%s", _KEEP_ON_SELF)
 
@@ -181,7 +194,12 @@ class Exactness:
                 pairs.append((env["state"], now["envs"][index]["state"], env["gaps"]["covered"]))
         lost: list[str] = []
         unsure = _gaps(saved, "unknown")
+        # New values and another folder show in the checksums of all that holds them.
+        is_comparable = not (self._start.is_fork or self._start.changes)
         for before, after, covered in pairs:
+            if not is_comparable:
+                lost += [label for label in before["unsaved"] if label not in covered]
+                continue
             for label in differing(before, after):
                 if label not in covered:
                     (lost if label in before["changed"] else unsure).append(label)
@@ -193,9 +211,7 @@ class Exactness:
         return lost, unsure
 
     def _doubts(self, saved: State, now: State, reason: str | None) -> Iterator[str]:
-        for name, value in saved["conditions"].items():
-            if self._conditions.get(name) != value:
-                yield f"{name} was {value}, and is now {self._conditions.get(name)}"
+        yield from differing_conditions(saved["conditions"], self._conditions)
         if self._changed_files:
             yield f"{names_of(self._changed_files)} has changed"
         if reason:
@@ -210,6 +226,15 @@ class Exactness:
         moved = bool(before["generators"]) != bool(after["generators"])
         if moved and before["state"] and before["state"]["draws"]:
             yield "the envs draw from the global generators, and are now in another process"
+
+
+def _going_on(start: Start) -> str:
+    text = f"Going on from {start.timesteps:,} steps"
+    if start.changes:
+        text += f" with {', '.join(f'{key}={new}' for key, (_, new) in start.changes.items())}"
+    if start.reason_for_new_episodes:
+        text += ", and with new episodes"
+    return f"{text}."
 
 
 def _differing_in_learn(saved: State, now: State) -> list[str]:

@@ -30,7 +30,7 @@ from ..config.schema import Config
 from ..envs.infos import INFO, SUCCESS
 from ..errors import describe
 from ..evaluation.episodes import mean_metrics
-from ..stored.metrics import TRAIN_RETURN
+from ..metric_names import EVAL_METRICS, SCORE, TRAIN_RETURN
 from ..tracking.local import MetricsFile, RunProgress, console_tracker
 from ..tracking.tensorboard import TensorBoard
 from ..tracking.tracker import (
@@ -57,23 +57,19 @@ _COUNTERS = (
     *("train/iterations", "train/n_updates"),
 )
 _SUCCESS_RATE = "rollout/success_rate"
-_EVALUATIONS = (
-    *("eval/mean_reward", "eval/std_reward", "eval/mean_ep_length"),
-    *("eval/capped_episodes", "eval/success_rate"),
-)
 
 
 @contextlib.contextmanager
 def tracking(
     model: BaseAlgorithm, context: RunContext, metrics: MetricsFile, plan: Mapping[str, object]
-) -> Iterator[Tracker]:
+) -> Iterator[Trackers]:
     """Open the run's trackers, and give the model a logger that writes to them.
 
     `plan` is what plan.json holds, which W&B shows beside the config.
     """
-    config, run, saved = context.config, context.folder, context.checkpoint
+    config, run = context.config, context.folder
     described, gpus = {**config.written, "plan": plan}, context.plan.allocation.gpus
-    start = saved["model"]["counters"]["num_timesteps"] if saved else 0
+    start = context.start.timesteps
     each: list[Tracker] = [metrics, RunProgress(run)]
     folder, board = run.path / "logs", None
     if "tensorboard" in config.tracker.name:
@@ -83,8 +79,11 @@ def tracking(
         each.append(shielded)
         if isinstance(shielded.inner, TensorBoard):
             folder, board = run.path / "tensorboard", shielded.inner
+            for label, text in (("name", config.name), ("tags", ", ".join(config.tags))):
+                if text:
+                    board.show(start, label, text)
     if "wandb" in config.tracker.name:
-        settings = config.tracker, described, gpus, run, start
+        settings = config, described, gpus, run, start
         each.append(FailSafeTracker("W&B", lambda: WeightsAndBiases(*settings)))
     each.append(FailSafeTracker("The console", lambda: console_tracker(config.rounded_timesteps)))
     trackers = Trackers(each)
@@ -131,7 +130,7 @@ class _Writer(KVWriter, SeqWriter):
 
     def __init__(self, trackers: Trackers, model: BaseAlgorithm, config: Config) -> None:
         self._trackers, self._model, self._unseen = trackers, model, config.env.info_keys
-        self._taken = _RESERVED + (_EVALUATIONS if config.eval.every else ())
+        self._taken = _RESERVED + ((*EVAL_METRICS, SCORE) if config.eval.every else ())
         self._warned: set[tuple[str, str]] = set()
 
     def write(self, key_values: dict[Any, Any], key_excluded: Any, step: int = 0) -> None:

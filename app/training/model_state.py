@@ -1,6 +1,7 @@
 """The parts of an SB3 model that training carries from one update to the next."""
 
 import copy
+import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -71,16 +72,24 @@ class _Part:
 class Networks(_Part):
     """The networks, their optimisers, and learned values such as SAC's temperature."""
 
+    def __init__(self, model: BaseAlgorithm) -> None:
+        super().__init__(model)
+        self._first_options = _options_in(model.get_parameters())
+
     def state_dict(self) -> State:
         tensors = {"parameters": self._model.get_parameters(), "variables": self._variables()}
         gradients = {name: each.grad for name, each in self._accumulating().items()}
-        return _as_arrays(tensors | {"gradients": gradients})
+        return _as_arrays(tensors | {"gradients": gradients}) | {"options": self._first_options}
 
     def load_state_dict(self, state: State) -> None:
         tensors = tree_map_only(np.ndarray, torch.tensor, [state["parameters"], state["variables"]])
+        if "changed" in state:
+            self._keep_new_options(tensors[0], state.get("options", {}))
         self._model.set_parameters(tensors[0])
+        has_new_entropy = any(key.endswith(".ent_coef") for key in state.get("changed", ()))
         for name, variable in self._variables().items():
-            variable.data.copy_(tensors[1][name])
+            if not (has_new_entropy and name == "ent_coef_tensor"):  # SAC's, if it is not learnt
+                variable.data.copy_(tensors[1][name])
         saved = state.get("gradients", {})  # an older checkpoint has none
         for name, parameter in self._accumulating().items():
             if saved.get(name) is not None:
@@ -88,6 +97,15 @@ class Networks(_Part):
         if engine := engine_of(self._model):
             engine.pack()
             engine.rebuild()
+
+    def _keep_new_options(self, parameters: State, earlier: State) -> None:
+        """Loading an optimiser would undo a rate, or any option, that the config has changed."""
+        for name, groups in self._first_options.items():
+            saved = parameters[name]["param_groups"]
+            # A group that was added in training has no first options, nor has an old checkpoint.
+            before: Iterator[State] = itertools.chain(earlier.get(name, ()), itertools.repeat({}))
+            for group, first, old in zip(saved, groups, before, strict=False):
+                group.update({key: value for key, value in first.items() if old.get(key) != value})
 
     def _accumulating(self) -> dict[str, torch.Tensor]:
         """Name the parameters whose gradients may outlive an update: those of a user's class."""
@@ -237,7 +255,8 @@ class RngState(_Part):
     def load_state_dict(self, state: State) -> None:
         self._model.action_space.np_random.bit_generator.state = state["action_space"]
         set_rng_state(state["streams"], self._model.device)
-        self._unrestored = None if state["sde"] is None else state
+        has_noise = state["sde"] is not None and "seed" not in state.get("changed", ())
+        self._unrestored = state if has_noise else None
 
     def restore_noise(self) -> None:
         """Undo the draw with which SB3 starts a rollout, if the checkpoint had that noise."""
@@ -250,6 +269,22 @@ class RngState(_Part):
 
     def _distribution(self) -> object:
         return getattr(self._model, "actor", self._model.policy).action_dist
+
+
+def _options_in(parameters: State) -> dict[str, list[State]]:
+    """Return each optimiser's settings, such as its rate, for each of its groups."""
+    return {
+        name: [
+            {key: value for key, value in group.items() if key != "params" and _is_plain(value)}
+            for group in state["param_groups"]
+        ]
+        for name, state in parameters.items()
+        if "param_groups" in state
+    }
+
+
+def _is_plain(value: object) -> bool:
+    return all(isinstance(part, int | float) for part in tree_leaves(value))
 
 
 def _as_arrays(tensors: State) -> State:

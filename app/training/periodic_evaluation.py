@@ -1,6 +1,8 @@
 """Evaluate the policy during training, in the learner's process or another, and keep the best."""
 
+import logging
 import math
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,20 +19,26 @@ from ..devices.learner_setup import LearnerSetup
 from ..envs.interface import Interface, TrainingInterface
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
-from ..errors import BerthError, RequestError
+from ..errors import BerthError, RequestError, suggest
 from ..evaluation.episodes import Episode, EvaluationEnvs, summarise
+from ..metric_names import EVAL_RETURN, SCORE
 from ..process.child import ChildError
 from ..process.parent import CLOSE_SECONDS, Child, close_all
+from ..process.pickling import dumps
 from ..sb3.algorithm import synchronise
 from ..sb3.build import algorithm_class, set_up_torch
 from ..sb3.loading import load_model
 from ..sb3.saving import policy_files
 from ..stored.checkpoints import State
 from ..stored.folder import RunFolder
-from ..stored.metrics import EVAL_RETURN
 from ..stored.sb3_file import MODEL
-from ..tracking.tracker import Tracker
+from ..tracking.tracker import Row, Tracker
 from .health import check_weights
+from .logger import as_number
+from .reached_envs import ReachedEnvs
+from .stages import SCORES
+
+log = logging.getLogger(__name__)
 
 # Unless another interval is set, evaluation takes one part in this many of a simulator's steps.
 # On a GPU a step of ten envs takes about as long as one of thousands.
@@ -64,6 +72,9 @@ class Evaluator(Protocol):
     def observe(self) -> dict[str, ProcessReport]:
         """Ask its processes what they see, for the placement monitor."""
 
+    def reach(self, method: str, *arguments: Any, **named: Any) -> Any:
+        """Do as `EvaluationEnvs.reach` does. No evaluation may be under way."""
+
 
 class PeriodicEvaluation:
     """Evaluates every `eval.every` steps, logs the scores, and keeps the best policy in best/.
@@ -87,6 +98,14 @@ class PeriodicEvaluation:
         self._interface = interface
         self._copy: ModelCopy | None = None  # what is being evaluated
         self._gives_success = False
+        self._logged: dict[str, float] = {}  # the latest value of each of training's metrics
+        self._logged_score: float | None = None  # that of `eval.metric`, as the copy was taken
+        self._has_warned = False
+        self.envs = ReachedEnvs(evaluator.reach if evaluator else None, self._wait)
+
+    def note(self, row: Row) -> None:
+        """Note a row that training has logged, since it may have `eval.metric`."""
+        self._logged.update(row)
 
     def evaluate_if_due(self, model: BaseAlgorithm, on_step: Callable[[], None]) -> None:
         """Evaluate if it is time. `on_step` may raise, which leaves the evaluation to a resume."""
@@ -111,26 +130,58 @@ class PeriodicEvaluation:
             self._begin(model)
             self._conclude(on_step)
 
+    def check_scored(self) -> None:
+        """Raise if no evaluation of the run has had `eval.metric`."""
+        if self._evaluator and self._folder.record.best_score is None:
+            raise RequestError(
+                f"eval.metric={self._config.metric} was never logged, so there is no best/. The "
+                "last model is saved. Choose a key of metrics.jsonl."
+            )
+
     def state_dict(self) -> State:
         record = self._folder.record
-        scores = {"eval_return": record.eval_return, "best_return": record.best_return}
-        return {"evaluated_at": self._evaluated_at, "gives_success": self._gives_success, **scores}
+        scores = {name: getattr(record, name) for name in SCORES}
+        own = {"evaluated_at": self._evaluated_at, "gives_success": self._gives_success}
+        return own | scores | {"logged_score": self._logged.get(self._config.metric)}
 
     def load_state_dict(self, state: State) -> None:
-        self._evaluated_at, record = state["evaluated_at"], self._folder.record
+        self._evaluated_at = state["evaluated_at"]
         self._gives_success = state.get("gives_success", False)
+        if state.get("logged_score") is not None:
+            self._logged[self._config.metric] = state["logged_score"]
+        # What was stored before there was an `eval.metric` has only returns.
+        saved = {"eval_score": state["eval_return"], "best_score": state["best_return"]} | state
+        record = self._folder.record
+        if record.best_score is None and record.metric == EVAL_RETURN:
+            record = replace(record, best_score=record.best_return)
         # best/ may be newer than the checkpoint, and must not give way to a worse policy.
-        scores = [each for each in (record.best_return, state["best_return"]) if each is not None]
-        best = max(scores, default=None)
-        self._folder.record = replace(record, eval_return=state["eval_return"], best_return=best)
+        if saved["best_score"] is not None and self._beats(saved["best_score"], record.best_score):
+            record = replace(
+                record, best_score=saved["best_score"], best_return=saved["best_return"]
+            )
+        last = {name: saved[name] for name in ("eval_return", "eval_score")}
+        self._folder.record = replace(record, **last)
+
+    def _beats(self, score: float, best: float | None) -> bool:
+        """The later of two equal scores wins."""
+        sign = self._config.sign
+        return best is None or math.isnan(best) or sign * score >= sign * best
+
+    def _wait(self) -> None:
+        if self._copy:
+            self._conclude(lambda: None)
 
     def _begin(self, model: BaseAlgorithm) -> None:
         assert self._evaluator is not None
         synchronise(model)
         check_weights(model)
+        if self._config.background:
+            self.envs.state_dict()  # a checkpoint cannot ask them while they play
         interface = self._interface.now()
         self._copy = ModelCopy(model.num_timesteps, interface, policy_files(model, interface))
         self._gives_success |= bool(model.ep_success_buffer) and self._config.env is None
+        pending = as_number(model.logger.name_to_value.get(self._config.metric))
+        self._logged_score = self._logged.get(self._config.metric) if pending is None else pending
         self._evaluator.begin(model, self._copy, self._video(model.num_timesteps))
 
     def _video(self, timesteps: int) -> Path | None:
@@ -144,16 +195,29 @@ class PeriodicEvaluation:
         self._gives_success = "eval/success_rate" in metrics
         self._evaluated_at, files = self._copy.timesteps, self._copy.files
         self._copy = None
+        score = self._score(metrics)
+        if self._config.metric != EVAL_RETURN:
+            metrics[SCORE] = math.nan if score is None else score
         self._tracker.log({"timesteps": self._evaluated_at, **metrics})
         if video := self._video(self._evaluated_at):
             self._tracker.video(self._evaluated_at, video)
-        score, record = metrics[EVAL_RETURN], self._folder.record
-        best = record.best_return
-        if best is None or math.isnan(best) or score >= best:
+        record = self._folder.record
+        scores = {"eval_return": metrics[EVAL_RETURN], "eval_score": score}
+        if score is not None and self._beats(score, record.best_score):
             self._folder.write_files(files, "best")
-            best = score
-        reached = max(self._evaluated_at, record.timesteps)
-        self._folder.update(timesteps=reached, eval_return=score, best_return=best)
+            scores |= {"best_return": metrics[EVAL_RETURN], "best_score": score}
+        self._folder.update(timesteps=max(self._evaluated_at, record.timesteps), **scores)
+
+    def _score(self, metrics: Row) -> float | None:
+        name = self._config.metric
+        score = metrics.get(name, self._logged_score)
+        if score is None and not self._has_warned:
+            self._has_warned = True
+            hint = suggest(name, [*metrics, *self._logged])
+            log.warning(
+                "eval.metric=%s has no value yet, so there is no best/ so far.%s", name, hint
+            )
+        return score
 
 
 class LocalEvaluator:
@@ -162,6 +226,11 @@ class LocalEvaluator:
     def __init__(self, config: Config, pool: Pool) -> None:
         self._envs = EvaluationEnvs(config, pool)
         self.observe = pool.observe
+
+    def reach(self, method: str, *arguments: Any, **named: Any) -> Any:
+        if method != "restore":  # the envs get copies, as they would in a worker
+            arguments, named = pickle.loads(dumps((arguments, named)))
+        return self._envs.reach(method, *arguments, **named)
 
     def begin(self, model: BaseAlgorithm, copy: ModelCopy, video: Path | None) -> None:
         self._model, self._interface, self._video = model, copy.interface, video
@@ -222,6 +291,10 @@ class RemoteEvaluator:
         self._child.request("observe")
         return dict(self._result())
 
+    def reach(self, method: str, *arguments: Any, **named: Any) -> Any:
+        self._child.request("reach", method, arguments, named)
+        return self._result()
+
     def close(self) -> None:
         """End the process, at once if it is in the middle of an evaluation."""
         close_all([self._child], 0 if self._busy else CLOSE_SECONDS * self._n_envs)
@@ -250,6 +323,9 @@ class _EvaluatorProcess:
 
     def observe(self) -> dict[str, ProcessReport]:
         return {self._name: observe(), **self._pool.observe()}
+
+    def reach(self, method: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        return self._envs.reach(method, *arguments, **named)
 
     def play(self, model: bytes, video: Path | None) -> list[Episode]:
         saved = load_model(self._algorithm, model, self._device)

@@ -5,7 +5,7 @@ import functools
 import gc
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from ..devices.inventory import Inventory
 from ..envs.own_files import OwnFiles
 from ..envs.pool import start_pool
 from ..envs.protocols import Pool
-from ..errors import BerthError, Stopped, describe
+from ..errors import BerthError, Paused, Stopped, describe
 from ..process.importing import keeping_objects
 from ..process.output import detach
 from ..process.parent import set_planned_variables
@@ -29,43 +29,84 @@ from ..stored.folder import RunFolder
 from ..stored.lock import asked_to_stop
 from ..stored.metrics import cut_metrics
 from .context import RunContext
+from .repeating import compare_with_original
+from .stages import Start, find_start
 
 log = logging.getLogger(__name__)
 
 
-def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -> float | None:
+def run_training(
+    config: Config, inventory: Inventory, plan: Plan, path: Path, until: int | None = None
+) -> float | None:
     """Train in the folder `path`, from its last checkpoint if it has one.
 
-    Returns the final evaluation's mean return.
+    With `until` it evaluates, saves and returns at that timestep. Returns the last evaluation's
+    `eval.metric`.
     """
     log.info("Run folder: %s\n", path)
-    checkpoints = Checkpoints(path)
-    saved = checkpoints.latest()
-    checkpoints.write_config(config.written)
-    if saved and config.device.threads is None:  # they change the last bits of results
-        threads = saved["conditions"]["device.threads"]
-        config = replace(config, device=replace(config.device, threads=threads))
+    start = find_start(config, path)
+    Checkpoints(path).write_config(config.written)
     set_planned_variables(plan.learner.variables)
     code = CodeInUse(path, variables_in(config.written | {"tracker": None}))
     folder = RunFolder.open(path, config.total_timesteps, code.history)
+    folder.record = replace(folder.record, metric=config.eval.metric)
 
     def last_words(stopped: Stopped) -> None:
         folder.abandon()
         terminal.out.show_cursor()
         log.info("%s The last save is at %s steps.", stopped, f"{folder.record.timesteps:,}")
 
-    stop, cores = GracePeriod(last_words, asked_to_stop.is_set), plan.allocation.cores
-    with (
-        stop.watching(),
-        _undoing_a_failed_extension(folder, config, saved),
-        folder.running(list(map(str, plan.allocation.gpus))),
-        contextlib.ExitStack() as pools,
-        _diagnosing(plan, inventory),
-    ):
-        folder.write_json("plan.json", plan.as_json(plan.expected))
-        detach(path)
-        n_envs = config.vecenv.n_envs
-        pool = start_pool(config, n_envs, plan.workers, cores=cores, resumes=bool(saved))
+    stop = GracePeriod(last_words, asked_to_stop.is_set)
+
+    def train_from(start: Start, pause_at: int | None) -> None:
+        own = _with_earlier_threads(start, folder)
+        with _pools(own, plan, resumes=bool(start.checkpoint)) as (pool, eval_pool):
+            context = own, inventory, plan, folder, code, stop, pool, eval_pool
+            import_and_train(RunContext(*context, start, pause_at, config.written))
+
+    try:
+        with (
+            stop.watching(),
+            _undoing_a_failed_extension(folder, config, start.checkpoint),
+            folder.running(list(map(str, plan.allocation.gpus))),
+            _diagnosing(plan, inventory),
+        ):
+            folder.write_json("plan.json", plan.as_json(plan.expected))
+            detach(path)
+            while start.next_change and start.next_change < (until or config.total_timesteps):
+                try:
+                    train_from(start, start.next_change)
+                    break  # a callback has ended the run, or its last rollout has
+                except Paused:
+                    start = find_start(config, folder.path)
+            else:
+                train_from(start, until)
+    except Paused:
+        log.info("Saved at %s steps, for its next turn.", f"{folder.record.timesteps:,}")
+    else:
+        steps = f"{folder.record.timesteps:,}"
+        log.info("Finished %s steps. Saved %s", steps, folder.path / "model.zip")
+        compare_with_original(folder)
+    return folder.record.eval_score
+
+
+def _with_earlier_threads(start: Start, folder: RunFolder) -> Config:
+    """The count of threads changes the last bits of results."""
+    config, earlier = start.config, start.checkpoint or folder.record.rerun_of
+    if config.device.threads is not None or not (earlier and earlier["conditions"]):
+        return config
+    threads = earlier["conditions"].get("device.threads")
+    return replace(config, device=replace(config.device, threads=threads))
+
+
+@contextlib.contextmanager
+def _pools(
+    config: Config, plan: Plan, *, resumes: bool
+) -> Iterator[tuple[Pool, Callable[[], Pool]]]:
+    """Yield the training envs, and a function that starts evaluation's unless it has done so."""
+    with contextlib.ExitStack() as pools:
+        n_envs, cores = config.vecenv.n_envs, plan.allocation.cores
+        pool = start_pool(config, n_envs, plan.workers, cores=cores, resumes=resumes)
         pools.push(pool)
 
         @functools.cache
@@ -80,11 +121,7 @@ def run_training(config: Config, inventory: Inventory, plan: Plan, path: Path) -
         early = not config.eval.shared and not OwnFiles.of(config).starts
         if plan.eval_envs and plan.evaluator is None and early:
             start_eval_pool()
-        context = config, inventory, plan, folder, code, stop, pool, start_eval_pool, saved
-        import_and_train(RunContext(*context))
-    steps = f"{folder.record.timesteps:,}"
-    log.info("Finished %s steps. Saved %s", steps, folder.path / "model.zip")
-    return folder.record.eval_return
+        yield pool, start_eval_pool
 
 
 def import_and_train(run: RunContext) -> None:

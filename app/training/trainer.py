@@ -18,7 +18,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from ..config.algorithms import Custom, OnPolicy
 from ..devices.verification import PlacementMonitor
 from ..envs.failures import EnvFailed
-from ..errors import BerthError, RequestError
+from ..errors import BerthError, Paused, RequestError
 from ..sb3.algorithm import engine_of, synchronise
 from ..sb3.audit import audit_optimizers, enforce
 from ..tracking.tracker import Tracker
@@ -107,6 +107,8 @@ class Trainer:
         """The last update is complete here, and the next rollout has not begun."""
         self._check_update()
         self._note_update()
+        if self.run.pause_at and self.model.num_timesteps >= self.run.pause_at:
+            self._pause()
         try:  # noqa: SIM105 (a context manager is slow, and this may run at every step)
             self.evaluation.evaluate_if_due(self.model, self._check_evaluation)
         except _CutShort:
@@ -120,6 +122,17 @@ class Trainer:
         self._verify_placement_if_due()
         self._collecting = True
         self._rollout_began_at = self.model.num_timesteps
+
+    def _pause(self) -> None:
+        with contextlib.suppress(_CutShort):
+            self.evaluation.finish(self.model, self._check_evaluation)
+        with self._turn:
+            self._stop_if_saved()
+            self.checkpointer.save()
+            self._stop_if_asked()
+            self._stopping = True
+        self.placement.check()
+        raise Paused
 
     def _follow_learn(self) -> None:
         """Let an algorithm's own `learn` own the loop, and do the same work from callbacks."""
@@ -286,6 +299,7 @@ class Trainer:
         if not evaluated:
             self._stop_if_asked()
         self.placement.check()
+        self.evaluation.check_scored()
 
     def _stop_if_asked(self) -> None:
         if self.run.stop.number is not None:

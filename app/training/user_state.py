@@ -12,20 +12,23 @@ from stable_baselines3.common.save_util import recursive_getattr
 from torch.distributions import Distribution
 from torch.optim import Optimizer
 
+from ..config.fields import call
 from ..envs.state import not_state
+from ..models.model_file import class_name
 from ..sb3.algorithm import engine_of
 from ..sb3.reach import children
 from ..sb3.support import distributions_in
 from ..state.code import names_in
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours
+from ..state.renewal import Renewal
 from ..state.users_code import is_library, methods_of
 from ..state.wrappers import layers_of
 from ..stored.checkpoints import State
 from .model_state import MODEL_ATTRIBUTES, arrays_of, contrib_tensors, holders, sb3_buffer
 
 # What a resume makes anew, in a callback, a wrapper and the model.
-_OF_CALLBACKS = ("model", "locals", "globals", "parent")
+_OF_CALLBACKS = ("model", "locals", "globals", "parent", "evaluation_env")
 _OF_WRAPPERS = ("reset_infos", "_seeds", "_options", "actions", "observation_space", "action_space")
 _OF_MODEL = (
     *("env", "_vec_normalize_env", "observation_space", "action_space", "device", "fast_engine"),
@@ -73,13 +76,46 @@ class UsersObjects:
         return {"users": self.keeper.save(), "eval_envs": eval_envs}
 
     def load_state_dict(self, state: State) -> None:
-        self.keeper.restore(state["users"])
+        users = state["users"]
+        self.keeper.restore(
+            users | {"renewal": self._renewal(state)} if "changed" in state else users
+        )
         for name, callback in self._evaluators().items():
             if saved := state["eval_envs"].get(name):
                 _set_rng_of(callback.eval_env, saved)
 
+    def _renewal(self, state: State) -> Renewal:
+        """Say what must not be restored, since the config has changed."""
+        changes, view = state["changed"], self._view()
+        attributes = {key.rpartition(".")[2] for key in changes if key.startswith("algo.")}
+        attributes |= {"lr_schedule"} if "learning_rate" in attributes else set()
+        given_others, replaced = self._changed_callbacks(*changes.get("callbacks", ([], [])))
+        old, new = changes.get("vecenv.wrappers", ([], []))
+        edited = {class_name(call(b)[0]) for a, b in zip(old, new, strict=True) if a != b}
+        given_others += [name for name, root in view.roots.items() if type(root).__name__ in edited]
+        pairs = (tuple(map(_as_number, pair)) for k, pair in changes.items() if k != "seed")
+        numbers = [(old, new) for old, new in pairs if old is not None and new is not None]
+        return Renewal(given_others, None, replaced, attributes, numbers)
+
+    def _changed_callbacks(self, old: list[Any], new: list[Any]) -> tuple[list[str], list[str]]:
+        """Name the callbacks that have other arguments, and those that are in another's place."""
+        names = {id(each): name for name, each in self._named_callbacks().items()}
+        given_others: list[str] = []
+        replaced: list[str] = []
+        own = self._callbacks[len(self._callbacks) - len(new) :]  # any of Berth's come first
+        for place, (callback, entry) in enumerate(zip(own, map(call, new), strict=True)):
+            within = [names[id(each)] for each in all_callbacks([callback])]
+            before = call(old[place]) if place < len(old) else None
+            if replaced or before is None or before[0] != entry[0]:
+                replaced += within
+            elif before != entry:
+                given_others += within
+        return given_others, replaced
+
     def _named_callbacks(self) -> dict[str, BaseCallback]:
-        return {f"callback {number}": each for number, each in enumerate(_walk(self._callbacks))}
+        return {
+            f"callback {number}": each for number, each in enumerate(all_callbacks(self._callbacks))
+        }
 
     def _evaluators(self) -> dict[str, EvalCallback]:
         named = self._named_callbacks().items()
@@ -90,7 +126,7 @@ class UsersObjects:
         *wrappers, envs = layers_of(model.env, "venv")
         roots: dict[str, Any] = {"the model": model, **self._named_callbacks()}
         skipped = {id(model): {*_OF_MODEL, *MODEL_ATTRIBUTES, *contrib_tensors(model)}}
-        for callback in _walk(self._callbacks):
+        for callback in all_callbacks(self._callbacks):
             skipped[id(callback)] = set(_OF_CALLBACKS)
         for evaluator in self._evaluators().values():
             skipped[id(evaluator)].add("eval_env")
@@ -122,6 +158,14 @@ class UsersObjects:
         return View(roots, anchors, skipped, weights)
 
 
+def _as_number(value: object) -> float | None:
+    """Read a value of the config, where a schedule such as lin_3e-4 stands for its first value."""
+    try:
+        return float(str(value).rpartition("_")[2])
+    except ValueError:
+        return None
+
+
 def _not_state_of(buffer: object, name: str) -> set[str]:
     if is_library(type(buffer).__module__):
         stock = _names_of_libraries(type(buffer)).union(_OF_BUFFERS, _ROLLOUT_COLUMNS, _ON_DEVICE)
@@ -145,10 +189,11 @@ def _is_latest(value: object) -> bool:
     return any(isinstance(part, Distribution) for part in parts)
 
 
-def _walk(callbacks: Sequence[BaseCallback]) -> Iterator[BaseCallback]:
+def all_callbacks(callbacks: Sequence[BaseCallback]) -> Iterator[BaseCallback]:
+    """Yield each callback, and then those that it holds."""
     for callback in callbacks:
         yield callback
-        yield from _walk(children(callback))
+        yield from all_callbacks(children(callback))
 
 
 def _rng_of(envs: Any) -> State | None:

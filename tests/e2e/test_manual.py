@@ -82,3 +82,23 @@ def test_every_link_leads_somewhere():
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
             assert not anchor or anchor in anchors, (page, anchor)
+
+
+def test_finding_repeating_and_branching(berth):
+    said = []
+    for _, *words in commands("branching.md", berth.cwd):
+        short = ["eval.episodes=1", "eval.max_steps=10"] * ("=" in words[0])
+        said.append(berth(*words, *short).stdout)
+    _, again, _, _, diff, listing, scheduled = said
+    assert "bit for bit" in again and "algo.learning_rate" in diff
+    assert len(listing.splitlines()) == 6 and "(fork of base at 2,048)" in listing
+    assert "Going on from 1,024 steps with algo.learning_rate=0.0001" in scheduled
+
+
+def test_tuning(berth):
+    few = {"optuna": ["n_trials=1"], "pbt": ["population=2", "every=32"]}
+    for _, *words in commands("tuning.md", berth.cwd):
+        if words[0] == "-m":
+            words += [f"hydra.sweeper.{key}" for key in few[words[1].partition("=")[2]]]
+            words += [*(o for o in SHORT if "n_epochs" not in o), "callbacks=[self_play.SelfPlay]"]
+        assert "Traceback" not in berth(*words).stderr

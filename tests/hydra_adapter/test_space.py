@@ -5,7 +5,7 @@ from berth.config.algorithms import ALGOS
 from berth.config.fields import field_names
 from berth.errors import RequestError
 from berth.hydra_adapter.searches import parse_space
-from berth.sweeps.search import Space, default_space
+from berth.sweeps.space import Space, default_space
 
 
 @pytest.mark.parametrize(

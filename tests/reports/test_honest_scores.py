@@ -11,6 +11,7 @@ import pytest
 from berth.cli import status
 from berth.config.spelling import as_seen, defining, flat
 from berth.errors import RequestError
+from berth.metric_names import CAPPED, EVAL_RETURN, TRAIN_RETURN
 from berth.reports.latex import aggregate_table, scores_table
 from berth.reports.page import as_html
 from berth.reports.report import make_report
@@ -18,7 +19,7 @@ from berth.reports.scoring import STEPS, Scoring
 from berth.reports.tables import as_csv, curves_as_csv, for_terminal
 from berth.stored.evaluations import Evaluation, keep_evaluation
 from berth.stored.journal import append_event
-from berth.stored.metrics import CAPPED, EVAL_RETURN, TRAIN_RETURN, last_evaluation
+from berth.stored.metrics import last_evaluation
 from berth.stored.run_status import find_runs_and_sweeps
 from tests.reports.written_runs import POLE, SWING, config_of, groups
 

@@ -6,9 +6,10 @@ import json
 
 from omegaconf import OmegaConf
 
-from berth.config.presets import default_values, tuned_preset
+from berth.config.presets import default_values
 from berth.config.resume_overrides import overridden
 from berth.config.schema import laid_over
+from berth.hydra_adapter.presets import tuned_preset
 from berth.reports.report import make_report
 from berth.reports.scoring import Scoring
 from berth.stored.typed_json import to_json

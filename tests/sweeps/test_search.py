@@ -8,7 +8,8 @@ from optuna.distributions import FloatDistribution
 from berth.errors import BerthError
 from berth.stored.folder import read_record
 from berth.stored.journal import read_jobs
-from berth.sweeps.search import SearchSettings, Space, Trials, open_study
+from berth.sweeps.search import SearchSettings, Trials, configure, open_study
+from berth.sweeps.space import Space
 from tests.running import SHORT, assert_all_end, wait_until, weights
 
 SEARCH = ("-m", "hydra/sweeper=optuna", *SHORT, "hydra.sweep.dir=search")
@@ -97,7 +98,7 @@ def test_a_trial_is_not_scored_on_the_seeds_that_kept_a_finite_return(tmp_path, 
     )
     search.feed(queue)
     assert [(t.state.name, t.value) for t in study.trials] == [("FAIL", None), ("COMPLETE", 1.5)]
-    assert said == ["Trial 0 failed: a seed has no finite return."]
+    assert said == ["Trial 0 failed: a seed has no finite score."]
     assert "trial 1, with a return of 1.5 (cut episodes)" in search.summary()
     with pytest.raises(BerthError, match="NaN or infinite"):
         search.check_finished()
@@ -128,3 +129,30 @@ def test_a_resume_composes_from_the_submitted_file_and_the_winner_keeps_its_text
     assert [job["config"]["algo"]["gamma"] for job in read_jobs(berth.cwd / "search")] == [0.5] * 2
     shown = berth("--cfg", "job", "experiment=search/best.yaml").stdout
     assert "label: '1e3'" in shown
+
+
+def test_hyperband_minimises_a_cost(berth):
+    space = ("env=my_branches:Dial", "vecenv=dummy", "env.kwargs.pay=interval(0,1)")
+    score = ("eval.metric=info/cost", "eval.lower_is_better=true", "eval.every=32")
+    rules = ("hydra.sweeper.pruner=hyperband", "hydra.sweeper.n_trials=3")
+    said = berth(*SEARCH, *space, *score, *rules).stdout
+    complete = [trial for trial in trials(berth) if trial.state.name == "COMPLETE"]
+    best = min(complete, key=lambda trial: trial.params["++env.kwargs.pay"])
+    assert f"The best is trial {best.number}, with eval/info/cost of {best.value:.6g}" in said
+    assert best.value == pytest.approx(best.params["++env.kwargs.pay"])
+
+
+def test_hyperband_prunes_at_its_rungs(tmp_path):
+    study, settings = open_study(tmp_path), SearchSettings(40, 1, "hyperband", 99, 0, None)
+    config = SimpleNamespace(total_timesteps=2700, eval=SimpleNamespace(every=100))
+    configure(study, settings, [config])
+    ends = set()
+    for number in range(40):
+        trial = study.ask()
+        for step in range(100, 2701, 100):
+            trial.report(-number, step)
+            if trial.should_prune():
+                break
+        ends.add(step)
+        study.tell(trial, -number)
+    assert ends == {100, 300, 900, 2700}

@@ -136,7 +136,10 @@ class RemoteAttempt(Attempt):
         if self.job.task.config is None or not isinstance(self._ending, bytes):
             return False
         finished = pickle.loads(self._ending)[0] == "finished"
-        return finished and read_record(self.job.folder).get("status") != "finished"
+        record, until = read_record(self.job.folder), self.job.task.until
+        if until and record.get("status") == "stopped" and record["saved_timesteps"] >= until:
+            return False
+        return finished and record.get("status") != "finished"
 
     def _look(self) -> bytes | str | None:
         """Once it has ended, return its agent's `ending`, or else the cause."""

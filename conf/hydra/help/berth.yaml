@@ -5,32 +5,39 @@ template: |
   Berth trains Stable-Baselines3 agents, with every process on the device that you ask for.
 
   Usage
-    python -m app [overrides]                 train (`berth` is the same program)
-    python -m app -m [overrides]              sweep, one GPU a job
-    python -m app plan [--json] [-m] [...]    check the request and print the device plan
-    python -m app resume DIR [overrides]      continue a run, or what is unfinished in a sweep
-    python -m app resume SWEEP seed=4,5       add seeds to a sweep
-    python -m app evaluate RUN [--json] [...] score a run, a sweep or an SB3 zip; video=true films it
-    python -m app export RUN                  write RUN/policy.onnx
-    python -m app report DIR... [--out DIR]   compare runs; with --out, figures and LaTeX tables
-    python -m app doctor [--json]             check this node, and prove placement on each GPU
+    ${program:} [overrides]                 train
+    ${program:} -m [overrides]              sweep, one GPU a job
+    ${program:} plan [--json] [-m] [...]    check the request and print the device plan
+    ${program:} resume DIR [overrides]      continue a run, or what is unfinished in a sweep
+    ${program:} resume SWEEP seed=4,5       add seeds to a sweep
+    ${program:} evaluate RUN [--json] [...] score a run, a sweep or an SB3 zip; video=true films it
+    ${program:} export RUN                  write RUN/policy.onnx
+    ${program:} report DIR... [--out DIR] [--watch]   compare runs; --out adds figures and tables
+    ${program:} doctor [--json]             check this node, and prove placement on each GPU
+
+  Finding, repeating and branching (RUN may be `latest`)
+    ${program:} ls [DIR] [KEY=VALUE] [--tag T] [--status S] [--sort KEY]   one line a run
+    ${program:} diff RUN RUN                  their config, code, versions and hardware
+    ${program:} rerun [-m] RUN [overrides]    train again, from the folder's own config and code
+    ${program:} fork [-m] RUN [model=STEPS] [overrides]   go on from a checkpoint, with other values
 
   On a shared node
-    python -m app --detach [-m] [overrides]   check it, print its folder, and return (resume too)
-    python -m app status [--json] [--watch] [DIR]   runs, who holds which GPU, and who waits
-    python -m app logs [-f] DIR               a run's, a job's or a sweep's output
-    python -m app stop DIR                    save and stop a run, one job or a sweep
-    python -m app clean [--dry-run] DIR       free the checkpoints of finished runs
+    ${program:} --detach [-m] [overrides]   check it, print its folder, and return
+    ${program:} status [--json] [--watch] [DIR]   what is live, and who holds or awaits a GPU
+    ${program:} logs [-f] DIR               a run's, a job's or a sweep's output
+    ${program:} stop DIR                    save and stop a run, one job or a sweep
+    ${program:} clean [--dry-run] DIR       free the checkpoints of finished runs
 
   Examples
-    python -m app                                      PPO solves CartPole
-    python -m app device=cuda:3 vecenv=subproc         learner and env workers on GPU 3
-    python -m app device=cuda:3 device.learner=cpu env=my_module:MyEnv-v0
-    python -m app algo=sac env=Pendulum-v1 total_timesteps=2e4 algo.learning_rate=lin_1e-3
-    python -m app policy.net_arch=[256,256] env.normalize=true tracker=wandb
-    python -m app -m device=cuda seed=1,2,3,4 hydra.launcher.gpus=[1,3]
-    python -m app -m hydra/sweeper=optuna 'algo.learning_rate=tag(log,interval(1e-5,1e-2))'
-    python -m app -m hydra/launcher=slurm device=cuda seed=1,2,3,4     (or ray)
+    ${program:}                                      PPO solves CartPole
+    ${program:} device=cuda:3 vecenv=subproc         learner and env workers on GPU 3
+    ${program:} device=cuda:3 device.learner=cpu env=my_module:MyEnv-v0
+    ${program:} algo=sac env=Pendulum-v1 total_timesteps=2e4 algo.learning_rate=lin_1e-3
+    ${program:} policy.net_arch=[256,256] env.normalize=true tracker=wandb
+    ${program:} -m device=cuda seed=1,2,3,4 hydra.launcher.gpus=[1,3]
+    ${program:} -m hydra/sweeper=optuna 'algo.learning_rate=tag(log,interval(1e-5,1e-2))'
+    ${program:} -m hydra/sweeper=pbt hydra.sweeper.population=8      population-based training
+    ${program:} -m hydra/launcher=slurm device=cuda seed=1,2,3,4     (or ray)
 
   Groups (the first option is the default)
     device    auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid>, MIG-<uuid>
@@ -49,10 +56,10 @@ template: |
     vecenv.n_envs, vecenv.workers                  how many envs, in how many processes
     algo.<name>, policy.<name>                     SB3's hyperparameters and policy_kwargs
     env.kwargs, env.wrappers, env.normalize, env.frame_stack
-    eval.every, eval.episodes, eval.max_steps, eval.video, eval.background
+    eval.every, eval.metric, eval.episodes, eval.max_steps, eval.video, eval.background
     checkpoint.every, .keep, .replay, resume, vecenv.step_timeout, vecenv.restarts
     algo.class, policy.class, callbacks, init_from   your own classes, or a model to start from
-    total_timesteps, seed, snapshot, vecnormalize, hydra.run.dir
+    name, tags, total_timesteps, seed, schedule, snapshot, vecnormalize, hydra.run.dir
     hydra.launcher.gpus, .jobs_per_gpu, .retries, .fail_fast, .preemptible
 
   `--cfg job` prints every key with its value, and `--hydra-help` lists Hydra's own flags.
