@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import berth
+from berth.api.run import runs
 
 RUNS, STEPS, GENERATIONS, EPISODES = 8, 102_400, 5, 50
 TASKS = ("Pendulum-v1", "LunarLander-v3")
@@ -55,7 +55,7 @@ def winners_return(method: str, task: str, seed: int, folder: Path) -> tuple[flo
     where = f"env={task}", f"hydra.sweep.dir={folder}"
     command("-m", *METHODS[method], *SHARED, *SPACE, *seeds, *where)
     seconds = time.perf_counter() - start
-    winner = berth.runs(folder, sort="return")[0]
+    winner = runs(folder, sort="return")[0]
     scored = command("evaluate", str(winner.path), "--json", f"eval.episodes={EPISODES}")
     return json.loads(scored)["mean_return"], seconds
 

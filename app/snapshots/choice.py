@@ -238,10 +238,10 @@ class StoredCode:
         read_from(snapshot)
 
 
-def read_from(snapshot: Snapshot) -> None:
+def read_from(snapshot: Snapshot, *, only_reads: bool = False) -> None:
     """Have this process, and all that it starts, import and read from a copy."""
     sys.path[:0] = snapshot.project.path
-    read_through(Reader(snapshot.project, snapshot))
+    read_through(Reader(snapshot.project, snapshot, only_reads=only_reads))
 
 
 def is_open(project: Project) -> bool:

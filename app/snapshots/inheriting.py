@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import RequestError
 from ..stored.code_version import digest_of
 from .choice import Code, StoredCode, is_open, listed, moved_here, read_from, submitted_code
+from .imports import read_directly
 from .reader import Reader
 from .source import MODELS, Project, read_source
 from .store import Snapshot, copy_snapshot, copy_tree
@@ -27,6 +28,7 @@ class InheritedCode(Code):
         stored, self.stored = self.stored, None
         if stored is None:
             return
+        read_directly()
         if self.unpacks:
             stored = replace(stored, project=_unpacked(stored, folder / UNPACKED))
         project = replace(stored.project, is_entered=self.enters)
@@ -94,7 +96,7 @@ class CodeToInherit(StoredCode):
             here = snapshot
         else:
             code = InheritedCode(fresh=True, stored=snapshot, unpacks=True, enters=True)
-        read_from(here)  # the request is checked before there is a new folder
+        read_from(here, only_reads=True)  # the request is checked before there is a new folder
         return code
 
 

@@ -31,6 +31,7 @@ class Reader:
     snapshot: Snapshot | None = None
     run: Path | None = None  # the folder that has the notes
     started: int = field(default_factory=time.time_ns)  # the job
+    only_reads: bool = False  # whether the snapshot is in another run's folder
 
     def __post_init__(self) -> None:
         if self.snapshot and not self.snapshot.copy.is_dir():
@@ -91,7 +92,7 @@ class Reader:
             return None
         self._note(place, digest_of(content))
         with contextlib.suppress(OSError):
-            if snapshot:
+            if snapshot and not self.only_reads:
                 snapshot.write(snapshot.added, place, content)
         return None
 
@@ -138,7 +139,7 @@ class Reader:
     def on_write(self, place: str) -> None:
         """Note that the job writes a file, which from now on is its output and not its source."""
         self._note(place, None)
-        if snapshot := self.copy():
+        if (snapshot := self.copy()) and not self.only_reads:
             with contextlib.suppress(OSError):
                 _mark(snapshot, place).parent.mkdir(parents=True, exist_ok=True)
                 _mark(snapshot, place).touch()
