@@ -30,7 +30,7 @@ from .request import CommandLine, check_env_set, check_values, output_folder, wi
 from .resuming import resume_same_run
 from .stored_jobs import StoredJob, composed_from, stored_values
 from .storing import to_store
-from .sweeps import Sweep, check_new_sweep, grid_of, grouped, holds_sweep, tuner_of
+from .sweeps import Sweep, check_new_sweep, check_numbered, grid_of, grouped, holds_sweep, tuner_of
 from .tasks import run_single
 
 _FOR_HYDRA = re.compile(r"\+*hydra[./]")
@@ -162,6 +162,7 @@ def _start_sweep(
             f"hydra/sweeper={tuner} starts runs of its own. List the values instead."
         )
     check_env_set(master)
+    check_numbered(master)
     folder = output_folder(master, "sweep")
     _check_outside(folder, branches.run)
     check_new_sweep(folder)

@@ -44,7 +44,15 @@ from .compose import as_written, resolved
 from .job_settings import CodeChoice
 from .overrides import normalise, parse_overrides
 from .request import CommandLine
-from .sweeps import Composer, JobRefused, Sweep, TrainingTasks, code_of, wants_snapshot
+from .sweeps import (
+    Composer,
+    JobRefused,
+    Sweep,
+    TrainingTasks,
+    check_numbered,
+    code_of,
+    wants_snapshot,
+)
 from .tasks import TrainingTask
 
 log = logging.getLogger(__name__)
@@ -99,8 +107,7 @@ class Search:
 
 def tuner_settings(master: DictConfig) -> Values:
     """Return the keys of `hydra.sweeper`, for a search or a population."""
-    if as_written(master.hydra.sweep)["subdir"] != "${hydra.job.num}":
-        raise RequestError("This sweeper numbers its folders itself. Leave hydra.sweep.subdir out.")
+    check_numbered(master)
     return {key: value for key, value in resolved(master.hydra.sweeper).items() if key[0] != "_"}
 
 

@@ -238,6 +238,12 @@ def check_new_sweep(folder: Path) -> None:
     check_replaceable(folder / "multirun.yaml", ANOTHER_FOLDER)
 
 
+def check_numbered(master: DictConfig) -> None:
+    """Refuse names for the jobs' folders, in a sweep whose jobs Hydra does not name."""
+    if as_written(master.hydra.sweep)["subdir"] != "${hydra.job.num}":
+        raise RequestError("This sweep numbers its folders itself. Leave hydra.sweep.subdir out.")
+
+
 def tuner_of(master: DictConfig) -> str | None:
     """Return "optuna" or "pbt" for such a sweep, and refuse it if its extra is not installed."""
     name = master.hydra.runtime.choices.get("hydra/sweeper")

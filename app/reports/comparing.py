@@ -49,6 +49,7 @@ class ComparedRun:
             "history": {
                 "forked from": parent and f"{parent['path']} at {parent['timesteps']}",
                 "timesteps": record.get("timesteps"),
+                "earlier totals": record.get("earlier_totals") or None,
                 "exact": record.get("exact"),
                 "versions of its code": len(code_history(record)),
             },

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import functools
+import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -159,6 +160,8 @@ def _matches(key: str, value: object, typed: str) -> bool:
     if key == "tags" and isinstance(value, list) and typed in value:
         return True
     options = [typed] if typed.startswith(("[", "{")) else [typed, *typed.split(",")]
+    if isinstance(listed := _parsed(typed), list):
+        options += map(json.dumps, listed)
     return any(_is(value, option.strip()) for option in options)
 
 

@@ -218,4 +218,5 @@ def _descent(forks: Sequence[Mapping[str, Any]]) -> str:
         steps.append(f"{fork['timesteps']}({','.join(was)})".removesuffix("()"))
     if len(steps) == 1:
         return steps[0]
-    return f"{len(steps)}x-{digest_of(ascii(steps).encode())[:_SHOWN_DIGITS]}"
+    earlier = digest_of(ascii(steps[:-1]).encode())[:_SHOWN_DIGITS]
+    return f"{steps[-1]} after {len(steps) - 1} earlier (#{earlier})"

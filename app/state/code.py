@@ -77,6 +77,7 @@ class Names:
     imports: tuple[str, ...]  # of the modules that it imports itself
     attributes: tuple[str, ...]
     chains: tuple[tuple[str, str], ...]  # each global, with an attribute that is read from it
+    stored: tuple[str, ...]  # those of the attributes that it assigns
 
 
 @functools.cache
@@ -93,4 +94,6 @@ def names_in(code: CodeType) -> Names:
         if first.opname == "LOAD_GLOBAL" and second.opname in ("LOAD_ATTR", "LOAD_METHOD")
     ]
     attributes = named("LOAD_ATTR", "STORE_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    return Names(named("_GLOBAL"), named("IMPORT_NAME"), attributes, tuple(chains))
+    return Names(
+        named("_GLOBAL"), named("IMPORT_NAME"), attributes, tuple(chains), named("STORE_ATTR")
+    )

@@ -137,6 +137,10 @@ class Keeper:
         }
         comparable = {key: _comparable(node, now, rebuild) for key, node in before.items()}
         rebuild.fill(comparable, saved.get("spared", ()))
+        for root, attributes in saved.get("carried", {}).items():
+            for name, value in attributes.items():
+                with contextlib.suppress(Exception):  # it may have a part that cannot be made
+                    setattr(view.roots[root], name, rebuild.decode(value))
         if self._neighbours:
             self._neighbours.add(self._name, rebuild.objects)
 

@@ -1,14 +1,15 @@
 """Keep a checkpoint from undoing the new values that objects have been made with, as in a fork."""
 
-import math
+import inspect
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .code import Names, names_in
 from .graph import GLOBAL, NAMED, Node, View
-from .users_code import package_of
+from .users_code import is_library, methods_of, package_of
 
 Saved = dict[str, Any]
 
@@ -20,27 +21,26 @@ class Renewal:
     """What of a `Keeper`'s saved state is left out.
 
     In any object, a number that now starts from another value keeps that value. An object that has
-    been given other arguments gets back only its other numbers, such as counts and levels, since
-    anything else that it has built may have been built from the old arguments.
+    been given other arguments gets back only its other numbers, such as counts and levels, and
+    what others have given it. Whatever it has built itself may come from the old arguments.
     """
 
     given_others: Collection[str] = ()  # the roots that have other arguments
     all_but: Collection[str] | None = None  # or every root, but those of these classes
     replaced: Collection[str] = ()  # the roots that are other objects altogether
     attributes: Collection[str] = ()  # of the model, which new values have set
-    numbers: Collection[tuple[float, float]] = ()  # the old and the new value of each changed one
 
     def applied_to(self, saved: Saved, made: Mapping[str, Node], view: View) -> Saved:
-        """Return what is to be restored, with the keys of the objects to leave alone as `spared`.
+        """Return what is to be restored. `made` has the objects as they have now been made.
 
-        `made` has the objects as they have now been made.
+        The objects in its `spared` are to be left alone, but for the attributes in its `carried`.
         """
         renewed = {*self.given_others, *self.replaced, *self._all_others(view)}
         spared = renewed.union(_parts_of(renewed, made, view))
         if self.all_but is not None:
             spared.update(key for key in (*made, *saved["nodes"]) if key.startswith(_SHARED))
         nodes = {
-            key: self._without_old_values(key, change, made.get(key), view)
+            key: self._without_old_values(key, change, made.get(key))
             for key, change in saved["nodes"].items()
             if key not in spared
         }
@@ -49,11 +49,14 @@ class Renewal:
             for root, values in saved.get("assigned", {}).items()
             if root not in renewed
         }
+        carried = {}
         for root in renewed.difference(self.replaced).intersection(saved["nodes"], made):
-            assigned[root] = _counts_in(saved["nodes"][root], made[root])
+            change = saved["nodes"][root]
+            carried[root] = _carried(change, made[root], type(view.roots[root]))
+            nodes[root] = change | {"attributes": carried[root], "removed": []}
         state_dicts = {root: v for root, v in saved["state_dicts"].items() if root not in renewed}
         kept = {"nodes": nodes, "assigned": assigned, "state_dicts": state_dicts}
-        return saved | kept | {"spared": spared}
+        return saved | kept | {"spared": spared, "carried": carried}
 
     def _all_others(self, view: View) -> Iterator[str]:
         if self.all_but is None:
@@ -63,37 +66,43 @@ class Renewal:
             if kind.__name__ not in self.all_but and package_of(kind.__module__) != "berth":
                 yield name
 
-    def _without_old_values(self, key: str, change: Saved, made: Node | None, view: View) -> Saved:
+    def _without_old_values(self, key: str, change: Saved, made: Node | None) -> Saved:
         if made is None:
             return change
-        first = change.get("first", {})
-        live = getattr(view.roots.get(key), "__dict__", {})
-        kept = {}
-        for name, value in change["attributes"].items():
-            starts_otherwise = name in first and first[name] != made.attributes.get(name)
-            if not (starts_otherwise or (key == "the model" and name in self.attributes)):
-                kept[name] = live[name] if self._has_followed(value, live.get(name)) else value
-        return change | {"attributes": kept}
-
-    def _has_followed(self, saved: Any, live: Any) -> bool:
-        """Say whether a number is a copy or a multiple of a changed one, as callbacks keep."""
-        if not (is_number(saved) and is_number(live)):
-            return False
-        for old, new in self.numbers:
-            is_fraction = isinstance(saved, float | np.floating) and old * new * saved != 0
-            if (saved, live) == (old, new) or (
-                is_fraction and math.isclose(live * old, saved * new)
-            ):
-                return True
-        return False
+        first = change.get("first", {}).items()
+        old = {name for name, value in first if value != made.attributes.get(name)}
+        old.update(self.attributes if key == "the model" else ())
+        return change | {
+            "attributes": {k: v for k, v in change["attributes"].items() if k not in old}
+        }
 
 
-def _counts_in(change: Saved, made: Node) -> Saved:
-    """Leave out flags, since one may say that something has been built, which now it has not."""
-    first = change.get("first", {}).items()
-    alike = (name for name, value in first if value == made.attributes.get(name))
-    values = {name: change["attributes"][name] for name in alike}
-    return {k: v for k, v in values.items() if is_number(v) and not isinstance(v, bool | np.bool_)}
+def _carried(change: Saved, made: Node, kind: type) -> Saved:
+    """Choose the attributes that an object with other arguments gets back."""
+    inherited = (base for base in kind.__mro__ if is_library(base.__module__))
+    methods = own_code_from(kind, {name for base in inherited for name in vars(base)})
+    built = {name for names in methods for name in names.stored}
+    first, carried = change.get("first", {}), {}
+    for name, value in change["attributes"].items():
+        starts_alike = name in first and first[name] == made.attributes.get(name)
+        # A flag may say that something has been built, which now it has not.
+        is_count = starts_alike and is_number(value) and not isinstance(value, bool | np.bool_)
+        is_given = name not in built and (starts_alike or made.attributes.get(name) is None)
+        if is_count or (is_given and not is_library(kind.__module__)):
+            carried[name] = value
+    return carried
+
+
+def own_code_from(kind: type, starts: Collection[str]) -> list[Names]:
+    """List the names in the user's methods that these lead to, but for the constructor."""
+    bases = (base for base in kind.__mro__ if not is_library(base.__module__))
+    methods = [each for base in bases for each in methods_of(base) if each.__name__ != "__init__"]
+    wanted, found = set(starts), []
+    while reached := [each for each in methods if each.__name__ in wanted]:
+        methods = [each for each in methods if each not in reached]
+        found += [names_in(inspect.unwrap(each).__code__) for each in reached]
+        wanted.update(name for names in found for name in names.attributes)
+    return found
 
 
 def is_number(value: object) -> bool:

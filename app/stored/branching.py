@@ -87,6 +87,8 @@ def conditions_of(run: Path, record: State) -> State:
 def _doubts(record: dict[str, Any]) -> Iterator[str]:
     if record.get("exact", True) is not True:
         yield "it was resumed, and perhaps not exactly"
+    if totals := record.get("earlier_totals"):
+        yield f"it began with total_timesteps={totals[0]}, which any schedule depends on"
     if len(code_history(record)) > 1 and not record.get("parent"):
         yield "its code changed while it trained"
 

@@ -72,6 +72,7 @@ class RunRecord:
     status: Literal["queued", "running", "finished", "failed", "stopped"] = "running"
     timesteps: int = 0
     total_timesteps: int = 0
+    earlier_totals: list[int] = field(default_factory=list)  # with which it has trained before
     saved_timesteps: int = 0  # those of model.zip and the last checkpoint
     exact: bool | None = True  # whether every resume was bit-exact; None if that is not known
     error: str | None = None
@@ -125,6 +126,7 @@ def queued(path: Path, total_timesteps: int, code: CodeVersion) -> Iterator[None
     folder = RunFolder(path, RunRecord(total_timesteps=total_timesteps, **known))
     record = read_record(path, strict=True) or asdict(folder.record)
     waiting = record | {"status": "queued", "total_timesteps": total_timesteps}
+    waiting["earlier_totals"] = _other_totals(record, total_timesteps)
     if record["status"] == "finished":
         waiting["finished_with"] = record["total_timesteps"]
     folder.write_json(RECORD, waiting)
@@ -220,6 +222,7 @@ class RunFolder:
             earlier |= {"status": "finished", "total_timesteps": total}
         trained = earlier.get("timesteps") or earlier.get("saved_timesteps")
         kept = {key: earlier[key] for key in _KEPT_ON_RESUME if trained and key in earlier}
+        kept["earlier_totals"] = _other_totals(earlier, total_timesteps)
         kept |= _fields(code()) | read_origin(path).for_record()
         folder = cls(path, RunRecord(total_timesteps=total_timesteps, **kept))
         folder._code = code
@@ -294,7 +297,7 @@ class RunFolder:
             return
         cause = f"Training on to {self.record.total_timesteps:,} steps failed: {cause}"
         scores = ("train_return", "eval_return", "eval_score")
-        result = ("timesteps", "total_timesteps", *scores, "exact")
+        result = ("timesteps", "total_timesteps", "earlier_totals", *scores, "exact")
         kept = {key: self._finished[key] for key in result if key in self._finished}
         kept |= _fields(code_history(self._finished))
         self._end(status="finished", error=cause, **kept)
@@ -302,6 +305,14 @@ class RunFolder:
     def _end(self, **changes: Any) -> None:
         (self.path / _RESERVE).unlink(missing_ok=True)
         self.note_code(ended=now(), **changes)
+
+
+def _other_totals(record: Mapping[str, Any], total_timesteps: int) -> list[int]:
+    """List the other totals that a run's saved steps were trained under."""
+    if not record.get("saved_timesteps"):
+        return []
+    totals = {*record.get("earlier_totals", ()), record["total_timesteps"]}
+    return sorted(totals - {total_timesteps})
 
 
 def _fields(history: Sequence[CodeVersion]) -> dict[str, Any]:

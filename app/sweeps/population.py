@@ -92,10 +92,14 @@ class Population(JobSource):
         config = self._make_config(member.chosen)
         score = described_score(config.eval.metric, scored[best])
         values = _as_schedule(config.written, read_origin(folder).forks)
-        write_winner(self._sweep, values, f"Member {best}, with {score}.")
+        caveat = ""
+        if any(read_record(job.folder).get("earlier_totals") for job in self.jobs):
+            caveat = " The total was raised midway, so one run on its schedule may end otherwise."
+        write_winner(self._sweep, values, f"Member {best}, with {score}.{caveat}")
         return (
             f"The best member is {best}, with {score}. Its values changed "
             f"{len(values['schedule'])} time(s), and ended as {described(member.chosen)}."
+            f"{caveat}"
         )
 
     def _turn(self, member: Member) -> Job:

@@ -223,16 +223,18 @@ class Trials(JobSource):
             self._complete(self._live[-1], queue)
 
     def _is_poor(self, trial: _Trial) -> bool:
-        config, new = trial.config, trial.evaluations.new()
-        for timesteps, score in new:
+        """Judge each new evaluation in turn, so that trials meet at the same timesteps."""
+        config, is_poor, last = trial.config, False, False
+        for timesteps, score in trial.evaluations.new():
             # Rollouts of different lengths pass the same mark at different timesteps.
             last = timesteps >= config.total_timesteps
             mark = config.total_timesteps if last else timesteps - timesteps % config.eval.every
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that a resume has reported it before
                 trial.asked.report(score, mark)
+            is_poor = is_poor or trial.asked.should_prune()
         to_save = any(job.status != "finished" for job in trial.jobs[1:])
-        return bool(new) and (to_save or not last) and trial.asked.should_prune()
+        return is_poor and (to_save or not last)
 
     def _complete(self, trial: _Trial, queue: Queue) -> None:
         self._is_poor(trial)  # its last evaluations are what later trials are held to

@@ -43,11 +43,11 @@ from .context import RunContext
 from .exactness import BuildThreads, EngineState
 from .health import check_buffer_fits, check_built_buffers_fit
 from .logger import tracking
+from .new_values import all_callbacks
 from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, RemoteEvaluator
 from .reset_steps import ReplaceResetSteps
 from .simulation import SharedEvaluator, Simulation, suggesting_sharing
 from .trainer import Trainer
-from .user_state import all_callbacks
 
 log = logging.getLogger(__name__)
 

@@ -75,7 +75,8 @@ class Checkpointer:
         self._evaluation_envs = evaluation_envs
         self._rng = RngState(model)
         self._envs = EnvStates(run.pool)
-        self._users = UsersObjects(model, callbacks, run.pool.neighbours())
+        saved = run.checkpoint["model"] if run.checkpoint else None
+        self._users = UsersObjects(model, callbacks, run.pool.neighbours(), saved)
         self._learned: list[Stateful] = [kind(model) for kind in (Networks, Progress, Wrappers)]
         self._replay = ReplayBuffer(model)
         self._model_parts: list[Stateful] = [self._users, *self._learned, Logs(model), self._rng]
@@ -208,7 +209,7 @@ class Checkpointer:
         """
         if state is None:
             yield
-            self._users.keeper.started()
+            self._users.started(None)
             return
         self._users.claim()
         self._restore_envs(state, replays=not late)  # first, since envs may draw random numbers
@@ -216,7 +217,7 @@ class Checkpointer:
         for part in self._others:
             part.load_state_dict(state)
         yield
-        self._users.keeper.started()
+        self._users.started(state["model"])
         self._evaluation_envs.load_state_dict(state)
         if late or self._config.callbacks:
             self._users.claim()

@@ -6,6 +6,7 @@ import logging
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ..errors import BerthError
 from ..stored.folder import RunFolder
@@ -27,11 +28,16 @@ def warn_of_differences(folder: RunFolder) -> None:
     original, now = folder.record.rerun_of, folder.record.conditions or {}
     if not original or original["changes"]:
         return
+    doubts = _doubts(original, now)
+    if doubts:
+        log.warning("This rerun may differ from %s: %s.", original["path"], "; ".join(doubts))
+
+
+def _doubts(original: Mapping[str, Any], now: Mapping[str, object]) -> list[str]:
     doubts = [*original["doubts"], *differing_conditions(original["conditions"] or {}, now)]
     if now["the learner's device"] != "the CPU":
         doubts.append("a GPU's arithmetic need not repeat")
-    if doubts:
-        log.warning("This rerun may differ from %s: %s.", original["path"], "; ".join(doubts))
+    return doubts
 
 
 def compare_with_original(folder: RunFolder) -> None:
@@ -46,11 +52,10 @@ def compare_with_original(folder: RunFolder) -> None:
         if _weights(path) == _weights(folder.path):
             log.info("Its weights are those of %s, bit for bit.", path)
             return
-        log.warning(
-            "Its weights differ from those of %s. `berth diff` compares the two runs. If it shows "
-            "no cause, look for an unseeded generator, or a data file that has changed.",
-            path,
+        causes = "; ".join(_doubts(original, folder.record.conditions or {})) or (
+            "`berth diff` may show why, or else look for an unseeded generator or a changed file"
         )
+        log.warning("Its weights differ from those of %s: %s.", path, causes)
 
 
 def _weights(run: Path) -> dict[str, bytes]:

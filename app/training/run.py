@@ -45,6 +45,10 @@ def run_training(
     """
     log.info("Run folder: %s\n", path)
     start = find_start(config, path)
+    if late := [stage for stage in config.schedule if stage.timesteps >= config.total_timesteps]:
+        log.warning(
+            "The run ends before its schedule's entry at %s steps.", f"{late[0].timesteps:,}"
+        )
     Checkpoints(path).write_config(config.written)
     set_planned_variables(plan.learner.variables)
     code = CodeInUse(path, variables_in(config.written | {"tracker": None}))

@@ -3,7 +3,7 @@
 model_state.py saves what SB3 is known to carry. This saves whatever else training has changed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -16,16 +16,23 @@ from ..config.fields import call
 from ..envs.state import not_state
 from ..models.model_file import class_name
 from ..sb3.algorithm import engine_of
-from ..sb3.reach import children
 from ..sb3.support import distributions_in
 from ..state.code import names_in
 from ..state.graph import View
 from ..state.keeper import Keeper, Neighbours
-from ..state.renewal import Renewal
+from ..state.renewal import Renewal, is_number
 from ..state.users_code import is_library, methods_of
 from ..state.wrappers import layers_of
 from ..stored.checkpoints import State
 from .model_state import MODEL_ATTRIBUTES, arrays_of, contrib_tensors, holders, sb3_buffer
+from .new_values import (
+    CallbackNames,
+    Changes,
+    all_callbacks,
+    changed_attributes,
+    warn_of_stale_values,
+    worked_out_at_start,
+)
 
 # What a resume makes anew, in a callback, a wrapper and the model.
 _OF_CALLBACKS = ("model", "locals", "globals", "parent", "evaluation_env")
@@ -57,11 +64,20 @@ class UsersObjects:
     """Saves all that the callbacks and the model can reach, where training has changed it."""
 
     def __init__(
-        self, model: BaseAlgorithm, callbacks: Sequence[BaseCallback], neighbours: Neighbours | None
+        self,
+        model: BaseAlgorithm,
+        callbacks: Sequence[BaseCallback],
+        neighbours: Neighbours | None,
+        saved: State | None = None,
     ) -> None:
+        """`saved` is the model's part of the checkpoint that the run goes on from."""
         self._model: Any = model
         self._callbacks, self._neighbours = callbacks, neighbours
+        self._names = CallbackNames(callbacks, saved or {})
         self.keeper = Keeper("the learner", self._view, neighbours)
+        # The callbacks' attributes that training has not changed, with their first checksums.
+        self._at_start: dict[str, int | None] = {}
+        self._worked_out: list[tuple[BaseCallback, str]] = []
 
     def claim(self) -> None:
         """Before the envs in this process are saved or restored, tell them what is not theirs."""
@@ -71,51 +87,65 @@ class UsersObjects:
             self._neighbours.add("the start", {**view.roots, **view.anchors})
             self._neighbours.add("the start", self.keeper.originals())
 
+    def started(self, state: State | None) -> None:
+        """Note that the callbacks have started, on a run that has been restored from `state`."""
+        self.keeper.started()
+        if state is None and self._callbacks:
+            classes = tuple(f"{type(each).__name__}." for each in self._named_callbacks().values())
+            checksums = self.keeper.save()["checksums"].items()
+            self._at_start = {label: sum_ for label, sum_ in checksums if label.startswith(classes)}
+        elif state is not None:
+            self._at_start = dict.fromkeys(state.get("unchanged", ()))
+        if state is not None and "changed" in state:
+            self._note_worked_out(state)
+
     def state_dict(self) -> State:
         eval_envs = {name: _rng_of(each.eval_env) for name, each in self._evaluators().items()}
-        return {"users": self.keeper.save(), "eval_envs": eval_envs}
+        users = self.keeper.save()
+        now = users["checksums"]
+        for label, first in list(self._at_start.items()):
+            if first is None:  # a resume's first look
+                self._at_start[label] = now.get(label)
+            elif first != now.get(label):
+                del self._at_start[label]
+        callbacks = {"callback_names": self._names.names, "unchanged": list(self._at_start)}
+        return {"users": users, "eval_envs": eval_envs, **callbacks}
 
     def load_state_dict(self, state: State) -> None:
         users = state["users"]
-        self.keeper.restore(
-            users | {"renewal": self._renewal(state)} if "changed" in state else users
-        )
+        if "changed" in state:
+            users = users | {"renewal": self._renewal(state["changed"])}
+        new = [(each, name, vars(each).pop(name)) for each, name in self._worked_out]
+        self.keeper.restore(users)
+        for callback, name, value in new:
+            setattr(callback, name, value)
         for name, callback in self._evaluators().items():
             if saved := state["eval_envs"].get(name):
                 _set_rng_of(callback.eval_env, saved)
 
-    def _renewal(self, state: State) -> Renewal:
+    def _note_worked_out(self, state: State) -> None:
+        changes, nodes = state["changed"], state["users"]["nodes"]
+        trained = nodes.get("the model", {}).get("attributes", {})
+        kept = (value for name, value in trained.items() if name not in changed_attributes(changes))
+        progress = list(filter(is_number, (*kept, *state["counters"].values())))
+        for callback in self._named_callbacks().values():
+            names = worked_out_at_start(callback, changes, self._at_start, progress)
+            self._worked_out += [(callback, name) for name in names]
+        renewed = {*self._names.given_others, *self._names.added}
+        roots = {name: root for name, root in self._view().roots.items() if name not in renewed}
+        warn_of_stale_values(roots, state["users"], changes)
+
+    def _renewal(self, changes: Changes) -> Renewal:
         """Say what must not be restored, since the config has changed."""
-        changes, view = state["changed"], self._view()
-        attributes = {key.rpartition(".")[2] for key in changes if key.startswith("algo.")}
-        attributes |= {"lr_schedule"} if "learning_rate" in attributes else set()
-        given_others, replaced = self._changed_callbacks(*changes.get("callbacks", ([], [])))
         old, new = changes.get("vecenv.wrappers", ([], []))
         edited = {class_name(call(b)[0]) for a, b in zip(old, new, strict=True) if a != b}
-        given_others += [name for name, root in view.roots.items() if type(root).__name__ in edited]
-        pairs = (tuple(map(_as_number, pair)) for k, pair in changes.items() if k != "seed")
-        numbers = [(old, new) for old, new in pairs if old is not None and new is not None]
-        return Renewal(given_others, None, replaced, attributes, numbers)
-
-    def _changed_callbacks(self, old: list[Any], new: list[Any]) -> tuple[list[str], list[str]]:
-        """Name the callbacks that have other arguments, and those that are in another's place."""
-        names = {id(each): name for name, each in self._named_callbacks().items()}
-        given_others: list[str] = []
-        replaced: list[str] = []
-        own = self._callbacks[len(self._callbacks) - len(new) :]  # any of Berth's come first
-        for place, (callback, entry) in enumerate(zip(own, map(call, new), strict=True)):
-            within = [names[id(each)] for each in all_callbacks([callback])]
-            before = call(old[place]) if place < len(old) else None
-            if replaced or before is None or before[0] != entry[0]:
-                replaced += within
-            elif before != entry:
-                given_others += within
-        return given_others, replaced
+        roots = self._view().roots.items()
+        wrappers = [name for name, root in roots if type(root).__name__ in edited]
+        given_others = [*self._names.given_others, *wrappers]
+        return Renewal(given_others, None, self._names.added, changed_attributes(changes))
 
     def _named_callbacks(self) -> dict[str, BaseCallback]:
-        return {
-            f"callback {number}": each for number, each in enumerate(all_callbacks(self._callbacks))
-        }
+        return self._names.by_name()
 
     def _evaluators(self) -> dict[str, EvalCallback]:
         named = self._named_callbacks().items()
@@ -158,14 +188,6 @@ class UsersObjects:
         return View(roots, anchors, skipped, weights)
 
 
-def _as_number(value: object) -> float | None:
-    """Read a value of the config, where a schedule such as lin_3e-4 stands for its first value."""
-    try:
-        return float(str(value).rpartition("_")[2])
-    except ValueError:
-        return None
-
-
 def _not_state_of(buffer: object, name: str) -> set[str]:
     if is_library(type(buffer).__module__):
         stock = _names_of_libraries(type(buffer)).union(_OF_BUFFERS, _ROLLOUT_COLUMNS, _ON_DEVICE)
@@ -187,13 +209,6 @@ def _is_latest(value: object) -> bool:
     """Say whether an attribute holds torch's distributions, which each call makes anew."""
     parts = value if isinstance(value, list | tuple) else [value]
     return any(isinstance(part, Distribution) for part in parts)
-
-
-def all_callbacks(callbacks: Sequence[BaseCallback]) -> Iterator[BaseCallback]:
-    """Yield each callback, and then those that it holds."""
-    for callback in callbacks:
-        yield callback
-        yield from all_callbacks(children(callback))
 
 
 def _rng_of(envs: Any) -> State | None:

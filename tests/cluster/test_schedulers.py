@@ -153,3 +153,11 @@ def test_a_search_shares_gpus_on_an_existing_ray_cluster_and_asks_for_more(berth
             assert "4 complete" in finish(sweep).stdout
         finally:
             head.terminate()
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "ray"])
+def test_a_population_takes_its_turns(berth, scheduler, request):
+    space = ("env=my_branches:Dial", "vecenv=dummy", "env.kwargs.pay=interval(1,2)")
+    rules = ("hydra/sweeper=pbt", "hydra.sweeper.population=3", "hydra.sweeper.every=32")
+    said = berth(*SWEEP, *request.getfixturevalue(scheduler), *space, *rules).stdout
+    assert states(berth) == ["finished"] * 3 and " copies member " in said

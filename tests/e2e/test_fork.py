@@ -48,26 +48,31 @@ def test_a_fork_goes_on_exactly_and_a_schedule_replays_it(berth):
 
 
 def test_no_restored_state_undoes_a_new_value(berth):
-    sac = ("algo=sac", "algo.ent_coef=0.1", "algo.learning_starts=8", "algo.batch_size=8")
+    sac = ("algo=sac", "algo.ent_coef=0.1", "algo.learning_starts=8", "algo.batch_size=2")
     usual = ("policy.net_arch=[8]", "total_timesteps=24", "eval.episodes=1", "hydra.run.dir=run")
-    noting = "callbacks=[my_branches.Notes,my_branches.Floor]"
+    noting = "callbacks=[{my_branches.Killed: {at: -1}},my_branches.Notes,my_branches.Derived]"
     berth(*DIAL, *sac, *usual, "env.kwargs.level=${seed}", noting)
     before, end = contents(berth.out), notes(berth.out)[-1]
     new = ("algo.ent_coef=0.5", "algo.learning_rate=0.002", "policy.optimizer_kwargs.eps=0.01")
     envs = ("env.kwargs.pay=3", "env.kwargs.wind=100", "seed=7")
-    noting = "callbacks=[{my_branches.Notes: {label: b, stride: 10}},my_branches.Floor]"
-    berth("fork", "run", *new, *envs, noting, "total_timesteps=48", "hydra.run.dir=new")
+    new += ("algo.gamma=0.75", "algo.batch_size=1", "algo.tau=0.5")
+    noting = "callbacks=[{my_branches.Notes: {label: b, stride: 10}},my_branches.Derived]"
+    said = berth("fork", "run", *new, *envs, noting, "total_timesteps=48", "hydra.run.dir=new")
     fork = berth.cwd / "new"
     first = notes(fork)[0]
     assert (first["timesteps"], first["rows"], first["updates"]) == (24, 24, end["updates"] + 1)
     assert (first["lr"], first["eps"], first["entropy"]) == (0.002, 0.01, 0.5)
     assert (first["label"], first["count"]) == ("b", end["count"] + 10)
     assert (last(fork, "eval/mean_reward"), last(fork, "eval/info/level")) == (12, 7)
-    assert (last(fork, "floor"), last(fork, "steps")) == (0.1 * 0.002, 48)
+    assert "Derived.inverse was set in training" in said.stderr
     # The mean is over the parent's six episodes too.
     wind, resets = (last(fork, f"rollout/info/{name}") for name in ("wind", "resets"))
     assert wind > 50 and resets > 6 and last(fork, "rollout/ep_rew_mean") == 8
     assert contents(berth.out) == before and (fork / "logs/last.txt").exists()
+    assert "exactly" in berth("resume", "new", "total_timesteps=64").stdout
+    derived = {name: last(fork, name) for name in ("horizon", "began", "steps", "stage", "friends")}
+    assert derived == {"horizon": 4, "began": 0, "steps": 64, "stage": 3, "friends": 2}
+    assert "began with total_timesteps=48" in berth("rerun", "new").stderr
 
 
 def test_reports_count_forks_of_one_run_once(berth):

@@ -36,6 +36,7 @@ def test_filters_and_orders(lab):
     assert found(lab, tags=["a", "b"]) == "10" and found(lab, statuses=["failed"]) == "2"
     assert found(lab, sort="return") == "1203" and found(lab, sort="algo.gamma") == "1023"
     assert [run.name for run in library.runs(lab, tag="b", seed=1)] == ["low"]
+    assert len(library.runs(lab, seed=[1, 5])) == 1
     with pytest.raises(RequestError, match=r"Did you mean algo\.gamma\?"):
         found(lab, "gamma=0.5")
 
@@ -78,3 +79,10 @@ def test_a_watched_page_follows_the_latest_sweep_and_status_forgets_it(berth):
     berth("resume", "latest", "name=paid", "tags=done")
     listed = json.loads(berth("ls", "--tag", "done", "--json").stdout)
     assert [run["name"] for run in listed] == ["paid", "paid"]
+
+
+def test_help_names_the_program_as_it_was_typed(berth):
+    assert "python -m app ls" in berth("--help").stdout
+    code = "import sys; from berth.cli import main; sys.argv[0] = '/bin/berth'; main()"
+    said = berth.python(code, "--help")
+    assert "berth ls" in said and "python -m" not in said

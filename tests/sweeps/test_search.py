@@ -142,17 +142,18 @@ def test_hyperband_minimises_a_cost(berth):
     assert best.value == pytest.approx(best.params["++env.kwargs.pay"])
 
 
-def test_hyperband_prunes_at_its_rungs(tmp_path):
+def test_hyperband_compares_trials_at_its_rungs_however_late_it_looks(tmp_path):
     study, settings = open_study(tmp_path), SearchSettings(40, 1, "hyperband", 99, 0, None)
     config = SimpleNamespace(total_timesteps=2700, eval=SimpleNamespace(every=100))
     configure(study, settings, [config])
-    ends = set()
+    source = Trials(study, settings, Space([], {}), 0, tmp_path, None, [])
+    verdicts = []
     for number in range(40):
-        trial = study.ask()
-        for step in range(100, 2701, 100):
-            trial.report(-number, step)
-            if trial.should_prune():
-                break
-        ends.add(step)
-        study.tell(trial, -number)
-    assert ends == {100, 300, 900, 2700}
+        scores = [(step, step - number) for step in range(100, 1000 + 100 * (number % 7), 100)]
+        evaluations = SimpleNamespace(new=scores.copy)
+        trial = SimpleNamespace(asked=study.ask(), jobs=[], config=config, evaluations=evaluations)
+        verdicts.append(source._is_poor(trial))
+        study.tell(trial.asked, -number)
+    rungs = [trial.system_attrs.get("completed_rung_0") for trial in study.trials]
+    assert {value + n for n, value in enumerate(rungs) if value is not None} == {100, 300, 900}
+    assert not verdicts[0] and sum(verdicts) > 20

@@ -15,9 +15,10 @@ from tests.tracking.wandb_log import of_kind
 def test_wandb_gets_the_config_the_plan_and_every_row(berth):
     berth.on_node()
     named = ("tracker.project=p", "tracker.entity=e", "tracker.group=g", "tracker.tags=[a,b]")
-    berth.train("tracker=wandb", *named, "device=2", "device.learner=cpu")
+    berth.train("tracker=wandb", *named, "device=2", "device.learner=cpu", "name=n", "tags=c")
     [run] = of_kind(berth.out, "run")
-    assert (run.project, run.entity, run.run_group, list(run.tags)) == ("p", "e", "g", ["a", "b"])
+    assert (run.project, run.entity, run.run_group, run.display_name) == ("p", "e", "g", "n")
+    assert list(run.tags) == ["a", "b", "c"]
     config = {item.key: json.loads(item.value_json) for item in run.config.update}
     assert config["algo"]["n_steps"] == 16
     assert config["plan"]["processes"][1]["observed"]["mask"] == card(2)
@@ -32,9 +33,7 @@ def test_wandb_gets_the_config_the_plan_and_every_row(berth):
 
 @pytest.mark.parametrize(("gpus", "expected"), [(cards()[2:3], [2]), ([], [-1])])
 def test_wandb_watches_only_this_runs_gpu(tmp_path, gpus, expected):
-    tracker = WeightsAndBiases(
-        config("tracker=wandb").tracker, {}, gpus, RunFolder(tmp_path, RunRecord())
-    )
+    tracker = WeightsAndBiases(config("tracker=wandb"), {}, gpus, RunFolder(tmp_path, RunRecord()))
     watched = wandb.run.settings.x_stats_gpu_device_ids
     tracker.close("finished")
     assert list(watched) == expected

@@ -43,7 +43,7 @@ def folder(tmp_path):
 
 
 def started(folder, *steps, overrides=()):
-    tracker = WeightsAndBiases(config("tracker=wandb", *overrides).tracker, {}, [], folder)
+    tracker = WeightsAndBiases(config("tracker=wandb", *overrides), {}, [], folder)
     for step in steps:
         tracker.log({"timesteps": step})
     return tracker

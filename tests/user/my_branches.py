@@ -20,7 +20,7 @@ class Dial(gym.Env):
         self.pay, self.wind, self.level, self.breaks_above = pay, wind, level, breaks_above
         self.table, self.is_built = None, False
         self.resets = 0
-        self.rival = 0.0
+        self.rival, self.friends = 0.0, None
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -102,15 +102,24 @@ class Killed(BaseCallback):
         return True
 
 
-class Floor(BaseCallback):
-    """It works a value out of the model's own at the start."""
+class Derived(BaseCallback):
+    """It works values out of the model's own at the start, and has a stage that is like one."""
 
     def _on_training_start(self):
-        self.floor = 0.1 * self.model.learning_rate
-        self.steps = 0
+        self.horizons = [1 / (1 - self.model.gamma)]
+        self.began, self.steps = self.model.num_timesteps, 0
+        self.stage, self.is_done = 1, False
 
     def _on_step(self):
         self.steps += 1
-        self.logger.record("floor", self.floor)
-        self.logger.record("steps", self.steps)
+        if self.steps == 2:
+            self.stage, self.is_done = 2, True
+            self.model.get_env().set_attr("friends", np.ones(2))
+        if not hasattr(self, "inverse"):
+            self.inverse = 1 / self.model.tau
+        shown = {"horizon": self.horizons[0], "began": self.began, "steps": self.steps}
+        shown |= {"stage": self.stage + self.is_done}
+        shown["friends"] = np.sum(self.training_env.get_attr("friends")[0] if self.steps > 1 else 0)
+        for name, value in shown.items():
+            self.logger.record(name, float(value))
         return True
