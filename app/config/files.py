@@ -118,6 +118,8 @@ def _check_counts(text: str, path: Path) -> None:
     for key, node in pending:
         if isinstance(node, yaml.MappingNode):
             pending += [(f"{key}.{name.value}", value) for name, value in node.value]
+        elif isinstance(node, yaml.SequenceNode) and key == ".schedule":
+            pending += [(key, entry) for entry in node.value]
         elif isinstance(node, yaml.ScalarNode) and is_count(key):
             expected = ambiguous_count(node.value)
             if not node.style and re.fullmatch(r"0[0-7]+", node.value) and int(node.value) > 7:

@@ -399,8 +399,8 @@ def is_count(key: str) -> bool:
 
 @functools.cache
 def _counts() -> set[str]:
-    rl_zoos = {"n_timesteps", "train_freq"}
-    return rl_zoos.union(whole_keys(Config), *map(whole_keys, ALGOS.values()))
+    others = {"n_timesteps", "train_freq", "timesteps"}  # RL Zoo's, and a schedule's
+    return others.union(whole_keys(Config), *map(whole_keys, ALGOS.values()))
 
 
 def laid_over(below: Values, above: Values) -> Values:

@@ -40,6 +40,9 @@ def normalise(override: str) -> str:
         return override
     if (expected := ambiguous_count(value)) and is_count(key):
         raise RequestError(f"{key}={value}: expected {expected}.")
+    for count in re.findall(r"timesteps\s*:\s*([\d.]+)", value) if key == "schedule" else ():
+        if expected := ambiguous_count(count):
+            raise RequestError(f"schedule: timesteps={count}: expected {expected}.")
     if key in ("preset", "experiment", "+experiment"):
         paths = [quoted(o) if is_path(o) and "\\" not in o else o for o in value.split(",")]
         key, value = key.removeprefix("+"), ",".join(paths)

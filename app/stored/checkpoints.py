@@ -93,17 +93,13 @@ class Checkpoints:
         files = self.files()
         for position, path in enumerate(files):
             try:
-                state = _read(path)
-                version = state["format"]
-            except BerthError:
-                raise
-            except Exception as error:
-                log.warning("%s is damaged (%s), so it is passed over.", path, describe(error))
+                state = read_checkpoint(path)
+            except _Damaged as error:
+                log.warning("%s is damaged (%s), so it is passed over.", path, error.cause)
                 continue
-            _check_format(version, path)
             for damaged in files[:position]:  # or they would count among those to keep
                 damaged.replace(damaged.with_suffix(".damaged"))
-            return upgrade(state)
+            return state
         if files:
             raise RequestError(
                 f"Every checkpoint in {self._folder} is damaged. Restore one from a copy, or "
@@ -141,6 +137,12 @@ def unreadable(path: Path, error: BaseException) -> BerthError:
     )
 
 
+class _Damaged(RequestError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is damaged ({cause}). Restore it, or fork from another.")
+        self.cause = cause
+
+
 def read_checkpoint(path: Path) -> State:
     """Load one checkpoint, and change nothing in its folder."""
     try:
@@ -149,9 +151,7 @@ def read_checkpoint(path: Path) -> State:
     except BerthError:
         raise
     except Exception as error:
-        raise RequestError(
-            f"{path} is damaged ({describe(error)}). Restore it, or fork from another checkpoint."
-        ) from None
+        raise _Damaged(path, describe(error)) from None
     _check_format(version, path)
     return upgrade(state)
 

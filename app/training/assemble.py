@@ -40,11 +40,12 @@ from ..tracking.tracker import Listener
 from ..tracking.wandb import needing_wandb
 from .checkpointer import Checkpointer, Stateful
 from .context import RunContext
+from .evaluators import Evaluator, LocalEvaluator, RemoteEvaluator
 from .exactness import BuildThreads, EngineState
 from .health import check_buffer_fits, check_built_buffers_fit
 from .logger import tracking
 from .new_values import all_callbacks
-from .periodic_evaluation import Evaluator, LocalEvaluator, PeriodicEvaluation, RemoteEvaluator
+from .periodic_evaluation import PeriodicEvaluation
 from .reset_steps import ReplaceResetSteps
 from .simulation import SharedEvaluator, Simulation, suggesting_sharing
 from .trainer import Trainer

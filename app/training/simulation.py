@@ -21,9 +21,9 @@ from ..evaluation.episodes import Episode
 from ..sb3.algorithm import engine_of
 from ..sb3.device_path import move_to_device
 from ..sb3.off_policy import READ_EVERY
+from .evaluators import LocalEvaluator
 from .exactness import start_fresh_episodes
 from .learn_steps import has_stock_learn
-from .periodic_evaluation import LocalEvaluator
 
 log = logging.getLogger(__name__)
 

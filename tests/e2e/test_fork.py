@@ -7,6 +7,7 @@ import pytest
 from berth.config.changes import check_can_go_on
 from berth.config.resume_overrides import overridden
 from berth.errors import RequestError
+from berth.hydra_adapter.request import CommandLine, check_request
 from berth.reports.report import make_report
 from berth.reports.scoring import Scoring
 from berth.stored.folder import read_record
@@ -145,3 +146,20 @@ def test_what_a_checkpoint_depends_on_cannot_change(algo, key, value, is_allowed
         assert not is_allowed and key in str(error)
     else:
         assert is_allowed
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        ("{timesteps: 100.000, algo.gamma: 0.5}", "no point or comma"),
+        ("{timesteps: 9, algo.gama: 0.5}", "Did you mean algo.gamma"),
+        ("{timesteps: 9, policy.net_arch: [8]}", "policy.net_arch cannot change"),
+        ("{timesteps: 9, total_timesteps: 5}", "and not total_timesteps"),
+        ("{timesteps: 9, seed: 1},{timesteps: 3, seed: 2}", "in the order"),
+    ],
+)
+def test_a_schedule_that_cannot_be_followed_is_refused(entries, cause, tmp_path):
+    (tmp_path / "e.yaml").write_text(f"schedule: [{entries}]")
+    for override in (f"schedule=[{entries}]", f"experiment={tmp_path}/e.yaml"):
+        with pytest.raises(RequestError, match=cause):
+            check_request(CommandLine([override]).compose())
