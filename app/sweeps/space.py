@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
@@ -32,7 +32,7 @@ class Space:
 
     fixed: list[str]
     searched: dict[str, BaseDistribution]  # a choice is the text that would be typed for it
-    written: Sequence[str] = ()  # the overrides that those were read from
+    written: Sequence[str] = field(default=(), compare=False)  # those keys' own overrides
 
     def overrides(self, chosen: Mapping[str, object]) -> list[str]:
         """Return a trial's overrides, given its value for each searched key."""

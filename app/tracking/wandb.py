@@ -286,7 +286,7 @@ def _stored_identity(run: RunFolder) -> Identity | None:
     return None
 
 
-def check_settings(config: TrackerConfig, tags: tuple[str, ...]) -> None:
+def check_settings(config: TrackerConfig, tags: tuple[str, ...] = ()) -> None:
     """Refuse now what W&B would refuse once the run has started."""
     import wandb  # takes most of a second
 

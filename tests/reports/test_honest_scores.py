@@ -250,7 +250,7 @@ def test_status_shows_a_nan_or_cut_return_for_what_it_is(runs, tmp_path, capsys,
     runs(POLE, [math.nan], rows=[evaluation(100, 77), evaluation(200, None)], train_return=77)
     runs(POLE, [5], rows=[evaluation(100, 5, capped=2)])
     caplog.set_level("INFO", "berth")
-    status.main([str(tmp_path)])
+    status.main([str(tmp_path), "--all"])
     lines = caplog.messages[-1].splitlines()
     assert lines[1].endswith(" nan") and lines[2].endswith(" 5 (cut episodes)")
     capsys.readouterr()
