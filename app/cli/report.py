@@ -17,11 +17,11 @@ from ..reports.report import Report, make_report
 from ..reports.scoring import SECONDS, STEPS, Scoring
 from ..reports.tables import as_csv, curves_as_csv, for_terminal
 from ..stored.atomic import atomic_files
-from ..stored.folder import RECORD, read_record
-from ..stored.journal import JOURNAL, find_job
+from ..stored.folder import read_record
+from ..stored.journal import find_job
 from ..stored.latest import resolve_folder
 from ..stored.replacing import check_replaceable
-from ..stored.run_status import find_runs_and_sweeps, is_under_way
+from ..stored.run_status import find_runs_and_sweeps, is_recorded, is_under_way
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +88,7 @@ def _watch(args: argparse.Namespace) -> None:
 
 def _has_ended(folder: Path) -> bool:
     """Any other folder than a run's or a sweep's may always get more runs."""
-    is_recorded = any((folder / name).exists() for name in (RECORD, JOURNAL))
-    return is_recorded and not is_under_way(folder.absolute())
+    return is_recorded(folder) and not is_under_way(folder.absolute())
 
 
 def _parser() -> argparse.ArgumentParser:

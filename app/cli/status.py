@@ -24,10 +24,10 @@ from ..devices.leases import lease_key
 from ..devices.waiters import read_waiters
 from ..errors import RequestError, Stopped, last_line
 from ..stored.folder import RECORD, progress_cells
-from ..stored.journal import JOURNAL, job_names
+from ..stored.journal import job_names
 from ..stored.latest import resolve_folder
 from ..stored.metrics import CUT_NOTE
-from ..stored.run_status import find_runs_and_sweeps
+from ..stored.run_status import find_runs_and_sweeps, is_recorded
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> None:
     if args.folder and not args.folder.is_dir():
         raise RequestError(f"There is no folder {args.folder}. Check the path.")
     top = args.folder or Path("outputs")
-    shows_all = args.all or any((top / name).exists() for name in (RECORD, JOURNAL))
+    shows_all = args.all or is_recorded(top)
     if args.watch:
         with contextlib.suppress(Stopped, BrokenPipeError):
             _watch(top, args.json, shows_all)

@@ -48,7 +48,8 @@ def check_can_go_on(before: Values, after: Values) -> None:
     old, new = checked_config(before), checked_config(after)
     check_same_envs(old, new)
     keys = defining_differences(before, after)
-    for key in [*_changed_kinds(old, new), *(key for key in keys if is_fixed(key, new))]:
+    if fixed := [*_changed_kinds(old, new), *(key for key in keys if _is_fixed(key, new))]:
+        key = fixed[0]
         raise RequestError(
             f"{key} cannot change like this once a run has started: its checkpoints hold networks, "
             "buffers and statistics that depend on it. Start a new run, with init_from if the "
@@ -56,7 +57,7 @@ def check_can_go_on(before: Values, after: Values) -> None:
         ).about(key)
 
 
-def is_fixed(key: str, config: Config) -> bool:
+def _is_fixed(key: str, config: Config) -> bool:
     """Say whether a key must keep its value for the whole of a run and its forks."""
     if is_under(key, ["policy.optimizer_kwargs"]):
         return False
@@ -94,8 +95,8 @@ def check_schedule(config: Config) -> None:
     for stage in config.schedule:
         after = values_at(config.written, stage.timesteps)
         try:
-            for key in (key for key in stage.changes if not is_under(key, _SCHEDULED)):
-                raise RequestError(f"it can set {', '.join(_SCHEDULED)}, and not {key}.")
+            if others := [key for key in stage.changes if not is_under(key, _SCHEDULED)]:
+                raise RequestError(f"it can set {', '.join(_SCHEDULED)}, and not {others[0]}.")
             check_can_go_on(before, after)
         except RequestError as error:
             message = f"schedule, at {stage.timesteps:,} steps: {error}"

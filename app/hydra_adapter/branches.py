@@ -61,7 +61,7 @@ class Branches:
                     "its own. Change single keys, or start a new run."
                 )
         values = with_followers(values, self._references, changes)
-        if typed := {key: text for key, text in changes.items() if "${" in str(text)}:
+        if typed := _interpolations(changes):
             composed = composed_from(master, values, self.run, self.run)
             for key, text in typed.items():
                 OmegaConf.update(composed, key, text, merge=False)
@@ -70,8 +70,7 @@ class Branches:
         return values
 
     def _kept_references(self, changes: Values) -> Values:
-        typed = {key: text for key, text in changes.items() if "${" in str(text)}
-        return untouched(self._references, changes) | typed
+        return untouched(self._references, changes) | _interpolations(changes)
 
 
 class Reruns(Branches):
@@ -181,6 +180,10 @@ def _start_sweep(
         sweep.run(JobSource(jobs))
 
 
+def _interpolations(changes: Values) -> Values:
+    return {key: text for key, text in changes.items() if "${" in str(text)}
+
+
 def _in_sweep(values: Values, sweep: Path) -> Config:
     config = check_values(values)
     return grouped(config, sweep) if "wandb" in config.tracker.name else config
@@ -208,7 +211,7 @@ def _as_anyones(values: Values, run: Path) -> Values:
     changes: Values = {"resume": False, "snapshot": True, "device.share": False}
     for key in ("spec", "learner", "envs", "eval"):
         device = str(values["device"][key]).lower()
-        if device != "none" and device not in ("auto", "cpu"):
+        if device not in ("none", "auto", "cpu"):
             changes[f"device.{key}"] = "cuda"
     if run.stat().st_uid != os.getuid():
         changes["tracker"] = {"name": "local"}

@@ -33,6 +33,7 @@ from .tasks import run_single
 log = logging.getLogger(__name__)
 
 _FOR_LAUNCHER = re.compile(r"\+*hydra[./]launcher[.=]")
+_LABELS = ("name", "tags")
 _FINDING_IT = re.compile(r"\+*hydra\.(sweep\.dir|run\.dir|mode)=")
 
 
@@ -110,7 +111,7 @@ def _resume_run(
 def _keep_labels(folder: Path, values: Values) -> None:
     """A run that has nothing left to train can still be given a name and tags."""
     stored = Checkpoints(folder).read_config() or values
-    labels = {key: values[key] for key in ("name", "tags") if key in differences(stored, values)}
+    labels = {key: values[key] for key in differences(stored, values) if key in _LABELS}
     if labels:
         Checkpoints(folder).write_config(stored | labels)
         log.info("%s has its new %s.", folder, " and ".join(labels))
@@ -175,9 +176,11 @@ def _resume_grid(folder: Path, overrides: list[str], choice: CodeChoice) -> None
     stored = [_stored_job(folder, entry, changes) for entry in entries]
     stored += added_jobs(folder, stored, seeds[-1]) if stored and seeds else []
     left = [job for job in stored if _is_unfinished(job.folder, job.values)]
-    for job in stored if changes.keys() & {"name", "tags"} else ():
-        if job not in left:
-            _keep_labels(job.folder, job.values)
+    if not changes.keys().isdisjoint(_LABELS):
+        numbers_left = {job.number for job in left}
+        for job in stored:
+            if job.number not in numbers_left:
+                _keep_labels(job.folder, job.values)
     if not left:
         log.info("Every job of %s has finished.", folder)
         return

@@ -1,6 +1,7 @@
 """What differs between two runs: their configs, code, versions and hardware."""
 
 import difflib
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -58,12 +59,17 @@ class ComparedRun:
     def source(self, name: str) -> list[str] | None:
         """Return the lines of a file as the run used it, if it keeps a copy that can be read."""
         digest = (self.code.code_files or {}).get(name)
-        for owner in (self.folder, *(self._job[:1] if self._job else ())):
-            for snapshot in read_snapshots(owner):
-                for content in snapshot.files_by_name().get(name, ()):
-                    if digest_of(content) == digest:
-                        return content.decode(errors="replace").splitlines()
+        for copies in self._copies if digest else ():
+            for content in copies.get(name, ()):
+                if digest_of(content) == digest:
+                    return content.decode(errors="replace").splitlines()
         return None
+
+    @functools.cached_property
+    def _copies(self) -> list[dict[str, list[bytes]]]:
+        """The files of each snapshot that it or its sweep keeps."""
+        owners = [self.folder, self._job[0]] if self._job else [self.folder]
+        return [each.files_by_name() for owner in owners for each in read_snapshots(owner)]
 
     def _gpus(self) -> str | None:
         gpus = (gpu for stay in self.record.get("stays", ()) for gpu in stay.get("gpus", ()))

@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import functools
 import json
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from ..config.spelling import Settings, defining, flat, spelt
 from ..errors import BerthError, RequestError, suggest
 from ..stored.checkpoints import Checkpoints
 from ..stored.folder import last_score
+from ..stored.metrics import finite
 from ..stored.run_status import STATUSES, find_runs_and_sweeps, started
 from .usual import preset_values
 
@@ -55,8 +55,8 @@ def list_runs(
     """List the runs that match every `key=value`, have every tag, and have one of the statuses."""
     if not top.is_dir():
         raise RequestError(f"There is no folder {top}. Check the path.")
-    for status in set(statuses) - set(STATUSES):
-        raise RequestError(f"There is no status {status}. Choose from {', '.join(STATUSES)}.")
+    if unknown := sorted(set(statuses) - set(STATUSES)):
+        raise RequestError(f"There is no status {unknown[0]}. Choose from {', '.join(STATUSES)}.")
     singles, sweeps = find_runs_and_sweeps(top, details=True)
     entries = *singles, *(job for sweep in sweeps for job in sweep["jobs"])
     spellings: _Spellings = {}
@@ -102,8 +102,8 @@ def _listed(entry: Mapping[str, Any], spellings: _Spellings) -> ListedRun:
         **{
             key: entry[key] for key in ("timesteps", "total_timesteps", "capped_episodes", "metric")
         },
-        "eval_return": _finite(entry["eval_return"]),
-        "eval_score": _finite(last_score(entry)),
+        "eval_return": finite(entry["eval_return"]),
+        "eval_score": finite(last_score(entry)),
         "lower_is_better": str(values.get("eval.lower_is_better")).lower() == "true",
     }
     return ListedRun(columns, values, settings, _chosen(entry, values, settings))
@@ -204,7 +204,3 @@ def _sorted(runs: Sequence[ListedRun], key: str) -> list[ListedRun]:
     valued = [run for run in runs if _value(run, key) is not None]
     valued.sort(key=order, reverse=key in _HIGHEST_FIRST)
     return [*valued, *(run for run in runs if _value(run, key) is None)]
-
-
-def _finite(value: object) -> float | None:
-    return value if isinstance(value, int | float) and math.isfinite(value) else None

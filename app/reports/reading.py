@@ -17,6 +17,7 @@ from ..errors import BerthError, RequestError, last_line, suggest
 from ..metric_names import CAPPED, EVAL_RETURN, TRAIN_RETURN
 from ..stored.checkpoints import Checkpoints
 from ..stored.evaluations import Evaluation, read_evaluations
+from ..stored.metrics import finite
 from ..stored.run_status import find_runs_and_sweeps
 from .history import History, Row
 from .run import ReportedRun, listed
@@ -94,7 +95,7 @@ def _read(folder: Path, name: str, entry: dict[str, Any], scoring: Scoring) -> R
         row = _last(run.metric, history, entry)
         rate = _last_success_rate(history, entry)
     _score(run, row, _last(own_return, history, entry).get(own_return))
-    run.success_rate = _finite(rate)
+    run.success_rate = finite(rate)
     return run
 
 
@@ -113,7 +114,7 @@ def _last(metric: str, history: History, entry: Mapping[str, Any]) -> Row:
 def _best(run: ReportedRun, history: History, scoring: Scoring) -> Row:
     row = history.best(run.metric, scoring.sign)
     # best/ may be from an evaluation whose row a resume has dropped.
-    recorded = _finite(run.record.get("best_return"))
+    recorded = finite(run.record.get("best_return"))
     if (
         run.metric == EVAL_RETURN
         and not scoring.lower_is_better
@@ -162,12 +163,6 @@ def _score(run: ReportedRun, metrics: Mapping[str, float], last_return: float | 
         run.capped_episodes = int(metrics.get(CAPPED, 0))
 
 
-def _finite(value: object) -> float | None:
-    if isinstance(value, int | float) and math.isfinite(value):
-        return value
-    return None
-
-
 def _score_on_unseen_episodes(runs: Sequence[ReportedRun], scoring: Scoring) -> str:
     """Take the scores that `berth evaluate` kept, as it was last given. Returns a notice."""
     kept = {run: [e for e in read_evaluations(Path(run.folder)) if e.unseen] for run in runs}
@@ -187,7 +182,7 @@ def _score_on_unseen_episodes(runs: Sequence[ReportedRun], scoring: Scoring) -> 
         logged = alike[-1].metrics
         metrics = {name: math.nan if value is None else value for name, value in logged.items()}
         _score(run, metrics, metrics.get(EVAL_RETURN))
-        run.success_rate = _finite(metrics.get(SUCCESS_RATES[0]))
+        run.success_rate = finite(metrics.get(SUCCESS_RATES[0]))
         run.scored_with = alike[-1].code_hash
     return (
         f"The scores are from `berth evaluate` with {latest.conditions}. "

@@ -34,13 +34,14 @@ HARMLESS = (
     *("_heapq", "_random", "copy", "enum", "heapq", "itertools", "random", "typing"),
     *("time", *OUTPUTS),
 )
-_OF_CALLBACKS = ("model", "locals", "globals", "parent", "evaluation_env")
+# The attributes that a callback is given, and that lead beyond it.
+OF_CALLBACKS = ("model", "locals", "globals", "parent", "evaluation_env")
 _GIVEN_THE_MODEL = (
     *("init_callback", "on_training_start", "update_child_locals", "update_locals"),
     *("__getattribute__", "__setattr__"),
 )
 WAYS_OUT = {
-    *(*_OF_CALLBACKS, "training_env", "sys", "builtins"),
+    *(*OF_CALLBACKS, "training_env", "sys", "builtins"),
     *("breakpoint", "delattr", "eval", "exec", "getattr", "setattr", "type", "vars", "__import__"),
 }
 _HOLD_NOTHING = (
@@ -97,7 +98,7 @@ class Walk:
         self._waiting += kind.__mro__
         if find_users_code([sb3.BaseCallback]):  # it is patched
             raise MayReachModel
-        self._waiting += [v for name, v in vars(callback).items() if name not in _OF_CALLBACKS]
+        self._waiting += [v for name, v in vars(callback).items() if name not in OF_CALLBACKS]
 
     def add_function(self, function: FunctionType, *, takes_locals: bool = False) -> None:
         """Read a function's code, and follow what it names and holds."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from pathlib import Path
 from typing import TextIO
@@ -11,6 +12,13 @@ from ..metric_names import EVAL_RETURN, SCORE
 METRICS = "metrics.jsonl"
 CUT_NOTE = "cut episodes"  # what a score that holds any is marked with
 _CHUNK = 2**13
+
+
+def finite(value: object) -> float | None:
+    """Return a stored score, or None if it is missing, NaN or infinite."""
+    if isinstance(value, int | float) and math.isfinite(value):
+        return value
+    return None
 
 
 def sync_metrics(file: TextIO) -> int:

@@ -4,7 +4,7 @@ They are written when the run is submitted, so that it needs nothing more of the
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -122,9 +122,9 @@ class Inheritance:
         self._copied_to: Path | None = None
 
     @classmethod
-    def same_as(cls, run: Path, names: Collection[str] = INHERITED) -> "Inheritance":
-        """Return those of the files that a run was itself given."""
-        return cls({name: run / name for name in names if (run / name).exists()})
+    def same_as(cls, run: Path) -> "Inheritance":
+        """Return the files that a run was itself given."""
+        return cls({name: run / name for name in INHERITED if (run / name).exists()})
 
     def give(self, run: Path, origin: Origin) -> None:
         """Put the files into a new run's folder, and then its origin.json."""

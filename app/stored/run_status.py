@@ -124,10 +124,14 @@ def is_under_way(folder: Path) -> bool:
     return bool(found and found[1].get("status") in ("queued", "running") and in_use(found[0]))
 
 
+def is_recorded(folder: Path) -> bool:
+    """Say whether a folder is itself a run's or a sweep's."""
+    return any(os.path.exists(folder / name) for name in (RECORD, JOURNAL))
+
+
 def check_run_or_sweep(folder: Path) -> None:
     """Refuse an absolute folder that is no run's, job's or sweep's."""
-    recorded = any(os.path.exists(folder / name) for name in (RECORD, JOURNAL))
-    if not (recorded or in_use(folder) or find_job(folder)):
+    if not (is_recorded(folder) or in_use(folder) or find_job(folder)):
         raise RequestError(
             f"{folder} holds no run, job or sweep. `berth ls` lists those under a folder."
         )

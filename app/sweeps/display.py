@@ -27,7 +27,7 @@ class Display:
     """Shows a sweep's progress."""
 
     def __init__(self) -> None:
-        self._jobs: list[Job] = []
+        self._jobs: dict[int, Job] = {}  # by number; a later turn replaces the last
         self._live: Live | None = None
         self._refreshed_at = 0.0
         self._waiting_for: str | None = None
@@ -42,14 +42,14 @@ class Display:
             with self._live or contextlib.nullcontext():
                 yield
         finally:
-            self.say(f"\n{self._table(self._jobs)}")
-            for job in self._jobs:
+            self.say(f"\n{self._table(list(self._jobs.values()))}")
+            for job in self._jobs.values():
                 if job.status == "failed":
                     self.say(f"Job {job.number}: {last_line(job.error)} Log: {job.log}")
 
     def add(self, jobs: Sequence[Job]) -> None:
         """Add jobs to the table, each named by the overrides that tell it from the others."""
-        self._jobs = list({job.number: job for job in (*self._jobs, *jobs)}.values())
+        self._jobs |= {job.number: job for job in jobs}
         for job, name in zip(jobs, job_names([job.overrides for job in jobs]), strict=True):
             job.name = job.name or name
 
@@ -101,14 +101,14 @@ class Display:
             return
         self._refreshed_at = time.monotonic()
         rank = {"running": 0, "failed": 1, "queued": 2}
-        urgent = sorted(self._jobs, key=lambda job: rank.get(job.status, 3))
+        urgent = sorted(self._jobs.values(), key=lambda job: rank.get(job.status, 3))
         fitting = sorted(urgent[: max(1, terminal.out.height - 4)], key=lambda job: job.number)
         table = Text(terminal.printable(self._table(fitting)), no_wrap=True, overflow="ellipsis")
         with contextlib.suppress(OSError):
             self._live.update(table, refresh=True)
 
     def _table(self, jobs: Sequence[Job]) -> str:
-        counts = Counter(job.status for job in self._jobs)
+        counts = Counter(job.status for job in self._jobs.values())
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         return f"{terminal.columns([_HEADER, *map(self._row, jobs)])}\n{tally}"
 

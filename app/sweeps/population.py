@@ -21,6 +21,7 @@ from ..stored.branching import fork_in_place
 from ..stored.checkpoints import Checkpoints
 from ..stored.folder import last_score, read_record
 from ..stored.lock import in_use
+from ..stored.metrics import finite
 from ..stored.origin import Fork, read_origin
 from ..stored.private import link_or_copy
 from ..stored.run_status import run_status
@@ -205,8 +206,7 @@ class Population(JobSource):
 
 
 def _finite_score(run: Path) -> float | None:
-    score = last_score(read_record(run))
-    return score if score is not None and math.isfinite(score) else None
+    return finite(last_score(read_record(run)))
 
 
 def _as_schedule(values: Values, forks: list[Fork]) -> Values:

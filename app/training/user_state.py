@@ -16,6 +16,7 @@ from ..config.fields import call
 from ..envs.state import not_state
 from ..models.model_file import class_name
 from ..sb3.algorithm import engine_of
+from ..sb3.data_readers import OF_CALLBACKS
 from ..sb3.support import distributions_in
 from ..state.code import names_in
 from ..state.graph import View
@@ -34,8 +35,7 @@ from .new_values import (
     worked_out_at_start,
 )
 
-# What a resume makes anew, in a callback, a wrapper and the model.
-_OF_CALLBACKS = ("model", "locals", "globals", "parent", "evaluation_env")
+# What a resume makes anew, in a wrapper and the model.
 _OF_WRAPPERS = ("reset_infos", "_seeds", "_options", "actions", "observation_space", "action_space")
 _OF_MODEL = (
     *("env", "_vec_normalize_env", "observation_space", "action_space", "device", "fast_engine"),
@@ -157,7 +157,7 @@ class UsersObjects:
         roots: dict[str, Any] = {"the model": model, **self._named_callbacks()}
         skipped = {id(model): {*_OF_MODEL, *MODEL_ATTRIBUTES, *contrib_tensors(model)}}
         for callback in all_callbacks(self._callbacks):
-            skipped[id(callback)] = set(_OF_CALLBACKS)
+            skipped[id(callback)] = set(OF_CALLBACKS)
         for evaluator in self._evaluators().values():
             skipped[id(evaluator)].add("eval_env")
         for number, wrapper in enumerate(reversed(wrappers)):
