@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class Renewal:
     all_but: Collection[str] | None = None  # or every root, but those of these classes
     replaced: Collection[str] = ()  # the roots that are other objects altogether
     attributes: Collection[str] = ()  # of the model, which new values have set
+    caches: Mapping[str, Collection[str]] = field(default_factory=dict)  # by root: to be made anew
 
     def applied_to(self, saved: Saved, made: Mapping[str, Node], view: View) -> Saved:
         """Return what is to be restored. `made` has the objects as they have now been made.
@@ -71,7 +72,7 @@ class Renewal:
             return change
         first = change.get("first", {}).items()
         old = {name for name, value in first if value != made.attributes.get(name)}
-        old.update(self.attributes if key == "the model" else ())
+        old.update(self.attributes if key == "the model" else (), self.caches.get(key, ()))
         return change | {
             "attributes": {k: v for k, v in change["attributes"].items() if k not in old}
         }

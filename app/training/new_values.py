@@ -1,7 +1,13 @@
 """See to it that the user's callbacks and algorithm take up the values that a fork has changed."""
 
+import ast
+import contextlib
+import inspect
 import itertools
 import logging
+import re
+import textwrap
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +17,15 @@ from ..config.fields import call
 from ..sb3.reach import children
 from ..state.keeper import Saved, names_of
 from ..state.renewal import is_number, own_code_from
+from ..state.users_code import is_library, methods_of
 
 log = logging.getLogger(__name__)
 
 Changes = Mapping[str, tuple[Any, Any]]  # the old and the new value, by dotted key
 
+_IS_UNSET = re.compile(
+    r"self\.(\w+) is None|not hasattr\(self, '(\w+)'\)|getattr\(self, '(\w+)', None\) is None"
+)
 _STARTING = ("_init_callback", "_on_training_start", "init_callback", "on_training_start")
 
 
@@ -101,6 +111,30 @@ def worked_out_at_start(
     return [name for name in constant if not (is_number(values[name]) and values[name] in progress)]
 
 
+def caches_of(kind: type, changes: Changes) -> set[str]:
+    """Name the attributes that a class sets only once, when first needed, from a changed value."""
+    changed = changed_attributes(changes)
+    nodes = [node for tree in _own_methods(kind) for node in ast.walk(tree)] if changed else []
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    stores = Counter(node.attr for node in attributes if isinstance(node.ctx, ast.Store))
+    caches = set()
+    for branch in (node for node in nodes if isinstance(node, ast.If)):
+        unset = _IS_UNSET.fullmatch(ast.unparse(branch.test))
+        body = (node for statement in branch.body for node in ast.walk(statement))
+        named = {node.attr for node in body if isinstance(node, ast.Attribute)}
+        if unset and not changed.isdisjoint(named):
+            caches |= {name for name in named.intersection(unset.groups()) if stores[name] == 1}
+    return caches
+
+
+def _own_methods(kind: type) -> Iterator[ast.AST]:
+    bases = (base for base in kind.__mro__ if not is_library(base.__module__))
+    for method in (each for base in bases for each in methods_of(base)):
+        if method.__name__ != "__init__":
+            with contextlib.suppress(OSError, SyntaxError):  # it has no source to be read
+                yield ast.parse(textwrap.dedent(inspect.getsource(method)))
+
+
 def warn_of_stale_values(roots: Mapping[str, object], saved: Saved, changes: Changes) -> None:
     """Name the numbers that code which reads a changed value has first set during training."""
     changed, doubtful = changed_attributes(changes), []
@@ -112,6 +146,7 @@ def warn_of_stale_values(roots: Mapping[str, object], saved: Saved, changes: Cha
         methods = own_code_from(kind, set(dir(kind)) - set(_STARTING))
         readers = (names for names in methods if not changed.isdisjoint(names.attributes))
         stored = {name for names in readers for name in names.stored} - changed
+        stored -= caches_of(kind, changes)
         later = stored.intersection(change["attributes"]).difference(change.get("first", ()))
         numbers = (name for name in later if isinstance(change["attributes"][name], float))
         doubtful += [f"{kind.__name__}.{name}" for name in sorted(numbers)]

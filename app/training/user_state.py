@@ -30,6 +30,7 @@ from .new_values import (
     CallbackNames,
     Changes,
     all_callbacks,
+    caches_of,
     changed_attributes,
     warn_of_stale_values,
     worked_out_at_start,
@@ -142,7 +143,8 @@ class UsersObjects:
         roots = self._view().roots.items()
         wrappers = [name for name, root in roots if type(root).__name__ in edited]
         given_others = [*self._names.given_others, *wrappers]
-        return Renewal(given_others, None, self._names.added, changed_attributes(changes))
+        caches = {name: caches_of(type(root), changes) for name, root in roots}
+        return Renewal(given_others, None, self._names.added, changed_attributes(changes), caches)
 
     def _named_callbacks(self) -> dict[str, BaseCallback]:
         return self._names.by_name()

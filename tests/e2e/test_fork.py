@@ -65,6 +65,7 @@ def test_no_restored_state_undoes_a_new_value(berth):
     assert (first["lr"], first["eps"], first["entropy"]) == (0.002, 0.01, 0.5)
     assert (first["label"], first["count"]) == ("b", end["count"] + 10)
     assert (last(fork, "eval/mean_reward"), last(fork, "eval/info/level")) == (12, 7)
+    assert last(fork, "lag") == 2 + 1
     assert "Derived.inverse was set in training" in said.stderr
     # The mean is over the parent's six episodes too.
     wind, resets = (last(fork, f"rollout/info/{name}") for name in ("wind", "resets"))

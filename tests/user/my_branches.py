@@ -115,8 +115,13 @@ class Derived(BaseCallback):
         if self.steps == 2:
             self.stage, self.is_done = 2, True
             self.model.get_env().set_attr("friends", np.ones(2))
-        if not hasattr(self, "inverse"):
+        if self.steps == 1:
             self.inverse = 1 / self.model.tau
+        if not hasattr(self, "lag"):
+            self.lag = 1 / self.model.tau
+        if not hasattr(self, "first_step"):
+            self.first_step = self.steps
+        self.logger.record("lag", self.lag + self.first_step)
         shown = {"horizon": self.horizons[0], "began": self.began, "steps": self.steps}
         shown |= {"stage": self.stage + self.is_done}
         shown["friends"] = np.sum(self.training_env.get_attr("friends")[0] if self.steps > 1 else 0)
