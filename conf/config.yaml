@@ -30,6 +30,8 @@ algo:
 
 device:
   spec: auto
+  count: auto # of ranks, each a learner with its share of the envs; auto: one for each GPU named
+  collectives: auto # how ranks exchange gradients: nccl or gloo; auto: nccl if it passes a test
   learner: null # null: follow `device`
   envs: null
   eval: null # null: the policy where the learner runs, the envs where the envs run

@@ -19,6 +19,7 @@ from ..errors import (
     without_secrets,
 )
 from ..process.importing import keeping_objects
+from ..process.launch import adopt_torchruns
 from ..process.output import start_detached
 from ..process.signals import exit_despite_threads, handling, stop_now
 
@@ -44,9 +45,14 @@ def main() -> int:
 
     given = [argument for argument in sys.argv[1:] if argument != _DETACH]
     trains = not given or given[0] in _TRAINING or given[0] not in COMMANDS
-    if trains and given != sys.argv[1:]:
+    if trains and (launch := adopt_torchruns()):
+        from .launched import run_as_rank
+
+        code = run_as_rank(launch, command, run)
+    elif trains and given != sys.argv[1:]:
         return _detach(given)
-    code = run(command, resumable=trains)
+    else:
+        code = run(command, resumable=trains)
     exit_despite_threads(code)
     return code
 

@@ -76,7 +76,7 @@ def _sweep(command: CommandLine, master: Composed) -> None:
     rows, described = [("job", "overrides", "GPU", "learner", "vecenv")], []
     for number, (overrides, task) in enumerate(shown):
         plan = task.preview(inventory, allocation := executor.example(task.needs, number))
-        wanted = ["any free"] if task.needs.any_gpu else []
+        wanted = ["any free"] * task.needs.to_choose
         wanted += map(inventory.label, task.needs.named)
         learner = plan.learner.device(plan.expected)
         if task.needs.any_gpu and plan.expected.on_gpu:

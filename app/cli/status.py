@@ -100,7 +100,7 @@ def _as_json(status: Document, indent: int | None = None) -> str:
 
 def _waiter(waiter: Waiter, gpus: list[Gpu]) -> Document:
     uuids = {lease_key(gpu): gpu.uuid for gpu in gpus}
-    shown = ("user", "uid", "pid", "host", "folder", "jobs", "preemptible", "since")
+    shown = ("user", "uid", "pid", "host", "folder", "jobs", "count", "preemptible", "since")
     wants = {"all_of": waiter.named, "one_of": waiter.pool}
     cards = {name: [uuids.get(key, key) for key in keys] for name, keys in wants.items()}
     return {key: getattr(waiter, key) for key in shown} | cards
@@ -168,6 +168,8 @@ def _node(status: Document, inventory: Inventory) -> str:
     for place, waiter in places:
         named, pool = ([labels.get(u, u) for u in waiter[key]] for key in ("all_of", "one_of"))
         choice = "any GPU" if len(pool) >= len(status["gpus"]) else " or ".join(pool)
+        if pool and waiter["count"] > 1:
+            choice = f"{waiter['count']} of {', '.join(pool)}"
         wants = " and ".join(filter(None, [*named, choice]))
         waited = _duration(time.time() - waiter["since"])
         queue.append(

@@ -321,8 +321,8 @@ def parse_device(value: object) -> str:
         return f"cuda:{match['index']}" if match["index"] else match[0]
     if isinstance(value, list) or "," in str(value):
         raise ValueError(
-            "one device. Give a role its own with device.learner, device.envs or device.eval, "
-            "or sweep with -m device=cuda:0,cuda:1"
+            "one device. A run takes several as device=[cuda:0,cuda:1], and a sweep takes each in "
+            "turn as -m device=cuda:0,cuda:1"
         )
     near = re.fullmatch(r"(?:gpu|cuda):?0*([0-9]{1,9})?", str(value).lower())
     if near:
@@ -330,9 +330,31 @@ def parse_device(value: object) -> str:
     raise ValueError(FORMS)
 
 
+def parse_devices(value: object) -> str:
+    """Parse a run's device, or its list of GPUs: `[1, 3]` becomes `[cuda:1,cuda:3]`."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        value = [entry.strip(" '\"") for entry in value[1:-1].split(",") if entry.strip()]
+    if not isinstance(value, list):
+        return parse_device(value)
+    devices = list(map(parse_device, value))
+    if len(devices) == 1:
+        return devices[0]
+    if not devices or not all(map(names_a_gpu, devices)):
+        raise ValueError(
+            "GPUs by number or UUID, such as [cuda:1,cuda:3]. For any two, or for two ranks on the "
+            "CPU, give device=cuda or device=cpu with device.count=2"
+        )
+    return f"[{','.join(devices)}]"
+
+
+def listed_gpus(devices: str) -> list[str]:
+    """Return the entries of a list that `parse_devices` has read. One device has none."""
+    return devices[1:-1].split(",") if devices.startswith("[") else []
+
+
 def is_device(value: str) -> bool:
-    """Say whether the text is a valid device, such as `cpu`, `cuda:3` or a UUID."""
-    return _DEVICE.fullmatch(value) is not None
+    """Say whether the text is a valid device, such as `cpu`, `cuda:3` or a UUID, or a list."""
+    return all(map(_DEVICE.fullmatch, listed_gpus(value) or [value]))
 
 
 def names_a_gpu(device: str) -> bool:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable
 
 from ..errors import RequestError
-from .fields import Mark, field_for, is_under
+from .fields import Mark, field_for, is_under, names_a_gpu
 from .rules import checked_config
 from .schema import Config, Values
 
@@ -37,6 +37,13 @@ def with_overrides(stored: Values, changes: Values) -> Values:
         for role in ("learner", "envs", "eval"):
             if stored["device"][role] not in (None, "auto", "cpu"):
                 moved[f"device.{role}"] = None
+    spec = str(changes.get("device.spec", "auto")).lower()
+    if names_a_gpu(spec) and "count" in stored["device"]:  # the GPUs say how many ranks there are
+        moved["device.count"] = "auto"
+    if "device.count" in changes and "device.spec" not in changes:
+        earlier = checked_config(stored).device
+        if names_a_gpu(earlier.spec) and str(earlier.ranks) != str(changes["device.count"]):
+            moved["device.spec"] = "cuda"
     return overridden(stored, moved | changes)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import RequestError, suggest
 from ..metric_names import EVAL_INFO, EVAL_METRICS, EVAL_SUCCESS
 from .algorithms import ALGOS, Algo, Custom, OnPolicy, algorithms_for
-from .fields import keyword_of, read
+from .fields import keyword_of, listed_gpus, names_a_gpu, read
 from .schema import MAX_ENVS, Config, Values, with_folder
 from .suites import is_atari, is_standard, is_task, known_actions
 from .variables import filled
@@ -25,6 +25,7 @@ def checked_config(values: Values, folder: Path | None = None) -> Config:
     config = read(Config, _with_implied(filled(with_folder(values, folder)) if folder else values))
     problems = [*config.algo.problems(config.vecenv.n_envs), *_policy_problems(config)]
     problems += [*_sharing_problems(config), *_metric_problems(config), *_other_problems(config)]
+    problems += _rank_problems(config)
     if problems:
         raise RequestError("\n".join(problems))
     return replace(config, written=values, folder=folder)
@@ -105,6 +106,39 @@ def _sharing_problems(config: Config) -> Iterator[str]:
     for key, value in own_envs.items():
         if value:
             yield f"{key} needs a second simulator, and eval.shared has none. Leave one out."
+
+
+def _rank_problems(config: Config) -> Iterator[str]:
+    devices, algo = config.device, config.algo
+    ranks, listed = devices.ranks, listed_gpus(devices.spec)
+    if listed and ranks % len(listed):  # under torchrun, each machine may have the same list
+        yield f"device={devices.spec} has {len(listed)} GPUs. Leave device.count={ranks} out."
+    if ranks == 1:
+        return
+    if not listed and names_a_gpu(devices.spec):
+        yield (
+            f"device={devices.spec} is one GPU, and the run has {ranks} ranks. List one for each, "
+            "as in device=[cuda:1,cuda:3], or take any with device=cuda."
+        )
+    for key, value in (("device.learner", devices.learner), ("device.envs", devices.envs)):
+        if value and names_a_gpu(value):
+            yield f"{key}={value}: each rank has a GPU of its own. List them all in device=[...]."
+    if isinstance(algo, Custom):
+        yield (
+            "Berth cannot pool the updates of algo=custom over ranks. Use one device, or give "
+            "algo.class with the algorithm that it is built on, such as algo=ppo."
+        )
+    elif algo.fast_class is None or config.engine.name == "sb3":
+        subject = "engine=sb3" if algo.fast_class else f"algo={algo.name}"
+        yield f"Only the fast engine pools updates over ranks. Train {subject} on one device."
+    totals = {"vecenv.n_envs": config.vecenv.n_envs}
+    totals["algo.batch_size"] = getattr(algo, "batch_size", 0)
+    for key, total in totals.items():
+        if total % ranks:
+            yield (
+                f"{key}={total} is a total, which {ranks} ranks share equally. Make it a multiple "
+                f"of {ranks}, such as {total + -total % ranks}."
+            )
 
 
 def _metric_problems(config: Config) -> Iterator[str]:

@@ -27,11 +27,13 @@ from .fields import (
     flag,
     leaves,
     list_of,
+    listed_gpus,
     marked_keys,
     number,
     one_of,
     optional,
     parse_device,
+    parse_devices,
     read,
     text,
     whole,
@@ -44,6 +46,7 @@ Values = dict[str, Any]  # a config as plain, nested values
 MAX_ENVS = 4096
 MAX_BATCHED_ENVS = 65_536
 MAX_WIDTH = 65_536
+MAX_RANKS = 1024
 USUAL_MAX_STEPS = 27_000  # `eval.max_steps=auto`, unless the env declares a longer limit
 USUAL_EVAL_EVERY = 25_000  # what `eval.every=auto` stands for, at the least
 
@@ -103,12 +106,19 @@ def _flag_or(schema: type, key: str) -> Parser:
 class Devices:
     """The `device` group: the whole job's device (`spec`), and any role's own."""
 
-    spec: Annotated[str, parse_device]
+    spec: Annotated[str, parse_devices]
     learner: MaybeDevice
     envs: MaybeDevice
     eval: MaybeDevice
     threads: Annotated[int | None, _or_auto(whole(1, 1024))]
     share: Flag = False  # whether it may run on a card that another job has leased
+    count: Annotated[int | None, _or_auto(whole(1, MAX_RANKS))] = None
+    collectives: Annotated[str, one_of("auto", "nccl", "gloo")] = "auto"
+
+    @property
+    def ranks(self) -> int:
+        """How many learners the run has."""
+        return self.count or len(listed_gpus(self.spec)) or 1
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..config.fields import names_a_gpu
+from ..config.fields import listed_gpus, names_a_gpu
 from ..config.schema import Config
 from ..config.suites import cpu_suite
 from ..errors import RequestError
@@ -35,11 +35,22 @@ class Needs:
     any_gpu: bool = False  # whether it also needs one that is chosen for it
     cores: int = 1
     shares: bool = False  # whether it may take a GPU that another job has leased
+    ranks: int = 1  # on this node. With `any_gpu`, one is chosen for each.
 
     @property
     def gpu(self) -> bool:
         """Whether it needs any GPU at all."""
         return self.any_gpu or bool(self.named)
+
+    @property
+    def to_choose(self) -> int:
+        """How many GPUs are chosen for it."""
+        return self.ranks * self.any_gpu
+
+    @property
+    def cards(self) -> int:
+        """How many GPUs it trains on."""
+        return self.to_choose or min(self.ranks, len(self.named))
 
 
 @dataclass(frozen=True)
@@ -70,21 +81,68 @@ class Allocation:
     cores: int
     memory: int
     named: tuple[Gpu, ...] = ()
-    chosen: Gpu | None = None  # what `auto` and `cuda` mean for a job that names no GPU
+    chosen: tuple[Gpu, ...] = ()  # for each rank, what `auto` and `cuda` mean if it names no GPU
     jobs: int = 1  # how many jobs share the node's cores and memory
     in_sweep: bool = False
-    waiting: bool = False  # the chosen GPU is not free yet
+    waiting: bool = False  # its GPUs are not all free yet
     shared: Mapping[Gpu, str] = field(default_factory=dict)  # its GPUs that others use, and who
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
         """Every GPU that the job may use."""
-        return tuple(dict.fromkeys([*filter(None, [self.chosen]), *self.named]))
+        return tuple(dict.fromkeys([*self.chosen, *self.named]))
 
 
 def request_devices(config: Config, inventory: Inventory) -> Request:
-    """Read what `device=` and its keys ask for, and refuse what this node cannot give."""
+    """Read what `device=` and its keys ask for, and refuse what this node cannot give.
+
+    Its roles are those of this node's first rank, and its needs are those of all its ranks.
+    """
+    numbers = ranks_here(config, inventory)
+    each = [request_of_rank(config, inventory, number) for number in numbers]
+    needs = each[0].needs
+    if config.device.ranks == 1:
+        return each[0]
+    launch = inventory.launch
+    wanted = launch.local_count if launch and not launch.scheduled else len(numbers)
+    if needs.any_gpu and wanted > len(inventory.usable) and not inventory.scheduled:
+        raise RequestError(
+            f"The run has {wanted} ranks here, each with a GPU of its own, and this process is "
+            f"allowed {len(inventory.usable)}. Lower device.count, or set device=cpu."
+        )
+    _check_listed(config, inventory)
+    named = dict.fromkeys(gpu for request in each for gpu in request.needs.named)
+    cores = needs.cores * len(numbers)
+    return replace(each[0], needs=replace(needs, named=tuple(named), cores=cores, ranks=len(each)))
+
+
+def ranks_here(config: Config, inventory: Inventory) -> Sequence[int]:
+    """List the ranks that this process plans: all, unless each was started by a launcher."""
+    return [inventory.launch.rank] if inventory.launch else range(config.device.ranks)
+
+
+def _check_listed(config: Config, inventory: Inventory) -> None:
+    devices, launch = config.device, inventory.launch
+    listed = [named_gpus("device", name, inventory)[0] for name in listed_gpus(devices.spec)]
+    if listed and len(listed) not in (devices.ranks, launch and launch.local_count):
+        raise RequestError(
+            f"device={devices.spec} has {len(listed)} GPUs, for {devices.ranks} ranks. List one "
+            "for each, or take any with device=cuda."
+        )
+    if len(set(listed)) < len(listed) and not devices.share:
+        raise RequestError(
+            f"device={devices.spec} names a GPU twice. To put two ranks on one card, add "
+            f"{HOW_TO_SHARE}."
+        )
+
+
+def request_of_rank(config: Config, inventory: Inventory, number: int) -> Request:
+    """Read what one rank asks for. Only rank 0 evaluates."""
     devices = config.device
+    if listed := listed_gpus(devices.spec):
+        devices = replace(devices, spec=listed[number % len(listed)])
+    if number:
+        devices = replace(devices, eval=None)
     typed = {"device": devices.spec, "device.learner": devices.learner}
     typed |= {"device.envs": devices.envs, "device.eval": devices.eval}
     named = {k: named_gpus(k, v, inventory)[0] for k, v in typed.items() if v and names_a_gpu(v)}
@@ -116,7 +174,7 @@ def request_devices(config: Config, inventory: Inventory) -> Request:
     needs = Needs(
         named=tuple(dict.fromkeys(role.gpu for role in roles if role.gpu)),
         any_gpu=any(role.any_gpu for role in roles),
-        cores=max(devices.threads or 1, config.vecenv.workers or 1),
+        cores=max(devices.threads or 1, (config.vecenv.workers or 1) // devices.ranks),
         shares=devices.share,
     )
     insists = any(role.any_gpu and role.asked == "cuda" for role in roles)
@@ -133,15 +191,16 @@ def request_one_device(key: str, spec: str, inventory: Inventory, share: bool) -
     return Request(role, role, None, Needs(named, any_gpu, shares=share), insists=spec == "cuda")
 
 
-def choose_gpu(candidates: Iterable[Gpu], inventory: Inventory) -> Gpu | None:
-    """Pick the least used GPU, and of equals the largest. Single runs and sweeps both call this."""
+def choose_gpus(candidates: Iterable[Gpu], inventory: Inventory, count: int) -> tuple[Gpu, ...]:
+    """Pick the least used GPUs, and of equals the largest. With too few, it picks none."""
 
     def load(gpu: Gpu) -> tuple[int, ...]:
         filled = inventory.filled(gpu)
         # In tenths, so that a few MiB of noise do not change the choice.
         return filled > BUSY, len(inventory.holders_of(gpu)), int(filled * 10), -gpu.total_memory
 
-    return min(candidates, key=load, default=None)
+    chosen = tuple(sorted(candidates, key=load)[:count])
+    return chosen if len(chosen) == count else ()
 
 
 def allocate(request: Request, inventory: Inventory, promised: Collection[Gpu] = ()) -> Allocation:
@@ -157,14 +216,14 @@ def allocate(request: Request, inventory: Inventory, promised: Collection[Gpu] =
     if not needs.shares:
         withheld.update(leased)
     waiting = not withheld.isdisjoint(needs.named)
-    chosen = None
-    if needs.any_gpu:
-        chosen = choose_gpu([gpu for gpu in free if gpu not in withheld], inventory)
+    chosen: tuple[Gpu, ...] = ()
+    if count := needs.to_choose:
+        chosen = choose_gpus([gpu for gpu in free if gpu not in withheld], inventory, count)
         if not chosen and not withheld:
-            chosen = choose_gpu(leased, inventory)
-        if not chosen and (withheld or request.insists):
+            chosen = choose_gpus([*free, *leased], inventory, count)
+        if not chosen and (withheld or request.insists or count > 1):
             waiting = True
-            chosen = choose_gpu(inventory.usable, inventory)
+            chosen = choose_gpus(inventory.usable, inventory, count)
     found = Allocation(inventory.cores, inventory.memory, needs.named, chosen)
     taken = [gpu for gpu in found.gpus if not waiting and not inventory.is_free(gpu)]
     shared = {gpu: inventory.who_has([gpu]).strip() for gpu in taken}
@@ -198,7 +257,8 @@ def take_leases(
     allocation = allocate(request, inventory)
     if not allocation.gpus:
         return allocation, []
-    with contextlib.closing(Place(needs.named, inventory.usable if needs.any_gpu else ())) as place:
+    pool = inventory.usable if needs.any_gpu else ()
+    with contextlib.closing(Place(needs.named, pool, count=needs.ranks)) as place:
         while True:
             with place.turn(inventory) as (inventory, promised):
                 allocation = allocate(request, inventory, promised)
@@ -228,7 +288,9 @@ def waiting_notice(
 ) -> str:
     """Say who has the GPUs of `pool` that jobs wait for, and how not to wait."""
     wanted = [gpu for gpu in pool if any(need.any_gpu or gpu in need.named for need in needs)]
-    notice = f"Waiting for a free GPU:\n{inventory.who_has(wanted)}"
+    count = min(need.cards for need in needs)
+    what = f"{count} free GPUs at once" if count > 1 else "a free GPU"
+    notice = f"Waiting for {what}:\n{inventory.who_has(wanted)}"
     if any(map(inventory.holders_of, wanted)) and not all(need.shares for need in needs):
         notice += f"\nTo run on a card beside its holder, add {how_to_share}."
     return notice

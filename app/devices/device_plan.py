@@ -25,6 +25,21 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Rank:
+    """One of a run's learners, with its share of the envs."""
+
+    number: int = 0
+    count: int = 1
+    first_env: int = 0  # the index, among all the run's, of its env 0
+
+    def name_for(self, process: str) -> str:
+        """Name one of its processes."""
+        if self.count == 1:
+            return process
+        return f"rank {self.number}" if process == "learner" else f"rank {self.number} {process}"
+
+
+@dataclass(frozen=True)
 class ProcessPlan:
     """What one process is born with."""
 
@@ -97,16 +112,18 @@ class Plan:
     choices: Mapping[str, Choice]
     held_envs: str  # where the envs that the learner holds are, should it stay on the CPU
     warnings: tuple[str, ...]
+    rank: Rank = Rank()
+    others: tuple["Plan", ...] = ()  # of the ranks that this one starts
 
     @property
     def processes(self) -> list[ProcessPlan]:
-        """Every process, the learner first."""
+        """Every process of its own rank, the learner first."""
         everyone = (self.learner, *self.workers, *self.eval_workers, self.evaluator)
         return [process for process in everyone if process is not None]
 
     @property
     def n_envs(self) -> int:
-        """How many training envs it is made for."""
+        """How many training envs its own rank has."""
         return (self.workers[-1] if self.workers else self.learner).envs.stop
 
     def as_json(
@@ -114,28 +131,51 @@ class Plan:
         setup: LearnerSetup,
         changes: Sequence[EngineChange] = (),
         observed: Mapping[str, object] | None = None,
+        reported: Mapping[int, list[dict[str, Any]]] | None = None,
     ) -> dict[str, Any]:
-        """Return what plan.json holds. `observed` is what each process was really seen on."""
+        """Return what plan.json holds. `observed` is what each process was really seen on.
+
+        `reported` is what the other ranks' `own_json` has given, by their numbers.
+        """
+        ranks = {plan.rank.number: plan.own_json(setup, observed) for plan in (self, *self.others)}
+        by_rank = sorted((ranks | dict(reported or {})).items())
+        processes = [process for _, own in by_rank for process in own]
         return {
             "format": FORMAT,
-            "processes": [
-                {
-                    "name": process.name,
-                    "role": process.role.value,
-                    "planned": self._planned(process, setup),
-                    "observed": (observed or {}).get(process.name),
-                }
-                for process in self.processes
-            ],
+            "processes": sorted(processes, key=lambda each: each["role"] != Role.LEARNER.value),
             "choices": {key: vars(each) for key, each in self._choices(setup, changes).items()},
             "engine_changes": list(map(vars, changes)),
             "warnings": list(self.warnings),
             "node": {"cores": self.allocation.cores, "memory": self.allocation.memory},
         }
 
+    def own_json(
+        self, setup: LearnerSetup, observed: Mapping[str, object] | None
+    ) -> list[dict[str, Any]]:
+        """Return plan.json's entries for the processes of its own rank."""
+        return [
+            {
+                "name": process.name,
+                "role": process.role.value,
+                "rank": self.rank.number,
+                "planned": self._planned(process, setup),
+                "observed": (observed or {}).get(process.name),
+            }
+            for process in self.processes
+        ]
+
     def table(self, setup: LearnerSetup) -> str:
         """Lay the plan out for the terminal."""
+        rows: list[tuple[str, ...]] = [("process", "device", "sees", "threads", "envs", "why")]
+        rows += [row for plan in (self, *self.others) for row in plan._rows(setup)]
+        if not (choices := [(key, c.value, c.why) for key, c in self._choices(setup).items()]):
+            return columns(rows)
+        cores, memory = self.allocation.cores, self.allocation.memory / GIB
+        each = " a rank" if self.rank.count > 1 else ""
+        choices.append(("limits", f"{cores} cores{each}", f"{memory:.1f} GiB of memory"))
+        return f"{columns(rows)}\n\n{columns(choices)}"
 
+    def _rows(self, setup: LearnerSetup) -> list[tuple[str, ...]]:
         def row(process: ProcessPlan, name: str, envs: int) -> tuple[str, ...]:
             gpu, device = process.gpu, process.device(setup)
             sees = f"GPU {gpu.index}, {gpu.name}, {gpu.uuid[:12]}" if gpu else "no GPU"
@@ -143,21 +183,14 @@ class Plan:
             threads = str(process.threads or setup.threads or "at start")
             return name, device, sees, threads, str(envs or "-"), self._why(process, setup)
 
-        rows: list[tuple[str, ...]] = [("process", "device", "sees", "threads", "envs", "why")]
-        rows.append(
-            row(self.learner, self.learner.name, len(self.learner.held(setup, self.n_envs)))
-        )
+        rows = [row(self.learner, self.learner.name, len(self.learner.held(setup, self.n_envs)))]
         if self.workers:
             rows.append(row(self.workers[0], _named(self.workers), setup.n_envs or self.n_envs))
         if self.eval_workers:
             rows.append(row(self.eval_workers[0], _named(self.eval_workers), self.eval_envs))
         if self.evaluator:
             rows.append(row(self.evaluator, self.evaluator.name, len(self.evaluator.envs)))
-        if not (choices := [(key, c.value, c.why) for key, c in self._choices(setup).items()]):
-            return columns(rows)
-        cores, memory = self.allocation.cores, self.allocation.memory / GIB
-        choices.append(("limits", f"{cores} cores", f"{memory:.1f} GiB of memory"))
-        return f"{columns(rows)}\n\n{columns(choices)}"
+        return rows
 
     def _choices(
         self, setup: LearnerSetup, changes: Sequence[EngineChange] = ()
@@ -191,7 +224,7 @@ class Plan:
             "mask": process.variables[MASK],
             "threads": process.threads or setup.threads,
             "core": process.core,
-            "envs": list(process.held(setup, self.n_envs)),
+            "envs": [self.rank.first_env + index for index in process.held(setup, self.n_envs)],
             "variables": dict(process.variables),
             "why": self._why(process, setup),
         }

@@ -19,12 +19,19 @@ class Waiter:
     folder: str = ""  # of its next job
     jobs: int = 1
     named: tuple[str, ...] = ()  # the GPUs that each job needs all of, by `lease_key`
-    pool: tuple[str, ...] = ()  # those that it needs one of
+    pool: tuple[str, ...] = ()  # those that it needs `count` of
+    count: int = 1
     sharers: int = 1
     preemptible: bool = False
     since: float = 0.0
     served: float = 0.0  # when one of its jobs last got a GPU
     suspended: bool = False
+    gathering: bool = False  # whether it has had its turn for one GPU, and waits for the rest
+
+    @property
+    def needs_several(self) -> bool:
+        """Whether each job needs more than one GPU."""
+        return len(self.named) > 1 or bool(self.pool and (self.named or self.count > 1))
 
 
 def promised(
@@ -39,8 +46,16 @@ def promised(
     for waiter in order[: order.index(me)]:
         if me.preemptible and not waiter.preemptible:  # or it would have to give way at once
             cards |= _could_take(waiter, _ordinary(holders), ())
-        cards |= _could_take(waiter, holders, filled) or _being_emptied_for(waiter, holders)
+            if waiter.needs_several:  # its GPUs need not stand idle while it gathers them
+                continue
+        cards |= _could_take(waiter, holders, filled) or _kept_for(waiter, holders, filled)
     return cards
+
+
+def has_turn(me: Waiter, holders: Holders, filled: Collection[str], taken: Collection[str]) -> bool:
+    """Say whether one of the GPUs that `me` gathers has room, and is `taken` by nobody ahead."""
+    kept = _kept_for(me, holders, filled).difference(taken)
+    return any(has_room(holders.get(key, []), me.sharers) for key in kept)
 
 
 def giving_way(waiters: Sequence[Waiter], holders: Holders, unusable: Collection[str]) -> set[str]:
@@ -61,7 +76,7 @@ def giving_way(waiters: Sequence[Waiter], holders: Holders, unusable: Collection
                 (key for key in costs if key in pool),
                 key=lambda key: (len(costs[key]), [-holder.since for holder in costs[key]]),
             )
-            for key in {*waiter.named, *chosen[:1]}:
+            for key in {*waiter.named, *chosen[: waiter.count]}:
                 leaving += costs[key]
                 staying = [holder for holder in now.get(key, []) if holder not in costs[key]]
                 now[key] = [*staying, _as_holder(waiter)]
@@ -89,7 +104,8 @@ def serving_order(waiters: Sequence[Waiter], holders: Holders) -> list[Waiter]:
 def _ranked(waiters: Sequence[Waiter], holders: Iterable[Holder]) -> list[Waiter]:
     """Ordinary jobs first; then the user who holds the fewest GPUs; then first come, first served.
 
-    A sweep that has just been served goes behind other users' waiters, but not its own user's.
+    A sweep that has just been served goes behind other users' waiters, but not its own user's. A
+    job that is gathering keeps its turn, or those that need one GPU could pass it for ever.
     """
     held: Counter[tuple[int, bool]] = Counter()
     for holder in holders:  # what a user would give up does not count against its ordinary jobs
@@ -100,7 +116,8 @@ def _ranked(waiters: Sequence[Waiter], holders: Iterable[Holder]) -> list[Waiter
     for waiter in sorted(waiters, key=lambda waiter: (waiter.since, waiter.name)):
         user = waiter.uid, waiter.preemptible
         turns[user] = max(turns.get(user, 0), waiter.since, waiter.served)
-        ranks[waiter] = waiter.preemptible, held[user], turns[user]
+        place = (0, waiter.since) if waiter.gathering else (1 + held[user], turns[user])
+        ranks[waiter] = waiter.preemptible, place
     return sorted(ranks, key=ranks.__getitem__)
 
 
@@ -111,16 +128,24 @@ def _could_take(waiter: Waiter, holders: Holders, filled: Collection[str]) -> se
     choices = {
         key for key in waiter.pool if key in roomy and (holders.get(key) or key not in filled)
     }
-    if not roomy.issuperset(waiter.named) or (waiter.pool and not choices):
+    if not roomy.issuperset(waiter.named) or (waiter.pool and len(choices) < waiter.count):
         return set()
     return {*waiter.named, *choices}
 
 
-def _being_emptied_for(waiter: Waiter, holders: Holders) -> set[str]:
-    """One shared GPU, which jobs that take less of it would otherwise keep topping up."""
-    wanted = (key for key in (*waiter.named, *waiter.pool) if holders.get(key))
-    loads = sorted((sum(1 / h.sharers for h in holders[key]), key) for key in wanted)
-    return {key for _, key in loads[:1]}
+def _kept_for(waiter: Waiter, holders: Holders, filled: Collection[str]) -> set[str]:
+    """The GPUs that are left to empty for a job that cannot start yet.
+
+    Jobs that need fewer, or less of one, would otherwise keep taking each as it has room.
+    """
+
+    def load(key: str) -> tuple[float, str]:
+        return sum(1 / holder.sharers for holder in holders.get(key, [])), key
+
+    usable = sorted((key for key in waiter.pool if holders.get(key) or key not in filled), key=load)
+    if waiter.pool and len(usable) < waiter.count:  # other programs have the rest, perhaps for good
+        return set()
+    return {*waiter.named, *usable[: waiter.count]}
 
 
 def _must_leave(held: Sequence[Holder], sharers: int) -> list[Holder]:

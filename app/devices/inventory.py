@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..errors import BerthError, RequestError
+from ..process.launch import Launch, current_launch
 from ..process.parent import call_in_child, inherited_environ
 from . import cuda, host, nvml
 from .gpu import MASK, UNUSABLE, Gpu, apply_mask, bare, has_integers, matching
@@ -32,6 +33,7 @@ class Inventory:
     holders: Holders = field(default_factory=dict)
     scheduled: bool = False  # a stand-in for a node that a scheduler has yet to choose
     mps: bool = False  # NVIDIA's Multi-Process Service holds the contexts, for all its clients
+    launch: Launch | None = None  # if this process was started as one rank, and plans only that
 
     def pieces(self, gpu: Gpu) -> list[Gpu]:
         """Return a MIG card's slices, or else the GPU itself."""
@@ -127,6 +129,7 @@ def take_inventory() -> Inventory:
         trouble=trouble,
         holders=read_holders() if gpus else {},
         mps=host.runs_mps(environ),
+        launch=current_launch(),
     )
 
 

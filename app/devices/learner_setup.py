@@ -138,6 +138,8 @@ def choose_engine(config: Config, policy: str | None, on_gpu: bool | None) -> En
         asked = "native"
     graphs, note = False, ""
     if config.engine.cuda_graphs and on_gpu:
+        if config.device.ranks > 1:
+            why_not_flat = "the ranks exchange gradients within each step"
         graphs = not why_not_flat
         note = ", as CUDA graphs" if graphs else f"; no CUDA graphs, since {why_not_flat}"
     if config.algo.recurrent and (graphs or asked == "compile" or not (reason or asked == "eager")):

@@ -7,8 +7,15 @@ from ..config.algorithms import Custom, OffPolicy
 from ..config.schema import Config, EnvConfig
 from ..config.suites import can_share_process, cpu_suite, is_standard
 from ..errors import RequestError
-from .allocation import Allocation, Request, RoleRequest, request_devices
-from .device_plan import Choice, Plan, ProcessPlan, Role
+from .allocation import (
+    Allocation,
+    Request,
+    RoleRequest,
+    ranks_here,
+    request_devices,
+    request_of_rank,
+)
+from .device_plan import Choice, Plan, ProcessPlan, Rank, Role
 from .gpu import MASK, Gpu
 from .inventory import Inventory
 from .learner_setup import LearnerSetup, choose_setup, policy_in_advance
@@ -35,7 +42,36 @@ def make_plan(
     `probe` finds how the envs' GPUs render, and is all that may look at the real node. Without
     `training`, the plan is for a saved policy, which takes the learner's place.
     """
-    request, environ = request_devices(config, inventory), inventory.environ
+    count, launch = config.device.ranks, inventory.launch
+    request_devices(config, inventory)  # which refuses what the node cannot give
+    if count == 1:
+        return _plan_rank(config, inventory, allocation, Rank(), probe, training)
+    numbers = ranks_here(config, inventory)
+    sharing = launch.local_count if launch and not launch.scheduled else len(numbers)
+    cores = max(1, allocation.cores // sharing)
+    plans = []
+    for place, number in enumerate(numbers):
+        named = request_of_rank(config, inventory, number).needs.named
+        chosen = allocation.chosen[place : place + 1]
+        own = replace(allocation, cores=cores, named=named, chosen=chosen)
+        rank = Rank(number, count, config.vecenv.n_envs // count * number)
+        plans.append(_plan_rank(config, inventory, own, rank, probe, training))
+    warnings = dict.fromkeys(warning for plan in plans for warning in plan.warnings)
+    whole = replace(allocation, cores=cores)
+    return replace(plans[0], allocation=whole, others=tuple(plans[1:]), warnings=tuple(warnings))
+
+
+def _plan_rank(
+    config: Config,
+    inventory: Inventory,
+    allocation: Allocation,
+    rank: Rank,
+    probe: Probe | None,
+    training: bool,
+) -> Plan:
+    request, environ = request_of_rank(config, inventory, rank.number), inventory.environ
+    if rank.number:
+        config = replace(config, eval=replace(config.eval, every=0))
     learner, envs = _placed(request.learner, allocation), _placed(request.envs, allocation)
     vecenv = _choose_vecenv(config, allocation.cores, learner, envs)
     apart = config.vecenv.batched and _reason_for_workers(config, learner, envs)
@@ -63,16 +99,18 @@ def make_plan(
         follows = leads or (beside and role is Role.EVAL)
         return ProcessPlan(name, role, gpu, label, threads, variables, held, why, None, follows)
 
-    n_envs = config.vecenv.n_envs
+    n_envs = config.vecenv.n_envs // rank.count
     count = _worker_count(config, config.env, n_envs, allocation.cores) if has_workers else 0
-    shares = share_out(n_envs, count)
+    if count and config.vecenv.workers:
+        count = min(count, max(1, config.vecenv.workers // rank.count))
     workers = [
-        process(f"env worker {i}", Role.ENV, envs.gpu, s, envs.why) for i, s in enumerate(shares)
+        process(rank.name_for(f"env worker {number}"), Role.ENV, envs.gpu, share, envs.why)
+        for number, share in enumerate(share_out(n_envs, count))
     ]
     if count == allocation.cores == len(inventory.affinity) and cpu_suite(config.env):
         # With a worker for every core, the kernel would often wake two of them on the same one.
         workers = [replace(w, core=c) for w, c in zip(workers, inventory.affinity, strict=True)]
-    name, why = "learner" if training else "policy", learner.why
+    name, why = rank.name_for("learner") if training else "policy", learner.why
     if not training and config.device.learner == "cpu":
         why = "the CPU, unless a GPU is asked for"
     main = process(name, Role.LEARNER, learner_gpu, range(0 if workers else n_envs), why)
@@ -103,14 +141,15 @@ def make_plan(
         choices=_choices(config, vecenv) if training else {},
         held_envs="" if workers else held,
         warnings=tuple(_warnings(everyone, envs, inventory, allocation)),
+        rank=rank,
     )
 
 
 def checked_request(config: Config, inventory: Inventory) -> Request:
     """Read a job's request, and refuse at once what its plan would refuse after a wait for GPUs."""
     request = request_devices(config, inventory)
-    any_gpu = inventory.usable[0] if request.needs.any_gpu else None
-    example = Allocation(inventory.cores, inventory.memory, request.needs.named, any_gpu)
+    chosen = tuple(inventory.usable[:1] * request.needs.to_choose)
+    example = Allocation(inventory.cores, inventory.memory, request.needs.named, chosen)
     make_plan(config, inventory, example)
     return request
 
@@ -179,11 +218,12 @@ def _placed(role: RoleRequest, allocation: Allocation) -> RoleRequest:
     """A role that takes any GPU, with the one that was chosen."""
     if not role.any_gpu:
         return role
-    if allocation.chosen is None:
+    if not allocation.chosen:
         return RoleRequest(role.asked, "auto: every GPU is largely full")
     shares = "; no GPU is free, so it shares the emptiest"
-    why = role.why + shares if allocation.chosen in allocation.shared else role.why
-    return RoleRequest(role.asked, why, allocation.chosen)
+    [gpu] = allocation.chosen
+    why = role.why + shares if gpu in allocation.shared else role.why
+    return RoleRequest(role.asked, why, gpu)
 
 
 def _beside(learner: RoleRequest, envs: RoleRequest) -> RoleRequest:

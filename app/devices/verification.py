@@ -42,11 +42,22 @@ class PlacementMonitor:
         self._observed: dict[str, dict[str, Any]] = {}
         self._choices: dict[str, object] = {}
         self._warned: set[str] = set()
+        self._reported: dict[int, list[dict[str, Any]]] = {}  # by the other ranks
+        self.apart: Collection[int] = ()  # the ranks that this one has started, by their PIDs
 
     def as_json(self) -> dict[str, Any]:
         """Return the plan, with what has been observed so far."""
-        described = self._plan.as_json(self._setup, self._changes, self._observed)
+        described = self._plan.as_json(self._setup, self._changes, self._observed, self._reported)
         return described | {"choices": described["choices"] | self._choices}
+
+    def own_json(self) -> list[dict[str, Any]]:
+        """Return what plan.json is to say of this rank's processes."""
+        return self._plan.own_json(self._setup, self._observed)
+
+    def take_reports(self, reports: Mapping[int, list[dict[str, Any]]]) -> None:
+        """Record what the `own_json` of other ranks has given. Each verifies its own processes."""
+        self._reported.update(reports)
+        self._write()
 
     def record(self, name: str, choice: Choice) -> None:
         """Record a choice that could only be made once the envs had been reset."""
@@ -63,7 +74,7 @@ class PlacementMonitor:
         reports = {self._plan.learner.name: observe()}
         for source in self._sources:
             reports |= source()
-        verdict = verify(self._plan.processes, reports, self._gpus)
+        verdict = verify(self._plan.processes, reports, self._gpus, self.apart)
         if (observed := self._observed | verdict.observed) != self._observed:
             self._observed = observed
             self._write()
@@ -89,11 +100,14 @@ class Verdict:
 
 
 def verify(
-    processes: Sequence[ProcessPlan], reports: Mapping[str, ProcessReport], gpus: Sequence[Gpu]
+    processes: Sequence[ProcessPlan],
+    reports: Mapping[str, ProcessReport],
+    gpus: Sequence[Gpu],
+    apart: Collection[int] = (),
 ) -> Verdict:
     """Compare each process's own report, and NVML's list of contexts, with the plan."""
     contexts = nvml.read_contexts() if gpus else []
-    ours = {report.pid for report in reports.values()}
+    ours = {report.pid for report in reports.values()}.union(apart)
     trusted = pids_are_the_hosts()
     verdict = Verdict()
     for process in processes:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .fair_order import Waiter, giving_way, promised
+from .fair_order import Waiter, giving_way, has_turn, promised
 from .gpu import Gpu
 from .inventory import Inventory
 from .leases import (
@@ -45,13 +45,15 @@ class Place:
         pool: Iterable[Gpu],
         sharers: int = 1,
         preemptible: bool = False,
+        count: int = 1,
     ) -> None:
-        """Each job needs all of `named`, and one of `pool` if that has any."""
+        """Each job needs all of `named`, and `count` of `pool` if that has any."""
         self._me = Waiter(
             name=f"{secrets.token_hex(8)}{_SUFFIX}",
             uid=os.geteuid(),
             named=tuple(map(lease_key, named)),
             pool=tuple(map(lease_key, pool)),
+            count=count,
             sharers=sharers,
             preemptible=preemptible,
             since=time.time(),
@@ -66,7 +68,7 @@ class Place:
         """
         if named is not None:
             self._me = replace(self._me, named=tuple(map(lease_key, named)))
-        kept = ("named", "pool", "sharers", "preemptible", "since", "served")
+        kept = ("named", "pool", "count", "sharers", "preemptible", "since", "served", "gathering")
         facts = {key: getattr(self._me, key) for key in kept} | {
             "jobs": jobs,
             "folder": str(folder),
@@ -92,6 +94,8 @@ class Place:
             others = [waiter for waiter in waiters if waiter.name != self._me.name]
             filled = {lease_key(gpu) for gpu in inventory.gpus if inventory.is_filled(gpu)}
             keys = promised(self._me, others, holders, filled)
+            if self._me.needs_several and has_turn(self._me, holders, filled, keys):
+                self._me = replace(self._me, gathering=True)
             yield inventory, {gpu for gpu in inventory.gpus if lease_key(gpu) in keys}
 
     def take(self, gpus: Sequence[Gpu], inventory: Inventory, folder: Path) -> list[int] | None:
@@ -99,7 +103,7 @@ class Place:
         me = self._me
         seen = inventory.holders
         if leases := take_leases_if_unchanged(gpus, seen, folder, me.sharers, me.preemptible):
-            self._me = replace(me, served=time.time())
+            self._me = replace(me, served=time.time(), gathering=False)
         return leases
 
     def close(self) -> None:
@@ -127,6 +131,8 @@ def read_waiters(*, tidy: bool = False) -> list[Waiter]:
                 jobs=min(max(0, int(said["jobs"])), _MOST_JOBS),
                 named=tuple(map(str, said["named"])),
                 pool=tuple(map(str, said["pool"])),
+                count=max(1, int(said.get("count", 1))),
+                gathering=bool(said.get("gathering")),
                 sharers=min(max(1, int(said["sharers"])), _MOST_SHARERS),
                 preemptible=bool(said["preemptible"]),
                 since=moment(said["since"]),

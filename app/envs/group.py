@@ -39,7 +39,7 @@ def make_group(spec: GroupSpec, indices: range) -> EnvGroup:
 def _make_group(spec: GroupSpec, indices: range) -> EnvGroup:
     if spec.vecenv not in ("native", "envpool"):
         return SingleEnvs(spec, indices)
-    seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, 0))
+    seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, spec.rank.first_env))
     try:
         if spec.vecenv == "envpool":
             return BatchedEnvs(spec, EnvPool(spec.env, len(indices), spec.threads))
@@ -65,6 +65,8 @@ class EnvWorker:
         if isinstance(spec, ScriptSpec):
             self._group = ScriptEnvs(spec, indices)
         else:
+            if spec.rank.number:
+                spec.files.keep_apart(spec.rank.number)
             self._group = make_group(spec, indices)
             if spec.purpose is not Purpose.TRAINING:  # for as long as the worker lives
                 self._guard = spec.guarding_files()

@@ -13,6 +13,7 @@ import gymnasium as gym
 from ..config.dotted import construct
 from ..config.schema import EnvConfig
 from ..config.suites import suite_of
+from ..devices.device_plan import Rank
 from ..errors import RequestError, missing_extra
 from ..state.wrappers import layers_of
 from ..trees import Tree
@@ -56,11 +57,14 @@ class GroupSpec:
     masks: bool | None = False
     purpose: Purpose = Purpose.TRAINING
     most_envs: int | None = None  # that are of use, for a factory that has a count of its own
+    rank: Rank = field(default_factory=Rank)
 
     def guarding_files(self) -> contextlib.AbstractContextManager[None]:
         """Keep envs that are made within a block from emptying the files of training so far."""
         if self.purpose is not Purpose.TRAINING:
             return self.files.left_to_training()
+        if self.rank.number:  # the whole process keeps apart from rank 0's
+            return contextlib.nullcontext()
         return self.files.kept() if self.resumes else contextlib.nullcontext()
 
 

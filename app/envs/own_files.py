@@ -17,6 +17,9 @@ from ..config.schema import Config
 from ..config.variables import map_texts
 
 ASIDE = "evaluation"  # in a run's folder: what evaluation's envs would have written over
+RANKS = "ranks"  # and, by rank, what any but rank 0 would have
+
+_for_good = contextlib.ExitStack()
 
 
 @dataclass
@@ -44,6 +47,46 @@ class OwnFiles:
         """Within a block, keep under another name a file that is about to be emptied."""
         return self._guarding(self._keep)
 
+    def keep_apart(self, rank: int) -> None:
+        """From now on, have this process write such files, and any in the run's folder, elsewhere.
+
+        They go to the rank's own folder within the run's, since every rank runs the same code.
+        """
+        assert self.aside is not None
+        run = self.aside.parent.absolute()
+        home = run / RANKS / str(rank)
+        guard = OwnFiles((*self.starts, f"{run}{os.sep}"))
+        shared = (f"{home}{os.sep}", f"{run / 'snapshot'}{os.sep}", "/dev/")
+
+        def choose(path: str, mode: str) -> str:
+            if path.startswith(shared):
+                return path
+            inside = Path(path).is_relative_to(run)
+            own = home / (Path(path).relative_to(run) if inside else path.lstrip(os.sep))
+            if not set(mode) & set("wax+"):
+                return str(own) if own.is_file() else path
+            own.parent.mkdir(parents=True, exist_ok=True)
+            return guard._keep(str(own), mode)
+
+        def moving(move: Callable[..., None]) -> Callable[..., None]:
+            def move_own(source: str, target: str, **named: object) -> None:
+                ends = guard._routed(source, "r", choose), guard._routed(target, "a", choose)
+                move(*ends, **named)
+
+            return move_own
+
+        _for_good.enter_context(guard._guarding(choose, always=True))
+        vars(os).update(rename=moving(os.rename), replace=moving(os.replace))
+
+    def _routed(self, file: object, mode: str, choose: Callable[[str, str], str]) -> object:
+        if not isinstance(file, str | os.PathLike):
+            return file
+        path = os.path.abspath(os.fsdecode(file))
+        if not path.startswith(self.starts) or os.path.basename(path).startswith("."):
+            return file
+        chosen = choose(path, mode)
+        return file if chosen == path else chosen
+
     def _set_aside(self, path: str, mode: str) -> str:
         if path not in self._opened and set(mode) & set("wa+"):
             self._opened[path] = self._elsewhere(path) if os.path.isfile(path) else path
@@ -69,18 +112,18 @@ class OwnFiles:
         return path
 
     @contextlib.contextmanager
-    def _guarding(self, choose: Callable[[str, str], str]) -> Iterator[None]:
+    def _guarding(
+        self, choose: Callable[[str, str], str], *, always: bool = False
+    ) -> Iterator[None]:
+        """Unless it is `always` in force, it gives way to any guard that is set within it."""
         if not self.starts:
             yield
             return
         original: Callable[..., object] = builtins.open
 
         def guarded(file: object, mode: str = "r", *rest: object, **named: object) -> object:
-            if builtins.open is guarded and isinstance(file, str | os.PathLike):
-                path = os.path.abspath(os.fsdecode(file))
-                if path.startswith(self.starts) and not os.path.basename(path).startswith("."):
-                    chosen = choose(path, mode)
-                    file = file if chosen == path else chosen
+            if always or builtins.open is guarded:
+                file = self._routed(file, mode, choose)
             return original(file, mode, *rest, **named)
 
         builtins.open = io.open = guarded  # type: ignore[assignment]

@@ -17,7 +17,7 @@ from .. import terminal
 from ..config.schema import Config, EnvConfig
 from ..config.suites import is_standard
 from ..devices.cuda import ProcessReport
-from ..devices.device_plan import ProcessPlan
+from ..devices.device_plan import ProcessPlan, Rank
 from ..process.parent import PATIENCE
 from ..state.keeper import Neighbours
 from ..stored.checkpoints import State
@@ -31,6 +31,7 @@ from .make import GroupSpec, Purpose
 from .own_files import ASIDE, OwnFiles
 from .own_settings import OWN_SETTINGS
 from .protocols import Pool, common_spaces
+from .seeds import SeedFor, derive_seed
 from .single import SingleEnvs
 from .workers import WorkerPool
 
@@ -45,6 +46,7 @@ def start_pool(
     training: bool = True,
     cores: int = 1,
     resumes: bool = False,
+    rank: Rank = Rank(),  # noqa: B008
 ) -> Pool:
     """Start `n_envs` envs for training or evaluation: in `workers` if given, else here."""
     evaluation = Purpose.PERIODIC_EVALUATION if config.eval.every else Purpose.EVALUATION
@@ -60,14 +62,16 @@ def start_pool(
         files=OwnFiles.of(config),
         resumes=resumes,
         vecenv=config.vecenv.name,
-        threads=min(n_envs, config.vecenv.workers or cores),
+        threads=min(n_envs, -(-(config.vecenv.workers or 0) // rank.count) or cores),
         masks=config.algo.uses_masks if config.algo.is_described else None,
         purpose=Purpose.TRAINING if training else evaluation,
         most_envs=None if training else config.eval.episodes,
+        rank=rank,
     )
     if workers:
         limits = config.vecenv.step_timeout, config.vecenv.restarts
-        return WorkerPool([spec] * len(workers), workers, *limits, config.seed)
+        seed = derive_seed(config.seed, SeedFor.RANK, rank.number) if rank.number else config.seed
+        return WorkerPool([spec] * len(workers), workers, *limits, seed)
     return LocalPool(spec, n_envs)
 
 

@@ -16,6 +16,7 @@ from ..trees import Array, Tree
 
 T = TypeVar("T")
 GlobalStates = tuple[Tree, Tree, Array | None]  # Python's, NumPy's and torch's
+_STRIDES = {"native": 1, "envpool": 2}  # EnvPool is given half of its seed
 
 
 class SeedFor(IntEnum):
@@ -26,11 +27,22 @@ class SeedFor(IntEnum):
     GLOBALS = 2  # by env
     RESUME = 3  # by timestep
     RESTART = 4  # by restart
+    RANK = 5  # by rank
 
 
 def derive_seed(seed: int, purpose: SeedFor, index: int) -> int:
     """Derive a seed from the run's. It has 31 bits, which every simulator accepts."""
     return int(np.random.SeedSequence(seed, spawn_key=(purpose, index)).generate_state(1)[0] >> 1)
+
+
+def seed_of_env(seed: int, index: int, vecenv: str = "dummy") -> int:
+    """Derive the seed of a run's training env, whichever rank has it.
+
+    A batch takes its first env's, and counts up from that for the others.
+    """
+    if stride := _STRIDES.get(vecenv):
+        return (derive_seed(seed, SeedFor.TRAINING, 0) + stride * index) % 2**31
+    return derive_seed(seed, SeedFor.TRAINING, index)
 
 
 def seed_globals(seed: int) -> None:

@@ -44,18 +44,19 @@ class SingleEnvs:
         self._rests = spec.purpose is not Purpose.TRAINING
         self._resting: set[int] = set()
         self._first_infos: dict[int, Info] = {}
+        first = spec.rank.first_env
         for index in indices:
-            seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, index))
+            seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, first + index))
             try:
                 self.envs[index], self._meters[index] = make_env(spec.env, spec.masks)
             except Exception as error:
                 raise self._failure(error, index, Phase.MAKE) from None
             if self._shares_worker and not is_standard(spec.env):
                 self._globals[index] = OwnGlobals(
-                    derive_seed(spec.seed, SeedFor.GLOBALS, index + 1)
+                    derive_seed(spec.seed, SeedFor.GLOBALS, first + index + 1)
                 )
         # Seed once more, since making an env may have imported torch.
-        seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, indices.stop))
+        seed_globals(derive_seed(spec.seed, SeedFor.GLOBALS, first + indices.stop))
         # In the learner's process, envs and callbacks can hold the very same objects.
         self.neighbours = None if spec.in_worker else Neighbours()
         self._resumable = {

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ..config.schema import Config, PolicyConfig
+from ..devices.device_plan import Rank
 from ..errors import RequestError
 from ..trees import Array, Tree
 from .api import Env, Wrapper
@@ -21,7 +22,7 @@ from .batch_group import ALL_MASKS, SIMULATES
 from .group import call_method, is_wrapped
 from .protocols import Pool
 from .sb3_adapter import NORMALIZE
-from .seeds import SeedFor, derive_seed
+from .seeds import seed_of_env
 from .wrappers import MASKS
 
 OUT_OF_REACH = 1e6  # the bound of an action that has none
@@ -39,6 +40,9 @@ class _LiveEnvs(list[Env]):
 
 class PooledVecEnv(VecEnv):
     """An SB3 `VecEnv` that steps a `Pool`. Every `vecenv=` option is this class."""
+
+    first_env = 0  # the index of its env 0 among those of all the ranks
+    kind = "dummy"  # as `vecenv=` names it
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -62,7 +66,8 @@ class PooledVecEnv(VecEnv):
         """Derive an independent seed for each env's next `reset`."""
         if seed is None:
             seed = int(np.random.randint(2**31))
-        seeds = [derive_seed(seed, SeedFor.TRAINING, i) for i in range(self.num_envs)]
+        seeds = [seed_of_env(seed, self.first_env + index) for index in range(self.num_envs)]
+        seeds[0] = seed_of_env(seed, self.first_env, self.kind)
         return self.use_seeds(seeds)
 
     def use_seeds(self, seeds: Sequence[int]) -> Sequence[int | None]:
@@ -147,6 +152,20 @@ def vec_env_over(pool: Pool, config: Config) -> PooledVecEnv:
             f"algo={config.algo.name} needs an env with an {MASKS}() method, and {config.env.id} "
             "has none. Add it, in a wrapper if you like, or use algo=ppo."
         )
+    return envs
+
+
+def share_of(envs: PooledVecEnv, config: Config, rank: Rank) -> PooledVecEnv:
+    """Make the envs a rank's share of the run's, each with the seed that it has in one process."""
+    share = config.vecenv.n_envs // rank.count
+    if rank.count > 1 and envs.num_envs != share:
+        raise RequestError(
+            f"Each rank is to have {share} of the {config.vecenv.n_envs} envs, and "
+            f"{config.env.id} makes {envs.num_envs}. Give their total in vecenv.n_envs alone, and "
+            "have the factory take num_envs."
+        )
+    envs.first_env = rank.first_env
+    envs.kind = config.vecenv.name
     return envs
 
 
@@ -250,6 +269,5 @@ def settled(config: Config, envs: VecEnv) -> Config:
     keys = list(getattr(envs.observation_space, "spaces", ()))
     if is_simulator(envs, config) and not (policy.actor_obs or policy.features_extractor_class):
         policy = _with_groups(policy, keys)
-    return replace(
-        config, env=env, policy=policy, vecenv=replace(config.vecenv, n_envs=envs.num_envs)
-    )
+    vecenv = replace(config.vecenv, n_envs=envs.num_envs * config.device.ranks)
+    return replace(config, env=env, policy=policy, vecenv=vecenv)

@@ -23,7 +23,7 @@ from .arrays import NotANumber
 from .infos import Info
 from .make import GroupSpec, Purpose, explaining_make_errors
 from .naming import find_env, is_sb3s
-from .seeds import SeedFor, derive_seed
+from .seeds import seed_of_env
 
 if TYPE_CHECKING:
     import torch
@@ -120,7 +120,7 @@ def make_batch(spec: GroupSpec, n_envs: int) -> "Vector | VecEnv":
     config = spec.env
     with explaining_make_errors(config):
         if is_task(config.id):
-            seed = derive_seed(spec.seed, SeedFor.TRAINING, 0)
+            seed = seed_of_env(spec.seed, spec.rank.first_env, spec.vecenv)
             env = _as_batch(make_task(config.id, n_envs, seed, config.kwargs), config, n_envs)
         elif isinstance(found := find_env(config.id), str):
             env = gym.make_vec(found, n_envs, "vector_entry_point", **config.kwargs)

@@ -213,6 +213,8 @@ def _as_anyones(values: Values, run: Path) -> Values:
         device = str(values["device"][key]).lower()
         if device not in ("none", "auto", "cpu"):
             changes[f"device.{key}"] = "cuda"
+    if (ranks := checked_config(values).device.ranks) > 1:
+        changes["device.count"] = ranks
     if run.stat().st_uid != os.getuid():
         changes["tracker"] = {"name": "local"}
     elif values.get("tracker", {}).get("group"):

@@ -30,7 +30,7 @@ from omegaconf.errors import OmegaConfBaseException
 from hydra_plugins.berth_launcher import GpuLauncher
 
 from ..config.algorithms import ALGOS, CUSTOM
-from ..config.fields import leaves, parse_device, unknown_key
+from ..config.fields import leaves, parse_devices, unknown_key
 from ..config.files import check_expansion
 from ..config.presets import CONF
 from ..config.schema import GROUPS, Values, policy_kind
@@ -289,7 +289,7 @@ def _respelt(error: Exception, overrides: list[str]) -> list[str] | None:
         meant = meant or policy_kind(name)
     if group == "device":
         with contextlib.suppress(ValueError):
-            meant = parse_device(name)
+            meant = parse_devices(name)
     choice = f"{group}={meant}"
     if meant is None or choice in overrides or not (group in GROUPS or "hydra/" in group):
         return None
@@ -306,7 +306,7 @@ def _unknown_option(group: str, name: str, options: list[str]) -> RequestError:
         )
     if group == "device":
         try:
-            parse_device(name)
+            parse_devices(name)
         except ValueError as expected:
             return RequestError(f"device={name}: expected {expected}.")
     choices = ", ".join(options)

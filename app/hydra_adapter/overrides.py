@@ -7,7 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from ..config.fields import ambiguous_count, parse_device
+from ..config.fields import ambiguous_count, parse_devices
 from ..config.schema import GROUPS, is_count
 from ..errors import RequestError
 
@@ -19,6 +19,7 @@ _OPEN = re.compile(
     r"(env\.(atari|normalize)|\w+\.(\w*kwargs|action_noise|net_arch)"
     r"|hydra\.launcher\.(init|additional_parameters))(\.[\w.-]+)?"
 )
+_LIST = re.compile(r"""['"]?(\[[^]]*])['"]?""")
 # Hydra's grammar takes no accents and few symbols unless they are quoted.
 _PLAIN_TEXT = re.compile(r"[^\[{'\",]*[^\x00-\x7f][^,]*|[^\[{'\",(]*[~=#!&;<>^`][^,]*")
 
@@ -71,6 +72,8 @@ def _as_labels(value: str, as_list: bool) -> str:
 def _group_option(group: str, value: str) -> str:
     if group == "tracker" and value.startswith("["):
         return value.lower() if value.strip("[] ") else "local"
+    if group == "device" and "[" in value:  # in a sweep, there may be several lists
+        return _LIST.sub(lambda match: quoted(_devices(match[1])), value)
     # Given a list, Hydra would keep its last entry without a word.
     if value.startswith("["):
         raise RequestError(
@@ -79,13 +82,15 @@ def _group_option(group: str, value: str) -> str:
         )
     # Hydra takes only text as a group's option.
     if re.fullmatch(r"[-+]?[\d_.]+(e[-+]?\d+)?|true|false|null|inf|nan|", value, re.IGNORECASE):
-        if group != "device":
-            return quoted(value or " ")
-        try:
-            return parse_device(value)
-        except ValueError as expected:
-            raise RequestError(f"device={value}: expected {expected}.") from None
+        return _devices(value) if group == "device" else quoted(value or " ")
     return value
+
+
+def _devices(value: str) -> str:
+    try:
+        return parse_devices(value)
+    except ValueError as expected:
+        raise RequestError(f"device={value}: expected {expected}.") from None
 
 
 def parse_overrides(overrides: list[str]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..config.algorithms import ALGOS
-from ..config.fields import is_device, parse_device
+from ..config.fields import is_device, parse_devices
 from ..config.files import check_expansion, reading_yaml
 from ..config.presets import CONF
 from ..config.schema import GROUPS
@@ -174,6 +174,8 @@ def arrange(experiment: Values) -> tuple[Values, dict[str, Any]]:
     }
     if isinstance(trackers := experiment.get("tracker"), list):
         chosen["tracker"] = [str(name).lower() for name in trackers] or "local"
+    if isinstance(experiment.get("device"), list):
+        chosen["device"] = _option("device", experiment["device"])
     values: Values = {}
     _nest({key: value for key, value in experiment.items() if key not in chosen}, (), values)
     for group, key in GROUPS.items():
@@ -198,7 +200,7 @@ def _resolved(value: object, file: Values) -> object:
 
 def _option(group: str, value: object) -> str:
     try:
-        return parse_device(value) if group == "device" else str(value)
+        return parse_devices(value) if group == "device" else str(value)
     except ValueError as expected:
         raise ValueError(f"device={value}: expected {expected}.") from None
 

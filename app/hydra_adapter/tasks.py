@@ -13,6 +13,7 @@ from hydra.types import TaskFunction
 from omegaconf import DictConfig
 
 from .. import terminal
+from ..config.resume_overrides import overridden
 from ..config.rules import checked_config
 from ..config.schema import Config
 from ..devices.allocation import Allocation, Needs, allocate, lease_gpus
@@ -22,6 +23,7 @@ from ..devices.inventory import Inventory, take_inventory
 from ..devices.planner import checked_request, make_plan, variables_for
 from ..devices.rendering import probe_rendering
 from ..devices.verification import opened_no_context
+from ..errors import RequestError
 from ..process.output import OUTPUT, detach, kept_in
 from ..process.parent import Variables
 from ..snapshots.choice import Code, submitted_version
@@ -52,6 +54,8 @@ def run_single(
     enter_folder(composed, folder)
     callbacks, name = make_callbacks(composed), composed.hydra.job.config_name
     inventory = with_env_set(take_inventory())
+    if inventory.launch:
+        config = _with_ranks(config, inventory.launch.count)
     with contextlib.ExitStack() as held:
 
         @functools.cache
@@ -89,6 +93,15 @@ def run_single(
     raise_if_failed(result)
 
 
+def _with_ranks(config: Config, count: int) -> Config:
+    if config.device.count not in (None, count):
+        raise RequestError(
+            f"torchrun has started {count} ranks, and device.count is {config.device.count}. Give "
+            "device.count=auto."
+        )
+    return checked_config(overridden(config.written, {"device.count": count}), config.folder)
+
+
 class _HydraTask(Task):
     def score(self, result: object) -> object:
         return cast(JobReturn, result).return_value
@@ -104,7 +117,8 @@ class ApplicationTask(_HydraTask):
     def prepare(
         self, inventory: Inventory, allocation: Allocation, grace: float
     ) -> tuple[Variables, Callable[[], object]]:
-        variables = variables_for(allocation.chosen, allocation.cores, inventory.environ, {})
+        gpu = next(iter(allocation.chosen), None)
+        variables = variables_for(gpu, allocation.cores, inventory.environ, {})
         return variables, self.job.bind(self._function)
 
 

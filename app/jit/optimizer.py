@@ -88,10 +88,16 @@ class TorchOptimizer:
     """Steps with the model's own optimiser as SB3 does, which works for any network."""
 
     term: Term | None = None
+    pools_metrics = False
 
-    def __init__(self, original: Optimizer, clipped: nn.Module) -> None:
+    def __init__(self, original: Optimizer, clipped: nn.Module, jit: Jit) -> None:
         self.original = original
         self._clipped = clipped
+        self._jit = jit
+
+    def pool_with(self, metrics: Tensor) -> Tensor:
+        """Return the metrics as they are, since there is no gradient yet to pool them with."""
+        return metrics
 
     def differentiate(self, loss: Tensor, also: object = None) -> None:
         """Keep the loss for `step`: a gradient that is never applied would show in `.grad`."""
@@ -104,6 +110,9 @@ class TorchOptimizer:
         self.original.zero_grad()
         (self._loss if extra is None else self._loss + extra).backward()  # type: ignore[no-untyped-call]
         del self._loss
+        if self._jit.ranks:
+            clipped = () if max_norm is None else self._clipped.parameters()
+            pool_gradients([*parameters_of(self.original), *clipped], self._jit)
         if edit:
             edit(lambda parameter: parameter.grad)
         if max_norm is not None:
@@ -117,6 +126,7 @@ class FlatOptimizer:
     """Takes the steps of `original` on a few flat vectors."""
 
     term: Term | None = None
+    pools_metrics = False  # whether `pool_with` pools the gradient, and not `step`
 
     def __init__(self, original: Optimizer, clipped: nn.Module, jit: Jit) -> None:
         kind = kind_of(original)
@@ -216,6 +226,15 @@ class FlatOptimizer:
             if gradient is not None:
                 kept += gradient
 
+    def pool_with(self, metrics: Tensor) -> Tensor:
+        """If the gradient is whole, average it and the metrics over the ranks at once."""
+        if self._jit.ranks is None or self.keeps_graph:
+            return metrics
+        self.pools_metrics = True
+        gradient, metrics = self._jit.averaged(self._gradient, metrics)
+        self._gradient.copy_(gradient)
+        return metrics
+
     def step(
         self, max_norm: float | Tensor | None = None, extra: Tensor | None = None, edit: Edit = None
     ) -> None:
@@ -225,6 +244,8 @@ class FlatOptimizer:
         """
         if extra is not None:
             self._add_gradient(extra)
+        elif self._jit.ranks and not self.pools_metrics:
+            self._gradient.copy_(self._jit.averaged(self._gradient)[0])
         for gradient, mask in self._masks:
             gradient *= mask
         if edit:
@@ -271,6 +292,10 @@ class FlatOptimizer:
                 view.zero_()
             if gradient is not None:
                 view += gradient.to_dense()
+        if self._jit.ranks:  # the term may reach a parameter on some of them only
+            pooled, shares = self._jit.averaged(self._gradient, self._gradient.new_tensor(used))
+            self._gradient.copy_(pooled)
+            used = (shares > 0).tolist()
         if used != self._used:
             self._arrange(used)
 
@@ -355,6 +380,22 @@ class FlatOptimizer:
 
 
 AnyOptimizer = FlatOptimizer | TorchOptimizer
+
+
+def pool_gradients(parameters: Iterable[Tensor], jit: Jit) -> None:
+    """Average their `.grad` over the ranks. It stays None only where every rank's is."""
+    trained = [each for each in dict.fromkeys(parameters) if each.requires_grad]
+    if not trained:
+        return
+    own = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
+    used = [each.grad is not None for each in trained]
+    *pooled, shares = jit.averaged(*own, own[0].new_tensor(used))
+    if not all(used):  # reading them waits for a device
+        used = (shares > 0).tolist()
+    for parameter, gradient in itertools.compress(zip(trained, pooled, strict=True), used):
+        is_sparse = parameter.grad is not None and parameter.grad.is_sparse
+        gradient = gradient.to(parameter.dtype)
+        parameter.grad = gradient.to_sparse(1) if is_sparse else gradient
 
 
 def _beta(group: _Settings, index: int) -> float:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import BerthError, describe
+from ..ranks.group import Ranks
 from ..trees import Array, Tree
 from . import tape
 from .examining import Examiner
@@ -21,8 +22,9 @@ from .hyperparameters import Hyperparameters
 from .recording import Effect, Recorder, Stale, validating
 from .replay import Replay
 from .side_effects import differentiable, holding, tensors_set_by
-from .tape import CheckFailed, NotRecordable
+from .tape import CheckFailed, Exchange, NotRecordable
 from .transfer import Call, as_tensor, flatten, make_slots, nest, tensor_copy
+from .vectors import split_like
 
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
@@ -155,6 +157,7 @@ class Jit:
         # Lists the objects whose attributes the networks set anew in each call.
         self.transient: Callable[[], Sequence[object]] = tuple
         self.validates = False  # whether distributions check their arguments
+        self.ranks: Ranks | None = None  # if other processes train the same networks
         self.examiner = Examiner(self)
         self.recorder = Recorder(self)
         self._on_failure = on_failure
@@ -235,6 +238,20 @@ class Jit:
             effect(1)
         else:
             self.recorder.effects.append(effect)
+
+    def averaged(self, *tensors: Tensor) -> list[Tensor]:
+        """Return each tensor's mean over the ranks, by one collective. A tape replays it."""
+        assert self.ranks is not None
+        vector = torch.cat([tensor.detach().flatten() for tensor in tensors])
+        self._add_up(vector)
+        return split_like(vector / self.ranks.count, tensors)
+
+    def _add_up(self, vector: Tensor) -> None:
+        """Each rank records when it needs to, so a dry run must not wait for the others."""
+        if tape.state.operations is not None:
+            tape.state.operations.append(Exchange(self._add_up, (vector.detach(),), {}, None))
+        elif self.ranks and self.recorder.effects is None:
+            self.ranks.add_up(vector)
 
     def refuse_recording(self, cause: str) -> None:
         """Raise `NotRecordable` if a dry run or a recording is under way."""

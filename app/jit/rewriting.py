@@ -86,4 +86,4 @@ def view_on(like: Tensor, storage: torch.UntypedStorage, offset: int | torch.Sym
 def with_tensors(operation: Operation, moved: Callable[[Tensor], Tensor]) -> Operation:
     """Return the same operation on other tensors."""
     parts = (operation.args, operation.kwargs, operation.result)
-    return Operation(operation.op, *map_tensors(moved, parts))
+    return type(operation)(operation.op, *map_tensors(moved, parts))

@@ -97,6 +97,17 @@ class Operation:
         return repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), parts))
 
 
+class Exchange(Operation):
+    """A call of any function, which changes its one tensor in place: a sum over the ranks."""
+
+    name = "exchange"
+    writes = True
+    draws = False
+
+    def written(self) -> list[Tensor]:
+        return list(self.args)
+
+
 class _State(threading.local):
     operations: list[Operation] | None = None  # of the recording that is under way
     checks = True

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .actor_critic import Hyper, Policy, evaluate, standardised, total_loss
+from .actor_critic import Hyper, Policy, advantages_of, evaluate, total_loss
 from .steps import Minibatch
 
 METRICS = ("policy_loss", "value_loss", "entropy_loss")
@@ -12,9 +12,7 @@ METRICS = ("policy_loss", "value_loss", "entropy_loss")
 def loss(policy: Policy, hyper: Hyper, batch: Minibatch) -> tuple[Tensor, Tensor, Tensor]:
     """Return the loss of a rollout, its `METRICS`, and its log-probabilities."""
     values, log_probs, entropy_loss = evaluate(policy, hyper, batch)
-    advantages = batch["advantages"]
-    if hyper.normalize_advantage:
-        advantages = standardised(advantages)
+    advantages = advantages_of(hyper, batch)
     policy_loss = -(advantages * log_probs).mean()
     value_loss = ((values - batch["returns"]) ** 2).mean()
     metrics = torch.stack([policy_loss, value_loss, entropy_loss])

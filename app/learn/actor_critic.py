@@ -1,7 +1,7 @@
 """What PPO and A2C share: acting, and the terms of their losses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -39,6 +39,9 @@ class Hyper:
     normalize_advantage: bool
     discrete: bool  # whether an action is one choice
     policy_inputs: tuple[str, ...]  # the further columns that the policy takes, by name
+    # Those of all the ranks' shares of the minibatch. None where there is one rank.
+    advantage_mean: float | None = field(default=None, kw_only=True)
+    advantage_std: float | None = field(default=None, kw_only=True)
 
 
 def act(
@@ -84,6 +87,16 @@ def total_loss(
     if hyper.ent_coef is None:
         return loss
     return loss + hyper.ent_coef * entropy_loss
+
+
+def advantages_of(hyper: Hyper, batch: Minibatch) -> Tensor:
+    """Return a minibatch's advantages, standardised if the hyperparameters ask for that."""
+    advantages = batch["advantages"]
+    if not hyper.normalize_advantage:
+        return advantages
+    if hyper.advantage_mean is None or hyper.advantage_std is None:
+        return standardised(advantages)
+    return (advantages - hyper.advantage_mean) / (hyper.advantage_std + 1e-8)
 
 
 def standardised(advantages: Tensor) -> Tensor:

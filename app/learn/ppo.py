@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import actor_critic
-from .actor_critic import evaluate, standardised, total_loss, without_padding
+from .actor_critic import advantages_of, evaluate, total_loss, without_padding
 from .steps import ClipsGradients, GradientStep, Minibatch
 
 # After these comes the exact KL, if the batch has the distribution that acted.
@@ -50,8 +50,8 @@ def loss(policy: Policy, hyper: Hyper, batch: Minibatch) -> tuple[Tensor, Tensor
     """Return the loss of a minibatch, its `METRICS`, and its log-probabilities."""
     values, log_probs, entropy_loss = evaluate(policy, hyper, batch)
     advantages = batch["advantages"]
-    if hyper.normalize_advantage and len(advantages) > 1:
-        advantages = standardised(advantages)
+    if len(advantages) > 1 or hyper.advantage_mean is not None:
+        advantages = advantages_of(hyper, batch)
 
     log_ratio = log_probs - batch["log_probs"]
     ratio = log_ratio.exp()

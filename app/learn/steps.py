@@ -38,7 +38,7 @@ class GradientStep:
         if log_probs is not None:
             check_not_nan(log_probs)
         self.optimizer.differentiate(loss)
-        return metrics.detach()
+        return self.optimizer.pool_with(metrics.detach())
 
     def apply(self, hyper: ClipsGradients, extra: Tensor | None = None) -> Tensor:
         """Step along that gradient, and that of any `extra` term."""

@@ -71,6 +71,10 @@ class Epoch:
         for start in range(0, len(self.order), self.size):
             yield take(self.columns, self.order[start : start + self.size])
 
+    def of_column(self, index: int) -> "Epoch":
+        """Return the same minibatches with one column alone."""
+        return Epoch([self.columns[index]], self.order, self.size, self.rng)
+
     def after(self, minibatches: int) -> "Epoch":
         """Return what is left after so many."""
         return Epoch(self.columns, self.order[minibatches * self.size :], self.size, self.rng)

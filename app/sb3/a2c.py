@@ -23,7 +23,10 @@ class A2CEngine(OnPolicyEngine):
     def _train(self, *_: int) -> None:
         """Take one gradient step on the whole rollout."""
         self._begin_training()
-        for batch in self._minibatches(None):
+        batches = self._minibatches(None)
+        if self._pools_advantages():
+            [batches] = self._with_moments([batches])
+        for batch in batches:
             metrics = self._learn_from(batch)
         self.model._n_updates += 1
         self._end_training(**dict(zip(a2c.METRICS, to_host(metrics), strict=True)))

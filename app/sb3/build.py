@@ -30,14 +30,16 @@ from ..devices.learner_setup import LearnerSetup
 from ..errors import RequestError
 from ..jit.program import Backend
 from ..process.parent import inherited_environ
+from ..ranks.group import Ranks
 from ..state.users_code import home_of, is_known
-from .algorithm import FastAlgorithm, engine_of
+from .algorithm import FastAlgorithm, engine_for, engine_of
 from .buffers import make_buffer_movable
 from .compatibility import check_actions, check_goals
 from .custom import build_custom
 from .device_normalizer import MovableVecNormalize
 from .lazy import as_movable
 from .observation_groups import restrict_observations
+from .pooling import check_poolable
 from .ppo import PPO
 from .recipe import RecipeEngine
 from .torch_compiler import compiler_left_unloaded
@@ -65,9 +67,17 @@ def algorithm_class(config: Config) -> type[BaseAlgorithm]:
 
 
 def build_model(
-    config: Config, envs: VecEnv, policy: str, device: str, backend: Backend | None = None
+    config: Config,
+    envs: VecEnv,
+    policy: str,
+    device: str,
+    backend: Backend | None = None,
+    ranks: Ranks | None = None,
 ) -> BaseAlgorithm:
-    """Build the model: on the fast engine if a `backend` is given, and else on stock SB3."""
+    """Build the model: on the fast engine if a `backend` is given, and else on stock SB3.
+
+    With `ranks` it has their totals as its hyperparameters, and this one's share of the buffer.
+    """
     check_actions(config, envs.action_space)
     given = algorithm_class(config)
     recipe = isinstance(config.algo, WithRecipe) and config.algo.follows_recipe
@@ -75,6 +85,9 @@ def build_model(
     arguments: dict[str, Any] = sb3_arguments(config, envs) | {"seed": config.seed}
     if issubclass(arguments.get("replay_buffer_class") or object, HerReplayBuffer):
         check_goals(config, envs)
+    buffer_size = arguments.get("buffer_size")
+    if ranks and buffer_size:
+        arguments["buffer_size"] = buffer_size // ranks.count
     chosen: Any = POLICY_KINDS[policy] + ("LstmPolicy" if config.algo.recurrent else "Policy")
     if config.policy.class_:
         chosen = _subclass(config.policy.class_, "policy.class", BasePolicy)
@@ -84,6 +97,8 @@ def build_model(
     with warnings.catch_warnings():
         # The plan has weighed this already, and says why.
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
+        if ranks:  # SB3 compares the total batch with this rank's share of the rollout
+            warnings.filterwarnings("ignore", "You have specified a mini-batch size")
         try:
             if isinstance(config.algo, Custom):
                 model = build_custom(algorithm, chosen, envs, arguments | {"device": device})
@@ -99,6 +114,10 @@ def build_model(
         make_buffer_movable(model)
     if recipe:
         _follow_recipe(model, cast(WithRecipe, config.algo))
+    if ranks:
+        check_poolable(model, engine_of(model) is not None)
+        engine_for(model).join(ranks)
+        vars(model).update({"buffer_size": buffer_size} if buffer_size else {})
     if engine := engine_of(model):
         own = [method.name for method in engine.loss_methods if hasattr(given, method.name)]
         if own and not issubclass(given, FastAlgorithm) and _has_own_train(given):

@@ -88,7 +88,7 @@ class DeviceEnvs:
             normalizer.learn_from(raw.observations, raw.rewards, raw.dones)
         except Exception as error:
             raise self._group.failure(error, 0, Phase.STEP) from None
-        self._model.num_timesteps += self._model.n_envs
+        self._model.num_timesteps += self._model.n_envs * self._model.fast_engine.n_ranks
         self._raw_step = raw
         self._raw_before = self._raw_observations
         finals = raw.final_observations

@@ -58,6 +58,15 @@ class DQNEngine(OffPolicyEngine):
             return np.array([model.action_space.sample() for _ in range(model.n_envs)])
         return super()._actions_for(observations)
 
+    def end_step_of_rank(self) -> None:
+        """SB3 divides the interval between the target's updates by its own count of envs."""
+        model = self.model
+        interval = model.target_update_interval
+        share = model.target_update_interval = interval // self.n_ranks
+        model._on_step()
+        if model.target_update_interval == share:  # or else a subclass has changed it
+            model.target_update_interval = interval
+
     def _train(self, *arguments: int) -> None:
         """Update the Q network on each of `gradient_steps` batches."""
         gradient_steps, batch_size = arguments

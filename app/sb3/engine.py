@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..devices.device_plan import LOSS_IN_PYTHON
+from ..errors import RequestError
 from ..jit.guards import Attribute, same_objects
 from ..jit.optimizer import AnyOptimizer, FlatOptimizer, TorchOptimizer
 from ..jit.program import Backend, Program
@@ -32,6 +33,7 @@ from .inline_loss import (
     training_optimizer,
     why_modules_in_python,
 )
+from .pooling import cannot_pool, pooled_batch_norms
 from .reach import has_own_schedule
 from .support import Parts, guard_gradients
 from .transitions import NextObservations, with_next_observations
@@ -93,11 +95,7 @@ class Engine(GuardedEngine):
         is_usual = has_steps and torch.is_grad_enabled()
         is_ready = self.check(updating=True, thoroughly=True) and is_usual
         if is_ready and self._can_train() and self._gives_next_observations():
-            self._is_updating = True
-            try:
-                self._train(*arguments)
-            finally:
-                self._is_updating = False
+            self._train_own(*arguments)
         else:
             self._train_on_sb3(sb3s_train, *arguments)
         for extra in self._extras.values():
@@ -105,6 +103,28 @@ class Engine(GuardedEngine):
         if not self._has_said_how:
             self._has_said_how = True
             say_how_code_runs(self, list(self._extras))
+
+    def _train_own(self, *arguments: int) -> None:
+        self._is_updating = True
+        try:
+            if self.jit.ranks and not self.is_flat:
+                with pooled_batch_norms(self.model, self.jit.ranks):
+                    self._train(*arguments)
+            else:
+                self._train(*arguments)
+        finally:
+            self._is_updating = False
+
+    def _share_of(self, batch_size: int) -> int:
+        """Return how many of a batch's samples this rank takes."""
+        if self.n_ranks == 1:
+            return batch_size
+        if batch_size % self.n_ranks:
+            raise RequestError(
+                f"The batch size has become {batch_size}, which {self.n_ranks} ranks cannot share "
+                "equally. Keep it a multiple of that."
+            )
+        return batch_size // self.n_ranks
 
     def _read_hyper(self) -> object:
         """Return the declared hyperparameters, as the model has them now."""
@@ -122,6 +142,8 @@ class Engine(GuardedEngine):
         return True
 
     def _train_on_sb3(self, sb3s_train: Callable[..., None], *arguments: int) -> None:
+        if self.jit.ranks:
+            raise cannot_pool("this model's update needs SB3's own code")
         with contextlib.ExitStack() as stack:
             following = self.next_observations
             if following:
@@ -206,7 +228,7 @@ class Engine(GuardedEngine):
             optimizer.keeps_graph = self._calls_extras
             self._optimizers.append(optimizer)
         else:
-            optimizer = TorchOptimizer(original, self.model.policy)
+            optimizer = TorchOptimizer(original, self.model.policy, self.jit)
         optimizer.term = self._term_for(original)
         return optimizer
 

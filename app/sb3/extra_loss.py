@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from ..errors import RequestError
 from ..jit.leaves import leaves_of
-from ..jit.optimizer import parameters_of
+from ..jit.optimizer import parameters_of, pool_gradients
 from ..state.users_code import home_of, is_known
 from .audit import optimizers_of
 from .extra_modules import optimizer_of
@@ -96,6 +96,8 @@ class ExtraLoss:
     def finish(self) -> None:
         """Step the extra modules along the gradient that they have got, and count the term."""
         if optimizer := optimizer_of(self._model):
+            if (jit := self._model.fast_engine.jit).ranks:
+                pool_gradients(parameters_of(optimizer), jit)
             optimizer.step()
         self.add_to_sum()
         self.count_terms(1)

@@ -21,7 +21,9 @@ from ..jit.guards import Guards, same_objects
 from ..jit.optimizer import FlatOptimizer, kind_of, parameters_of
 from ..jit.program import Backend, Jit, Program
 from ..jit.vectors import are_only_views, pack
+from ..ranks.group import Ranks
 from .modes import TrainingModes
+from .pooling import batch_norms_of, cannot_pool
 from .reach import Reach
 from .support import (
     Parts,
@@ -54,6 +56,7 @@ class GuardedEngine:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.started = False
+        self.n_ranks = 1
         self.backend: Backend | None = None  # None while SB3's own code runs
         self.is_flat = False  # whether `FlatOptimizer` takes the gradient steps, or torch's own
         self.reach = Reach()
@@ -105,6 +108,11 @@ class GuardedEngine:
                 kind = kind_of(optimizer)
                 for name in kind.moments if kind and states else ():
                     pack(state[name] for state in states)
+
+    def join(self, ranks: Ranks) -> None:
+        """Pool each update with those of the other ranks. Call it before `start`."""
+        self.jit.ranks = ranks
+        self.n_ranks = ranks.count
 
     def start(self, backend: Backend | None) -> None:
         """Take over on `backend`, or on the fastest one below it that the model allows."""
@@ -193,6 +201,8 @@ class GuardedEngine:
         """Go on with a slower back end, or with SB3's own code if it is None."""
         if backend == self.backend:
             return
+        if backend is None and self.jit.ranks:
+            raise cannot_pool(cause)
         self.backend = backend
         self.jit.backend = backend or Backend()
         self.jit.drop_recordings()
@@ -266,6 +276,9 @@ class GuardedEngine:
             return
         if self.why_always_eager:
             self.fall_back(Backend(), self.why_always_eager)
+        if self.jit.ranks and batch_norms_of(self.model):
+            self.is_flat = False
+            self.fall_back(Backend(), "the ranks pool the statistics of batch normalisation")
         if self.is_flat and (cause := self._why_not_flat()):
             self.is_flat = False
             if self.backend.records:

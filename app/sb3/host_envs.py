@@ -47,6 +47,7 @@ class HostEnvs:
         self._model = model
         self._attributes = vars(model)
         self._env = env
+        self._all_envs = env.num_envs * model.fast_engine.n_ranks
 
     @property
     def observations(self) -> Tree:
@@ -65,7 +66,7 @@ class HostEnvs:
             if self._model.fast_engine.reach.beyond_callbacks:
                 self._check_results(observations, rewards, dones, infos)
             step = as_step(observations, rewards, dones, infos)
-        self._model.num_timesteps += env.num_envs
+        self._model.num_timesteps += self._all_envs
         return step
 
     def check_observations(self, observations: Tree) -> None:

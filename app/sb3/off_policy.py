@@ -110,9 +110,16 @@ class OffPolicyEngine(Engine):
             scaled = torch.clamp(scaled + self._draw_noise(envs, scaled), -1, 1)
         return envs.low + 0.5 * (scaled + 1) * (envs.high - envs.low), scaled
 
+    def end_step_of_rank(self) -> None:
+        """Call the model's `_on_step`, where it has only a share of the envs."""
+        self.model._on_step()
+
     def synchronise_if_due(self) -> None:
         """Call `synchronise` every `READ_EVERY` steps."""
-        if self.model.num_timesteps - self._read_at >= READ_EVERY * self.model.n_envs:
+        if (
+            self.model.num_timesteps - self._read_at
+            >= READ_EVERY * self.model.n_envs * self.n_ranks
+        ):
             self.synchronise()
 
     def synchronise(self) -> None:
@@ -125,7 +132,7 @@ class OffPolicyEngine(Engine):
             metrics = self._read_metrics()
             self._read_metrics = None
             self._log(metrics)
-        if envs.episodes_ended:
+        if envs.episodes_ended and self.n_ranks == 1:  # ranks log once they have met
             envs.episodes_ended = 0
             self.model.dump_logs()
 
@@ -185,6 +192,7 @@ class OffPolicyEngine(Engine):
     def _batches(self, count: int, size: int) -> Iterator[Sequence[Tree]]:
         """Return `count` batches, each with the columns of a `Batch`, drawn as they are needed."""
         model = self.model
+        size = self._share_of(size)
         if self.is_flat and not self._extras and self.samples_rows_of(model.replay_buffer):
             return _gathered(replay_of(model.replay_buffer), count, size, model.gamma)
         return self._sampled(count, size)
@@ -227,8 +235,11 @@ class ActorCriticsEngine(OffPolicyEngine):
     _has_inline_extras = True  # for the update in which their recording is refused
 
     def _can_train(self) -> bool:
-        """Extra losses come between an update's steps, so as Python they need SB3's `train`."""
-        return not self._calls_extras
+        """Extra losses come between an update's steps, so as Python they are left to SB3's `train`.
+
+        That cannot pool, so with several ranks the programs call them.
+        """
+        return not self._calls_extras or self.n_ranks > 1
 
     def _why_not_flat(self) -> str | None:
         if self._extras and not self.jit.backend.records:

@@ -1,8 +1,9 @@
 """What the engines of PPO and A2C share: the programs that act, and the minibatches."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, ClassVar, SupportsFloat, cast
 
 import numpy as np
 import torch
@@ -12,16 +13,20 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from ..jit.tape import CheckFailed, check_not_nan
-from ..learn.actor_critic import COLUMNS, act, evaluate
+from ..learn.actor_critic import COLUMNS, act, evaluate, without_padding
 from ..learn.collect import Row
 from ..learn.steps import GradientStep, Loss
+from ..learn.storage import Epoch
 from ..trees import Array, Tree, tree_map
 from .buffers import as_rollout_samples, rollout_of
 from .engine import Engine, noise_of
 from .lazy import Movable, stock_class_of
+from .pooling import Moments, pooled_moments
 from .support import Parts, StandIns
 
 _SAMPLE_FIELDS = {"values": "old_values", "log_probs": "old_log_prob"}  # by column
+_ADVANTAGES = COLUMNS.index("advantages")
+Batches = Iterable[Sequence[Tree]]
 
 
 class OnPolicyEngine(Engine):
@@ -39,6 +44,7 @@ class OnPolicyEngine(Engine):
     has_stock_twin: ClassVar[bool] = True  # whether SB3 or sb3-contrib has the algorithm
 
     _with_entropy = False
+    _moments: Moments | None = None  # of the next minibatch's advantages, over all the ranks
     _samples: object = None  # the latest minibatch, if the buffer's own `get` gave it
 
     def parts(self) -> Parts:
@@ -79,6 +85,8 @@ class OnPolicyEngine(Engine):
             "normalize_advantage": bool(model.normalize_advantage),
             "discrete": isinstance(model.action_space, spaces.Discrete),
             "policy_inputs": self.policy_inputs,
+            "advantage_mean": self._moments and self._moments.mean,
+            "advantage_std": self._moments and self._moments.std,
         }
 
     def _find_stock_buffer(self) -> None:
@@ -108,9 +116,9 @@ class OnPolicyEngine(Engine):
         self._is_updating = True
         try:
             self._build()
-            self._train()
         finally:
             self._is_updating = False
+        self._train_own()
 
     def _step_for(self, loss: Loss) -> GradientStep:
         return GradientStep(loss, self._optimizer_for(self.model.policy.optimizer), self._columns)
@@ -125,6 +133,48 @@ class OnPolicyEngine(Engine):
             more = [self.next_observations.rows] if self.next_observations else []
             return rollout_of(buffer).minibatches(self._columns, size, *more)
         return self._minibatches_of(buffer, size)
+
+    def _pools_advantages(self) -> bool:
+        return bool(self.jit.ranks and self.jit.hyperparameters.values.normalize_advantage)
+
+    def _with_moments(self, epochs: Sequence[Batches]) -> list[Batches]:
+        """Have each minibatch's advantages standardised as those of all the ranks together.
+
+        It takes one collective. A buffer of the user's gives each batch only when it is needed, and
+        so takes one for each.
+        """
+        if not self.stores_in(self.model.rollout_buffer):
+            return [self._pooled_singly(epoch) for epoch in epochs]
+        if all(isinstance(epoch, Epoch) for epoch in epochs):
+            lazy = cast(Sequence[Epoch], epochs)
+            drawn: list[Iterable[Any]] = [zip(each, itertools.repeat(None)) for each in lazy]
+            shares = [own for each in lazy for [own] in each.of_column(_ADVANTAGES)]
+        else:
+            drawn = [[(batch, self._samples) for batch in epoch] for epoch in epochs]
+            shares = [self._advantages_in(batch) for epoch in drawn for batch, _ in epoch]
+        moments = iter(self._pooled_moments(shares))
+        return [self._announcing(epoch, moments) for epoch in drawn]
+
+    def _pooled_singly(self, epoch: Batches) -> Iterator[Sequence[Tree]]:
+        for batch in epoch:
+            moments = self._pooled_moments([self._advantages_in(batch)])
+            yield from self._announcing([(batch, self._samples)], iter(moments))
+
+    def _announcing(
+        self, drawn: Iterable[tuple[Sequence[Tree], object]], moments: Iterator[Moments]
+    ) -> Iterator[Sequence[Tree]]:
+        for batch, samples in drawn:
+            self._samples = samples
+            self._moments = next(moments)
+            self.jit.hyperparameters.refresh(self._read_hyper())
+            yield batch
+
+    def _pooled_moments(self, shares: Sequence[Tree]) -> list[Moments]:
+        assert self.jit.ranks is not None
+        return pooled_moments(shares, self.jit.ranks)
+
+    def _advantages_in(self, batch: Sequence[Tree]) -> Tree:
+        return without_padding(dict(zip(self._columns, batch, strict=False)), batch[_ADVANTAGES])
 
     def _minibatches_of(self, buffer: RolloutBuffer, size: int | None) -> Iterator[Sequence[Tree]]:
         for samples in buffer.get(size):
@@ -155,7 +205,7 @@ class OnPolicyEngine(Engine):
 
 def has_minibatch_of_one(model: Any) -> bool:
     """Unlike PPO, sb3-contrib's variants normalise such a one's advantage, which gives a NaN."""
-    samples = model.rollout_buffer.buffer_size * model.n_envs
+    samples = model.rollout_buffer.buffer_size * model.n_envs * model.fast_engine.n_ranks
     size = model.batch_size or samples
     return 1 in (size, samples % size)
 

@@ -6,13 +6,13 @@ import numpy as np
 import stable_baselines3 as sb3
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from ..jit.transfer import rows_to_host, to_host
+from ..jit.transfer import as_tensor, rows_to_host, to_host
 from ..learn import ppo
 from ..learn.storage import Epoch
 from ..trees import Tree
 from .algorithm import DeviceChecked, FastOnPolicy
 from .extra_loss import LossMethod
-from .on_policy import OnPolicyEngine
+from .on_policy import Batches, OnPolicyEngine
 
 _SAMPLES_AT_ONCE = 2**14  # short epochs share a call, but a signal must wait for its end
 
@@ -24,6 +24,7 @@ class PPOEngine(OnPolicyEngine):
     loss = ppo.loss
 
     _reads_each_kl = False
+    _ahead: list[Batches]  # the epochs that have been drawn, and are still to come
 
     def _ask_schedules(self) -> None:
         super()._ask_schedules()
@@ -54,7 +55,7 @@ class PPOEngine(OnPolicyEngine):
         at_once = 1
         while number < self.model.n_epochs:
             before = len(metrics)
-            epoch = self._epoch(number)
+            epoch = self._pooled_epoch(number) if self._pools_advantages() else self._epoch(number)
             count = min(at_once, self.model.n_epochs - number)
             if isinstance(epoch, Epoch) and not self._needs_python_between_steps():
                 rest = self._learn_in_one_call(epoch.repeated(count), metrics)
@@ -81,7 +82,16 @@ class PPOEngine(OnPolicyEngine):
         return self.model.target_kl is not None
 
     def _epoch(self, number: int) -> Iterable[Sequence[Tree]]:
-        return self._minibatches(self.model.batch_size)
+        return self._minibatches(self._share_of(self.model.batch_size))
+
+    def _pooled_epoch(self, number: int) -> Batches:
+        """An `Epoch` is only an order, so those are all drawn now and share one collective."""
+        if number == 0 or not self._ahead:
+            epochs = [self._epoch(number)]
+            if isinstance(epochs[0], Epoch):
+                epochs += map(self._epoch, range(number + 1, self.model.n_epochs))
+            self._ahead = self._with_moments(epochs)
+        return self._ahead.pop(0)
 
     def _needs_python_between_steps(self) -> bool:
         return self.model.target_kl is not None or self._reads_each_kl or self._calls_extras
@@ -99,6 +109,8 @@ class PPOEngine(OnPolicyEngine):
             metrics.append(self._learn_from(batch))
             return True
         metrics.append(self._gradient_on(batch))
+        if self.jit.ranks and not self._gradient_step.optimizer.pools_metrics:
+            [metrics[-1]] = self.jit.averaged(as_tensor(metrics[-1]))
         row = to_host(metrics[-1]).tolist()  # the one place that waits for the device
         if target_kl is not None and row[0] > 1.5 * target_kl:
             return False

@@ -102,7 +102,7 @@ class RecipeEngine(PPOEngine):
             columns = take(columns, order)
         constants = [self._old_log_std] if self._has_exact_kl else []
         end = len(columns) - bool(self.next_observations)  # which stay last
-        batches = _slices(columns, self.model.batch_size)
+        batches = _slices(columns, self._share_of(self.model.batch_size))
         return ([*batch[:end], *constants, *batch[end:]] for batch in batches)
 
     @torch.no_grad()
@@ -111,14 +111,20 @@ class RecipeEngine(PPOEngine):
         policy = self.model.policy
         samples, *following = self._shuffled()
         if self._over_rollout:
-            samples = samples._replace(advantages=standardised(samples.advantages))
+            samples = samples._replace(advantages=self._standardised_whole(samples.advantages))
         if not self._has_exact_kl:
             return [*samples, *following]
-        pieces = _slices([samples.observations], self.model.batch_size)
+        pieces = _slices([samples.observations], self._share_of(self.model.batch_size))
         with self.jit.skipping_validation():
             means = [policy._predict(observations, deterministic=True) for [observations] in pieces]
         self._old_log_std = policy.log_std.clone()
         return [*samples, torch.cat(means), *following]
+
+    def _standardised_whole(self, advantages: Tree) -> Tree:
+        if self.jit.ranks is None:
+            return standardised(advantages)
+        [(mean, std)] = self._pooled_moments([advantages])
+        return (advantages - mean) / (std + 1e-8)
 
     def _shuffled(self) -> list[Any]:
         """Return the rollout's samples, and their next observations if those are needed."""

@@ -25,14 +25,16 @@ class RecurrentRecipeEngine(RecipeEngine, RecurrentPPOEngine):
             yield [*self._as_batch(drawn), *gaussian]
 
     def _draw_epoch(self) -> list[tuple[Drawn, list[Tree]]]:
-        drawn = [*self._draw(self.model.batch_size, rotated=not self._settings.shuffle_once)]
+        size = self._share_of(self.model.batch_size)
+        drawn = [*self._draw(size, rotated=not self._settings.shuffle_once)]
         if self._over_rollout:
             drawn = self._standardised(drawn)
         return [(each, self._gaussian_of(each) if self._has_exact_kl else []) for each in drawn]
 
     def _standardised(self, epoch: Sequence[Drawn]) -> list[Drawn]:
         real = torch.cat([each.samples.advantages[each.rows] for each in epoch])
-        deviation, mean = torch.std_mean(real)
+        moments = self._pooled_moments([real])[0] if self.jit.ranks else torch.std_mean(real)[::-1]
+        mean, deviation = moments
 
         def scaled(drawn: Drawn) -> Drawn:
             samples = drawn.samples

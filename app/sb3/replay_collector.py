@@ -54,7 +54,7 @@ class ReplayCollector(Collector):
             self._offer_locals()
         if goes_on:
             self._callback.on_rollout_end()
-        return RolloutReturn(self._steps * n_envs, self._episodes, goes_on)
+        return RolloutReturn(self._steps * n_envs * self._engine.n_ranks, self._episodes, goes_on)
 
     def act(self, observations: Tree, index: int) -> tuple[Row, Tree]:
         model = self._model
@@ -97,7 +97,10 @@ class ReplayCollector(Collector):
             model._last_original_obs = envs.observations
             model._last_obs = step.observations
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
-        model._on_step()
+        if self._engine.n_ranks == 1:
+            model._on_step()
+        else:
+            self._engine.end_step_of_rank()
         if not envs.is_on_device:  # there they are counted when they are read
             self._end_episodes(step)
 

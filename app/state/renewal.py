@@ -78,6 +78,33 @@ class Renewal:
         }
 
 
+def without_rows_of_envs(saved: Saved, made: Mapping[str, Node], old: int, new: int) -> Saved:
+    """Leave out the arrays and lists with a row for each env, where the count of envs has changed.
+
+    Those have `old` rows, where the objects as they have now been made have `new` ones, or none.
+    """
+    nodes = saved["nodes"]
+    counterparts = {key: made.get(key) for key in nodes}
+    for key in nodes.keys() & made.keys():
+        for name, value in nodes[key]["attributes"].items():
+            links = _links_in(value), _links_in(made[key].attributes.get(name))
+            counterparts.update((now, made.get(then)) for now, then in zip(*links, strict=False))
+
+    def is_of_envs(key: str) -> bool:
+        counterpart = counterparts[key]
+        rows = _rows_of(vars(counterpart)) if counterpart else None
+        is_unmade = counterpart is None and nodes[key]["kind"] != "list"
+        return _rows_of(nodes[key]) == old and (rows == new or is_unmade)
+
+    return saved | {"nodes": {key: node for key, node in nodes.items() if not is_of_envs(key)}}
+
+
+def _rows_of(node: Saved) -> int | None:
+    if node["kind"] in ("array", "tensor"):
+        return next(iter(node["form"][0]), None)
+    return len(node["items"]) if node["kind"] == "list" else None
+
+
 def _carried(change: Saved, made: Node, kind: type) -> Saved:
     """Choose the attributes that an object with other arguments gets back."""
     inherited = (base for base in kind.__mro__ if is_library(base.__module__))

@@ -285,10 +285,13 @@ class RunFolder:
             raise
         self._end(status="finished")
 
-    def abandon(self) -> None:
-        """Mark the run as stopped at its last save. Another thread calls it just before exit."""
+    def abandon(self, cause: str | None = None) -> None:
+        """Mark the run as stopped at its last save, or as failed. A thread calls it before exit."""
         self._writing.acquire(timeout=1)  # and never released
-        self._end(status="stopped", timesteps=self.record.saved_timesteps)
+        if cause:
+            self._fail(cause)
+        else:
+            self._end(status="stopped", timesteps=self.record.saved_timesteps)
 
     def _fail(self, cause: str) -> None:
         """Record a failure. A finished run stays finished if its extension has saved nothing."""
@@ -305,6 +308,13 @@ class RunFolder:
     def _end(self, **changes: Any) -> None:
         (self.path / _RESERVE).unlink(missing_ok=True)
         self.note_code(ended=now(), **changes)
+
+
+class UnwrittenFolder(RunFolder):
+    """The folder as any rank but 0 has it."""
+
+    def write_files(self, contents: Mapping[str, bytes], subfolder: str = "") -> None:
+        """Write nothing."""
 
 
 def _other_totals(record: Mapping[str, Any], total_timesteps: int) -> list[int]:

@@ -180,8 +180,8 @@ class Queue:
                 self.display.advise(said, self._sweep)
 
     def _start_what_fits(self) -> None:
-        # Jobs that name their card go first: the others can make do with any.
-        lines = dict(sorted(self._lines.items(), key=lambda item: item[0].any_gpu))
+        # Jobs that name their card, or need several, go first: the others can make do with any.
+        lines = dict(sorted(self._lines.items(), key=lambda it: (it[0].any_gpu, -it[0].ranks)))
         try:
             self._executor.keep_places(lines)
             for attempt in self._executor.to_preempt(self._attempts):

@@ -17,11 +17,12 @@ from ..devices.planner import settle
 from ..devices.verification import PlacementMonitor
 from ..envs.batch_group import SPENDS_RESET_STEPS
 from ..envs.interface import Interface, TrainingInterface
-from ..envs.vecenv import is_simulator, settled, vec_env_over
+from ..envs.vecenv import is_simulator, settled, share_of, vec_env_over
 from ..envs.wrapped import WrappedEnvs
 from ..errors import RequestError
 from ..jit.program import Backend
 from ..metric_names import EVAL_METRICS
+from ..ranks.joining import choose_collectives, joined
 from ..sb3.algorithm import engine_of
 from ..sb3.audit import audit, enforce
 from ..sb3.backends import why_not_on_tape
@@ -41,11 +42,14 @@ from ..tracking.wandb import needing_wandb
 from .checkpointer import Checkpointer, Stateful
 from .context import RunContext
 from .evaluators import Evaluator, LocalEvaluator, RemoteEvaluator
-from .exactness import BuildThreads, EngineState
+from .exactness import BuildThreads, EngineState, seed_rank
 from .health import check_buffer_fits, check_built_buffers_fit
 from .logger import tracking
 from .new_values import all_callbacks
 from .periodic_evaluation import PeriodicEvaluation
+from .rank_checkpointer import RankCheckpointer
+from .rank_trainer import RankTrainer
+from .reached_envs import ElsewhereEnvs
 from .reset_steps import ReplaceResetSteps
 from .simulation import SharedEvaluator, Simulation, suggesting_sharing
 from .trainer import Trainer
@@ -56,8 +60,18 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     """Yield the run's trainer, and close what was opened for it afterwards."""
+    with contextlib.ExitStack() as stack:
+        if team := run.team:
+            ranks = stack.enter_context(joined(team.meeting, run.plan, team.peers, team.on_stuck))
+            run = replace(run, ranks=ranks)
+        yield stack.enter_context(_assembled(run))
+
+
+@contextlib.contextmanager
+def _assembled(run: RunContext) -> Iterator[Trainer]:
     run = replace(run, config=described(run.config))
-    plan, folder, bare = run.plan, run.folder, vec_env_over(run.pool, run.config)
+    plan, folder, ranks = run.plan, run.folder, run.ranks
+    bare = share_of(vec_env_over(run.pool, run.config), run.config, plan.rank)
     run = replace(run, config=settled(run.config, bare))
     files = run.earlier_files()
     with files.kept():
@@ -68,6 +82,12 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
     envs, frames = _training_envs(wrapped, config, start, run.checkpoint)
     policy = choose_policy(config, envs.observation_space)
     check_buffer_fits(config, envs, plan.allocation)
+    if run.team and ranks:  # before this process opens its context: a card may allow only one
+        on_gpu = bool(settle(config, plan, policy).on_gpu)
+        chosen = choose_collectives(
+            ranks, run.team.meeting, plan, config.device.collectives, on_gpu
+        )
+        plan = replace(plan, choices={**plan.choices, "collectives": chosen})
     setup, device = _set_up_learner(config, run, policy)
     setup = replace(setup, n_envs=envs.num_envs)
     simulates = is_simulator(bare, config)
@@ -91,11 +111,12 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         backend = Backend(engine.backend, engine.graphs) if engine.backend else None
         build_threads = BuildThreads(setup, run)
         torch.set_num_threads(build_threads.count)
-        model = build_model(config, envs, policy, device, backend)
+        model = build_model(config, envs, policy, device, backend, ranks)
         setup = _within_tapes_size(setup, model, config)
         setup = _with_threads(setup, model, plan.allocation.cores)
         sources = [run.pool.observe, *([evaluator.observe] if evaluator else [])]
         placement = PlacementMonitor(plan, setup, run.inventory.gpus, sources, folder)
+        placement.apart = run.team.peers.pids if run.team else ()
         if start and not run.checkpoint:
             start.load_into(model)
             restrict_observations(model.policy, config.policy, fresh=False)
@@ -108,8 +129,10 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
             evaluator.check(interface.now(ask_envs=False))
         _check_engine(model, backend, placement)
         placement.check()
+        seed_rank(model, config.seed, plan.rank.number)
 
-        metrics = MetricsFile(folder, resuming=run.checkpoint is not None)
+        leads = plan.rank.number == 0
+        metrics = MetricsFile(folder, resuming=run.checkpoint is not None) if leads else None
         tracker = stack.enter_context(tracking(model, run, metrics, placement.as_json()))
         # W&B's own callback looks for an open run.
         with needing_wandb(config.tracker), files.kept():
@@ -118,19 +141,25 @@ def assemble_trainer(run: RunContext) -> Iterator[Trainer]:
         if native and bare.get_attr(SPENDS_RESET_STEPS, 0)[0]:
             callbacks.insert(0, ReplaceResetSteps.of(model))
         has_budget = simulates and str(config.written["eval"]["every"]).lower() == "auto"
+        budgeted = config.vecenv.n_envs * has_budget
         evaluation = PeriodicEvaluation(
-            config.eval, folder, tracker, evaluator, interface, has_budget
+            config.eval, folder, tracker, evaluator, interface, budgeted
         )
+        if config.eval.every and not leads:
+            evaluation.envs = ElsewhereEnvs()
         if config.eval.metric not in EVAL_METRICS:
             tracker.add(Listener(evaluation.note))
         for callback in all_callbacks(callbacks):
             vars(callback).setdefault("evaluation_env", evaluation.envs)
-        others: list[Stateful] = [evaluation, metrics, build_threads, EngineState(run, model)]
-        checkpointer = Checkpointer(
-            run, setup, model, interface, callbacks, evaluation.envs, others
-        )
-        parts = tracker, evaluation, checkpointer, placement, Simulation(config, model, run.pool)
-        yield Trainer(run, model, callbacks, *parts)
+        others: list[Stateful] = [evaluation, *filter(None, [metrics])]
+        others += [build_threads, EngineState(run, model)]
+        saved = run, setup, model, interface, callbacks, evaluation.envs, others
+        first = run, model, callbacks, tracker, evaluation
+        last = placement, Simulation(config, model, run.pool)
+        if ranks:
+            yield RankTrainer(*first, RankCheckpointer(*saved), *last)
+        else:
+            yield Trainer(*first, Checkpointer(*saved), *last)
 
 
 def _read_warm_start(run: RunContext) -> WarmStart | None:
@@ -160,7 +189,8 @@ def _set_up_learner(config: Config, run: RunContext, policy: str) -> tuple[Learn
     try:
         return setup, set_up_torch(run.plan.learner, setup)
     except RequestError as error:
-        if (config.device.learner or config.device.spec) != "auto" or run.plan.allocation.in_sweep:
+        is_auto = (config.device.learner or config.device.spec) == "auto"
+        if not is_auto or run.plan.allocation.in_sweep or run.ranks:
             raise
         log.warning("%s", error)
     setup = settle(config, run.plan, policy, gpu_computes=False)

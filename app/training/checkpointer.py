@@ -122,11 +122,15 @@ class Checkpointer:
         """Note that an update has finished."""
         self._updated_at = self._model.num_timesteps
 
+    def may_hold(self) -> bool:
+        """Say whether `hold` would be cheap enough, and of use."""
+        if time.monotonic() < self._hold_after:
+            return False
+        return not (self._held and self._held.timesteps == self._updated_at)
+
     def hold(self) -> None:
-        """Between updates, keep a checkpoint in memory for `save_last_update`, if that is cheap."""
+        """Between updates, keep a checkpoint in memory for `save_last_update`."""
         start = time.monotonic()
-        if start < self._hold_after or (self._held and self._held.timesteps == self._updated_at):
-            return
         self._held = self._copy(None)
         self._hold_after = start + (time.monotonic() - start) * _HOLD_BUDGET
 
@@ -190,7 +194,7 @@ class Checkpointer:
             self._folder.write_files(written.files, kept_policy(steps))
         if written.state is not None:
             self._exactness.name_gaps(written.state)
-            state = written.state | {"model": written.state["model"] | self._replay.state_dict()}
+            state = self._with_replay(written.state)
             checkpoints = Checkpoints(self._folder.path)
             if checkpoints.read_config() is None:  # the folder has gone to another file system
                 checkpoints.write_config(self._stored_config)
@@ -199,6 +203,9 @@ class Checkpointer:
             self._folder.write_files(written.files)
         self._folder.note_code(timesteps=steps, saved_timesteps=steps)
         self._saved_steps, self._saved_at = steps, time.monotonic()
+
+    def _with_replay(self, state: State) -> State:
+        return state | {"model": state["model"] | self._replay.state_dict()}
 
     @contextlib.contextmanager
     def restoring(self, state: State | None, *, late: bool) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Bring the envs back to where a checkpoint left them, and say whether the resume is exact."""
 
+import itertools
 import logging
 import platform
 import warnings
@@ -15,7 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from ..config.suites import is_standard
 from ..devices.learner_setup import LearnerSetup
 from ..envs.protocols import Pool
-from ..envs.seeds import SeedFor, derive_seed
+from ..envs.seeds import SeedFor, derive_seed, seed_globals
 from ..jit.changes import TOO_OFTEN
 from ..sb3.algorithm import engine_of
 from ..sb3.buffers import is_on_device
@@ -23,6 +24,7 @@ from ..state.keeper import differing, names_of
 from ..stored.checkpoints import State
 from .context import RunContext
 from .model_state import sb3_buffer
+from .rank_states import RESHARED
 from .repeating import differing_conditions, warn_of_differences
 from .stages import Start
 
@@ -117,12 +119,13 @@ class Exactness:
             "the learner's device": "a GPU" if setup.on_gpu else "the CPU",
             "device.threads": None if setup.on_gpu else setup.threads,
             "the engine": getattr(getattr(engine_of(model), "backend", None), "name", "sb3"),
-            "the CPU": _cpu_type(),
+            "the CPU": cpu_type(),
             **run.folder.record.versions,
         }
         self._named: set[str] = set()
         self._changed_files = run.code.changed
         self._start = run.start
+        self._ranks = run.ranks
         run.folder.record = replace(run.folder.record, conditions=self._conditions)
         if run.start.is_fork or not run.checkpoint:
             warn_of_differences(run.folder)
@@ -160,11 +163,15 @@ class Exactness:
         doubts = list(self._doubts(saved, now, None if is_asked_for else reason))
         if lost:
             doubts.append(f"no checkpoint holds {names_of(lost)}, which had changed in training")
+        if self._ranks:
+            doubts = _of_all(self._ranks.share(doubts))
+            unsure = _of_all(self._ranks.share(unsure))
         steps, record = self._model.num_timesteps, self._folder.record
         if reason:
             seed = derive_seed(self._config.seed, SeedFor.RESUME, steps)
-            if "seed" in start.changes:
+            if "seed" in start.changes or RESHARED in saved["model"]:
                 self._model.set_random_seed(seed)
+                seed_rank(self._model, seed, self._ranks.number if self._ranks else 0)
             start_fresh_episodes(self._model, seed)
         if start.is_fork or start.changes:
             log.info("%s", _going_on(start))
@@ -228,6 +235,18 @@ class Exactness:
             yield "the envs draw from the global generators, and are now in another process"
 
 
+def _of_all(lists: list[list[str]]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain(*lists)))
+
+
+def seed_rank(model: BaseAlgorithm, seed: int, rank: int) -> None:
+    """Give any rank but 0 generators of its own, so that no two explore or sample alike."""
+    if rank:
+        own = derive_seed(seed, SeedFor.RANK, rank)
+        seed_globals(own)
+        model.action_space.seed(own)
+
+
 def _going_on(start: Start) -> str:
     text = f"Going on from {start.timesteps:,} steps"
     if start.changes:
@@ -282,7 +301,8 @@ def _unsaved(model: BaseAlgorithm) -> Iterator[str]:
         yield "the infos in HER's buffer"
 
 
-def _cpu_type() -> str:
+def cpu_type() -> str:
+    """Name this machine's kind of CPU."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

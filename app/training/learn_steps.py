@@ -18,7 +18,7 @@ from ..state.users_code import home_of, is_known
 
 log = logging.getLogger(__name__)
 
-_OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
+OFF_POLICY_LOG_INTERVAL = 4  # in episodes, as SB3 has it
 # These of sb3-contrib's only pass their arguments on to SB3's `learn`, or repeat its loop.
 _STOCK_HOMES = (
     *("stable_baselines3.", "berth."),
@@ -69,7 +69,11 @@ class LearnSteps:
         total: int,
         hooks: "FunctionCallback",
         callbacks: list[BaseCallback],
+        *,
+        logs_episodes: bool = True,
     ) -> None:
+        """Unless it `logs_episodes`, the caller writes an off-policy algorithm's logs."""
+        self._log_interval = OFF_POLICY_LOG_INTERVAL if logs_episodes else None
         self._model: Any = model
         self._on_policy = isinstance(model, OnPolicyAlgorithm)
         given = [hooks, *callbacks] if callbacks else hooks
@@ -83,7 +87,7 @@ class LearnSteps:
             "self": self._model,
             "total_timesteps": self._total,
             "callback": self._callback,
-            "log_interval": None if self._on_policy else _OFF_POLICY_LOG_INTERVAL,
+            "log_interval": None if self._on_policy else OFF_POLICY_LOG_INTERVAL,
             "tb_log_name": type(self._model).__name__,
             "reset_num_timesteps": True,
             "progress_bar": False,
@@ -110,7 +114,7 @@ class LearnSteps:
             callback=callback,
             learning_starts=model.learning_starts,
             replay_buffer=model.replay_buffer,
-            log_interval=_OFF_POLICY_LOG_INTERVAL,
+            log_interval=self._log_interval,
         )
         self._collected = rollout.episode_timesteps
         return bool(rollout.continue_training)

@@ -61,13 +61,22 @@ _SUCCESS_RATE = "rollout/success_rate"
 
 @contextlib.contextmanager
 def tracking(
-    model: BaseAlgorithm, context: RunContext, metrics: MetricsFile, plan: Mapping[str, object]
+    model: BaseAlgorithm,
+    context: RunContext,
+    metrics: MetricsFile | None,
+    plan: Mapping[str, object],
 ) -> Iterator[Trackers]:
     """Open the run's trackers, and give the model a logger that writes to them.
 
-    `plan` is what plan.json holds, which W&B shows beside the config.
+    `plan` is what plan.json holds, which W&B shows beside the config. Any rank but 0 has no
+    `metrics`, and its logger writes nowhere.
     """
     config, run = context.config, context.folder
+    if metrics is None:
+        model.tensorboard_log = None
+        model.set_logger(Logger(str(run.path / "logs"), []))
+        yield Trackers([])
+        return
     described, gpus = {**config.written, "plan": plan}, context.plan.allocation.gpus
     start = context.start.timesteps
     each: list[Tracker] = [metrics, RunProgress(run)]

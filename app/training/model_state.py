@@ -23,6 +23,7 @@ from ..sb3.saving import plain_episodes, plain_metrics
 from ..state.users_code import home_of, is_known, package_of
 from ..stored.checkpoints import Bulk, State
 from .logger import exclusions
+from .rank_states import RESHARED
 
 _COUNTERS = (
     "num_timesteps",
@@ -88,7 +89,8 @@ class Networks(_Part):
         self._model.set_parameters(tensors[0])
         has_new_entropy = any(key.endswith(".ent_coef") for key in state.get("changed", ()))
         for name, variable in self._variables().items():
-            if not (has_new_entropy and name == "ent_coef_tensor"):  # SAC's, if it is not learnt
+            is_new = has_new_entropy and name == "ent_coef_tensor"  # SAC's, if it is not learnt
+            if not is_new and (name in tensors[1] or RESHARED not in state):
                 variable.data.copy_(tensors[1][name])
         saved = state.get("gradients", {})  # an older checkpoint has none
         for name, parameter in self._accumulating().items():
@@ -155,7 +157,11 @@ class Wrappers(_Part):
         return {"wrappers": [{n: getattr(owner, n) for n in names} for owner, names in found]}
 
     def load_state_dict(self, state: State) -> None:
-        for (owner, _), saved in zip(holders(self._model), state["wrappers"], strict=True):
+        owners, states = list(holders(self._model)), state["wrappers"]
+        if RESHARED in state:  # all but the moments belong to episodes
+            owners = [(owner, names) for owner, names in owners if "mean" in names]
+            states = [saved for saved in states if "mean" in saved]
+        for (owner, _), saved in zip(owners, states, strict=True):
             vars(owner).update(copy.deepcopy(saved))
 
 

@@ -44,9 +44,10 @@ class PeriodicEvaluation:
         tracker: Tracker,
         evaluator: Evaluator | None,
         interface: TrainingInterface,
-        has_budget: bool,
+        budgeted_envs: int,
     ) -> None:
-        self._has_budget = has_budget and not config.background
+        """`budgeted_envs` are a simulator's, if its steps are to limit how often it evaluates."""
+        self._budgeted_envs = 0 if config.background else budgeted_envs
         self._longest = 0  # the steps of the last evaluation's longest episode
         self._config, self._folder, self._tracker = config, folder, tracker
         self._evaluator, self._evaluated_at = evaluator, 0
@@ -69,7 +70,7 @@ class PeriodicEvaluation:
         if self._copy and self._evaluator.ready():
             self._conclude(on_step)
         every, since = self._config.every, model.num_timesteps - self._evaluated_at
-        cost = self._longest * model.n_envs if self._has_budget else 0
+        cost = self._longest * self._budgeted_envs
         if since < _BUDGET * cost:
             return
         if not self._copy and model.num_timesteps // every > self._evaluated_at // every:

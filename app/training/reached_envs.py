@@ -50,3 +50,21 @@ class ReachedEnvs:
             raise RequestError("A callback uses evaluation_env, and eval.every=0 leaves it none.")
         self._wait()
         return self._reach(method, *arguments, **named)
+
+
+class ElsewhereEnvs(ReachedEnvs):
+    """What the callbacks of any rank but 0 have. Rank 0's make the same changes, to real envs."""
+
+    def __init__(self) -> None:
+        super().__init__(None, lambda: None)
+
+    def state_dict(self) -> State:
+        return {}
+
+    def _call(self, method: str, *arguments: Any, **named: Any) -> Any:
+        if method == "get_attr":
+            raise RequestError(
+                "Only rank 0 has envs to evaluate on. Read evaluation_env where "
+                "torch.distributed.get_rank() is 0."
+            )
+        return []

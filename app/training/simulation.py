@@ -58,16 +58,23 @@ class Simulation:
                 )
             self._model.env.env_method("randomise_ages", indices=0)
 
-    def log_metrics(self) -> None:
-        """Record what the simulator has logged: after a rollout, or off-policy every so often."""
+    def log_metrics(self) -> list[str]:
+        """Record what the simulator has logged, and return its names.
+
+        That is done after a rollout, or off-policy every so often.
+        """
         if not self._simulates:
-            return
+            return []
         model = self._model
-        due = model.num_timesteps - self._logged_at >= READ_EVERY * model.n_envs
-        if due or isinstance(model, OnPolicyAlgorithm):
-            self._logged_at = model.num_timesteps
-            for name, value in model.env.env_method("take_logs", indices=0)[0].items():
-                model.logger.record(name if "/" in name else f"env/{name}", value)
+        steps = (model.num_timesteps - self._logged_at) // self._config.vecenv.n_envs
+        if steps < (1 if isinstance(model, OnPolicyAlgorithm) else READ_EVERY):
+            return []
+        self._logged_at = model.num_timesteps
+        logs = model.env.env_method("take_logs", indices=0)[0]
+        named = {name if "/" in name else f"env/{name}": value for name, value in logs.items()}
+        for name, value in named.items():
+            model.logger.record(name, value)
+        return list(named)
 
     def _move_to_device(self) -> str | None:
         engine = engine_of(self._model)

@@ -19,6 +19,7 @@ from ..models.model_file import class_name
 from ..state.renewal import Renewal
 from ..stored.checkpoints import Checkpoints, State, read_checkpoint
 from ..stored.origin import PARENT_CHECKPOINT, read_origin
+from .rank_states import by_rank
 
 _OF_THE_ENVS = ("env.id", "env.kwargs", "env.wrappers", "env.atari")
 SCORES = ("eval_return", "best_return", "eval_score", "best_score")
@@ -56,23 +57,24 @@ def timesteps_of(checkpoint: State) -> int:
     return int(checkpoint["model"]["counters"]["num_timesteps"])
 
 
-def find_start(config: Config, folder: Path) -> Start:
-    """Return where the run in a folder goes on: its last checkpoint, its parent's, or none."""
+def find_starts(config: Config, folder: Path) -> list[Start]:
+    """Return where each rank of a run goes on: its last checkpoint, its parent's, or none."""
     saved, origin = Checkpoints(folder).latest(), read_origin(folder)
     fork = origin.forks[-1] if origin.forks else None
     if fork and (saved is None or timesteps_of(saved) <= fork.timesteps):
         saved = read_checkpoint(folder / PARENT_CHECKPOINT)
         saved |= dict.fromkeys([*SCORES, "logged_score"]) | {"metrics_size": origin.metrics_size}
         changes = {key: (fork.was.get(key), new) for key, new in fork.changes.items()}
-        start = Start(_at(config, fork.timesteps), saved, changes, is_fork=True)
-        return _fitted(_with_own_paths(start, saved.get("folder", fork.path), folder))
+        now, parent = _at(config, fork.timesteps), saved.get("folder", fork.path)
+        starts = (Start(now, own, changes, is_fork=True) for own in by_rank(saved, config))
+        return [_fitted(_with_own_paths(start, parent, folder)) for start in starts]
     if saved is None:
-        return Start(config)
+        return [Start(config)] * config.device.ranks
     now = _at(config, timesteps_of(saved))
-    if not config.schedule:
-        return Start(now, saved)
-    before = values_at(config.written, saved["started_at"])
-    return _fitted(Start(now, saved, defining_differences(before, now.written)))
+    changes = {}
+    if config.schedule:
+        changes = defining_differences(values_at(config.written, saved["started_at"]), now.written)
+    return [_fitted(Start(now, own, changes)) for own in by_rank(saved, config)]
 
 
 def _at(config: Config, timesteps: int) -> Config:

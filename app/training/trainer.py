@@ -38,7 +38,7 @@ _PLACEMENT_SECONDS = 15.0
 _LOG_STEPS = 1000  # between the logs of an algorithm that has no `dump_logs`
 
 
-class _CutShort(BaseException):
+class CutShort(BaseException):
     """A stop has ended an evaluation."""
 
 
@@ -111,20 +111,21 @@ class Trainer:
             self._pause()
         try:  # noqa: SIM105 (a context manager is slow, and this may run at every step)
             self.evaluation.evaluate_if_due(self.model, self._check_evaluation)
-        except _CutShort:
+        except CutShort:
             pass  # a resume will make this evaluation
         with self._turn:
             self._stop_if_saved()
             if self.run.stop.number is not None or self.checkpointer.due():
                 self.checkpointer.save()
                 self._stop_if_asked()
-            self.checkpointer.hold()
+            if self.checkpointer.may_hold():
+                self.checkpointer.hold()
         self._verify_placement_if_due()
         self._collecting = True
         self._rollout_began_at = self.model.num_timesteps
 
     def _pause(self) -> None:
-        with contextlib.suppress(_CutShort):
+        with contextlib.suppress(CutShort):
             self.evaluation.finish(self.model, self._check_evaluation)
         with self._turn:
             self._stop_if_saved()
@@ -225,7 +226,7 @@ class Trainer:
 
     def _check_evaluation(self) -> None:
         if self.run.stop.number is not None:
-            raise _CutShort
+            raise CutShort
 
     def _on_step(self) -> None:
         if self.run.stop.number is not None and self.run.stop.is_overdue():
@@ -245,7 +246,8 @@ class Trainer:
         model: Any = self.model
         if self._logs_iterations:
             # SB3 would count these iterations from the last resume, and so log at other steps.
-            iteration = model.num_timesteps // (model.n_steps * model.n_envs)
+            rollout = model.n_steps * model.n_envs * self.run.plan.rank.count
+            iteration = model.num_timesteps // rollout
             if iteration % self.run.config.algo.log_interval == 0:
                 model.dump_logs(iteration)
             return
@@ -289,7 +291,7 @@ class Trainer:
         self.tracker.progress(self.model.num_timesteps)
         self._note_update()
         evaluated = False
-        with contextlib.suppress(_CutShort):
+        with contextlib.suppress(CutShort):
             self.evaluation.finish(self.model, self._check_evaluation)
             evaluated = True
         with self._turn:

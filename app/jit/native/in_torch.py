@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..tape import CHECK, CheckFailed, Operation, address, tensors_in
+from ..tape import CHECK, CheckFailed, Exchange, Operation, address, tensors_in
 
 Instruction = Callable[[], object]
 
@@ -21,6 +21,8 @@ def in_torch(operation: Operation) -> Instruction:
     """Return a call, with no arguments left to pass, that replays one recorded operation."""
     if operation.name == CHECK:
         return partial(_check_not_nan, operation.args[0])
+    if isinstance(operation, Exchange):
+        return partial(operation.op, *operation.args)
     op = operation.op
     args = operation.args
     kwargs = operation.kwargs

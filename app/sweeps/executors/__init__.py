@@ -11,7 +11,8 @@ from ...config.fields import read
 from ...devices.allocation import Allocation, Needs
 from ...devices.gpu import Gpu
 from ...devices.inventory import Inventory
-from ...errors import check_extra
+from ...errors import RequestError, check_extra
+from ...process.launch import current_launch
 from ..job import Job, Task
 from .settings import LocalSettings, RaySettings, Settings, SlurmSettings
 
@@ -101,6 +102,11 @@ def executor_name(launcher: Mapping[str, object]) -> str:
 
 def open_executor(launcher: Mapping[str, object], *, resuming: bool = False) -> Executor:
     """Make the executor that the values of `hydra.launcher` describe."""
+    if current_launch():
+        raise RequestError(
+            "torchrun starts one run, and not a sweep. For jobs on several GPUs, leave torchrun "
+            "out and give device.count."
+        )
     schema, path, library = _EXECUTORS.get(name := executor_name(launcher), _EXECUTORS["gpu"])
     settings = read(schema, {k: v for k, v in launcher.items() if k[0] != "_"}, "hydra.launcher.")
     if library:

@@ -10,7 +10,7 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...devices import host
 from ...devices.allocation import Allocation, Needs
@@ -18,6 +18,7 @@ from ...devices.gpu import GIB, MASK, Gpu
 from ...devices.inventory import Inventory, take_inventory
 from ...devices.planner import THREADS
 from ...errors import RequestError
+from ...process.launch import Launch
 from ...process.parent import replace_inherited
 from ...process.pickling import dumps
 from ...stored.atomic import atomic_files
@@ -40,7 +41,7 @@ class JobOrder:
     working_dir: str
     path: list[str]
     threads: dict[str, str | None]  # as the user has them, since schedulers set their own
-    gpu: bool
+    gpus: int  # on each node
     cores: int
     memory: int | None
     grace: float
@@ -49,7 +50,9 @@ class JobOrder:
 class SchedulerExecutor(Executor):
     """An executor whose nodes cannot be seen from here, so jobs are checked against a stand-in."""
 
-    def __init__(self, gpu: bool, cores: int, memory: int | None) -> None:
+    def __init__(self, gpu: bool, cores: int, memory: int | None, nodes: int = 1) -> None:
+        """`cores` are for each rank, and a job's ranks are spread over that many `nodes`."""
+        self._nodes = nodes
         cards = (Gpu("GPU-granted", 0, "the one that is granted", 80 * GIB),) if gpu else ()
         self._cores, self._memory, self._grace = cores, memory, GRACE_SECONDS
         self.inventory = Inventory(
@@ -63,21 +66,23 @@ class SchedulerExecutor(Executor):
         )
 
     def example(self, needs: Needs, number: int) -> Allocation:
-        gpu = self.inventory.gpus[0] if needs.gpu else None
-        return Allocation(self._cores, self.inventory.memory, chosen=gpu, in_sweep=True)
+        chosen = self.inventory.gpus * needs.cards
+        cores = self._cores * needs.ranks
+        return Allocation(cores, self.inventory.memory, chosen=chosen, in_sweep=True)
 
     def order(self, job: Job) -> JobOrder:
         """Clear a job's signal files, and pack it for an agent."""
         job.folder.mkdir(parents=True, exist_ok=True)
         for name in (BEGUN, STOP):
             (job.folder / name).unlink(missing_ok=True)
+        needs = job.task.needs
         return JobOrder(
             job=dumps(job),
             working_dir=os.getcwd(),
             path=sys.path,
             threads={name: os.environ.get(name) for name in THREADS},
-            gpu=job.task.needs.gpu,
-            cores=self._cores,
+            gpus=needs.cards // self._nodes,
+            cores=self._cores * (needs.ranks if self._nodes == 1 else 1),
             memory=self._memory,
             grace=self._grace,
         )
@@ -86,7 +91,8 @@ class SchedulerExecutor(Executor):
 def describe_share(needs: Sequence[Needs], gpu: str, cores: int) -> str:
     """Describe what the scheduler will be asked to give each job."""
     wanting = sum(need.gpu for need in needs)
-    return f"{wanting} with {gpu} and {len(needs) - wanting} with no GPU, on {cores} core(s) each"
+    text = f"{wanting} with {gpu} and {len(needs) - wanting} with no GPU, on {cores} core(s) each"
+    return f"{text}; that is for each rank" if any(need.ranks > 1 for need in needs) else text
 
 
 class RemoteAttempt(Attempt):
@@ -146,18 +152,24 @@ class RemoteAttempt(Attempt):
         raise NotImplementedError
 
 
-def run_agent(order: JobOrder, interrupted: Callable[[], bool]) -> tuple[Job, bool]:
-    """Run a job on this node. Returns it as it ended, and whether another try might go better."""
+def run_agent(
+    order: JobOrder, interrupted: Callable[[], bool], launch: Launch | None = None
+) -> tuple[Job, bool]:
+    """Run a job on this node. Returns it as it ended, and whether another try might go better.
+
+    With a `launch` the job is rank 0, and the scheduler has started the other ranks.
+    """
     os.chdir(order.working_dir)
     sys.path[:0] = [folder for folder in order.path if folder not in sys.path]
     job: Job = pickle.loads(order.job)
     try:
-        inventory, allocation = _granted(order)
+        inventory, allocation = granted(order, launch)
     except RequestError as error:
         attempt = Attempt(job, str(error))
     else:
         attempt = start_process(job, inventory, allocation, grace=order.grace)
-        device = f"GPU {allocation.chosen.index}" if allocation.chosen else "cpu"
+        indices = ",".join(str(gpu.index) for gpu in allocation.chosen)
+        device = f"GPU {indices}" if indices else "cpu"
         with atomic_files(job.folder / BEGUN) as [file]:
             file.write(json.dumps([f"{platform.node()} {device}", job.gpus]).encode())
     ticks = 0
@@ -175,21 +187,26 @@ def ending(job: Job, again: bool) -> bytes:
     return dumps((job.status, job.error, job.result, again))
 
 
-def _granted(order: JobOrder) -> tuple[Inventory, Allocation]:
+def granted(order: JobOrder, launch: Launch | None) -> tuple[Inventory, Allocation]:
+    """Read what the scheduler has granted this process."""
     # A scheduler leaves the mask alone for a job with no GPU, which would then see them all.
-    replace_inherited(order.threads | ({} if order.gpu else {MASK: ""}))
-    inventory = take_inventory()
-    gpu = next(iter(inventory.usable), None)
-    if order.gpu and not gpu:
+    replace_inherited(order.threads | ({} if order.gpus else {MASK: ""}))
+    inventory = replace(take_inventory(), launch=launch)
+    usable = inventory.usable
+    if order.gpus and not usable:
         raise RequestError(
             f"It was granted a GPU on {platform.node()}, but {inventory.why_no_gpu()}."
         )
-    if MASK not in inventory.environ and len(inventory.usable) > 1:
+    if len(usable) < order.gpus:
+        raise RequestError(
+            f"It asked for {order.gpus} GPUs on {platform.node()}, and sees {len(usable)}."
+        )
+    if MASK not in inventory.environ and len(usable) > order.gpus:
         raise RequestError(
             f"The scheduler set no {MASK} on {platform.node()}, so there is no telling which GPU "
             "it granted. Check how it hands out GPUs (Slurm's gres.conf)."
         )
     memory = min(inventory.memory, order.memory or inventory.memory)
-    return inventory, Allocation(
-        min(inventory.cores, order.cores), memory, chosen=gpu, in_sweep=True
-    )
+    chosen = tuple(usable[launch.local_rank :][:1] if launch else usable[: order.gpus])
+    cores = min(inventory.cores, order.cores)
+    return inventory, Allocation(cores, memory, chosen=chosen, in_sweep=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...devices.allocation import Allocation, Needs, choose_gpu, waiting_notice
+from ...devices.allocation import Allocation, Needs, choose_gpus, waiting_notice
 from ...devices.gpu import Gpu
 from ...devices.inventory import Inventory, named_gpus, no_gpu
 from ...devices.leases import Holder, has_room, lease_names, read_holders, taking_turn
@@ -50,12 +50,20 @@ class GpuSlots:
             raise RequestError(f"A job asks for {outside.pop()}. Add it to hydra.launcher.gpus.")
         any_gpu = any(need.any_gpu for need in needs)
         self.pool = [gpu for gpu in pool if any_gpu or gpu in named]
-        self.on_gpus = min(len(self.pool) * self._sharers, sum(need.gpu for need in needs))
+        widths = [need.cards for need in needs if need.gpu]
+        if (widest := max(widths, default=0)) > len(self.pool):
+            raise RequestError(
+                f"A job needs {widest} GPUs at once, and hydra.launcher.gpus has {len(self.pool)}."
+            )
+        places = min(len(self.pool) * self._sharers, sum(widths))  # each for one rank
+        self.on_gpus = min(places // min(widths, default=1), len(widths))
         on_cpu = [need.cores for need in needs if not need.gpu]
-        fit = (inventory.cores - self.on_gpus) // max(on_cpu, default=1)
+        fit = (inventory.cores - places) // max(on_cpu, default=1)
         self.on_cpu = min(len(on_cpu), max(1, fit))
         self.count = max(1, self.on_gpus + self.on_cpu)
-        self.cores = max(1, inventory.cores // self.count)
+        self._shares = max(1, places + self.on_cpu)
+        self.cores = max(1, inventory.cores // self._shares)
+        self._each = "a card" if widest > 1 else "each"
 
     def __str__(self) -> str:
         parts = []
@@ -63,18 +71,22 @@ class GpuSlots:
             parts.append(f"{self.on_gpus} on {', '.join(map(self._inventory.label, self.pool))}")
         if self.on_cpu:
             parts.append(f"{self.on_cpu} on the CPU")
-        return f"{' and '.join(parts)} at a time, with {self.cores} core(s) each"
+        return f"{' and '.join(parts)} at a time, with {self.cores} core(s) {self._each}"
 
-    def allocation(self, needs: Needs, chosen: Gpu | None) -> Allocation:
-        """Return one job's share of the node, with `chosen` as the GPU that it did not name."""
-        memory = self._inventory.memory // self.count
-        return Allocation(self.cores, memory, needs.named, chosen, self.count, in_sweep=True)
+    def allocation(self, needs: Needs, chosen: tuple[Gpu, ...] = ()) -> Allocation:
+        """Return one job's share of the node, with `chosen` as the GPUs that it did not name."""
+        shares = needs.cards or 1
+        memory = self._inventory.memory // self._shares * shares
+        cores = self.cores * shares
+        return Allocation(cores, memory, needs.named, chosen, self.count, in_sweep=True)
 
     def queue(self, needs: Needs, folder: Path, jobs: int) -> None:
         """Keep a place in the node's queue for that many jobs, of which `folder` is the next."""
         if needs not in self._places:
             pool = self.pool if needs.any_gpu else ()
-            self._places[needs] = Place(needs.named, pool, self._sharers, self._preemptible)
+            self._places[needs] = Place(
+                needs.named, pool, self._sharers, self._preemptible, needs.ranks
+            )
             with taking_turn():
                 self._places[needs].wait(folder, jobs)
         else:
@@ -92,9 +104,12 @@ class GpuSlots:
     def lease(self, needs: Needs, folder: Path) -> tuple[Allocation, list[int]] | None:
         """Lease the GPUs that a queued job needs, if it is its turn. The leases are open files."""
         if not needs.gpu:
-            return self.allocation(needs, None), []
+            return self.allocation(needs), []
         self._inventory = replace(self._inventory, holders=read_holders())
-        if not self._choose(needs) or time.monotonic() < self._recheck_at.get(needs, 0):
+        gathers = needs.to_choose + len(needs.named) > 1  # so it needs its turn for each GPU
+        if not (gathers or self._choose(needs)) or time.monotonic() < self._recheck_at.get(
+            needs, 0
+        ):
             return None
         place = self._places[needs]
         with place.turn(self._inventory.refreshed()) as (self._inventory, promised):
@@ -135,9 +150,9 @@ class GpuSlots:
         if not set(needs.named) <= set(roomy):
             return None
         if not needs.any_gpu:
-            return self.allocation(needs, None)
+            return self.allocation(needs)
         # On a leased card, the memory in use is taken to be that of the jobs that agreed to share.
         if promised is not None:
             roomy = [g for g in roomy if inventory.holders_of(g) or not inventory.is_filled(g)]
-        chosen = choose_gpu(roomy, inventory)
+        chosen = choose_gpus(roomy, inventory, needs.to_choose)
         return self.allocation(needs, chosen) if chosen else None

@@ -61,7 +61,8 @@ class LocalExecutor(Executor):
 
     def example(self, needs: Needs, number: int) -> Allocation:
         pool = self._slots.pool
-        return self._slots.allocation(needs, pool[number % len(pool)] if needs.any_gpu else None)
+        places = range(number * needs.to_choose, (number + 1) * needs.to_choose)
+        return self._slots.allocation(needs, tuple(pool[place % len(pool)] for place in places))
 
     @contextlib.contextmanager
     def connected(self, sweep: Path) -> Iterator[None]:

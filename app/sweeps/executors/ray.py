@@ -35,7 +35,7 @@ class RayExecutor(SchedulerExecutor):
     settings: RaySettings
 
     def __init__(self, settings: RaySettings) -> None:
-        self.settings, self._needs_gpu = settings, False
+        self.settings, self._needs_gpu, self._fewest_ranks = settings, False, 1
         self._address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
         self._here = take_inventory() if self._address == "local" else None
         # A cluster that has no GPU now may grow one.
@@ -44,6 +44,13 @@ class RayExecutor(SchedulerExecutor):
 
     def prepare(self, needs: Sequence[Needs]) -> str:
         self._needs_gpu = all(need.gpu for need in needs)
+        self._fewest_ranks = min((need.ranks for need in needs), default=1)
+        self._most_ranks = max((need.ranks for need in needs), default=1)
+        cards = max((need.cards for need in needs), default=0)
+        if cards > 1 and self.settings.num_gpus < 1:
+            raise RequestError("Each rank needs a whole GPU. Set hydra.launcher.num_gpus=1.")
+        if self._here and cards > self.settings.init.get("num_gpus", len(self._here.usable)):
+            raise RequestError(f"A job needs {cards} GPUs, which is more than this node has.")
         return f"on Ray, {describe_share(needs, f'{self.settings.num_gpus:g} GPU', self._cores)}"
 
     @property
@@ -55,7 +62,7 @@ class RayExecutor(SchedulerExecutor):
             fitting.append(found.get("GPU", 0) / self.settings.num_gpus)
         # An autoscaler adds nodes only for tasks that are waiting.
         pending = 0 if self._here else self.settings.max_pending
-        return max(1, int(min(fitting)) + pending)
+        return max(1, int(min(fitting) / self._fewest_ranks) + pending)
 
     @contextlib.contextmanager
     def connected(self, sweep: Path) -> Iterator[None]:
@@ -69,8 +76,10 @@ class RayExecutor(SchedulerExecutor):
             # Ray hands out the entries of this, so its jobs get the cards that we are allowed.
             set_planned_variables({MASK: ",".join(gpu.uuid for gpu in here.usable)})
         options |= self.settings.init
-        if self._cores > options.get("num_cpus", self._cores):
-            raise RequestError("hydra.launcher.num_cpus is more than this node has. Lower it.")
+        if (cores := self._cores * self._most_ranks) > options.get("num_cpus", cores):
+            raise RequestError(
+                "hydra.launcher.num_cpus is more than this node has for each rank. Lower it."
+            )
         try:
             ray.init(self._address, **options)
         except Exception as error:
@@ -84,9 +93,10 @@ class RayExecutor(SchedulerExecutor):
             ray.shutdown()
 
     def start(self, line: deque[Job], running: Sequence[Attempt]) -> Iterator[Attempt]:
+        needs = line[0].task.needs
         task: Any = ray.remote(
-            num_gpus=self.settings.num_gpus if line[0].task.needs.gpu else 0,
-            num_cpus=self._cores,
+            num_gpus=self.settings.num_gpus * needs.cards,
+            num_cpus=self._cores * needs.ranks,
             max_calls=1,
             max_retries=self.settings.max_restarts,
         )(_agent)
@@ -123,7 +133,7 @@ class _RayAttempt(RemoteAttempt):
 
 
 def _agent(order: JobOrder) -> bytes:
-    if order.gpu:  # Ray can be told to leave the mask alone
+    if order.gpus:  # Ray can be told to leave the mask alone
         granted = ray.get_runtime_context().get_accelerator_ids()["GPU"]
         replace_inherited({MASK: ",".join(granted)})
     job, again = run_agent(order, lambda: False)

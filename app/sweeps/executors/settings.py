@@ -86,6 +86,7 @@ class SlurmSettings(Settings):
     signal_delay_s: Count
     max_requeues: CountOrZero
     additional_parameters: Annotated[dict[str, Any], _flags]
+    nodes: Count = 1
 
     def time_limit(self) -> tuple[str, float]:
         """Return the key that sets a job's time limit, and that limit in seconds."""

@@ -13,7 +13,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,10 @@ import submitit
 
 from ...devices.allocation import Needs
 from ...devices.gpu import GIB
-from ...errors import RequestError
+from ...errors import BerthError, RequestError
+from ...process.launch import Launch
+from ...ranks.meeting import serve
+from ...ranks.orders import dismiss
 from ...stored.journal import JOURNAL, append_event, read_jobs
 from ..job import Job
 from . import Attempt
@@ -33,6 +36,7 @@ from .agent import (
     SchedulerExecutor,
     describe_share,
     ending,
+    granted,
     run_agent,
 )
 from .settings import SlurmSettings
@@ -155,7 +159,7 @@ class SlurmExecutor(SchedulerExecutor):
 
     def __init__(self, settings: SlurmSettings) -> None:
         memory = int(settings.mem_gb * GIB) if settings.mem_gb else None
-        super().__init__(bool(settings.gres), settings.cpus_per_task, memory)
+        super().__init__(bool(settings.gres), settings.cpus_per_task, memory, settings.nodes)
         self.settings, self.capacity = settings, settings.array_parallelism
         self._grace = settings.signal_delay_s
         self._listing = Listing()
@@ -171,6 +175,12 @@ class SlurmExecutor(SchedulerExecutor):
             )
 
     def prepare(self, needs: Sequence[Needs]) -> str:
+        nodes = self.settings.nodes
+        if uneven := [need.ranks for need in needs if need.ranks % nodes]:
+            raise RequestError(
+                f"hydra.launcher.nodes={nodes} cannot share {uneven[0]} rank(s) equally. Make "
+                "device.count a multiple of it."
+            )
         return f"on Slurm, {describe_share(needs, str(self.settings.gres), self._cores)}"
 
     @contextlib.contextmanager
@@ -284,19 +294,40 @@ class SlurmExecutor(SchedulerExecutor):
     def _executor(self, needs: Needs) -> Any:
         settings = self.settings
         executor = submitit.SlurmExecutor(self._sweep / "slurm")
+        # On one node rank 0 starts the others. On several, each rank is a task.
+        per_node = needs.ranks // settings.nodes
+        tasks = 1 if settings.nodes == 1 else needs.ranks
+        cores = settings.cpus_per_task * needs.ranks // tasks
+        given = {key: getattr(settings, key) for key in _PASSED_ON} | {"cpus_per_task": cores}
+        if tasks > 1:
+            given |= {"nodes": settings.nodes, "ntasks_per_node": per_node}
         executor.update_parameters(
-            **{key: getattr(settings, key) for key in _PASSED_ON},
+            **given,
             job_name="berth",
             time=settings.timeout_min,
             mem=f"{round(settings.mem_gb * 1024)}M" if settings.mem_gb else None,
-            gres=settings.gres if needs.gpu else None,
+            gres=_times(str(settings.gres), per_node) if needs.gpu else None,
             signal_delay_s=settings.signal_delay_s,
             stderr_to_stdout=True,
             # srun starts a copy for each task of the allocation, and does not inherit its cores.
-            srun_args=["--nodes=1", "--ntasks=1", f"--cpus-per-task={settings.cpus_per_task}"],
+            srun_args=[
+                f"--nodes={settings.nodes}",
+                f"--ntasks={tasks}",
+                f"--cpus-per-task={cores}",
+            ],
             additional_parameters={"requeue": True, **settings.additional_parameters},
         )
         return executor
+
+
+def _times(gres: str, ranks: int) -> str:
+    """Ask for the GPUs of one rank's `gres` that many times."""
+
+    def multiplied(entry: str) -> str:
+        match = re.fullmatch(r"(gpu(?::.*?)??)(?::(\d+))?", entry)
+        return f"{match[1]}:{int(match[2] or 1) * ranks}" if match else entry
+
+    return gres if ranks == 1 else ",".join(map(multiplied, gres.split(",")))
 
 
 class _SlurmAttempt(RemoteAttempt):
@@ -337,6 +368,15 @@ class _SlurmAttempt(RemoteAttempt):
         return None
 
 
+def _launch() -> Launch | None:
+    """Return this task's place, if the job has several."""
+    if submitit.JobEnvironment().num_tasks == 1:
+        return None
+    task = submitit.helpers.TorchDistributedEnvironment()
+    place = task.rank, task.world_size, task.local_rank, task.local_world_size
+    return Launch(*place, task.master_addr, task.master_port, scheduled=True)
+
+
 def _agent(order: JobOrder, max_requeues: int) -> bytes:
     heard: set[int] = set()
     for number in (_WARNING, signal.SIGTERM):
@@ -348,7 +388,18 @@ def _agent(order: JobOrder, max_requeues: int) -> bytes:
         heard.update(signal.sigpending() & {_WARNING})
         return bool(heard)
 
-    job, again = run_agent(order, interrupted)
+    launch = _launch()
+    if launch and launch.rank:
+        from ...training.team import serve_rank_0
+
+        with contextlib.suppress(BerthError):  # which rank 0 reports
+            serve_rank_0(launch, lambda *_: granted(order, launch))
+        return b""
+    if launch:
+        serve(launch)
+    job, again = run_agent(order, interrupted, launch and replace(launch, has_store=True))
+    if launch:
+        dismiss(launch, 0)
     if job.status == "finished" or not interrupted():
         return ending(job, again)
     (job.folder / BEGUN).unlink(missing_ok=True)

@@ -1,0 +1,94 @@
+"""Check that every rank has the same networks and hyperparameters, and stop if not."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import BerthError
+from ..ranks.group import Ranks
+from ..sb3.algorithm import engine_for
+from ..sb3.audit import optimizers_of
+from ..state.keeper import names_of
+from .exactness import cpu_type
+
+_ROUNDING = 1e-4  # of a tensor's largest entry: what two kinds of processor may differ by
+_SETTINGS = ("batch_size", "gamma", "gae_lambda", "n_epochs", "n_steps", "target_kl")
+
+
+class Drift:
+    """Each of its methods takes collectives."""
+
+    def __init__(self, model: Any, ranks: Ranks) -> None:
+        self._model, self._ranks = model, ranks
+        is_on_gpu = model.device.type == "cuda"
+        processor = torch.cuda.get_device_name(model.device) if is_on_gpu else cpu_type()
+        self._are_alike = len(set(ranks.share(processor))) == 1
+
+    def take_rank_0s(self) -> None:
+        """Give every rank the weights that rank 0 starts with."""
+        if self._differing():
+            for tensor in self._tensors().values():
+                tensor.data.copy_(self._ranks.from_rank_0(tensor))
+
+    def check(self) -> None:
+        """Raise unless the ranks agree to the bit, or on unlike processors but for rounding."""
+        found = self._differing()
+        if found and not self._are_alike and self._even_out():
+            found = self._differing()
+        if not found:
+            return
+        rank, names = next(iter(found.items()))
+        raise BerthError(
+            f"The ranks have drifted apart: at {self._model.num_timesteps:,} steps, rank {rank} "
+            f"differs from rank 0 in {names_of(names)}. Berth pools only the gradients of its own "
+            "steps. Have callbacks and subclasses make the same changes on every rank, from "
+            "num_timesteps or from the episodes at a rollout's end, or train on one device."
+        )
+
+    def _differing(self) -> dict[int, list[str]]:
+        """Name what differs from rank 0's, by rank."""
+        prints = {name: _checksum(tensor) for name, tensor in self._tensors().items()}
+        prints |= self._settings()
+        if len(set(self._ranks.share(zlib.crc32(repr(prints).encode())))) == 1:
+            return {}
+        first, *others = self._ranks.share(prints)
+        names = ([n for n in first | own if own.get(n) != first.get(n)] for own in others)
+        return {rank: each for rank, each in enumerate(names, 1) if each}
+
+    def _even_out(self) -> bool:
+        """Take rank 0's weights, and say whether every rank's were close to them."""
+        are_close = True
+        for tensor in self._tensors().values():
+            own, first = tensor.detach().cpu().double(), self._ranks.from_rank_0(tensor)
+            if own.numel():
+                are_close &= bool((own - first.double()).abs().max() <= _ROUNDING * own.abs().max())
+        if not all(self._ranks.share(are_close)):
+            return False
+        self.take_rank_0s()
+        return True
+
+    def _tensors(self) -> dict[str, Tensor]:
+        found: dict[int, tuple[str, Tensor]] = {}
+        for name, value in sorted(vars(self._model).items()):
+            if isinstance(value, nn.Module):
+                for path, tensor in (*value.named_parameters(name), *value.named_buffers(name)):
+                    found.setdefault(id(tensor), (path, tensor))
+            elif isinstance(value, Tensor) and value.is_leaf and value.requires_grad:
+                found[id(value)] = name, value
+        return dict(found.values())
+
+    def _settings(self) -> dict[str, str]:
+        model = self._model
+        hyper = engine_for(model).jit.hyperparameters.values
+        settings = {name: getattr(model, name, None) for name in _SETTINGS}
+        settings |= vars(hyper) if hyper else {}
+        for name, optimizer in optimizers_of(model).items():
+            settings[f"the rate of {name}"] = [float(g["lr"]) for g in optimizer.param_groups]
+        return {name: repr(value) for name, value in settings.items()}
+
+
+def _checksum(tensor: Tensor) -> str:
+    content = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+    return str(zlib.crc32(content.numpy().data))

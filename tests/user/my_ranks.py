@@ -1,0 +1,170 @@
+"""A user's code for runs with several ranks."""
+
+import ctypes
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.distributed as dist
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+import berth
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+class Buffer(RolloutBuffer):
+    def get(self, batch_size=None):
+        for batch in super().get(batch_size):
+            yield batch._replace(advantages=batch.advantages.clamp(max=3))
+
+
+class Predicting(berth.PPO):
+    def extra_modules(self):
+        return {"head": nn.Linear(4, 1)}
+
+    def extra_loss(self, batch):
+        features = self.policy.predict_values(batch.observations) + self.head(batch.observations)
+        return (features.flatten() - batch.advantages).square().mean()
+
+
+class Choosy(Predicting):
+    def extra_loss(self, batch):
+        loss = super().extra_loss(batch)
+        return loss if loss.item() >= 0 else 0.0
+
+
+class Calm(berth.SAC):
+    def extra_actor_loss(self, batch):
+        loss = self.actor(batch.observations, deterministic=True).square().mean()
+        return loss if loss.item() >= 0 else 0.0
+
+
+class Normed(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 6)
+        self.layers = nn.Sequential(nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh())
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+class Rare(BaseFeaturesExtractor):
+    """A few samples reach one layer, so on some ranks it has no gradient."""
+
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, observations):
+        far = observations[:, 3:].abs() > 1.1
+        return observations + far * self.layer(observations) if far.any() else observations
+
+
+class OwnUpdate(berth.PPO):
+    def train(self):
+        self._n_updates += 1
+
+
+class Numbered(gym.Env):
+    """Its reward is drawn from its first seed, and it counts its own steps."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self.level, self.steps = None, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if self.level is None:
+            self.level = int(self.np_random.integers(1, 100))
+        self.age = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.age += 1
+        self.steps += 1
+        return self._observe(), float(self.level), self.age == 3 + self.level % 4, False, {}
+
+    def _observe(self):
+        return np.float32([self.level, self.age])
+
+
+class Witness(BaseCallback):
+    """Writes what it sees at the end of training, under one name on every rank."""
+
+    def __init__(self, file):
+        super().__init__()
+        self.file = file
+
+    def _on_training_start(self):
+        self.rewards = np.zeros(self.training_env.num_envs)
+        self.rollouts = 0
+
+    def _on_step(self):
+        self.rewards += self.locals["rewards"]
+        return True
+
+    def _on_rollout_end(self):
+        self.rollouts += 1
+
+    def _on_training_end(self):
+        seen = {name: self.training_env.get_attr(name) for name in ("level", "steps")}
+        seen |= {"episodes": [episode["r"] for episode in self.model.ep_info_buffer]}
+        seen |= {"timesteps": self.num_timesteps, "rollouts": self.rollouts, "rank": rank()}
+        Path(f"{self.file}.tmp").write_text(json.dumps(seen | {"draw": np.random.rand()}))
+        os.replace(f"{self.file}.tmp", self.file)
+
+
+class Strike(BaseCallback):
+    """Does something on one rank alone, unless the file `spared` exists."""
+
+    def __init__(self, how, on, at):
+        super().__init__()
+        self.how, self.on, self.at = how, on, at
+
+    def _on_step(self):
+        if rank() != self.on or self.num_timesteps != self.at or os.path.exists("spared"):
+            return True
+        return getattr(self, self.how)() is None
+
+    def end_training(self):
+        return False
+
+    def fail(self):
+        raise ValueError("the callback was asked to fail")
+
+    def die(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def sleep_for_ever(self):
+        time.sleep(1000)
+
+    def hold_the_lock(self):
+        ctypes.PyDLL(None).system(b"exec sleep 1000")
+
+    def nudge_a_weight(self):
+        with torch.no_grad():
+            self.model.policy.value_net.bias += 1e-3
+
+    def change_ent_coef(self):
+        self.model.ent_coef = 0.5
+
+    def add_an_epoch(self):
+        self.model.n_epochs += 1
+
+    def wait_at_gate(self):
+        Path("gate").touch()
+        while not os.path.exists("go"):
+            time.sleep(0.02)
