@@ -47,8 +47,8 @@ class Curriculum:
                 write_in_place(owner, name, state[key])
         terrain = self._terrain()
         patches: Any = getattr(terrain, _MAP, None)
-        if _MAP in state and patches is not None and not patches.cpu().equal(state[_MAP].cpu()):
-            # The terrain was drawn anew, so the saved origins may lie beneath the ground.
+        if _MAP in state and patches is not None:
+            # The saved origins may be those of another terrain, and lie beneath this one's ground.
             origins = patches[terrain.terrain_levels, terrain.terrain_types]
             write_in_place(terrain, "env_origins", origins)
 

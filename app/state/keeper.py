@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import RequestError, describe
 from .graph import GLOBAL, NAMED, NEW, Graph, Node, View, anchors_of
 from .rebuild import Rebuild, is_same
-from .renewal import is_number, without_rows_of_envs
+from .renewal import is_number
 from .users_code import Ownership, package_of
 
 Saved = dict[str, Any]  # plain values and arrays, as a checkpoint holds them
@@ -112,8 +112,8 @@ class Keeper:
     def restore(self, saved: Saved) -> None:
         """Put back what `save` copied, as far as that can be done."""
         view = self._view()
-        if sizes := saved.get("resized"):
-            saved = without_rows_of_envs(saved, self._made, *sizes)
+        if resizing := saved.get("resizing"):
+            saved = resizing.applied_to(saved, self._made, state_dicts(view)[0])
         if renewal := saved.get("renewal"):
             saved = renewal.applied_to(saved, self._made, view)
         assign(view, saved)

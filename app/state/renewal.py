@@ -78,33 +78,6 @@ class Renewal:
         }
 
 
-def without_rows_of_envs(saved: Saved, made: Mapping[str, Node], old: int, new: int) -> Saved:
-    """Leave out the arrays and lists with a row for each env, where the count of envs has changed.
-
-    Those have `old` rows, where the objects as they have now been made have `new` ones, or none.
-    """
-    nodes = saved["nodes"]
-    counterparts = {key: made.get(key) for key in nodes}
-    for key in nodes.keys() & made.keys():
-        for name, value in nodes[key]["attributes"].items():
-            links = _links_in(value), _links_in(made[key].attributes.get(name))
-            counterparts.update((now, made.get(then)) for now, then in zip(*links, strict=False))
-
-    def is_of_envs(key: str) -> bool:
-        counterpart = counterparts[key]
-        rows = _rows_of(vars(counterpart)) if counterpart else None
-        is_unmade = counterpart is None and nodes[key]["kind"] != "list"
-        return _rows_of(nodes[key]) == old and (rows == new or is_unmade)
-
-    return saved | {"nodes": {key: node for key, node in nodes.items() if not is_of_envs(key)}}
-
-
-def _rows_of(node: Saved) -> int | None:
-    if node["kind"] in ("array", "tensor"):
-        return next(iter(node["form"][0]), None)
-    return len(node["items"]) if node["kind"] == "list" else None
-
-
 def _carried(change: Saved, made: Node, kind: type) -> Saved:
     """Choose the attributes that an object with other arguments gets back."""
     inherited = (base for base in kind.__mro__ if is_library(base.__module__))
@@ -144,18 +117,19 @@ def _parts_of(roots: Collection[str], made: Mapping[str, Node], view: View) -> I
     waiting = [root for root in roots if root in made]
     while waiting:
         node = made[waiting.pop()]
-        for key in _links_in((*node.attributes.values(), *node.items)):
+        for key in links_in((*node.attributes.values(), *node.items)):
             if key in made and key not in seen and not key.startswith(_SHARED):
                 seen.add(key)
                 waiting.append(key)
                 yield key
 
 
-def _links_in(value: object) -> Iterator[str]:
+def links_in(value: object) -> Iterator[str]:
+    """Yield the keys of the nodes that an encoded value holds."""
     if isinstance(value, tuple):
         for part in value:
-            yield from _links_in(part)
+            yield from links_in(part)
     elif isinstance(value, dict) and "node" in value:
         yield value["node"]
     elif isinstance(value, dict):
-        yield from _links_in(value.get("call"))
+        yield from links_in(value.get("call"))

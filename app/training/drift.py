@@ -14,11 +14,15 @@ from ..state.keeper import names_of
 from .exactness import cpu_type
 
 _ROUNDING = 1e-4  # of a tensor's largest entry: what two kinds of processor may differ by
-_SETTINGS = ("batch_size", "gamma", "gae_lambda", "n_epochs", "n_steps", "target_kl")
+_SETTINGS = (
+    *("batch_size", "buffer_size", "gradient_steps", "learning_starts", "n_epochs", "n_steps"),
+    *("ent_coef", "gae_lambda", "gamma", "max_grad_norm", "normalize_advantage", "policy_delay"),
+    *("target_entropy", "target_kl", "target_update_interval", "tau", "train_freq", "vf_coef"),
+)
 
 
 class Drift:
-    """Each of its methods takes collectives."""
+    """Every rank makes the same calls of it."""
 
     def __init__(self, model: Any, ranks: Ranks) -> None:
         self._model, self._ranks = model, ranks
@@ -46,6 +50,10 @@ class Drift:
             "steps. Have callbacks and subclasses make the same changes on every rank, from "
             "num_timesteps or from the episodes at a rollout's end, or train on one device."
         )
+
+    def print_of_settings(self) -> int:
+        """Return a quick checksum of the hyperparameters. It alone takes no collective."""
+        return zlib.crc32(repr([*map(vars(self._model).get, _SETTINGS)]).encode())
 
     def _differing(self) -> dict[int, list[str]]:
         """Name what differs from rank 0's, by rank."""
@@ -82,8 +90,7 @@ class Drift:
     def _settings(self) -> dict[str, str]:
         model = self._model
         hyper = engine_for(model).jit.hyperparameters.values
-        settings = {name: getattr(model, name, None) for name in _SETTINGS}
-        settings |= vars(hyper) if hyper else {}
+        settings = (vars(hyper) if hyper else {}) | {n: vars(model).get(n) for n in _SETTINGS}
         for name, optimizer in optimizers_of(model).items():
             settings[f"the rate of {name}"] = [float(g["lr"]) for g in optimizer.param_groups]
         return {name: repr(value) for name, value in settings.items()}

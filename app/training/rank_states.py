@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..config.schema import Config
+from ..state.resizing import Resizing
 from ..stored.checkpoints import State, StoredArray
 from ..trees import Array
 
@@ -42,10 +43,14 @@ def _reshared(states: Sequence[State], envs: range, total: int, config: Config) 
     """Make the state of a rank with these envs. It starts from that which had the first of them."""
     share = total // len(states)
     source = states[envs.start // share]
-    resized = {"resized": (share, len(envs))}
+
+    def resized(each: Sequence[State]) -> State:
+        own = each[envs.start // share]
+        return own and own | {"resizing": Resizing(each, share, envs)}
+
     if config.vecenv.batched:
-        batch = source["envs"][0]
-        own = {0: batch | {"state": batch["state"] and batch["state"] | resized}}
+        batches = [state["envs"][0]["state"] for state in states]
+        own = {0: source["envs"][0] | {"state": resized(batches)}}
     else:
         own = {env - envs.start: states[env // share]["envs"][env % share] for env in envs}
     model = source["model"]
@@ -55,7 +60,7 @@ def _reshared(states: Sequence[State], envs: range, total: int, config: Config) 
         "observations": {},
         "sde": None,
         "variables": {name: each for name, each in variables if "lstm_states" not in name},
-        "users": model["users"] | resized,
+        "users": resized([state["model"]["users"] for state in states]),
         "replay": model["replay"] and _replay_of(states, envs, share),
     }
     reason = f"it had {len(states)} rank(s) and now has {config.device.ranks}"

@@ -14,8 +14,10 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from ..errors import Paused
 from ..ranks.peers import RankFailed
 from ..sb3.algorithm import synchronise
+from ..state.users_code import home_of, is_known
 from .drift import Drift
 from .learn_steps import OFF_POLICY_LOG_INTERVAL, FunctionCallback, LearnSteps
+from .new_values import all_callbacks
 from .pooled_progress import PooledLogs, PooledMoments
 from .rank_checkpointer import RankCheckpointer
 from .trainer import CutShort, Trainer
@@ -45,6 +47,11 @@ class RankTrainer(Trainer):
         self._will_meet = True  # between this update and the next
         self._met_at = self._compared_at = 0.0
         self._has_compared_an_update = False
+        # Whether a callback hears of a rollout's end, which comes after the ranks have met.
+        self._may_change_late = any(
+            not is_known(home_of(type(callback)._on_rollout_end))
+            for callback in all_callbacks(self.callbacks)
+        )
         self._told_warnings = 0
         self._told_placement: object = None
 
@@ -85,6 +92,7 @@ class RankTrainer(Trainer):
         note = self._logs.note(self.simulation.log_metrics())
         note["ended_at"] = model.num_timesteps if has_ended else None
         note["will_meet"] = self._ranks.number == 0 and self._has_business()
+        note["settings"] = self._drift.print_of_settings()
         notes = self._ranks.share(note)
         episodes = self._logs.merge(notes)
         self._moments.pool()
@@ -92,8 +100,19 @@ class RankTrainer(Trainer):
         if ends := [each["ended_at"] for each in notes if each["ended_at"] is not None]:
             model.num_timesteps = min(ends)
             raise _Ended
+        self._check_settings([each["settings"] for each in notes])
         if any(number % OFF_POLICY_LOG_INTERVAL == 0 for number in episodes):
             model.dump_logs()
+
+    def _check_settings(self, prints: list[int]) -> None:
+        """Do so before an update, since other hyperparameters may ask for other collectives."""
+        if len(set(prints)) > 1:
+            self._drift.check()
+
+    def _after_rollout(self) -> None:
+        if self._may_change_late:
+            self._check_settings(self._ranks.share(self._drift.print_of_settings()))
+        super()._after_rollout()
 
     def _has_business(self) -> bool:
         is_late = time.monotonic() - self._met_at > _MEETING_SECONDS

@@ -1,11 +1,14 @@
-"""One rank of the parity test: python -m tests.ranks.parity STORE RANK COUNT [CASES...]
+"""One rank of the parity test: python -m tests.ranks.parity STORE RANK COUNT DEVICE [CASES...]
 
 Each rank also trains a whole model on SB3's own code. It gives its own model its share of that
 one's rollouts and minibatches, and prints how far apart their updates are.
 """
 
 import contextlib
+import hashlib
+import itertools
 import json
+import subprocess
 import sys
 from dataclasses import replace
 from unittest import mock
@@ -23,6 +26,7 @@ from berth.sb3.build import build_model
 from berth.sb3.compatibility import choose_policy
 from berth.training.model_state import arrays_of
 from tests import making
+from tests.running import ROOT, finish
 
 ENVS, STEPS, IN_A_BATCH, UPDATES = 8, 8, 4, 2
 ON = f"algo.n_steps={STEPS} algo.learning_rate=3e-3 policy.net_arch=[16]"
@@ -95,19 +99,33 @@ def own_envs(ranks):
 def same_samples(model):
     """On-policy minibatches are whole envs, in order. Off-policy ones are two steps of each."""
     rows = np.random.RandomState(0)
+    are_steps = itertools.cycle([True, False])
 
     def integers(low, high=None, size=None):
         if size is None:
             return 0
-        if high == model.n_envs:
-            return np.tile(np.arange(high), size // high if np.isscalar(size) else size[0] // high)
-        return rows.randint(high, size=2).repeat(model.n_envs)
+        if next(are_steps):
+            return rows.randint(high, size=2).repeat(model.n_envs)
+        return np.tile(np.arange(model.n_envs), 2)
 
-    with (
-        mock.patch("numpy.random.permutation", np.arange),
-        mock.patch("numpy.random.randint", integers),
-    ):
+    ours = mock.Mock(wraps=np, **{"random.permutation": np.arange, "random.randint": integers})
+    ours.ndarray, ours.float32 = np.ndarray, np.float32
+    with contextlib.ExitStack() as patches:
+        engine = getattr(model, "fast_engine", None)
+        if engine and engine.backend and engine.support.has_stock_buffer and not calls_sb3(model):
+            # Where NumPy itself was patched, the engine would leave the buffer to SB3.
+            for module in ("berth.learn.storage", "berth.sb3.recurrent_buffers"):
+                patches.enter_context(mock.patch(f"{module}.np", ours))
+        else:
+            patches.enter_context(mock.patch("numpy.random.permutation", np.arange))
+            patches.enter_context(mock.patch("numpy.random.randint", integers))
         yield
+
+
+def calls_sb3(model):
+    engine = model.fast_engine
+    is_recipe = type(engine).__name__ == "RecipeEngine"
+    return is_recipe or (hasattr(model, "replay_buffer") and (engine._extras or not engine.is_flat))
 
 
 def weights(model):
@@ -123,14 +141,12 @@ def compare(overrides, ranks, device):
     before = weights(whole)
     collectives = []
     for _ in range(UPDATES):
-        # Both have the same seed, and the ranks' reference models must not part ways.
         source = collect(whole, of_whole)
-        if hasattr(part, "replay_buffer"):  # SB3's steps move the target, and are not under test
-            part.replay_buffer.pos = source.pos
-        with torch.random.fork_rng([]), mock.patch.object(part, "_on_step", create=True):
-            target = (
-                part.replay_buffer if hasattr(part, "replay_buffer") else collect(part, of_part)
-            )
+        if hasattr(part, "replay_buffer"):
+            target = part.replay_buffer
+            target.pos = source.pos
+        else:
+            target = collect(part, of_part)
         for name, array in arrays_of(source):
             axis = 2 if "states_" in name else 1
             if array.ndim > 1:
@@ -145,10 +161,27 @@ def compare(overrides, ranks, device):
     return {
         "error": float((weights(part) - weights(whole)).norm() / change.norm()),
         "updates": [whole._n_updates, part._n_updates],
-        "weights": weights(part).numpy().tobytes().hex()[: 2**16],
+        "weights": hashlib.sha256(weights(part).numpy()).hexdigest(),
         "collectives": collectives[-1],
         "backend": part.fast_engine.backend.name,
     }
+
+
+def results_of(count, folder, device="cpu", cases=(), env=None):
+    """Start that many ranks, check that they end with the same bits, and return rank 0's."""
+    command = [sys.executable, "-m", __spec__.name, str(folder / "store")]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": env}
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank in range(count):
+            arguments = [*command, str(rank), str(count), device, *cases]
+            ranks.append(stack.enter_context(subprocess.Popen(arguments, cwd=ROOT, **options)))
+            stack.callback(ranks[-1].kill)
+        printed = [finish(rank).stdout.splitlines()[-1] for rank in ranks]
+    first, *others = map(json.loads, printed)
+    for name, found in first.items():
+        assert all(other[name]["weights"] == found["weights"] for other in others), name
+    return first
 
 
 def without_noise(shape, dtype, device):

@@ -1,6 +1,6 @@
 """A user's code for runs with several ranks."""
 
-import ctypes
+import itertools
 import json
 import os
 import signal
@@ -88,7 +88,7 @@ class Numbered(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         if self.level is None:
-            self.level = int(self.np_random.integers(1, 100))
+            self.level = int(self.np_random.integers(1, 1000))
         self.age = 0
         return self._observe(), {}
 
@@ -113,7 +113,7 @@ class Witness(BaseCallback):
         self.rollouts = 0
 
     def _on_step(self):
-        self.rewards += self.locals["rewards"]
+        self.rewards += self.model.get_vec_normalize_env().get_original_reward()
         return True
 
     def _on_rollout_end(self):
@@ -123,6 +123,7 @@ class Witness(BaseCallback):
         seen = {name: self.training_env.get_attr(name) for name in ("level", "steps")}
         seen |= {"episodes": [episode["r"] for episode in self.model.ep_info_buffer]}
         seen |= {"timesteps": self.num_timesteps, "rollouts": self.rollouts, "rank": rank()}
+        seen |= {"rewards": self.rewards.tolist()}
         Path(f"{self.file}.tmp").write_text(json.dumps(seen | {"draw": np.random.rand()}))
         os.replace(f"{self.file}.tmp", self.file)
 
@@ -130,12 +131,12 @@ class Witness(BaseCallback):
 class Strike(BaseCallback):
     """Does something on one rank alone, unless the file `spared` exists."""
 
-    def __init__(self, how, on, at):
+    def __init__(self, how, who, at):
         super().__init__()
-        self.how, self.on, self.at = how, on, at
+        self.how, self.who, self.at = how, who, at
 
     def _on_step(self):
-        if rank() != self.on or self.num_timesteps != self.at or os.path.exists("spared"):
+        if rank() != self.who or self.num_timesteps != self.at or os.path.exists("spared"):
             return True
         return getattr(self, self.how)() is None
 
@@ -152,17 +153,18 @@ class Strike(BaseCallback):
         time.sleep(1000)
 
     def hold_the_lock(self):
-        ctypes.PyDLL(None).system(b"exec sleep 1000")
+        sum(itertools.repeat(0))
 
     def nudge_a_weight(self):
         with torch.no_grad():
             self.model.policy.value_net.bias += 1e-3
 
-    def change_ent_coef(self):
-        self.model.ent_coef = 0.5
-
     def add_an_epoch(self):
         self.model.n_epochs += 1
+
+    def train_again(self):
+        self.model.rollout_buffer.full = True
+        self.model.train()
 
     def wait_at_gate(self):
         Path("gate").touch()
