@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from tensordict import TensorDict
 
 from benchmarks.simulators import TASK, TASK_ENVS
 
@@ -29,6 +28,8 @@ class Batch:
         self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=self.device)
 
     def get_observations(self) -> Any:
+        from tensordict import TensorDict  # which comes with rsl_rl
+
         return TensorDict({"policy": self.state}, batch_size=[self.num_envs])
 
     def step(self, actions: torch.Tensor) -> tuple[Any, ...]:

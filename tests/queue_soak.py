@@ -1,4 +1,4 @@
-"""Four launchers share three simulated cards, while jobs and launchers are killed and stopped.
+"""Six launchers share three simulated cards, while jobs and launchers are killed and stopped.
 
 Usage: python -m tests.queue_soak [JOBS]
 """
@@ -33,6 +33,8 @@ LAUNCHERS = {
     "spare-too": ["hydra.launcher.preemptible=true"],
     "any": [],
     "picky": ["hydra.launcher.gpus=[0]"],
+    "wide": ["device.count=2"],
+    "wide-spare": ["device.count=2", "hydra.launcher.preemptible=true"],
 }
 FAULTS = ("kill a job", "stop a job", "stop a job", "kill a launcher", "stop a sweep", "suspend")
 
@@ -59,12 +61,15 @@ class Soak:
     def watch(self):
         idle_since = {}
         while not self.over:
-            wanted = set()
+            wanted, gathering = set(), False
             for name in set(self.running()) - self.asleep:
                 began = self.live[name][1]
                 if any(j["status"] == "queued" and j["time"] > began for j in self.jobs(name)):
                     wanted |= set(CARDS[:1] if name == "picky" else CARDS)
+                    gathering |= name.startswith("wide")
             holders, moment = read_holders(), time.monotonic()
+            if gathering and len(holders) > len(CARDS) - 2:  # one card may be kept for such a job
+                wanted = set()
             self.doubled += [held for held in holders.values() if len(held) > 1]
             idle_since = {c: idle_since.get(c, moment) for c in wanted - set(holders)}
             self.longest_idle = max([self.longest_idle, *(moment - t for t in idle_since.values())])
@@ -121,10 +126,11 @@ def soak(berth, jobs, seed=0):
         ends = collections.Counter(e["job"] for e in events if e.get("status") == "finished")
         assert max(ends.values()) == 1
         happened["gave way"] += sum("preemptions" in event for event in events)
+        alike = "wide" if name.startswith("wide") else "any"
         for number in range(state.each):
             folder = berth.cwd / name / str(number)
             assert (folder / "output.log").read_text().count("Finished 192 steps") <= 1
-            assert weights(folder) == weights(berth.cwd / "any" / str(number))
+            assert weights(folder) == weights(berth.cwd / alike / str(number))
     return happened, state.longest_idle
 
 

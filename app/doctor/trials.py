@@ -21,6 +21,7 @@ _NO_GRAPHS = "engine.cuda_graphs=false"
 _SHORT = ("total_timesteps=96", "algo.batch_size=16", "eval.every=0", "checkpoint.every=0")
 _PPO = ("env=berth.doctor.probe:Probe-v0", "vecenv=subproc", "algo.n_steps=32", "algo.n_epochs=2")
 _SAC = ("algo=sac", "env=Pendulum-v1", "preset=none", "algo.learning_starts=90")
+_TWO_RANKS = ("preset=none", "vecenv=dummy", "vecenv.n_envs=2", "algo.n_steps=16", _NO_GRAPHS)
 
 
 def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
@@ -45,6 +46,37 @@ def try_devices(inventory: Inventory, train: Train) -> Iterator[Finding]:
         yield _trial(train, f"{name}, CUDA graphs", gpu, [*overrides, _GRAPHS], roles)
         # SAC's update uses kernels that PPO's does not.
         yield _trial(train, f"{name}, SAC", gpu, [*_SAC, on_it], ["learner"])
+    yield from _try_ranks(inventory, train)
+
+
+def _try_ranks(inventory: Inventory, train: Train) -> Iterator[Finding]:
+    """Train on two ranks: on two free cards, or else on one, or else on the CPU."""
+    free = [gpu for gpu in inventory.usable if inventory.torch_cuda and inventory.is_free(gpu)]
+    gpus = [*free, *(gpu for gpu in free if not inventory.is_exclusive(gpu))][:2]
+    overrides = [*_TWO_RANKS, "device=cpu", "device.count=2"]
+    where, kinds = "the CPU", ["gloo"]
+    if len(gpus) == 2:
+        overrides = [*_TWO_RANKS, f"device=[{gpus[0].uuid},{gpus[1].uuid}]", "device.share=true"]
+        where = " and ".join(dict.fromkeys(map(inventory.label, gpus)))
+        kinds += ["nccl"] * (gpus[0] != gpus[1])
+    wanted = [[gpu.uuid] for gpu in gpus] if len(gpus) == 2 else [[], []]
+    for kind in kinds:
+        subject = f"training on {where}, two ranks by {kind}"
+        command = [*overrides, f"device.collectives={kind.replace('nccl', 'auto')}", *_SHORT]
+        plan = _plan_after(train, command)
+        if isinstance(plan, str):
+            yield Finding(subject, plan, "problem", _rerun(command))
+            continue
+        seen = [process["observed"]["contexts"] for process in plan["processes"]]
+        chosen = plan["choices"]["collectives"]
+        if seen != wanted:
+            found = f"their contexts were {seen}, not {wanted}"
+            yield Finding(subject, found, "problem", _rerun(command))
+        elif chosen["value"] != kind:
+            remedy = "Runs on several GPUs will be right, but exchange gradients through the host."
+            yield Finding(subject, chosen["why"].removeprefix("auto: "), "warning", remedy)
+        else:
+            yield Finding(subject, "they ended with the same weights")
 
 
 def _trial(
@@ -52,17 +84,23 @@ def _trial(
 ) -> Finding:
     """Train briefly in a child process, and judge the plan.json that it leaves."""
     subject, command = f"training on {name}", [*overrides, *_SHORT]
+    plan = _plan_after(train, command)
+    if isinstance(plan, str):
+        return Finding(subject, plan, "problem", _rerun(command))
+    return judge(subject, plan, gpu, roles, command)
+
+
+def _plan_after(train: Train, command: list[str]) -> dict[str, Any] | str:
+    """Return the plan.json of a run in a child process, or why it failed."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         child = Child("trial", {}, train, [*command, f"hydra.run.dir={folder}/run"], output=log)
         try:
             child.result(_SECONDS)
-            plan = json.loads(Path(folder, "run/plan.json").read_bytes())
+            return dict(json.loads(Path(folder, "run/plan.json").read_bytes()))
         except (ChildError, ChildLost) as error:
-            cause = describe(error.original() if isinstance(error, ChildError) else error)
-            return Finding(subject, cause, "problem", _rerun(command))
+            return describe(error.original() if isinstance(error, ChildError) else error)
         finally:
             child.kill()
-    return judge(subject, plan, gpu, roles, command)
 
 
 def judge(

@@ -16,9 +16,9 @@ SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -29,8 +29,11 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 MaxArraySize=4
 GresTypes=gpu
+# A lone node called localhost answers to every name, so it comes second.
+NodeName=other NodeAddr=127.0.0.1 Port=6820 CPUs=8 RealMemory=16000 Gres=gpu:2
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=16000 Gres=gpu:2
-PartitionName=main Nodes=ALL Default=YES
+PartitionName=main Nodes=localhost Default=YES
+PartitionName=both Nodes=localhost,other
 """
 
 
@@ -65,12 +68,18 @@ def slurm_environment(isolated, tmp_path_factory):
     env = os.environ | variables
 
     def is_idle():
-        return "idle" in subprocess.run(["sinfo"], env=env, capture_output=True, text=True).stdout
+        command = ["sinfo", "--noheader", "--Node", "--format=%t"]
+        states = subprocess.run(command, env=env, capture_output=True, text=True).stdout
+        return set(states.split()) == {"idle"}
 
     with daemon("munged", "--foreground", "--force", *munge):
         wait_until((folder / "munge.socket").exists)
-        with daemon("slurmctld", "-D", env=env), daemon("slurmd", "-D", env=env):
-            wait_until(is_idle)
+        with (
+            daemon("slurmctld", "-D", env=env),
+            daemon("slurmd", "-D", "-N", "localhost", env=env),
+            daemon("slurmd", "-D", "-N", "other", env=env),
+        ):
+            wait_until(is_idle, 40)
             yield variables
 
 

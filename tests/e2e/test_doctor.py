@@ -24,6 +24,7 @@ def test_with_no_gpu_it_trains_on_the_cpu_and_keeps_the_key_to_itself(berth):
     assert all(f["remedy"] for f in report["findings"] if f["verdict"] != "ok")
     assert (report["gpus"], found["driver"][0]) == ([], "warning")
     assert found["training on the CPU"] == ("ok", "it trained")
+    assert found["training on the CPU, two ranks by gloo"][0] == "ok"
     assert found["W&B"] == ("ok", "has an API key")
 
 

@@ -91,7 +91,8 @@ def test_doctor_proves_a_card(berth, last):
     berth.env["CUDA_VISIBLE_DEVICES"] = last.uuid
     findings = json.loads(berth("doctor", "--json").stdout)["findings"]
     trials = [finding for finding in findings if finding["subject"].startswith("training on")]
-    assert [trial["subject"].partition(", ")[2] for trial in trials] == ["", "CUDA graphs", "SAC"]
+    kinds = [trial["subject"].partition(", ")[2] for trial in trials]
+    assert kinds == ["", "CUDA graphs", "SAC", "two ranks by gloo"]
     assert [trial for trial in trials if trial["verdict"] != "ok"] == []
 
 

@@ -17,6 +17,7 @@ from tests.running import (
     cut_short,
     finish,
     metrics,
+    read_until,
     timeless,
     wait_until,
     weights,
@@ -188,3 +189,23 @@ def test_ranks_listen_only_on_this_machine_and_all_save_at_a_signal(berth):
 
 def test_a_run_that_is_killed_in_any_rank_ends_with_the_same_bits(berth):
     assert soak(3, berth.cwd, start=berth.start, ranks=2).total() == 3
+
+
+def test_a_job_of_two_cards_is_not_passed_by_later_jobs_of_one(berth):
+    berth.on_node(gpus=2)
+    job = (*SHORT, "env=my_tasks:Alone", "vecenv=dummy", "device=cuda", "device.learner=cpu")
+    job += ("eval.every=0",)
+    holder = berth.start(*job, *LONG, strike("wait_at_gate", 0), "hydra.run.dir=holder")
+    wait_until((berth.cwd / "gate").exists)
+    wide = berth.start("-m", *job, "device.count=2", "hydra.sweep.dir=wide")
+    read_until(wide, "Waiting for 2 free GPUs at once")
+    assert "2 of cuda:0, cuda:1" in berth("status").stdout
+    narrow = berth.start(*job, "hydra.run.dir=narrow")
+    read_until(narrow, "Waiting for a free GPU")
+    (berth.cwd / "go").touch()
+    for process in (holder, wide, narrow):
+        finish(process)
+    [first], [later] = (read_record(berth.cwd / name)["stays"] for name in ("wide/0", "narrow"))
+    assert len(first["gpus"]) == 2
+    assert first["until"] < later["from"]
+    assert not (berth.cwd / "held-twice").exists()

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import os
+import time
 import types
 
 import torch
@@ -171,12 +172,43 @@ class AsCuda(TorchFunctionMode):
             )
 
 
+def install_nccl(behaviour):
+    """gloo under NCCL's name. It `works`, `fails` or `hangs`, as SIMGPU_NCCL says."""
+    dist = torch.distributed
+    start, new_group, all_reduce = dist.init_process_group, dist.new_group, dist.all_reduce
+    groups = []
+
+    def start_as_gloo(backend, **named):
+        if backend == "nccl" and behaviour == "fails":
+            raise RuntimeError("NCCL error: unhandled cuda error")
+        start("gloo", **named)
+        groups.extend([None] * (backend == "nccl"))
+
+    def new_gloo_group(backend, **named):
+        groups.append(new_group(backend="gloo", **named))
+        return groups[-1]
+
+    def reduce_on_host(tensor, group=None, **named):
+        if group not in groups:
+            return all_reduce(tensor, group=group, **named)
+        assert not tensor.is_cpu, "NCCL takes only tensors on a GPU"
+        while behaviour == "hangs":
+            time.sleep(1)
+        all_reduce(on_host := tensor.cpu(), group=group)
+        return tensor.copy_(on_host)
+
+    dist.is_nccl_available = lambda: True
+    dist.init_process_group, dist.new_group = start_as_gloo, new_gloo_group
+    dist.all_reduce = reduce_on_host
+
+
 def install(load_device):
     torch.version.cuda = "13.0"
     torch.cuda.get_arch_list = lambda: ["sm_75", "sm_80", "sm_90"]
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return
     sim, driver = load_device(), Driver()
+    install_nccl(os.environ.get("SIMGPU_NCCL", "works"))
 
     def restore(storage, location):
         if str(location).startswith("cuda"):

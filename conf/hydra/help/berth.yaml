@@ -40,7 +40,7 @@ template: |
     ${program:} -m hydra/launcher=slurm device=cuda seed=1,2,3,4     (or ray)
 
   Groups (the first option is the default)
-    device    auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid>, MIG-<uuid>
+    device    auto, cpu, cuda (any free GPU), cuda:N, N, GPU-<uuid>, MIG-<uuid>, [cuda:1,cuda:3]
     vecenv    auto, dummy, subproc, native (a Gymnasium vector env), envpool
     algo      ${algorithms:}
     policy    auto, mlp, cnn, multi_input, lstm, linear
@@ -52,6 +52,7 @@ template: |
 
   Keys
     device.learner, device.envs, device.eval       a device for one role
+    device.count, device.collectives               one run on several GPUs; auto, nccl or gloo
     device.share                                   run on a card that another job has leased
     vecenv.n_envs, vecenv.workers                  how many envs, in how many processes
     algo.<name>, policy.<name>                     SB3's hyperparameters and policy_kwargs
