@@ -117,9 +117,8 @@ def main() -> None:
     steps = last["gradient_steps"]
     others = [count - steps for count in last["collectives"]]
     print(columns(rows))
-    print(
-        f"\nCollectives: {steps} for {steps} gradient steps, and {min(others)} to {max(others)} more."
-    )
+    fewest, most = min(last["collectives"]), max(last["collectives"])
+    print(f"\nAn iteration has {steps} gradient steps, and {fewest} to {most} collectives.")
     usual = math.ceil(statistics.fmean(others))
     rows = [["calculated efficiency", "nccl", "gloo"]]
     for gpus in (8, 64):
