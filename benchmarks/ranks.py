@@ -22,7 +22,12 @@ from berth.terminal import columns
 
 ROOT = Path(__file__).parents[1]
 ENVS, STEPS, ITERATIONS, WARM_UP = 4096, 24, 10, 2
-RUN = ("env=benchmarks.ranks:PlainBatch", "vecenv=native", "preset=rsl_rl", "eval.every=0")
+RUN: tuple[str, ...] = (
+    "env=benchmarks.ranks:PlainBatch",
+    "vecenv=native",
+    "preset=rsl_rl",
+    "eval.every=0",
+)
 RUN += ("policy.net_arch=[64,64]", "device.threads=1", f"vecenv.n_envs={ENVS}")
 
 # The calculation's assumptions: a legged robot's usual networks, and 4,096 envs on each GPU.

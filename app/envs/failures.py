@@ -43,19 +43,19 @@ def explain_failure(
     if isinstance(error, BerthError):
         evaluates = phase is Phase.MAKE and spec.purpose is Purpose.PERIODIC_EVALUATION
         return RequestError(f"{error}\n{_OF_EVALUATION}") if evaluates else error
-    subject = f"env={spec.env.id}"
+    subject, number = f"env={spec.env.id}", spec.rank.first_env + index
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, DependencyNotInstalled):  # a renderer's, which is loaded late
         return RequestError(str(error))
     if isinstance(error, bdb.BdbQuit):
         return RequestError(
-            f"The debugger in env {index} was quit, or had no terminal to read from, as in any "
+            f"The debugger in env {number} was quit, or had no terminal to read from, as in any "
             "worker or sweep job. For a prompt, start a single run in a terminal with vecenv=dummy."
         )
     if isinstance(error, BadValue):
         if first and not isinstance(error, NotFinite):
             return RequestError(f"{subject} returned {error}. {error.remedy}")
-        return EnvFailed(f"Env {index} returned {error}, at step {step} of its episode.")
+        return EnvFailed(f"Env {number} returned {error}, at step {step} of its episode.")
     if frames and frames[-1].filename == passive_env_checker.__file__:
         return RequestError(
             f"{subject} fails Gymnasium's check: {str(error).rstrip('.')}. Make its spaces "
@@ -69,7 +69,7 @@ def explain_failure(
     trace = "".join(traceback.format_exception(error)).rstrip()
     hint = _second_copy_hint(spec, index, phase)
     # The traceback comes last, since its last line is what `status` gives as the cause.
-    return EnvFailed(f"Env {index} failed {phase.value}{hint}:\n{trace}")
+    return EnvFailed(f"Env {number} failed {phase.value}{hint}:\n{trace}")
 
 
 def _second_copy_hint(spec: GroupSpec, index: int, phase: Phase) -> str:

@@ -65,8 +65,8 @@ class EnvWorker:
         if isinstance(spec, ScriptSpec):
             self._group = ScriptEnvs(spec, indices)
         else:
-            if spec.rank.number:
-                spec.files.keep_apart(spec.rank.number)
+            if spec.rank_files:
+                spec.rank_files.keep_apart()
             self._group = make_group(spec, indices)
             if spec.purpose is not Purpose.TRAINING:  # for as long as the worker lives
                 self._guard = spec.guarding_files()

@@ -23,6 +23,7 @@ from .arrays import as_number
 from .episode_replay import EpisodeRecorder
 from .naming import find_env, spec_for
 from .own_files import OwnFiles
+from .rank_files import RankFiles
 from .time_limits import lift_shorter_limits, make_with_all
 from .wrappers import MASKS, ActionMasker, AtariGame, MaskReporter, OwnRewards, emulator_arguments
 
@@ -50,6 +51,7 @@ class GroupSpec:
     reached: bool = False  # whether code of the user's in the learner may change the envs
     in_worker: bool = False
     files: OwnFiles = field(default_factory=OwnFiles)
+    rank_files: RankFiles | None = None  # on any rank but 0
     resumes: bool = False
     vecenv: str = "dummy"
     threads: int = 1  # for EnvPool

@@ -17,9 +17,22 @@ from ..config.schema import Config
 from ..config.variables import map_texts
 
 ASIDE = "evaluation"  # in a run's folder: what evaluation's envs would have written over
-RANKS = "ranks"  # and, by rank, what any but rank 0 would have
 
-_for_good = contextlib.ExitStack()
+
+def paths_in(arguments: object) -> tuple[str, ...]:
+    """Read each text in some arguments as a path, and make it absolute."""
+    texts: list[str] = []
+    map_texts(arguments, texts.append)
+    return tuple(os.path.abspath(text) for text in texts if text and "\0" not in text)
+
+
+def keep_earlier(file: Path) -> None:
+    """Give another name to a file that is about to be emptied."""
+    # The number is in front, since SB3 finds monitors' files by their ending.
+    names = (file.with_name(f"{number}.{file.name}") for number in itertools.count(1))
+    with contextlib.suppress(OSError):
+        if file.is_file() and file.stat().st_size:
+            file.rename(next(name for name in names if not name.exists()))
 
 
 @dataclass
@@ -33,10 +46,8 @@ class OwnFiles:
     @classmethod
     def of(cls, config: Config) -> "OwnFiles":
         """Find them in a config whose run's folder has been filled in."""
-        texts: list[str] = []
         calls = (*config.env.wrappers, *config.vecenv.wrappers, *config.callbacks)
-        map_texts([config.env.kwargs, [named for _, named in calls]], texts.append)
-        starts = tuple(os.path.abspath(text) for text in texts if text and "\0" not in text)
+        starts = paths_in([config.env.kwargs, [named for _, named in calls]])
         return cls(starts, config.folder and config.folder / ASIDE)
 
     def left_to_training(self) -> contextlib.AbstractContextManager[None]:
@@ -46,37 +57,6 @@ class OwnFiles:
     def kept(self) -> contextlib.AbstractContextManager[None]:
         """Within a block, keep under another name a file that is about to be emptied."""
         return self._guarding(self._keep)
-
-    def keep_apart(self, rank: int) -> None:
-        """From now on, have this process write such files, and any in the run's folder, elsewhere.
-
-        They go to the rank's own folder within the run's, since every rank runs the same code.
-        """
-        assert self.aside is not None
-        run = self.aside.parent.absolute()
-        home = run / RANKS / str(rank)
-        guard = OwnFiles((*self.starts, f"{run}{os.sep}"))
-        shared = (f"{home}{os.sep}", f"{run / 'snapshot'}{os.sep}", "/dev/")
-
-        def choose(path: str, mode: str) -> str:
-            if path.startswith(shared):
-                return path
-            inside = Path(path).is_relative_to(run)
-            own = home / (Path(path).relative_to(run) if inside else path.lstrip(os.sep))
-            if not set(mode) & set("wax+"):
-                return str(own) if own.is_file() else path
-            own.parent.mkdir(parents=True, exist_ok=True)
-            return guard._keep(str(own), mode)
-
-        def moving(move: Callable[..., None]) -> Callable[..., None]:
-            def move_own(source: str, target: str, **named: object) -> None:
-                ends = guard._routed(source, "r", choose), guard._routed(target, "a", choose)
-                move(*ends, **named)
-
-            return move_own
-
-        _for_good.enter_context(guard._guarding(choose, always=True))
-        vars(os).update(rename=moving(os.rename), replace=moving(os.replace))
 
     def _routed(self, file: object, mode: str, choose: Callable[[str, str], str]) -> object:
         if not isinstance(file, str | os.PathLike):
@@ -103,26 +83,19 @@ class OwnFiles:
     def _keep(self, path: str, mode: str) -> str:
         if path not in self._opened and "w" in mode:
             self._opened[path] = path
-            file = Path(path)
-            # The number is in front, since SB3 finds monitors' files by their ending.
-            names = (file.with_name(f"{number}.{file.name}") for number in itertools.count(1))
-            with contextlib.suppress(OSError):
-                if file.is_file() and file.stat().st_size:
-                    file.rename(next(name for name in names if not name.exists()))
+            keep_earlier(Path(path))
         return path
 
     @contextlib.contextmanager
-    def _guarding(
-        self, choose: Callable[[str, str], str], *, always: bool = False
-    ) -> Iterator[None]:
-        """Unless it is `always` in force, it gives way to any guard that is set within it."""
+    def _guarding(self, choose: Callable[[str, str], str]) -> Iterator[None]:
+        """It gives way to any guard that is set within it."""
         if not self.starts:
             yield
             return
         original: Callable[..., object] = builtins.open
 
         def guarded(file: object, mode: str = "r", *rest: object, **named: object) -> object:
-            if always or builtins.open is guarded:
+            if builtins.open is guarded:
                 file = self._routed(file, mode, choose)
             return original(file, mode, *rest, **named)
 

@@ -31,6 +31,7 @@ from .make import GroupSpec, Purpose
 from .own_files import ASIDE, OwnFiles
 from .own_settings import OWN_SETTINGS
 from .protocols import Pool, common_spaces
+from .rank_files import RankFiles
 from .seeds import SeedFor, derive_seed
 from .single import SingleEnvs
 from .workers import WorkerPool
@@ -60,6 +61,7 @@ def start_pool(
         reached=bool(config.callbacks or config.algo.class_ or config.vecenv.wrappers),
         in_worker=bool(workers),
         files=OwnFiles.of(config),
+        rank_files=RankFiles.of(config, rank.number) if rank.number else None,
         resumes=resumes,
         vecenv=config.vecenv.name,
         threads=min(n_envs, -(-(config.vecenv.workers or 0) // rank.count) or cores),
@@ -71,7 +73,9 @@ def start_pool(
     if workers:
         limits = config.vecenv.step_timeout, config.vecenv.restarts
         seed = derive_seed(config.seed, SeedFor.RANK, rank.number) if rank.number else config.seed
-        return WorkerPool([spec] * len(workers), workers, *limits, seed)
+        pool = WorkerPool([spec] * len(workers), workers, *limits, seed)
+        pool.first_env = rank.first_env
+        return pool
     return LocalPool(spec, n_envs)
 
 
@@ -89,7 +93,7 @@ class LocalPool(Pool):
     """A pool whose envs live in the calling process."""
 
     def __init__(self, spec: GroupSpec, n_envs: int) -> None:
-        self.n_envs = n_envs
+        self.n_envs, self.first_env = n_envs, spec.rank.first_env
         self._watch = StallWatch(lambda: self.name_env(range(n_envs)))
         self._closed = False
         self._spec = spec

@@ -65,6 +65,7 @@ class Pool(AbstractContextManager["Pool"], Protocol):
     """All the envs of one vec-env, in this process (`LocalPool`) or in workers (`WorkerPool`)."""
 
     n_envs: int
+    first_env: int = 0  # its number among those of all the ranks
     arrays: StepArrays
 
     def open(self) -> tuple[Space, Space]:
@@ -106,8 +107,9 @@ class Pool(AbstractContextManager["Pool"], Protocol):
             hasattr(self, "arrays")
             and (index := int(self.arrays.current_env[group.start])) in group
         ):
-            return f"env {index}"
-        return f"env {group[0]}" if len(group) == 1 else f"envs {group[0]} to {group[-1]}"
+            group = range(index, index + 1)
+        first, last = self.first_env + group[0], self.first_env + group[-1]
+        return f"env {first}" if first == last else f"envs {first} to {last}"
 
 
 def common_spaces(spaces: Sequence[tuple[Space, Space]]) -> tuple[Space, Space]:

@@ -143,7 +143,7 @@ def _call_factory(
     count = {
         name: n_envs
         for name in parameters.keys() & {"num_envs", "n_envs"} - config.kwargs.keys()
-        if n_envs > 1 or parameters[name].default is inspect.Parameter.empty
+        if n_envs * spec.rank.count > 1 or parameters[name].default is inspect.Parameter.empty
     }
     arguments = count | config.kwargs
     for name in parameters.keys() & {"num_envs", "n_envs"}:
@@ -151,7 +151,8 @@ def _call_factory(
         if spec.most_envs and isinstance(own, int) and own > spec.most_envs:
             arguments[name] = spec.most_envs
     env = _as_batch(factory(**arguments), config, n_envs)
-    if n_envs not in (1, env.num_envs) and not count and spec.purpose is Purpose.TRAINING:
+    is_all = spec.purpose is Purpose.TRAINING and spec.rank.count == 1  # a share is checked later
+    if n_envs not in (1, env.num_envs) and not count and is_all:
         env.close()
         raise RequestError(
             f"env={config.id} makes {env.num_envs} envs, and vecenv.n_envs is {n_envs}. Leave that "

@@ -52,6 +52,14 @@ class Ranks:
         self._wait(dist.broadcast(_bytes_of(copy), 0, async_op=True), "rank 0's tensor")
         return copy
 
+    def joined(self, tensor: Tensor, axis: int) -> Tensor:
+        """Return, on the host, every rank's tensor of this one's shape, joined along an axis."""
+        own = tensor.detach().cpu().contiguous()
+        parts = [torch.empty_like(own) for _ in range(self.count)]
+        work = dist.all_gather(list(map(_bytes_of, parts)), _bytes_of(own), async_op=True)
+        self._wait(work, "the ranks' transitions")
+        return torch.cat(parts, axis)
+
     def share(self, note: object) -> list[Any]:
         """Return every rank's note, in their order. It is anything that JSON holds."""
         text = json.dumps(note).encode()

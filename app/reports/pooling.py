@@ -13,6 +13,7 @@ from .lengths import by_length, correct_totals, failed_extensions
 from .run import ReportedRun, listed
 
 _SHOWN_DIGITS = 8
+_RANKS = "device.count"
 
 
 def pool(
@@ -86,7 +87,26 @@ def _by_settings(
             code = first_code.setdefault(frozenset(settings.items()), versions[run] or "unknown")
             settings[CODE] = versions[run] or code
         groups[frozenset(settings.items())].append(run)
-    return [(dict(sorted(key)), group) for key, group in groups.items()]
+    found = [(dict(sorted(key)), group) for key, group in groups.items()]
+    return found if merge else [part for each in found for part in _by_ranks(*each)]
+
+
+def _by_ranks(
+    settings: Settings, runs: list[ReportedRun]
+) -> list[tuple[Settings, list[ReportedRun]]]:
+    """Any count of ranks is the same experiment, unless one seed was scored at several."""
+    scored = _by_seed([run for run in runs if run.counts])
+    if all(len(set(map(_ranks_of, same))) == 1 for same in scored):
+        return [(settings, runs)]
+    return [
+        (settings | {_RANKS: str(count)}, [run for run in runs if _ranks_of(run) == count])
+        for count in sorted(set(map(_ranks_of, runs)))
+    ]
+
+
+def _ranks_of(run: ReportedRun) -> int:
+    count = str(run.settings.get(_RANKS))
+    return int(count) if count.isdigit() else str(run.settings.get("device.spec")).count(",") + 1
 
 
 def _versions(runs: Sequence[ReportedRun]) -> dict[ReportedRun, str]:

@@ -195,9 +195,14 @@ class OnPolicyEngine(Engine):
 
     def _end_training(self, **metrics: SupportsFloat) -> None:
         buffer = self.model.rollout_buffer
-        metrics["explained_variance"] = _explained_variance(
-            buffer.values.ravel(), buffer.returns.ravel()
-        )
+        values, returns = buffer.values.ravel(), buffer.returns.ravel()
+        if self.jit.ranks:
+            total, left = (
+                each.std**2 for each in self._pooled_moments([returns, returns - values])
+            )
+            metrics["explained_variance"] = 1 - left / total if total else np.nan
+        else:
+            metrics["explained_variance"] = _explained_variance(values, returns)
         if hasattr(self.model.policy, "log_std"):
             metrics["std"] = self.model.policy.log_std.detach().exp().mean().item()
         super()._end_training(**metrics)

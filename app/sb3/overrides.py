@@ -24,11 +24,11 @@ def is_overridden(owner: object, name: str) -> bool:
 
 
 @contextlib.contextmanager
-def replaced(owner: object, name: str, method: object) -> Iterator[None]:
-    """Give an object another method within the block."""
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an object another method, or any attribute, within the block."""
     attributes = vars(owner)
     own = attributes.get(name)
-    attributes[name] = method
+    attributes[name] = value
     try:
         yield
     finally:

@@ -58,6 +58,24 @@ class _Follower(CallbackList):
     def _init_callback(self) -> None:
         """Its one callback has had that call."""
 
+    def _agreed(self, goes_on: bool) -> bool:
+        """Ranks that are to pool their transitions must first hear of one that ends training."""
+        ranks = self.model.fast_engine.jit.ranks
+        if ranks and is_overridden(self.model, "extra_reward"):
+            return all(ranks.share(goes_on))
+        return goes_on
+
+    def _bonus_by_env(self, *columns: Tree) -> Tensor:
+        """Ask for the bonus (steps, envs) of some transitions, among those of all the ranks."""
+        model, ranks = self.model, self.model.fast_engine.jit.ranks
+        steps = len(tree_leaves(columns)[0])
+        if ranks is None:
+            return self._bonus(*tree_map(merge_steps_and_envs, columns)).reshape(steps, -1)
+        whole = tree_map(lambda part: ranks.joined(as_tensor(part), axis=1), columns)
+        with replaced(model, "n_envs", model.n_envs * ranks.count):
+            bonus = self._bonus(*tree_map(merge_steps_and_envs, whole))
+        return bonus.reshape(steps, ranks.count, -1)[:, ranks.number]
+
     def _bonus(self, *columns: Tree) -> Tensor:
         """Ask for the bonus (rows,) of some transitions."""
         model = self.model
@@ -81,7 +99,7 @@ class _AtEachStep(_Follower):
     """Adds the bonus before a step goes into the replay buffer, so it is asked for only once."""
 
     def _on_step(self) -> bool:
-        if not super()._on_step():
+        if not self._agreed(super()._on_step()):
             return False
         model = self.model
         step = as_step(*(self.locals[name] for name in STEP_LOCALS))
@@ -89,7 +107,8 @@ class _AtEachStep(_Follower):
         observations = _in_shapes(model._last_obs, shapes)
         following = _in_shapes(next_observations_of(None, step), shapes)
         actions = self.locals["buffer_actions"].reshape(model.n_envs, -1)
-        bonus = to_host(self._bonus(observations, actions, following))
+        of_one_step = tree_map(lambda part: part[None], (observations, actions, following))
+        bonus = to_host(self._bonus_by_env(*of_one_step)[0])
         normalizer = model.get_vec_normalize_env()
         if normalizer is None:
             step.rewards[:] += bonus
@@ -107,7 +126,10 @@ class _OverRollouts(_Follower):
         super()._on_rollout_start()
 
     def _on_step(self) -> bool:
-        if not super()._on_step():
+        buffer = self.model.rollout_buffer
+        is_last = len(self._following) + 1 == buffer.buffer_size
+        goes_on = super()._on_step()
+        if (is_last or not goes_on) and not self._agreed(goes_on):
             return False
         envs = self.model.fast_engine.device_envs
         if envs:
@@ -116,8 +138,6 @@ class _OverRollouts(_Follower):
         else:
             step = as_step(*(self.locals[name] for name in STEP_LOCALS))
             self._following.append(tree_map(np.array, next_observations_of(None, step)))
-        buffer = self.model.rollout_buffer
-        is_last = len(self._following) == buffer.buffer_size
         if is_last and getattr(getattr(buffer, _GAE), "__func__", None) is not _STOCK_GAE:
             self._add_before_own_estimate(buffer)
         return True
@@ -163,7 +183,7 @@ class _OverRollouts(_Follower):
         if not is_overridden(self.model, "extra_reward"):
             return None
         transitions = columns["observations"], as_tensor(columns["actions"]).float(), following
-        bonus: Tree = self._bonus(*tree_map(merge_steps_and_envs, transitions))
+        bonus: Tree = self._bonus_by_env(*transitions)
         bonus = bonus.to(self.model.device) if is_on_device(buffer) else to_host(bonus)
         bonus = bonus.reshape(columns["rewards"].shape)
         columns["rewards"] += bonus

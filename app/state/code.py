@@ -78,6 +78,7 @@ class Names:
     attributes: tuple[str, ...]
     chains: tuple[tuple[str, str], ...]  # each global, with an attribute that is read from it
     stored: tuple[str, ...]  # those of the attributes that it assigns
+    read: tuple[str, ...]  # and those that it reads
 
 
 @functools.cache
@@ -94,6 +95,5 @@ def names_in(code: CodeType) -> Names:
         if first.opname == "LOAD_GLOBAL" and second.opname in ("LOAD_ATTR", "LOAD_METHOD")
     ]
     attributes = named("LOAD_ATTR", "STORE_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    return Names(
-        named("_GLOBAL"), named("IMPORT_NAME"), attributes, tuple(chains), named("STORE_ATTR")
-    )
+    uses = named("STORE_ATTR"), named("LOAD_ATTR", "LOAD_METHOD")
+    return Names(named("_GLOBAL"), named("IMPORT_NAME"), attributes, tuple(chains), *uses)

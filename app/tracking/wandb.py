@@ -334,6 +334,13 @@ def check_own_ids(config: TrackerConfig) -> None:
         )
 
 
+def open_silent_run() -> None:
+    """Give the user's code on any rank but 0 a run, which drops all that it is given."""
+    import wandb
+
+    wandb.init(mode="disabled")
+
+
 @contextlib.contextmanager
 def needing_wandb(config: TrackerConfig) -> Iterator[None]:
     """Explain the error of a callback that uses W&B in a run without `tracker=wandb`."""

@@ -48,7 +48,7 @@ from .logger import tracking
 from .new_values import all_callbacks
 from .periodic_evaluation import PeriodicEvaluation
 from .rank_checkpointer import RankCheckpointer
-from .rank_trainer import RankTrainer
+from .rank_trainer import RankTrainer, leave_scores_to_rank_0
 from .reached_envs import ElsewhereEnvs
 from .reset_steps import ReplaceResetSteps
 from .simulation import SharedEvaluator, Simulation, suggesting_sharing
@@ -137,6 +137,8 @@ def _assembled(run: RunContext) -> Iterator[Trainer]:
         # W&B's own callback looks for an open run.
         with needing_wandb(config.tracker), files.kept():
             callbacks = build_callbacks(config)
+        if not leads:
+            leave_scores_to_rank_0(callbacks)
         native = config.vecenv.name == "native" and not config.algo.population_based
         if native and bare.get_attr(SPENDS_RESET_STEPS, 0)[0]:
             callbacks.insert(0, ReplaceResetSteps.of(model))

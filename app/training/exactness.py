@@ -202,7 +202,8 @@ class Exactness:
         lost: list[str] = []
         unsure = _gaps(saved, "unknown")
         # New values and another folder show in the checksums of all that holds them.
-        is_comparable = not (self._start.is_fork or self._start.changes)
+        is_reshared = RESHARED in saved["model"]
+        is_comparable = not (self._start.is_fork or self._start.changes or is_reshared)
         for before, after, covered in pairs:
             if not is_comparable:
                 lost += [label for label in before["unsaved"] if label not in covered]
@@ -225,6 +226,8 @@ class Exactness:
             gaps = [*_gaps(saved, "unsaved"), *_gaps(saved, "unknown")]
             lacking = f" (no checkpoint holds {names_of(gaps)})" if gaps else ""
             yield f"{reason}, so the envs start fresh episodes{lacking}"
+        if RESHARED in saved["model"] and self._config.callbacks:
+            yield "each callback goes on from the copy that had the first of its envs"
         if self._model.device.type != "cpu":
             yield "a GPU's arithmetic need not repeat"
         if unsaved := list(_unsaved(self._model)):

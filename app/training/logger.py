@@ -43,7 +43,7 @@ from ..tracking.tracker import (
     Tracker,
     Trackers,
 )
-from ..tracking.wandb import WeightsAndBiases
+from ..tracking.wandb import WeightsAndBiases, open_silent_run
 from .context import RunContext
 
 log = logging.getLogger(__name__)
@@ -75,6 +75,8 @@ def tracking(
     if metrics is None:
         model.tensorboard_log = None
         model.set_logger(Logger(str(run.path / "logs"), []))
+        if "wandb" in config.tracker.name and (config.callbacks or config.algo.class_):
+            open_silent_run()
         yield Trackers([])
         return
     described, gpus = {**config.written, "plan": plan}, context.plan.allocation.gpus

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
@@ -161,6 +162,7 @@ class Wrappers(_Part):
         if RESHARED in state:  # all but the moments belong to episodes
             owners = [(owner, names) for owner, names in owners if "mean" in names]
             states = [saved for saved in states if "mean" in saved]
+            _fit_noise(self._model)
         for (owner, _), saved in zip(owners, states, strict=True):
             vars(owner).update(copy.deepcopy(saved))
 
@@ -275,6 +277,16 @@ class RngState(_Part):
 
     def _distribution(self) -> object:
         return getattr(self._model, "actor", self._model.policy).action_dist
+
+
+def _fit_noise(model: Any) -> None:
+    """Give each env a copy of the action noise, of which there may be another number."""
+    noise = model.action_noise
+    if isinstance(noise, VectorizedActionNoise):
+        noise = noise.noises[0]
+    if noise is not None and model.n_envs > 1:
+        noise = VectorizedActionNoise(noise, model.n_envs)
+    model.action_noise = noise
 
 
 def _options_in(parameters: State) -> dict[str, list[State]]:

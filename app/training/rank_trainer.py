@@ -6,9 +6,17 @@ training. They meet between updates, to do as rank 0 says: save, stop or compare
 
 import contextlib
 import logging
+import math
+import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    StopTrainingOnNoModelImprovement,
+    StopTrainingOnRewardThreshold,
+)
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from ..errors import Paused
@@ -31,6 +39,15 @@ _DRIFT_SECONDS = 10.0
 
 class _Ended(BaseException):
     """A callback has ended training on another rank."""
+
+
+def leave_scores_to_rank_0(callbacks: Sequence[BaseCallback]) -> None:
+    """Keep SB3's callbacks from ending the run for another rank's score, which no log shows."""
+    for callback in all_callbacks(callbacks):
+        if isinstance(callback, StopTrainingOnRewardThreshold):
+            callback.reward_threshold = math.inf
+        elif isinstance(callback, StopTrainingOnNoModelImprovement):
+            callback.min_evals = sys.maxsize
 
 
 @dataclass(eq=False)
@@ -203,4 +220,6 @@ class RankTrainer(Trainer):
         if self._ranks.number == 0 and isinstance(error, RankFailed):
             with self._turn:
                 self.checkpointer.save_held()
+                if self._collecting:
+                    self.checkpointer.rescue_model()
         super()._explain(error)

@@ -95,8 +95,10 @@ def import_and_train(run: RunContext) -> None:
 
 
 @contextlib.contextmanager
-def diagnosing(plan: Plan, inventory: Inventory) -> Iterator[None]:
-    """Add to an error in the block what the plan and the GPUs show of its cause."""
+def diagnosing(
+    plan: Plan, inventory: Inventory, explain: Callable[[str], str | None] = lambda _: None
+) -> Iterator[None]:
+    """Add to an error in the block what the plan, the GPUs or `explain` show of its cause."""
     try:
         yield
     except Stopped:
@@ -107,7 +109,8 @@ def diagnosing(plan: Plan, inventory: Inventory) -> Iterator[None]:
             f"Training was cut short by sys.exit({error.code!r}) at:\n{where}"
         ) from None
     except Exception as error:
-        if not (explanation := diagnose(plan, inventory, describe(error))):
+        explanation = diagnose(plan, inventory, describe(error)) or explain(describe(error))
+        if not explanation:
             raise
         log.debug("The failure that the next message explains", exc_info=True)
         kind = type(error) if isinstance(error, BerthError) else BerthError

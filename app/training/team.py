@@ -1,9 +1,11 @@
 """Start the ranks other than 0, and be one. Each trains as rank 0 does, and writes nothing."""
 
 import contextlib
+import functools
 import logging
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -18,7 +20,7 @@ from ..devices.inventory import Inventory
 from ..devices.leases import HELD_VARIABLE
 from ..devices.planner import make_plan
 from ..devices.rendering import probe_rendering
-from ..envs.own_files import OwnFiles
+from ..envs.rank_files import RankFiles
 from ..errors import BerthError, RequestError, Stopped, describe
 from ..process.launch import Launch, changed_since_start
 from ..process.parent import CLOSE_SECONDS, inherited_environ, set_as_users
@@ -113,16 +115,24 @@ def _start(peers: Peers, meeting: Meeting, order: Order, inventory: Inventory, p
 
 def _follow(meeting: Meeting, order: Order, inventory: Inventory, plan: Plan) -> None:
     """Train as one of the other ranks. It runs in that rank's own process."""
-    OwnFiles.of(order.start.config).keep_apart(plan.rank.number)
+    files = RankFiles.of(order.start.config, plan.rank.number)
+    files.keep_apart()
     folder = UnwrittenFolder(order.folder, order.record)
     stop = GracePeriod(lambda _: None, bool)  # which only rank 0's word sets off
     stretch = Stretch(inventory, plan, folder, order.code, stop, order.stored)
     with (
         contextlib.closing(Team(meeting, Peers(), lambda _: None)) as team,
         contextlib.suppress(Stopped),
-        diagnosing(plan, inventory),
+        handling(functools.partial(_pass_on, os.getpid())),
+        diagnosing(plan, inventory, files.explanation),
     ):
         stretch.train(order.start, order.pause_at, team)
+
+
+def _pass_on(rank_pid: int, number: int) -> None:
+    """Have a `kill` of one rank stop the run. A terminal's signals reach the parent anyway."""
+    if number == signal.SIGTERM and os.getpid() == rank_pid:  # not in what an env has forked
+        os.kill(os.getppid(), number)
 
 
 def serve_rank_0(

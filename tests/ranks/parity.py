@@ -39,6 +39,7 @@ PENDULUM = "env=Pendulum-v1"
 RECIPE = "algo.learning_rate=adaptive_3e-3 algo.shuffle_once=true algo.clip_networks_apart=true"
 RECIPE += f" algo.linear_std=true {PENDULUM}"
 OWN = "policy.features_extractor_class=my_ranks"
+EXPLAINED = "train/explained_variance"
 CASES = {
     "ppo": PPO,
     "ppo, eager": f"{PPO} {PENDULUM} engine.backend=eager",
@@ -162,6 +163,7 @@ def compare(overrides, ranks, device):
         "error": float((weights(part) - weights(whole)).norm() / change.norm()),
         "updates": [whole._n_updates, part._n_updates],
         "weights": hashlib.sha256(weights(part).numpy()).hexdigest(),
+        "explained": [float(each.logger.name_to_value[EXPLAINED]) for each in (whole, part)],
         "collectives": collectives[-1],
         "backend": part.fast_engine.backend.name,
     }

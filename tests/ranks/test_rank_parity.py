@@ -8,8 +8,8 @@ from tests.ranks import parity
 
 # Adam turns the rounding in a gradient of zero, as before a batch norm, into a whole step.
 TOLERANCES = {"crossq": 2e-2}
-# In an update of 6 steps, or off-policy of 3. One is for all the advantages' moments.
-COLLECTIVES = {"ppo": 7, "ppo, recipe": 7, "maskable_ppo": 7, "a2c": 2, "dqn": 3, "sac": 9}
+# In an update of 6 steps, or off-policy of 3. Two are for the advantages' and returns' moments.
+COLLECTIVES = {"ppo": 8, "ppo, recipe": 8, "maskable_ppo": 8, "a2c": 3, "dqn": 3, "sac": 9}
 
 
 @pytest.mark.slow
@@ -19,6 +19,7 @@ def test_ranks_make_one_process_s_update(count, tmp_path):
     errors = {name: found["error"] for name, found in results.items()}
     assert {n: e for n, e in errors.items() if not e < TOLERANCES.get(n, 1e-4)} == {}
     assert all(len(set(found["updates"])) == 1 for found in results.values())
+    assert results["ppo"]["explained"][1] == pytest.approx(results["ppo"]["explained"][0], abs=1e-5)
     assert results["ppo, target_kl"]["updates"] < results["ppo"]["updates"]
     assert {name: results[name]["collectives"] for name in COLLECTIVES} == COLLECTIVES
     assert {results[name]["backend"] for name in COLLECTIVES} == {"native"}

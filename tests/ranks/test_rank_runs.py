@@ -1,6 +1,7 @@
 """Whole runs with several ranks, on real gloo processes."""
 
 import json
+import os
 import pickle
 import signal
 
@@ -151,6 +152,7 @@ def test_a_callback_on_one_rank_ends_training_for_all(berth):
         ("hold_the_lock", 0, ["Rank 0 (pid", "in hold_the_lock", "It was given up"]),
         ("nudge_a_weight", 1, ["rank 1 differs from rank 0 in policy.value_net.bias"]),
         ("add_an_epoch", 1, ["rank 1 differs from rank 0 in n_epochs"]),
+        ("freeze", 1, ["rank 1 differs from rank 0 in which weights are frozen"]),
         ("train_again", 1, ["The ranks are out of step", "in train_again"]),
     ],
 )
@@ -164,6 +166,66 @@ def test_a_rank_that_goes_wrong_is_named_and_all_end(berth, how, on, messages):
     assert read_record(berth.out)["saved_timesteps"] == 128
     if code == 1:
         assert read_record(berth.out)["status"] == "failed"
+
+
+def test_an_env_reads_its_own_files_and_its_failure_on_another_rank_keeps_the_model(berth):
+    env = "env=my_ranks:Described", "env.kwargs.folder=${run_dir:}/xml", "env.kwargs.fails_on=1"
+    told = berth.train(*TWO, *LONG, *env, "vecenv=dummy", code=1).stderr
+    assert "Env 1 failed in step" in told
+    assert "the simulator broke" in told
+    assert sb3.PPO.load(berth.out / "model.zip").num_timesteps >= 64
+
+
+def test_another_rank_s_callback_leaves_rank_0_s_files_and_may_use_wandb(berth):
+    berth.train(
+        *TWO, "tracker=wandb", "total_timesteps=96", "callbacks=[{my_ranks.Tidy:{folder:a}}]"
+    )
+    kept = sorted(str(file.relative_to(berth.cwd)) for file in (berth.cwd / "a").rglob("*"))
+    assert kept == ["a/best_96_0", "a/copies", "a/copies/best_96_0"]
+    assert [file.parent.name for file in berth.out.glob("ranks/1/**/best_96_1")] == ["a", "copies"]
+
+
+@pytest.mark.parametrize(
+    "algo",
+    ["algo.class=my_ranks.Curious algo.n_steps=8", "algo=dqn algo.class=my_ranks.CuriousDQN"],
+)
+def test_an_extra_reward_sees_every_rank_s_transitions(berth, algo):
+    def bonuses(folder):
+        return [
+            row["rollout/extra_reward"] for row in metrics(folder) if "rollout/extra_reward" in row
+        ]
+
+    run = *algo.split(), *NUMBERED[:3], "algo.batch_size=8", "total_timesteps=128", "eval.every=0"
+    berth(*run, "hydra.run.dir=one")
+    berth(*run, *TWO, "hydra.run.dir=run", strike("end_training", 1, 108))
+    assert read_record(berth.out)["timesteps"] == 108
+    assert bonuses(berth.out)[:3] == pytest.approx(bonuses(berth.cwd / "one")[:3], rel=1e-5)
+
+
+def test_a_subclass_s_own_numbers_must_be_the_same_on_every_rank(berth):
+    run = *TWO, *NUMBERED[:3], "algo.class=my_ranks.Lagrangian", "eval.every=0"
+    assert "differs from rank 0 in Lagrangian.multiplier." in berth.train(*run, code=1).stderr
+    berth.train(*run, "algo.kwargs.pools=true", "hydra.run.dir=pooled")
+    assert read_record(berth.cwd / "pooled")["status"] == "finished"
+
+
+def test_action_noise_follows_the_count_of_ranks(berth):
+    run = "algo=td3 env=Pendulum-v1 preset=none vecenv=dummy vecenv.n_envs=2 algo.batch_size=8"
+    run += " algo.action_noise={type:ornstein_uhlenbeck,std:0.3} policy.net_arch=[8] eval.every=0"
+    berth(*run.split(), *TWO, "total_timesteps=120", "hydra.run.dir=run")
+    berth("resume", "run", "device.count=1", "total_timesteps=140")
+    first, second = sb3.TD3.load(berth.out / "model.zip").action_noise.noises
+    assert first.noise_prev != second.noise_prev
+    berth("resume", "run", "device.count=2", "total_timesteps=160")
+    assert sb3.TD3.load(berth.out / "model.zip").action_noise().shape == (1,)
+
+
+def test_a_report_compares_counts_of_ranks_that_have_the_same_seed(berth):
+    run = *SHORT, "device=cpu", "env=my_ranks:batch", "vecenv=native", "device.count=1,2"
+    berth("-m", *run, "hydra.sweep.dir=sweep")
+    report = berth("report", "sweep")
+    assert "device.count=2" in report.stdout
+    assert "duplicates" not in report.stdout + report.stderr
 
 
 def test_a_model_with_an_update_of_its_own_is_refused_before_it_trains(berth):
@@ -185,6 +247,13 @@ def test_ranks_listen_only_on_this_machine_and_all_save_at_a_signal(berth):
     assert "Resuming exactly from 160" in berth("resume", "run").stdout
     berth(*given, "hydra.run.dir=calm")
     assert weights(berth.out) == weights(berth.cwd / "calm")
+
+
+def test_a_sigterm_to_another_rank_stops_the_run(berth):
+    run = berth.start(*SHORT, *TWO, "total_timesteps=1e7", "eval.every=0", "hydra.run.dir=run")
+    wait_until(lambda: (berth.out / "metrics.jsonl").exists() and metrics(berth.out))
+    os.kill(learners(berth)[1], signal.SIGTERM)
+    assert "Saved at" in finish(run, 128 + signal.SIGTERM).stdout
 
 
 def test_a_run_that_is_killed_in_any_rank_ends_with_the_same_bits(berth):

@@ -3,7 +3,9 @@
 import itertools
 import json
 import os
+import shutil
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
 
 import berth
@@ -69,6 +72,44 @@ class Rare(BaseFeaturesExtractor):
     def forward(self, observations):
         far = observations[:, 3:].abs() > 1.1
         return observations + far * self.layer(observations) if far.any() else observations
+
+
+class Curious(berth.PPO):
+    """Its bonus depends on the whole batch, on each row's place, and on what it has seen."""
+
+    def extra_modules(self):
+        return {"scaler": nn.BatchNorm1d(2, affine=False, momentum=None)}
+
+    def extra_reward(self, batch):
+        self.scaler(batch.next_observations)
+        scaled = (batch.next_observations - self.scaler.running_mean).abs().sum(1)
+        by_env = scaled.reshape(-1, self.n_envs) * torch.arange(1, self.n_envs + 1)
+        return (by_env / by_env.std()).flatten()
+
+
+class CuriousDQN(berth.DQN):
+    extra_modules, extra_reward = Curious.extra_modules, Curious.extra_reward
+
+
+class Lagrangian(berth.PPO):
+    """Its multiplier follows the rollout's rewards, which it pools if it is asked to."""
+
+    multiplier = 0.0
+
+    def __init__(self, *arguments, pools=False, **named):
+        super().__init__(*arguments, **named)
+        self.pools, self.rank_clock = pools, time.time()
+
+    def train(self):
+        mean = torch.tensor(self.rollout_buffer.rewards.mean())
+        if self.pools:
+            dist.all_reduce(mean)
+        self.multiplier += 0.001 * mean.item()
+        self.rank_clock += 1
+        super().train()
+
+    def extra_loss(self, batch):
+        return self.multiplier * self.policy.predict_values(batch.observations).square().mean()
 
 
 class OwnUpdate(berth.PPO):
@@ -128,6 +169,54 @@ class Witness(BaseCallback):
         os.replace(f"{self.file}.tmp", self.file)
 
 
+class Tidy(BaseCallback):
+    """Keeps only its latest files, whose names differ between the ranks."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = Path(folder)
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        import wandb
+
+        wandb.log({"tidy": 1})
+        if rank():
+            time.sleep(0.1)  # so that it finds rank 0's
+        self.folder.mkdir(exist_ok=True)
+        for old in self.folder.glob("best_*"):
+            old.unlink()
+        shutil.rmtree(self.folder / "copies", ignore_errors=True)
+        (self.folder / "copies").mkdir(exist_ok=True)
+        best = self.folder / f"best_{self.num_timesteps}_{rank()}"
+        with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as file:
+            file.write("model")
+        os.replace(file.name, best)
+        shutil.copy2(best, self.folder / "copies" / best.name)
+
+
+class Described(Numbered):
+    """It writes a file for a simulator, which reads it without Python's `open`."""
+
+    def __init__(self, folder, fails_on=None):
+        super().__init__()
+        self.file, self.fails_on = Path(folder, f"{os.getpid()}.xml"), fails_on
+
+    def step(self, action):
+        self.file.parent.mkdir(exist_ok=True)
+        self.file.write_text("body")
+        os.close(os.open(self.file, os.O_RDONLY))
+        if self.steps == 40 and rank() == self.fails_on:
+            raise ValueError("the simulator broke")
+        return super().step(action)
+
+
+def batch(n_envs=4):
+    return DummyVecEnv([Numbered] * n_envs)
+
+
 class Strike(BaseCallback):
     """Does something on one rank alone, unless the file `spared` exists."""
 
@@ -158,6 +247,9 @@ class Strike(BaseCallback):
     def nudge_a_weight(self):
         with torch.no_grad():
             self.model.policy.value_net.bias += 1e-3
+
+    def freeze(self):
+        self.model.policy.value_net.requires_grad_(False)
 
     def add_an_epoch(self):
         self.model.n_epochs += 1
