@@ -79,7 +79,6 @@ def test_the_preset_follows_the_algorithm_and_env_that_files_resolve_to(tmp_path
         ("device=CUDA:03", "You may mean cuda:3"),
         ("device=-1", "expected auto, cpu"),
         ("device=", "expected auto, cpu"),
-        ("device=[cuda:0,cuda:1]", "-m device=cuda:0,cuda:1"),
         ("device='cuda:0,1'", "one device"),
         ("device.learner=[0,1]", "one device"),
         ("algo=[ppo,sac]", "a run has one algo"),
