@@ -65,8 +65,6 @@ class GroupSpec:
         """Keep envs that are made within a block from emptying the files of training so far."""
         if self.purpose is not Purpose.TRAINING:
             return self.files.left_to_training()
-        if self.rank.number:  # the whole process keeps apart from rank 0's
-            return contextlib.nullcontext()
         return self.files.kept() if self.resumes else contextlib.nullcontext()
 
 

@@ -121,8 +121,12 @@ class RankFiles:
     def _moving(self, original: Callable[..., None]) -> Callable[..., None]:
         def move_own(src: str, dst: str, **named: object) -> None:
             own = self._copy_of(src)
-            if own is None or os.path.lexists(own):  # else it is rank 0's, which moves it itself
-                original(own or src, self._to_write(dst), **named)
+            if own is None:
+                original(src, self._to_write(dst), **named)
+            elif os.path.lexists(own):  # else it is rank 0's, which moves it itself
+                if self._copy_of(dst) is None:  # a copy stays one, wherever it goes
+                    self.apart += (os.path.abspath(dst),)
+                original(own, self._to_write(dst, empties=True), **named)
 
         return move_own
 

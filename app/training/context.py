@@ -68,5 +68,4 @@ class RunContext:
 
     def earlier_files(self) -> OwnFiles:
         """Return the files that the user's code may have written before this resume, if any."""
-        is_kept_apart = self.plan.rank.number > 0
-        return OwnFiles.of(self.config) if self.checkpoint and not is_kept_apart else OwnFiles()
+        return OwnFiles.of(self.config) if self.checkpoint else OwnFiles()

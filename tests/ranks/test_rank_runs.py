@@ -176,6 +176,19 @@ def test_an_env_reads_its_own_files_and_its_failure_on_another_rank_keeps_the_mo
     assert sb3.PPO.load(berth.out / "model.zip").num_timesteps >= 64
 
 
+def test_a_resume_keeps_the_file_that_another_rank_s_env_has_written(berth):
+    run = *TWO, "env=my_ranks:Diarist", "env.kwargs.file=diary", "vecenv=dummy", "eval.every=0"
+    berth.train(
+        *run,
+        "total_timesteps=64",
+        "vecenv.wrappers=[{stable_baselines3.common.vec_env.VecMonitor:{filename:log}}]",
+    )
+    berth("resume", berth.out, "total_timesteps=96")
+    assert len(list(berth.cwd.glob("*log.monitor.csv"))) == 2
+    assert len(list(berth.out.glob("ranks/1/**/*log.monitor.csv"))) == 2
+    assert sorted(len(file.read_text()) for file in berth.cwd.glob("*diary.1")) == [16, 32]
+
+
 def test_another_rank_s_callback_leaves_rank_0_s_files_and_may_use_wandb(berth):
     berth.train(
         *TWO, "tracker=wandb", "total_timesteps=96", "callbacks=[{my_ranks.Tidy:{folder:a}}]"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -210,6 +211,21 @@ class Described(Numbered):
         os.close(os.open(self.file, os.O_RDONLY))
         if self.steps == 40 and rank() == self.fails_on:
             raise ValueError("the simulator broke")
+        return super().step(action)
+
+
+class Diarist(Numbered):
+    """It starts a file of its own when it is made, and marks each step there."""
+
+    def __init__(self, file):
+        super().__init__()
+        is_rank_1 = psutil.Process().cmdline()[-1] == "berth rank 1"  # the ranks have not met yet
+        self.file = Path(f"{file}.{is_rank_1:d}")
+        self.file.write_text("")
+
+    def step(self, action):
+        with self.file.open("a") as file:
+            file.write(".")
         return super().step(action)
 
 
