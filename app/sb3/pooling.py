@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from ..errors import RequestError
 from ..jit.transfer import as_tensor
 from ..ranks.group import Ranks
-from ..state.users_code import home_of, is_known
+from ..state.code import names_in
+from ..state.users_code import home_of, is_known, users_methods
 from ..trees import Tree
 
 # The methods that pool or count, which a subclass must therefore lead to.
 _POOLING = ("train", "collect_rollouts")
+_BUFFERS = {"rollout_buffer", "replay_buffer"}
+_COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "all_gather_into_tensor")
 
 
 class Moments(NamedTuple):
@@ -45,8 +48,27 @@ def check_poolable(model: Any, has_engine: bool) -> None:
             code = getattr(inspect.unwrap(own[name]), "__code__", None)
             if not (code and {"super", name} <= set(code.co_names)):
                 raise cannot_pool(f"{base.__name__}.{name} does not call super().{name}")
+    used = _names_in_own_train(type(model))
+    if (buffers := used & _BUFFERS) and used.isdisjoint(_COLLECTIVES):
+        raise RequestError(
+            f"{type(model).__name__}.train reads its {min(buffers)}, of which each rank has only a "
+            "share, so what it computes would depend on the count of ranks. Pool that with "
+            "torch.distributed.all_reduce, move it into extra_loss or extra_reward, or train on "
+            "one device."
+        )
     if hasattr(model, "_last_lstm_states") and batch_norms_of(model):
         raise cannot_pool("its batch normalisation would count each rank's own padding")
+
+
+def _names_in_own_train(kind: type) -> set[str]:
+    """List the attributes that the user's `train` names, itself or through their other methods."""
+    methods = list(users_methods(kind))
+    used, reached = {"train"}, set[str]()
+    while reached != used:
+        reached = set(used)
+        called = (method for method in methods if method.__name__ in reached)
+        used.update(name for method in called for name in names_in(method.__code__).attributes)
+    return used
 
 
 def pooled_moments(shares: Sequence[Tree], ranks: Ranks) -> list[Moments]:

@@ -157,6 +157,13 @@ def methods_of(kind: type) -> Iterator[FunctionType]:
             yield function
 
 
+def users_methods(kind: type) -> Iterator[FunctionType]:
+    """Yield the Python functions of a class and its bases, less those of known libraries."""
+    for base in kind.__mro__:
+        if not is_known(home_of(base)):
+            yield from methods_of(base)
+
+
 def _held_by(thing: object) -> Iterator[object]:
     if isinstance(thing, type):
         yield from thing.__bases__

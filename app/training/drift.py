@@ -16,7 +16,7 @@ from ..sb3.algorithm import engine_for
 from ..sb3.audit import optimizers_of
 from ..state.code import names_in
 from ..state.keeper import names_of
-from ..state.users_code import home_of, is_known, methods_of
+from ..state.users_code import users_methods
 from ..trees import tree_leaves
 from .exactness import cpu_type
 from .model_state import MODEL_ATTRIBUTES
@@ -130,9 +130,7 @@ def _users_numbers(model: Any) -> dict[str, list[object]]:
 
 @functools.cache
 def _read_by_users_code(kind: type) -> list[str]:
-    own = (base for base in kind.__mro__ if not is_known(home_of(base)))
-    methods = (method for base in own for method in methods_of(base))
-    names = {name for method in methods for name in names_in(method.__code__).read}
+    names = {name for method in users_methods(kind) for name in names_in(method.__code__).read}
     return sorted(names.difference(MODEL_ATTRIBUTES))
 
 

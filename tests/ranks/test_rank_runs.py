@@ -247,6 +247,12 @@ def test_a_model_with_an_update_of_its_own_is_refused_before_it_trains(berth):
     assert not (berth.out / "metrics.jsonl").exists()
 
 
+def test_a_train_that_reads_its_share_of_the_buffer_and_pools_nothing_is_refused(berth):
+    told = berth.train(*TWO, "algo.class=my_ranks.Centring", code=2).stderr
+    assert "Centring.train reads its rollout_buffer" in told
+    assert not (berth.out / "metrics.jsonl").exists()
+
+
 def test_ranks_listen_only_on_this_machine_and_all_save_at_a_signal(berth):
     given = (*SHORT, *TWO, *LONG, strike("wait_at_gate", 1))
     run = berth.start(*given, "hydra.run.dir=run")

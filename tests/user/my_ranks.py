@@ -113,6 +113,15 @@ class Lagrangian(berth.PPO):
         return self.multiplier * self.policy.predict_values(batch.observations).square().mean()
 
 
+class Centring(berth.PPO):
+    def train(self):
+        self.centre()
+        super().train()
+
+    def centre(self):
+        self.rollout_buffer.returns -= self.rollout_buffer.returns.mean()
+
+
 class OwnUpdate(berth.PPO):
     def train(self):
         self._n_updates += 1
