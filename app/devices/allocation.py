@@ -103,8 +103,7 @@ def request_devices(config: Config, inventory: Inventory) -> Request:
     needs = each[0].needs
     if config.device.ranks == 1:
         return each[0]
-    launch = inventory.launch
-    wanted = launch.local_count if launch and not launch.scheduled else len(numbers)
+    wanted = ranks_sharing(config, inventory)
     if needs.any_gpu and wanted > len(inventory.usable) and not inventory.scheduled:
         raise RequestError(
             f"The run has {wanted} ranks here, each with a GPU of its own, and this process is "
@@ -119,6 +118,13 @@ def request_devices(config: Config, inventory: Inventory) -> Request:
 def ranks_here(config: Config, inventory: Inventory) -> Sequence[int]:
     """List the ranks that this process plans: all, unless each was started by a launcher."""
     return [inventory.launch.rank] if inventory.launch else range(config.device.ranks)
+
+
+def ranks_sharing(config: Config, inventory: Inventory) -> int:
+    """Count the ranks that share this process's cores and GPUs. A scheduler gives each its own."""
+    if launch := inventory.launch:
+        return 1 if launch.scheduled else launch.local_count
+    return config.device.ranks
 
 
 def _check_listed(config: Config, inventory: Inventory) -> None:

@@ -12,6 +12,7 @@ from .allocation import (
     Request,
     RoleRequest,
     ranks_here,
+    ranks_sharing,
     request_devices,
     request_of_rank,
 )
@@ -42,15 +43,13 @@ def make_plan(
     `probe` finds how the envs' GPUs render, and is all that may look at the real node. Without
     `training`, the plan is for a saved policy, which takes the learner's place.
     """
-    count, launch = config.device.ranks, inventory.launch
+    count = config.device.ranks
     request_devices(config, inventory)  # which refuses what the node cannot give
     if count == 1:
         return _plan_rank(config, inventory, allocation, Rank(), probe, training)
-    numbers = ranks_here(config, inventory)
-    sharing = launch.local_count if launch and not launch.scheduled else len(numbers)
-    cores = max(1, allocation.cores // sharing)
+    cores = max(1, allocation.cores // ranks_sharing(config, inventory))
     plans = []
-    for place, number in enumerate(numbers):
+    for place, number in enumerate(ranks_here(config, inventory)):
         named = request_of_rank(config, inventory, number).needs.named
         chosen = allocation.chosen[place : place + 1]
         own = replace(allocation, cores=cores, named=named, chosen=chosen)

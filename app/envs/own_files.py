@@ -58,15 +58,6 @@ class OwnFiles:
         """Within a block, keep under another name a file that is about to be emptied."""
         return self._guarding(self._keep)
 
-    def _routed(self, file: object, mode: str, choose: Callable[[str, str], str]) -> object:
-        if not isinstance(file, str | os.PathLike):
-            return file
-        path = os.path.abspath(os.fsdecode(file))
-        if not path.startswith(self.starts) or os.path.basename(path).startswith("."):
-            return file
-        chosen = choose(path, mode)
-        return file if chosen == path else chosen
-
     def _set_aside(self, path: str, mode: str) -> str:
         if path not in self._opened and set(mode) & set("wa+"):
             self._opened[path] = self._elsewhere(path) if os.path.isfile(path) else path
@@ -95,8 +86,11 @@ class OwnFiles:
         original: Callable[..., object] = builtins.open
 
         def guarded(file: object, mode: str = "r", *rest: object, **named: object) -> object:
-            if builtins.open is guarded:
-                file = self._routed(file, mode, choose)
+            if builtins.open is guarded and isinstance(file, str | os.PathLike):
+                path = os.path.abspath(os.fsdecode(file))
+                if path.startswith(self.starts) and not os.path.basename(path).startswith("."):
+                    chosen = choose(path, mode)
+                    file = file if chosen == path else chosen
             return original(file, mode, *rest, **named)
 
         builtins.open = io.open = guarded  # type: ignore[assignment]

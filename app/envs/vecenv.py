@@ -41,7 +41,6 @@ class _LiveEnvs(list[Env]):
 class PooledVecEnv(VecEnv):
     """An SB3 `VecEnv` that steps a `Pool`. Every `vecenv=` option is this class."""
 
-    first_env = 0  # the index of its env 0 among those of all the ranks
     kind = "dummy"  # as `vecenv=` names it
 
     def __init__(self, pool: Pool) -> None:
@@ -66,8 +65,9 @@ class PooledVecEnv(VecEnv):
         """Derive an independent seed for each env's next `reset`."""
         if seed is None:
             seed = int(np.random.randint(2**31))
-        seeds = [seed_of_env(seed, self.first_env + index) for index in range(self.num_envs)]
-        seeds[0] = seed_of_env(seed, self.first_env, self.kind)
+        first = self.pool.first_env
+        seeds = [seed_of_env(seed, first + index) for index in range(self.num_envs)]
+        seeds[0] = seed_of_env(seed, first, self.kind)
         return self.use_seeds(seeds)
 
     def use_seeds(self, seeds: Sequence[int]) -> Sequence[int | None]:
@@ -164,7 +164,6 @@ def share_of(envs: PooledVecEnv, config: Config, rank: Rank) -> PooledVecEnv:
             f"{config.env.id} makes {envs.num_envs}. Give their total in vecenv.n_envs alone, and "
             "have the factory take num_envs."
         )
-    envs.first_env = rank.first_env
     envs.kind = config.vecenv.name
     return envs
 

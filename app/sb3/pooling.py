@@ -86,10 +86,15 @@ def pooled_moments(shares: Sequence[Tree], ranks: Ranks) -> list[Moments]:
     return list(map(Moments, means.tolist(), variances.sqrt().tolist()))
 
 
+def layers_in(model: object) -> Iterator[nn.Module]:
+    """Yield once each module of the networks that a model holds."""
+    networks = (each for each in vars(model).values() if isinstance(each, nn.Module))
+    return nn.ModuleList(networks).modules()
+
+
 def batch_norms_of(model: object) -> list[nn.Module]:
     """List the model's layers that normalise by a batch's statistics: torch's and CrossQ's."""
-    networks = nn.ModuleList(each for each in vars(model).values() if isinstance(each, nn.Module))
-    return [each for each in networks.modules() if _is_batch_norm(type(each))]
+    return [each for each in layers_in(model) if _is_batch_norm(type(each))]
 
 
 def _is_batch_norm(kind: type) -> bool:

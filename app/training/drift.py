@@ -14,6 +14,7 @@ from ..errors import BerthError
 from ..ranks.group import Ranks
 from ..sb3.algorithm import engine_for
 from ..sb3.audit import optimizers_of
+from ..sb3.pooling import layers_in
 from ..state.code import names_in
 from ..state.keeper import names_of
 from ..state.users_code import users_methods
@@ -112,9 +113,8 @@ class Drift:
 
 def _users_numbers(model: Any) -> dict[str, list[object]]:
     """Name the numbers that the user's subclass and networks read from themselves."""
-    networks = nn.ModuleList(each for each in vars(model).values() if isinstance(each, nn.Module))
     found: dict[str, list[object]] = {}
-    for owner in (model, *networks.modules()):
+    for owner in (model, *layers_in(model)):
         kind: type = type(owner)
         moments = moments_of(owner)
         for name in _read_by_users_code(kind):
@@ -136,9 +136,11 @@ def _read_by_users_code(kind: type) -> list[str]:
 
 def _numbers_in(value: object) -> list[float]:
     """List the single numbers in a value, a tuple or a dict. Lists and arrays may be of envs."""
-    leaves = tree_leaves(value)
-    arrays = (each for each in leaves if isinstance(each, np.ndarray | Tensor) and not each.ndim)
-    return [float(each) for each in (*(each for each in leaves if isinstance(each, Real)), *arrays)]
+    return [float(each) for each in tree_leaves(value) if _is_number(each)]
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) or (isinstance(value, np.ndarray | Tensor) and not value.ndim)
 
 
 def _checksum(tensor: Tensor) -> str:

@@ -126,8 +126,8 @@ class PooledMoments:
 
     def take_rank_0s(self) -> None:
         """Make them alike without pooling, as after a restore."""
-        for key, running in self._find().items():
-            _write(running, self._ranks.from_rank_0(torch.from_numpy(self._read()[key])).numpy())
+        for running, own in zip(self._find().values(), self._read().values(), strict=True):
+            _write(running, self._ranks.from_rank_0(torch.from_numpy(own)).numpy())
         self._common = self._read()
 
     def _base_of(self, key: object, now: Array) -> Array:

@@ -107,9 +107,8 @@ class GpuSlots:
             return self.allocation(needs), []
         self._inventory = replace(self._inventory, holders=read_holders())
         gathers = needs.to_choose + len(needs.named) > 1  # so it needs its turn for each GPU
-        if not (gathers or self._choose(needs)) or time.monotonic() < self._recheck_at.get(
-            needs, 0
-        ):
+        may_take = gathers or self._choose(needs)
+        if not may_take or time.monotonic() < self._recheck_at.get(needs, 0):
             return None
         place = self._places[needs]
         with place.turn(self._inventory.refreshed()) as (self._inventory, promised):
